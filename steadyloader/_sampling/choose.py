@@ -1,0 +1,194 @@
+"""The step that chooses edges: which of each node's incoming edges join the batch.
+
+A window is the range of positions [low, high) that a node may draw from. Every way to choose
+writes positions from the window into `out`, whose length is the number wanted.
+
+`marks` has one byte for each edge of the largest neighbourhood, and is all zero between calls.
+"""
+
+import numpy as np
+
+from steadyloader._sampling.jit import AHEAD, prefetch_row, step
+from steadyloader._sampling.streams import State, below, fraction
+
+# Up to this fan-out, scanning the earlier draws is faster than marking them.
+SCAN_LIMIT = 32
+# Running sums cannot resolve what is left once it is this small a share of the total weight.
+RESOLUTION = 1e-9
+
+
+@step
+def first_above(values: np.ndarray, low: int, high: int, limit: float) -> int:
+    """Return the first position in sorted values[low:high] that exceeds `limit`, else `high`."""
+    size = high - low
+    while size > 1:
+        half = size >> 1
+        low += half * int(values[low + half - 1] <= limit)
+        size -= half
+    return low + int(size == 1 and values[low] <= limit)
+
+
+@step
+def open_windows(indptr: np.ndarray, nodes: np.ndarray, windows: np.ndarray) -> None:
+    """Start each node's window as its whole neighbourhood."""
+    for i in range(len(nodes)):
+        if i + AHEAD < len(nodes):
+            prefetch_row(indptr, nodes[i + AHEAD])
+        windows[0, i] = indptr[nodes[i]]
+        windows[1, i] = indptr[nodes[i] + 1]
+
+
+@step
+def limit_by_time(
+    times: np.ndarray, roots: np.ndarray, seed_times: np.ndarray, newest: int, windows: np.ndarray
+) -> None:
+    """Drop edges later than the root seed's time, and all but the `newest` unless that is < 0."""
+    for i in range(len(roots)):
+        if i + AHEAD < len(roots):
+            prefetch_row(times, (windows[0, i + AHEAD] + windows[1, i + AHEAD] - 1) >> 1)
+        windows[1, i] = first_above(times, windows[0, i], windows[1, i], seed_times[roots[i]])
+        if newest >= 0:
+            windows[0, i] = max(windows[0, i], windows[1, i] - newest)
+
+
+@step
+def quota(size: int, fanout: int, replace: bool) -> int:
+    """How many edges a window of `size` gives."""
+    if fanout < 0 or size == 0:
+        return size
+    return fanout if replace else min(size, fanout)
+
+
+@step
+def choose(
+    windows: np.ndarray,
+    count: int,
+    fanout: int,
+    replace: bool,
+    weights: np.ndarray,
+    marks: np.ndarray,
+    state: State,
+    out: np.ndarray,
+) -> State:
+    """Write the positions chosen from the first `count` windows, one window after another."""
+    at = 0
+    for i in range(count):
+        low, high = windows[0, i], windows[1, i]
+        wanted = quota(high - low, fanout, replace)
+        if wanted == high - low and (fanout < 0 or not replace):
+            for j in range(wanted):
+                out[at + j] = low + j
+        elif wanted == 0:
+            continue
+        elif len(weights) and weights[high - 1, 1] > 0:
+            if i + 4 < count:
+                prefetch_row(weights, windows[1, i + 4] - 1)
+            if replace:
+                for j in range(wanted):
+                    state, out[at + j] = by_weight(weights[:, 1], low, high, state)
+            else:
+                state = _distinct_by_weight(weights, low, high, marks, state, out[at : at + wanted])
+        elif replace:
+            for j in range(wanted):
+                state, offset = below(state, high - low)
+                out[at + j] = low + offset
+        elif wanted <= SCAN_LIMIT:
+            # Floyd's algorithm: every subset is equally likely, in `wanted` draws.
+            for j in range(wanted):
+                top = high - wanted + j
+                state, offset = below(state, top - low + 1)
+                taken = False
+                for earlier in range(j):
+                    taken |= out[at + earlier] == low + offset
+                out[at + j] = top if taken else low + offset
+        else:
+            state = _many_distinct(low, high, marks, state, out[at : at + wanted])
+        at += wanted
+    return state
+
+
+@step
+def _many_distinct(low: int, high: int, marks: np.ndarray, state: State, out: np.ndarray) -> State:
+    """Floyd's algorithm with marks, in time linear in the fan-out."""
+    for j in range(len(out)):
+        top = high - low - len(out) + j
+        state, offset = below(state, top + 1)
+        offset = top if marks[offset] else offset
+        marks[offset] = 1
+        out[j] = low + offset
+    for position in out:
+        marks[position - low] = 0
+    return state
+
+
+@step
+def by_weight(sums: np.ndarray, low: int, high: int, state: State) -> tuple[State, int]:
+    """Draw one position in proportion to its weight. `sums` runs from `low` and ends above 0."""
+    while True:
+        state, share = fraction(state)
+        position = first_above(sums, low, high, share * sums[high - 1])
+        if position < high:
+            return state, position
+
+
+@step
+def _distinct_by_weight(
+    weights: np.ndarray, low: int, high: int, marks: np.ndarray, state: State, out: np.ndarray
+) -> State:
+    """Draw one after another, each in proportion among those left. `out[:j]` stays sorted.
+
+    A point is drawn on the weight that is left and moved past the stretches already taken, so the
+    cost grows with the logarithm of the degree, even where one edge holds most of the weight.
+    """
+    sums = weights[:, 1]
+    total = left = sums[high - 1]
+    for j in range(len(out)):
+        state, share = fraction(state)
+        point = share * left
+        rank = 0
+        while rank < j and sums[out[rank]] - weights[out[rank], 0] <= point:
+            point += weights[out[rank], 0]
+            rank += 1
+        start = out[rank - 1] + 1 if rank else low
+        stop = out[rank] if rank < j else high
+        position = first_above(sums, start, stop, point)
+        if left <= RESOLUTION * total or position == stop or weights[position, 0] == 0:
+            return _finish_by_scan(weights, low, high, marks, state, out, j)
+        for later in range(j, rank, -1):
+            out[later] = out[later - 1]
+        out[rank] = position
+        left -= weights[position, 0]
+    return state
+
+
+@step
+def _finish_by_scan(
+    weights: np.ndarray,
+    low: int,
+    high: int,
+    marks: np.ndarray,
+    state: State,
+    out: np.ndarray,
+    done: int,
+) -> State:
+    """Draw `out[done:]` from the weights themselves, and uniformly once only zeros are left."""
+    for j in range(done):
+        marks[out[j] - low] = 1
+    any_weight = True
+    for j in range(done, len(out)):
+        pick, seen = -1, 0.0
+        for offset in range(high - low if any_weight else 0):
+            weight = weights[low + offset, 0]
+            if weight > 0 and not marks[offset]:
+                seen += weight
+                state, share = fraction(state)
+                if pick < 0 or share * seen < weight:
+                    pick = offset
+        any_weight = pick >= 0
+        while pick < 0 or marks[pick]:
+            state, pick = below(state, high - low)
+        marks[pick] = 1
+        out[j] = low + pick
+    for position in out:
+        marks[position - low] = 0
+    return state

@@ -1,0 +1,46 @@
+"""Copying rows by index, for any element type: the kernel sees only addresses and bytes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from steadyloader._sampling.jit import copy_bytes, int64_at, kernel, prefetch
+
+CACHE_LINE = 64
+# Rows are prefetched about this many bytes ahead. Beyond it the hardware follows a row by itself.
+LOOKAHEAD = 4096
+
+
+def gather(tasks: Sequence[tuple[int, int, int, int, int, int, int]]) -> int | None:
+    """Copy `source[index]` to `target` for each task. The caller keeps all three alive.
+
+    A task is: the source's address, its number of rows, the bytes from one row to the next, the
+    bytes in a row; the address and length of an int64 index; the target's address.
+    Return the number of the first task with an index out of range, if there is one.
+    """
+    failed = _gather(np.array(tasks, np.int64)) if tasks else -1
+    return None if failed < 0 else failed
+
+
+@kernel
+def _gather(tasks: np.ndarray) -> int:
+    for t in range(len(tasks)):
+        source, num_rows, stride, size = tasks[t, 0], tasks[t, 1], tasks[t, 2], tasks[t, 3]
+        index, count, target = tasks[t, 4], tasks[t, 5], tasks[t, 6]
+        ahead = min(32, 1 + LOOKAHEAD // max(size, 1))
+        for i in range(count):
+            if i + ahead < count:
+                coming = source + int64_at(index + 8 * (i + ahead)) * stride
+                for offset in range(0, min(size, LOOKAHEAD), CACHE_LINE):
+                    prefetch(coming + offset)
+            row = int64_at(index + 8 * i)
+            if not 0 <= row < num_rows:
+                return t
+            to, from_ = target + i * size, source + row * stride
+            if size == 8:  # A constant size compiles to one move; labels are this small.
+                copy_bytes(to, from_, 8)
+            elif size == 4:
+                copy_bytes(to, from_, 4)
+            else:
+                copy_bytes(to, from_, size)
+    return -1

@@ -1,0 +1,139 @@
+"""Sampling as Python sees it: seeds and a key in, a `Sample` out."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from steadyloader._sampling.expand import expand
+from steadyloader._sampling.graph import SOURCE, Graph, as_int64, check_ids, time_keys
+
+# The dense label table costs every worker 4 bytes a node. Past this, the hashed one is used.
+DENSE_LIMIT = 1 << 22
+
+
+class Sample(NamedTuple):
+    """One subgraph. Every list has an entry for each node type or each relation."""
+
+    nodes: list[Any]
+    roots: list[Any] | None  # For each node, the position of its seed. Only when disjoint.
+    edge_index: list[Any]  # [2, edges], in rows of `nodes`
+    edge_ids: list[Any]  # None for a relation whose edges have lost their identity
+    node_counts: list[Any] | None  # By hop; None where the hops are no longer apart
+    edge_counts: list[Any] | None
+    labels: tuple[Any, ...] = ()  # For links: where the seed edges' ends are in `nodes`
+
+
+class Seeds(NamedTuple):
+    """Seed nodes of one type, with a time each if the graph has times."""
+
+    node_type: int
+    nodes: np.ndarray
+    times: np.ndarray | None = None
+
+
+class _Workspace:
+    """What one call of the kernel writes to. Kept between calls, since fresh pages are slow."""
+
+    def __init__(self, graph: Graph, disjoint: bool) -> None:
+        total = sum(graph.num_nodes)
+        self.dense = np.zeros(0 if disjoint or total > DENSE_LIMIT else total, np.int32)
+        self.marks = np.zeros(graph.largest_degree, np.uint8)
+        shapes = (2, 0), (4, 0), (2, 0), (0, 2), (1, 0)
+        self.scratch = tuple(np.empty(shape, np.int64) for shape in shapes)
+
+
+@dataclass(eq=False)
+class Sampler:
+    """A graph with the options for sampling it. Any number of threads may use one at once."""
+
+    graph: Graph
+    fanouts: np.ndarray  # int64 [relations, hops]
+    replace: bool = False
+    disjoint: bool = False
+    newest_only: bool = False
+    induced: bool = False
+    # For a bidirectional subgraph: (relation, its reverse, whether the reverse mirrors the result)
+    reverses: Sequence[tuple[int, int, bool]] | None = None
+    keep_edge_ids: bool = False  # Whether bidirectional edges keep an id
+    _idle: list[_Workspace] = field(default_factory=list, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.fanouts = as_int64(self.fanouts)
+        if self.fanouts.ndim != 2 or len(self.fanouts) != len(self.graph.num_edges):
+            raise ValueError(f"need a row of fan-outs for each relation, got {self.fanouts!r}")
+        self.disjoint = self.disjoint or len(self.graph.tables.times) > 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_idle": []}
+
+    @contextmanager
+    def sample(self, groups: Sequence[Seeds], key: int) -> Iterator[Sample]:
+        """Sample around the seeds. The arrays are only valid inside the `with` block."""
+        graph = self.graph
+        for group in groups:
+            check_ids(group.nodes, graph.num_nodes[group.node_type], "seed nodes")
+        seeds = np.concatenate([as_int64(group.nodes) for group in groups])
+        known = [time_keys(g.times, graph.float_times) for g in groups if g.times is not None]
+        times = np.concatenate(known) if known else seeds[:0]
+        if len(graph.tables.times) and times.shape != seeds.shape:
+            raise ValueError(f"{len(seeds)} seeds need as many times, got {len(times)}")
+
+        hops = self.fanouts.shape[1]
+        node_counts = np.zeros((len(graph.num_nodes), hops + 1), np.int64)
+        edge_counts = np.zeros((len(graph.num_edges), hops + 1), np.int64)
+        try:
+            work = self._idle.pop()
+        except IndexError:
+            work = _Workspace(graph, self.disjoint)
+        work.scratch = expand(
+            graph.tables,
+            self.fanouts,
+            self.replace,
+            self.disjoint,
+            self.newest_only,
+            self.induced,
+            seeds,
+            np.array([(group.node_type, len(group.nodes)) for group in groups], np.int64),
+            times,
+            key,
+            work.dense,
+            work.marks,
+            work.scratch,
+            node_counts,
+            edge_counts,
+        )
+        sample = self._split(work.scratch[-1][0], node_counts.tolist(), edge_counts.tolist())
+        yield sample if self.reverses is None else self._both_ways(sample, self.reverses)
+        self._idle.append(work)
+
+    def _split(self, flat: np.ndarray, node_counts: list[Any], edge_counts: list[Any]) -> Sample:
+        nodes, roots, edge_index, edge_ids = [], [], [], []
+        at = 0
+        for size in map(sum, node_counts):
+            nodes.append(flat[at : at + size])
+            at += size
+            if self.disjoint:
+                roots.append(flat[at : at + size])
+                at += size
+        for size in map(sum, edge_counts):
+            edge_index.append(flat[at : at + 2 * size].reshape(2, size))
+            edge_ids.append(flat[at + 2 * size : at + 3 * size])
+            at += 3 * size
+        by_hop = (None, None) if self.induced else (node_counts, [c[:-1] for c in edge_counts])
+        return Sample(nodes, roots if self.disjoint else None, edge_index, edge_ids, *by_hop)
+
+    def _both_ways(self, sample: Sample, reverses: Sequence[tuple[int, int, bool]]) -> Sample:
+        """Join each relation with its reverse, sorted by target and source, without repeats."""
+        edge_index, edge_ids = list(sample.edge_index), list(sample.edge_ids)
+        for r, reverse, mirror in reverses:
+            rows, cols = np.hstack([sample.edge_index[r], sample.edge_index[reverse][::-1]])
+            width = max(1, len(sample.nodes[self.graph.tables.relations[r, SOURCE]]))
+            pairs, first = np.unique(cols * width + rows, return_index=True)
+            edge_index[r] = np.stack([pairs % width, pairs // width])
+            edge_ids[r] = np.tile(sample.edge_ids[r], 2)[first] if self.keep_edge_ids else None
+            if mirror:
+                edge_index[reverse], edge_ids[reverse] = edge_index[r][::-1].copy(), None
+        return Sample(sample.nodes, sample.roots, edge_index, edge_ids, None, None)
