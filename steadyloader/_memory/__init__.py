@@ -1,0 +1,1 @@
+"""Shared memory, reusable buffers, and objects in transit between processes."""

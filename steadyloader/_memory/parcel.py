@@ -1,0 +1,61 @@
+"""An object in transit: a small pickle, whose large buffers stay in shared memory."""
+
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+# Anything smaller travels inside the message, where a copy is cheaper than a system call.
+INLINE_BYTES = 1 << 16
+
+
+class Extent(NamedTuple):
+    """A range of a file. Workers inherit descriptors, so the number means the same to them."""
+
+    fd: int
+    offset: int
+    size: int
+
+
+class Parcel(NamedTuple):
+    head: bytes | Extent
+    buffers: tuple[Extent, ...] = ()
+
+    @property
+    def extents(self) -> tuple[Extent, ...]:
+        return self.buffers if isinstance(self.head, bytes) else (self.head, *self.buffers)
+
+
+class Contents(NamedTuple):
+    """A parcel's bytes, at hand in this process but not yet unpickled."""
+
+    head: Any
+    buffers: list[Any]
+
+    def load(self, unpickler: Callable[..., Any] = pickle.Unpickler) -> Any:
+        return unpickler(io.BytesIO(self.head), buffers=self.buffers).load()
+
+
+Put = Callable[[memoryview], Extent]
+
+
+def pack(value: Any, put: Put, pickler: Callable[..., Any] = pickle.Pickler) -> Parcel:
+    """Pickle `value`. `put` says where each large buffer is, copying it there if it must."""
+    extents = []
+
+    def stays_inline(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if raw.nbytes <= INLINE_BYTES:
+            return True
+        extents.append(put(raw))
+        return False
+
+    stream = io.BytesIO()
+    pickler(stream, protocol=5, buffer_callback=stays_inline).dump(value)
+    head = stream.getvalue()
+    return Parcel(head if len(head) <= INLINE_BYTES else put(memoryview(head)), tuple(extents))
+
+
+def fetch(parcel: Parcel, get: Callable[[Extent], Any]) -> Contents:
+    head = parcel.head if isinstance(parcel.head, bytes) else get(parcel.head)
+    return Contents(head, [get(extent) for extent in parcel.buffers])

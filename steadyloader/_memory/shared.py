@@ -1,0 +1,155 @@
+"""Anonymous shared memory (`memfd_create`), and mappings of it and of files.
+
+It has no name, so /dev/shm's size does not limit it and a crash leaves nothing behind. Mappings are
+made through libc, because Python's `mmap` spends a descriptor on each.
+"""
+
+import ctypes
+import functools
+import math
+import mmap
+import os
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+
+from steadyloader._memory.parcel import Extent
+
+PAGE = mmap.PAGESIZE
+_MAP_NORESERVE, _MAP_POPULATE, _MADV_REMOVE = 0x4000, 0x8000, 9
+
+
+@functools.cache
+def _libc() -> Any:
+    libc = ctypes.CDLL(None, use_errno=True)
+    address, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.argtypes = address, size, number, number, number, ctypes.c_int64
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.munmap.argtypes = address, size
+    libc.madvise.argtypes = address, size, number
+    libc.memcmp.argtypes = address, address, size
+    return libc
+
+
+def shortage(size: int, purpose: str, cause: object) -> MemoryError:
+    return MemoryError(
+        f"{size:,} bytes ({size / 2**20:,.1f} MiB) of shared memory were needed for {purpose}, but "
+        f"the system refused: {cause}. It counts towards the job's memory limit and towards "
+        "`ulimit -f` and `ulimit -v`; the size of /dev/shm does not matter."
+    )
+
+
+def address_of(buffer: Any) -> int:
+    return int(np.frombuffer(buffer, np.uint8).ctypes.data)
+
+
+def same_bytes(a: Any, b: Any) -> bool:
+    return a.nbytes == b.nbytes and _libc().memcmp(address_of(a), address_of(b), a.nbytes) == 0
+
+
+class File:
+    """A descriptor that is closed when nothing refers to it any more."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        weakref.finalize(self, os.close, fd).atexit = False
+
+
+class Mapping:
+    """A mapped extent, unmapped when the last array over it is gone."""
+
+    def __init__(self, extent: Extent, flags: int, owner: "Arena | None" = None) -> None:
+        skew = extent.offset % PAGE
+        self.extent, self.owner, self._length = extent, owner, extent.size + skew
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        self._start = _libc().mmap(
+            None, self._length, access, flags, extent.fd, extent.offset - skew
+        )
+        if self._start == -1:
+            raise shortage(extent.size, "a mapping", os.strerror(ctypes.get_errno()))
+        self.address = self._start + skew
+        self.__array_interface__ = {
+            "data": (self.address, False),
+            "shape": (extent.size,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+        freed_by = os.getpid() if owner is not None and owner.frees_early else None
+        weakref.finalize(self, _unmap, self._start, self._length, freed_by).atexit = False
+
+    def unwritten(self, pagemap: int | None) -> bool:
+        """Whether a private mapping still equals its file. In doubt, the answer is no.
+
+        A write gives the process a page of its own, and /proc/self/pagemap tells those apart.
+        """
+        if pagemap is None:
+            return False
+        pages = -(-self._length // PAGE)
+        entries = np.frombuffer(os.pread(pagemap, 8 * pages, 8 * (self._start // PAGE)), np.uint64)
+        flags = entries >> np.uint64(61)  # Present or swapped (4, 2), and backed by a file (1).
+        return len(entries) == pages and bool(((flags == 0) | (flags & np.uint64(1) == 1)).all())
+
+
+def _unmap(start: int, length: int, freed_by: int | None) -> None:
+    if freed_by == os.getpid():
+        _libc().madvise(start, length, _MADV_REMOVE)
+    _libc().munmap(start, length)
+
+
+def map_private(extent: Extent) -> Mapping:
+    """Map copy-on-write: whatever a worker does to it, no other process sees."""
+    return Mapping(extent, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+
+
+_allocations: "weakref.WeakValueDictionary[int, Mapping]" = weakref.WeakValueDictionary()
+
+
+class Arena(File):
+    """One file that arrays are allocated from. Only the process that made it writes to them.
+
+    With `frees_early`, an array's pages go back to the system with the array. Otherwise they stay
+    until every process has let go of the file, which a forked child of the trainer can rely on.
+    """
+
+    def __init__(self, purpose: str, *, frees_early: bool) -> None:
+        super().__init__(os.memfd_create("steadyloader"))
+        self.purpose, self.frees_early = purpose, frees_early
+        self._end = 0
+        self._lock = threading.RLock()
+
+    def allocate(self, size: int) -> np.ndarray:
+        """Return `size` zero bytes, claimed now, so that no later access can fail with SIGBUS."""
+        with self._lock:
+            extent = Extent(self.fd, self._end, size)
+            self._end += -(-size // PAGE) * PAGE
+        try:
+            os.posix_fallocate(self.fd, extent.offset, size)
+        except OSError as error:
+            raise shortage(size, self.purpose, error.strerror) from error
+        mapping = Mapping(extent, mmap.MAP_SHARED | _MAP_POPULATE, self)
+        _allocations[mapping.address] = mapping
+        return np.asarray(mapping)
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        return self.allocate(size).view(dtype).reshape(shape) if size else np.zeros(shape, dtype)
+
+
+def locate(buffer: Any) -> tuple[Extent, Mapping] | None:
+    """Say where a buffer is, if it is the start of an arena's allocation."""
+    mapping = _allocations.get(address_of(buffer))
+    if mapping is None or buffer.nbytes > mapping.extent.size:
+        return None
+    return mapping.extent._replace(size=buffer.nbytes), mapping
+
+
+def read_into(target: np.ndarray, extent: Extent) -> np.ndarray:
+    done = 0
+    while done < extent.size:
+        count = os.preadv(extent.fd, [target[done:].data], extent.offset + done)
+        if count == 0:
+            raise EOFError(f"shared memory ends inside {extent}")
+        done += count
+    return target

@@ -1,0 +1,48 @@
+"""The large buffers of something that workers load, in a form that they can all map."""
+
+from typing import Any
+
+import numpy as np
+
+from steadyloader._memory.files import MappedFiles
+from steadyloader._memory.parcel import Extent
+from steadyloader._memory.shared import Arena, File, locate, same_bytes
+
+
+class Snapshots:
+    """Refers to a buffer that is already shared or on disk, and copies any other into `arena`.
+
+    A copy among the `earlier` snapshots is used again if its bytes are still right. The extents
+    are valid for as long as this object lives.
+    """
+
+    def __init__(self, arena: Arena, mapped: MappedFiles, earlier: "Snapshots | None") -> None:
+        self._arena, self._mapped = arena, mapped
+        self._earlier = earlier._copies if earlier else {}
+        self._copies: dict[Extent, np.ndarray] = {}
+        self._held: list[Any] = []
+        self.files: set[File] = {arena}  # What a worker must have inherited.
+
+    def put(self, buffer: memoryview) -> Extent:
+        if shared := locate(buffer):
+            extent, mapping = shared
+            assert mapping.owner is not None
+            self._held.append(mapping)
+            self.files.add(mapping.owner)
+            return extent
+        if on_disk := self._mapped.locate(buffer):
+            self.files.add(on_disk[1])
+            return on_disk[0]
+        for extent, copy in self._earlier.items():
+            if extent not in self._copies and same_bytes(copy, buffer):
+                break
+        else:
+            copy = self._arena.allocate(buffer.nbytes)
+            copy[:] = np.frombuffer(buffer, np.uint8)
+            extent = copy.base.extent  # type: ignore[union-attr]
+        self._copies[extent] = copy
+        return extent
+
+    def seal(self) -> None:
+        """Let go of the earlier copies that were not used."""
+        self._earlier = {}

@@ -1,0 +1,1 @@
+"""A supervised pool of workers. It runs opaque jobs and knows no graphs."""

@@ -1,0 +1,241 @@
+"""The pool as the trainer sees it: submit a job, get one answer, whatever dies in between.
+
+One thread owns all the state and the socket. Other threads only put requests in its inbox, which is
+safe in a signal handler or a finalizer and leaves nothing half done on Ctrl-C.
+"""
+
+import itertools
+import os
+import queue
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import zmq
+
+from steadyloader._memory.parcel import Parcel
+from steadyloader._memory.shared import File
+from steadyloader._pool import messages as m
+from steadyloader._pool.judgement import AwakeClock
+from steadyloader._pool.link import Link
+from steadyloader._pool.policy import backoff
+
+CHECK_INTERVAL = 0.2
+MAX_LOST_SUPERVISORS = 5  # in a row, with work waiting and none finished
+
+
+class Reply(NamedTuple):
+    """Its extents are valid until `release()`, which any thread must call once."""
+
+    parcel: Parcel
+    release: Callable[[], None]
+
+
+@dataclass(eq=False)
+class Job:
+    program: m.Program
+    kind: str
+    label: Any
+    payload: Parcel
+    # Called on the pool's thread, so it must be quick. Never called if the pool ends first.
+    done: Callable[[Reply | m.Failed], None]
+    holds: Any = None  # Whatever keeps the extents of the program and the payload valid.
+    id: int = field(default_factory=itertools.count().__next__)
+
+
+class Pool:
+    """Starts at once, in the background. `report` is called on the pool's thread."""
+
+    def __init__(
+        self,
+        limits: m.Limits,
+        warm_up: tuple[str, str, tuple[object, ...]],
+        files: frozenset[File],
+        report: Callable[[m.Incident], None],
+    ) -> None:
+        self._limits, self._warm_up, self.files, self._report = limits, warm_up, files, report
+        self.status = m.Status()
+        self.supervisor_pid: int | None = None
+        self.failure: m.Incident | None = None
+        self._owner = os.getpid()
+        self._inbox: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        self._bell = File(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
+        self._link: Link | None = None
+        self._waiting: dict[int, Job] = {}
+        self._unsettled: dict[int, Job] = {}  # answered or cancelled, but perhaps still running
+        self._losses, self._restart_at = 0, 0.0
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="steadyloader-pool", daemon=True)
+        self._thread.start()
+
+    @property
+    def running(self) -> bool:
+        return not self._closed and self.failure is None and self._owner == os.getpid()
+
+    @property
+    def result_bytes(self) -> int:
+        link = self._link
+        return 512 * os.fstat(link.slots.fd).st_blocks if link else 0
+
+    def submit(self, job: Job) -> None:
+        self._post("submit", job)
+
+    def cancel(self, job: Job) -> None:
+        self._post("cancel", job)
+
+    def close(self) -> None:
+        self._post("close", None)
+        self._closed = True
+        if self._owner == os.getpid() and self._thread is not threading.current_thread():
+            self._thread.join(5.0)
+
+    def _post(self, request: str, subject: Any) -> None:
+        if self.running:
+            self._inbox.put((request, subject))
+            os.eventfd_write(self._bell.fd, 1)
+
+    def _run(self) -> None:
+        context = None
+        try:
+            context = zmq.Context()
+            self._serve(context)
+        except Exception as error:
+            self._give_up(f"the pool's thread failed with {error!r}", traceback.format_exc())
+        finally:
+            self._drop_link(politely=True)
+            self._waiting.clear()
+            self.files = frozenset()
+            while not self._inbox.empty():
+                self._inbox.get()
+            if context is not None:
+                context.term()
+
+    def _serve(self, context: Any) -> None:
+        clock, check_at = AwakeClock(time.monotonic()), 0.0
+        while self.failure is None:
+            now = clock.read(time.monotonic())
+            # A supervisor that keeps dying is not replaced until there is work for it.
+            if (
+                self._link is None
+                and now >= self._restart_at
+                and (self._waiting or self._losses < 2)
+            ):
+                self._start_link(context, now)
+            sources: list[tuple[Any, int]] = [(self._bell.fd, zmq.POLLIN)]
+            if self._link is not None:
+                sources.append((self._link.socket, zmq.POLLIN))
+            ready = dict(zmq.zmq_poll(sources, int(1000 * CHECK_INTERVAL)))
+            now = clock.read(time.monotonic())
+            if self._link is not None and self._link.socket in ready:
+                self._read(self._link, now)
+            if self._bell.fd in ready:
+                os.eventfd_read(self._bell.fd)
+            while not self._inbox.empty():
+                if not self._obey(*self._inbox.get()):
+                    return
+            if self._link is not None and now >= check_at:
+                check_at = now + CHECK_INTERVAL / 2
+                self._read(self._link, now)
+                if self._link is not None and (trouble := self._link.trouble(now)):
+                    self._lose_link(*trouble, now)
+
+    def _obey(self, request: str, subject: Any) -> bool:
+        if request == "submit":
+            self._waiting[subject.id] = subject
+            self._send_job(subject)
+        elif request == "cancel" and subject.id in self._waiting:
+            del self._waiting[subject.id]
+            if self._link is not None:
+                self._unsettled[subject.id] = subject
+                self._link.send(m.Cancel(subject.id))
+        elif request == "release" and self._link is not None and subject[0] is self._link:
+            self._link.send(m.Release(subject[1]))
+        return request != "close"
+
+    def _send_job(self, job: Job) -> None:
+        if (link := self._link) is not None:
+            if link.program != job.program.id:
+                link.program = job.program.id
+                link.send(m.Install(job.program))
+            link.send(m.Submit(job.id, job.kind, job.label, job.payload))
+
+    def _read(self, link: Link, now: float) -> None:
+        while self._link is link:
+            try:
+                message = m.decode(link.socket.recv(zmq.NOBLOCK))
+            except zmq.Again:
+                return
+            link.heard(now)
+            match message:
+                case m.Result():
+                    self._losses = 0
+                    self._deliver(link, message)
+                case m.Settled(number):
+                    self._unsettled.pop(number, None)
+                case m.Failed(number) if number in self._waiting:
+                    job = self._unsettled[number] = self._waiting.pop(number)
+                    job.done(message)
+                case m.Status():
+                    self.status = message
+                case m.Incident():
+                    self._report(message)
+                case m.GaveUp(incident):
+                    self._give_up(incident.detail, incident.stacks)
+                case None:  # It may have been an answer. Only starting over is sure to lose none.
+                    self._lose_link("bad_message", "the supervisor sent a garbled message", now)
+
+    def _deliver(self, link: Link, result: m.Result) -> None:
+        job = self._waiting.pop(result.job, None)
+        if result.settled:
+            self._unsettled.pop(result.job, None)
+        elif job is not None:
+            self._unsettled[result.job] = job
+
+        def release(_payload: Any = job and job.holds) -> None:  # A reply may refer to its payload.
+            if result.slot is not None:
+                self._post("release", (link, result.slot))
+
+        if job is None:
+            release()
+        else:
+            job.done(Reply(result.reply, release))
+
+    def _start_link(self, context: Any, now: float) -> None:
+        fds = tuple(file.fd for file in self.files)
+        try:
+            self._link = Link(context, self._limits, self._warm_up, fds, now)
+        except (OSError, zmq.ZMQError) as error:
+            self._lose_link("supervisor_lost", f"the supervisor could not start: {error}", now)
+            return
+        self.supervisor_pid = self._link.process.pid
+        for job in self._waiting.values():
+            self._send_job(job)
+
+    def _lose_link(self, cause: str, detail: str, now: float) -> None:
+        cost = now - self._link.pulse.heard_at if self._link else 0.0
+        facts = {"resubmitted": len(self._waiting)}
+        self._report(
+            m.Incident(cause, "restarted", detail, cost, pid=self.supervisor_pid, facts=facts)
+        )
+        self._drop_link(politely=False)
+        self._restart_at = now + backoff(self._losses)
+        self._losses += 1
+        if self._losses >= MAX_LOST_SUPERVISORS and self._waiting:
+            self._give_up(
+                f"{self._losses} supervisors lost in a row; the last time, {detail}", None
+            )
+
+    def _drop_link(self, *, politely: bool) -> None:
+        link, self._link = self._link, None
+        self.status, self.supervisor_pid = m.Status(), None
+        if link is not None:
+            link.close(politely=politely)
+        self._unsettled.clear()
+
+    def _give_up(self, detail: str, stacks: str | None) -> None:
+        incident = m.Incident("pool_failed", "gave_up", detail, stacks=stacks)
+        self._report(incident)
+        self.failure = incident

@@ -1,0 +1,48 @@
+"""What the supervisor's shell and its policy say to each other, besides the messages."""
+
+from typing import NamedTuple
+
+from steadyloader._pool.messages import Load, Run, Usage
+
+
+class Tick(NamedTuple):
+    """Time has passed, and every pending message has been read."""
+
+
+class Vitals(NamedTuple):
+    """What the kernel says of a process."""
+
+    serial: int
+    state: str  # as psutil names it
+    cpu: float  # seconds used so far
+    usage: Usage
+    waiting_in: str = ""  # the kernel function
+
+
+class Garbled(NamedTuple):
+    serial: int | None
+
+
+class Send(NamedTuple):
+    serial: int
+    message: Load | Run
+
+
+class Examine(NamedTuple):
+    """Answer with the process's `Vitals`."""
+
+    serial: int
+
+
+class Dump(NamedTuple):
+    """Make the worker write out its stacks. That disturbs it, so only the condemned are asked."""
+
+    serial: int
+
+
+class Kill(NamedTuple):
+    serial: int
+
+
+class StartTemplate(NamedTuple):
+    pass

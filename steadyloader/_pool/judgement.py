@@ -1,0 +1,132 @@
+"""The measures that supervision goes by: is it alive, is it slow, does it leak? No I/O."""
+
+import statistics
+from collections import deque
+
+from steadyloader._pool.events import Vitals
+from steadyloader._pool.messages import Limits, Usage
+
+# The supervisor and the template run no user code, so they are held to a short silence, and to a
+# longer one even while the kernel shows them as busy.
+FROZEN_AFTER, WEDGED_AFTER = 2.0, 60.0
+
+
+class AwakeClock:
+    """Seconds during which this process was running.
+
+    Its owner reads it several times a second, so a longer gap means Ctrl-Z, a suspended job or a
+    starved host. Leaving the gap out moves every deadline by as much.
+    """
+
+    LONGEST_STEP = 0.5
+
+    def __init__(self, monotonic: float) -> None:
+        self._last, self._now = monotonic, 0.0
+
+    def read(self, monotonic: float) -> float:
+        self._now += min(monotonic - self._last, self.LONGEST_STEP)
+        self._last = monotonic
+        return self._now
+
+
+class Pulse:
+    """A process's signs of life. A healthy call that holds the GIL is silent, but uses CPU."""
+
+    # A thread that only waits for the GIL still wakes 200 times a second.
+    BUSY_SHARE = 0.05
+
+    def __init__(self, now: float) -> None:
+        self.heard_at = self.active_at = self._examined_at = now
+        self.vitals: Vitals | None = None
+
+    def heard(self, now: float) -> None:
+        self.heard_at = self.active_at = now
+
+    def examined(self, vitals: Vitals, now: float, *, starting: bool = False) -> None:
+        """A process that is `starting` cannot beat yet, so it counts as alive unless stopped."""
+        elapsed = now - self._examined_at
+        used = vitals.cpu - self.vitals.cpu if self.vitals else 0.0
+        # CPU time comes in hundredths of a second, so one hundredth proves nothing.
+        busy = vitals.state in ("running", "disk-sleep") or used > 0.011 + self.BUSY_SHARE * elapsed
+        if busy or (starting and vitals.state != "stopped"):
+            self.active_at = now
+        self.vitals, self._examined_at = vitals, now
+
+    def frozen(self, now: float, patience: float) -> bool:
+        """The test for the supervisor and the template. `patience` is for one that seems busy."""
+        return now - self.active_at > FROZEN_AFTER or now - self.heard_at > patience
+
+
+class Pace:
+    """How long one kind of job takes, and so when one is overdue or hung."""
+
+    # Before LEARNED jobs have finished, little is known: caches are cold and code compiles.
+    LEARNED, FIRST_DEADLINE, FIRST_OVERDUE = 8, 300.0, 10.0
+    # Hedging hides a hang, so the deadline can be far beyond any healthy batch.
+    LEAST_DEADLINE, TIMES_TYPICAL, TIMES_SLOWEST = 30.0, 100, 4
+    # A needless hedge only takes an idle worker's time.
+    LEAST_OVERDUE, OVERDUE_TIMES_TYPICAL = 0.5, 5
+
+    def __init__(self) -> None:
+        self._recent: deque[float] = deque(maxlen=64)
+        self._slowest = 0.0
+
+    def finished(self, seconds: float) -> None:
+        self._recent.append(seconds)
+        self._slowest = max(self._slowest, seconds)
+
+    def overdue(self, elapsed: float) -> bool:
+        if elapsed < self.LEAST_OVERDUE:
+            return False
+        if not self._recent:
+            return elapsed > self.FIRST_OVERDUE
+        return elapsed > self.OVERDUE_TIMES_TYPICAL * statistics.median(self._recent)
+
+    def deadline(self) -> float:
+        least = self.LEAST_DEADLINE if len(self._recent) >= self.LEARNED else self.FIRST_DEADLINE
+        typical = statistics.median(self._recent or [0.0])
+        return max(least, self.TIMES_TYPICAL * typical, self.TIMES_SLOWEST * self._slowest)
+
+
+class Footprint:
+    """A worker's use of memory and descriptors, against a baseline from when it became warm."""
+
+    WARM_AFTER = 2  # jobs of each kind: lazy imports and first allocations are over by then
+
+    def __init__(self) -> None:
+        self._jobs: dict[str, int] = {}
+        self._batches_at_baseline = 0
+        self.baseline: Usage | None = None
+        self.growth = Usage(0, 0)
+        self.spike = 0  # What a healthy batch may borrow and give back.
+
+    @property
+    def batches(self) -> int:
+        """A batch is one job of each kind, so this many have passed through its busiest step."""
+        return max(self._jobs.values(), default=0)
+
+    @property
+    def batches_since_baseline(self) -> int:
+        return self.batches - self._batches_at_baseline
+
+    def finished(self, kind: str, usage: Usage, spike: int) -> None:
+        self._jobs[kind] = self._jobs.get(kind, 0) + 1
+        self.spike = spike
+        if self.baseline is None or self._jobs[kind] <= self.WARM_AFTER:
+            # Growth so far still counts: only what this job added is excused.
+            self.baseline = Usage(*(u - g for u, g in zip(usage, self.growth, strict=True)))
+            self._batches_at_baseline = self.batches
+        self.growth = Usage(*(u - b for u, b in zip(usage, self.baseline, strict=True)))
+
+    def excess(self, limits: Limits) -> tuple[float, str]:
+        """Return the larger growth as a share of its limit, and which it is."""
+        return max(
+            (self.growth.memory / limits.memory_growth, "memory"),
+            (self.growth.descriptors / limits.descriptor_growth, "descriptors"),
+        )
+
+    def runaway_limit(self, kind: str, limits: Limits, doublings: int) -> int:
+        """The memory at which a job cannot be allowed to finish."""
+        if self.baseline is None or self._jobs.get(kind, 0) < 1:
+            return limits.memory_ceiling
+        return self.baseline.memory + (2 * (limits.memory_growth + self.spike) << doublings)

@@ -1,0 +1,143 @@
+"""The policy's account of jobs, attempts and slots. No I/O.
+
+- A job is answered once, by a `Result` or by `Failed`, unless it is cancelled first.
+- A job is settled once, when it is no longer wanted and no attempt at it is left.
+- A slot is free, or an attempt's, or the trainer's. An attempt gives it up by answering, or when
+  its worker has been reaped; never sooner, since until then the worker may write to it.
+"""
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from steadyloader._memory.parcel import Parcel
+from steadyloader._pool.judgement import Pace
+from steadyloader._pool.messages import Failed, Incident, Limits, Program, Result, Settled, Submit
+
+# After a failure the job waits a moment, or one wave of kills could use up all its attempts.
+RETRY_DELAY = 0.05
+
+
+@dataclass(eq=False)
+class Job:
+    order: Submit
+    program: Program
+    wanted: bool = True
+    ready_at: float = 0.0
+    attempts: list["Attempt"] = field(default_factory=list)  # running now
+    failures: list[Incident] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Attempt:
+    id: int
+    job: Job
+    slot: int
+    started: float
+    number: int  # from 1; each has twice the time of the one before
+    overtaken: bool = False  # A copy that started later has answered.
+
+
+class Ledger:
+    def __init__(self, limits: Limits, emit: Callable[[object], None]) -> None:
+        self._limits, self._emit = limits, emit
+        self.jobs: dict[int, Job] = {}  # wanted ones, oldest first
+        self._paces: dict[str, Pace] = defaultdict(Pace)
+        self._free_slots = list(reversed(range(limits.slots)))
+        self._lent_slots: set[int] = set()
+        self._ids = itertools.count(1)
+
+    def submit(self, order: Submit, program: Program) -> None:
+        self.jobs.setdefault(order.job, Job(order, program))
+
+    def cancel(self, number: int) -> None:
+        if job := self.jobs.get(number):
+            self._close(job)
+            self._settle(job)
+
+    def release(self, slot: int) -> None:
+        if slot in self._lent_slots:
+            self._lent_slots.remove(slot)
+            self._free_slots.append(slot)
+
+    def next_job(self, now: float) -> Job | None:
+        """Return the oldest job that needs a worker: one that nobody runs, or one to hedge."""
+        for job in self.jobs.values() if self._free_slots else ():
+            if not job.attempts:
+                if job.ready_at <= now:
+                    return job
+            elif (
+                self._limits.hedge
+                and len(job.attempts) == 1
+                and len(job.failures) + 1 < self._limits.max_attempts
+                and self.overdue(job.attempts[0], now)
+            ):
+                return job
+        return None
+
+    def overdue(self, attempt: Attempt, now: float) -> bool:
+        return self._paces[attempt.job.order.kind].overdue(now - attempt.started)
+
+    def timeout(self, attempt: Attempt) -> float:
+        first = self._limits.batch_timeout or self._paces[attempt.job.order.kind].deadline()
+        return float(first * 2 ** min(attempt.number - 1, 16))
+
+    def begin(self, job: Job, now: float) -> Attempt:
+        number = len(job.failures) + len(job.attempts) + 1
+        attempt = Attempt(next(self._ids), job, self._free_slots.pop(), now, number)
+        job.attempts.append(attempt)
+        return attempt
+
+    def answered(self, attempt: Attempt, reply: Parcel, now: float) -> None:
+        job = attempt.job
+        job.attempts.remove(attempt)
+        if not attempt.overtaken:
+            self._paces[job.order.kind].finished(now - attempt.started)
+        lend = job.wanted and bool(reply.extents)
+        if lend:
+            self._lent_slots.add(attempt.slot)
+        else:
+            self._free_slots.append(attempt.slot)
+        if job.wanted:
+            self._close(job)
+            for other in job.attempts:
+                other.overtaken = other.started < attempt.started
+            slot = attempt.slot if lend else None
+            self._emit(Result(job.order.job, reply, slot, settled=not job.attempts))
+        else:
+            self._settle(job)
+
+    def lost(self, attempt: Attempt, incident: Incident | None, now: float, charge: bool) -> None:
+        """End an attempt whose worker is gone, and report the incident with the job's fate."""
+        job = attempt.job
+        job.attempts.remove(attempt)
+        job.ready_at = now + RETRY_DELAY
+        if incident is not None:
+            spent = len(job.failures) + charge >= self._limits.max_attempts
+            incident = dataclasses.replace(
+                incident,
+                label=job.order.label,
+                attempt=attempt.number,
+                retried=job.wanted and not spent and not job.attempts,
+            )
+            self._emit(incident)
+            if charge:
+                job.failures.append(incident)
+            if job.wanted and spent:
+                self._close(job)
+                self._emit(Failed(job.order.job, tuple(job.failures)))
+        self._settle(job)
+
+    def reaped(self, slot: int) -> None:
+        """Free the slot of a lost attempt."""
+        self._free_slots.append(slot)
+
+    def _close(self, job: Job) -> None:
+        job.wanted = False
+        del self.jobs[job.order.job]
+
+    def _settle(self, job: Job) -> None:
+        if not job.wanted and not job.attempts:
+            self._emit(Settled(job.order.job))

@@ -1,0 +1,88 @@
+"""The trainer's link to one supervisor process, from its start to its end."""
+
+import contextlib
+import os
+import subprocess
+
+import zmq
+
+from steadyloader._memory.shared import File
+from steadyloader._pool import linux
+from steadyloader._pool import messages as m
+from steadyloader._pool.judgement import WEDGED_AFTER, Pulse
+from steadyloader._pool.wiring import Wiring, slot_size
+
+PING_INTERVAL = 0.5
+
+
+class Link:
+    """Used by one thread only. `slots` outlives it for as long as a reply refers to it."""
+
+    def __init__(
+        self,
+        context: "zmq.Context[zmq.Socket[bytes]]",
+        limits: m.Limits,
+        warm_up: tuple[str, str, tuple[object, ...]],
+        files: tuple[int, ...],
+        now: float,
+    ) -> None:
+        self._limits, self._pinged_at, self._answered = limits, now, False
+        self.pulse = Pulse(now)
+        self.program: int | None = None
+        with contextlib.ExitStack() as undo:
+            self.slots = File(os.memfd_create("steadyloader-results"))
+            listener, handle = map(File, linux.open_listener())
+            self._handle = handle
+            self.socket = undo.enter_context(context.socket(zmq.DEALER))
+            self.socket.identity, self.socket.linger = m.TRAINER, 0
+            self.socket.sndhwm = self.socket.rcvhwm = 0
+            self.socket.connect(linux.address(handle.fd))
+            self._lifeline = linux.Lifeline()
+            undo.callback(self._lifeline.cut)
+            wiring = Wiring(limits, warm_up, files, handle.fd, self.slots.fd, slot_size(limits))
+            # In a session of its own, so that signals to the trainer's group pass it by.
+            self.process = linux.start_python(
+                "steadyloader._pool.supervisor",
+                (wiring, listener.fd, self._lifeline.far_end),
+                (*wiring.fds, listener.fd, self._lifeline.far_end),
+                start_new_session=True,
+            )
+            self._lifeline.arm(self.process.pid)
+            undo.pop_all()
+        self.send(m.Ping())
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(zmq.Again):  # The supervisor is gone, and `trouble` will say so.
+            self.socket.send(m.encode(message), zmq.NOBLOCK)
+
+    def heard(self, now: float) -> None:
+        self._answered = True
+        self.pulse.heard(now)
+
+    def trouble(self, now: float) -> tuple[str, str] | None:
+        """Ping the supervisor, and return a cause and a description if it has died or frozen."""
+        if (code := self.process.poll()) is not None:
+            return "supervisor_lost", f"the supervisor {linux.describe_exit(code)}"
+        if now - self._pinged_at >= PING_INTERVAL:
+            self._pinged_at = now
+            self.send(m.Ping())
+        if now - self.pulse.heard_at > 2 * PING_INTERVAL:
+            if vitals := linux.examine(0, self.process.pid):
+                self.pulse.examined(vitals, now, starting=not self._answered)
+            patience = WEDGED_AFTER if self._answered else self._limits.start_timeout
+            if self.pulse.frozen(now, patience):
+                state = vitals.state if vitals else "unknown"
+                return "supervisor_frozen", f"the supervisor froze ({state})"
+        return None
+
+    def close(self, *, politely: bool) -> None:
+        if politely:
+            self.send(m.Stop())
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(1.0)
+        self._lifeline.cut()
+        self.process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(1.0)
+        self.socket.close()
+        del self._handle

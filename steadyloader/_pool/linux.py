@@ -1,0 +1,171 @@
+"""What the pool asks of the Linux kernel: sockets without a path, chained death, and /proc."""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from steadyloader._pool.events import Vitals
+from steadyloader._pool.messages import Usage, encode
+
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+STACK_SIGNAL = signal.SIGRTMIN + 7  # Unlike SIGUSR1, no scheduler or user code is likely to use it.
+
+
+def start_python(module: str, config: object, fds: Iterable[int], **options: Any) -> Any:
+    """Run `module.main(config)` in a fresh interpreter, which never imports the user's script."""
+    code = (
+        "import sys; sys.path[:] = sys.argv[2:]; "
+        "from steadyloader._pool.messages import decode; "
+        f"from {module} import main; main(decode(bytes.fromhex(sys.argv[1])))"
+    )
+    home = str(Path(__file__).parents[2])
+    path = [*(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)), home]
+    command = [sys.executable, "-u", "-c", code, encode(config).hex(), *path]
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=tuple(fds), **options)
+
+
+def open_listener() -> tuple[int, int]:
+    """Return a listening Unix socket, and a handle to its path, which is already deleted.
+
+    Connecting through `address(handle)` still works. So no file is ever left, the length of TMPDIR
+    does not matter, and only a process that inherited the handle can connect.
+    """
+    with (
+        tempfile.TemporaryDirectory(prefix="steadyloader-") as folder,
+        socket.socket(socket.AF_UNIX) as listener,
+    ):
+        directory = os.open(folder, os.O_PATH)
+        try:
+            listener.bind(f"/proc/self/fd/{directory}/socket")
+            listener.listen(1024)
+            listener.setblocking(False)
+            handle = os.open("socket", os.O_PATH, dir_fd=directory)
+        finally:
+            os.close(directory)
+        return listener.detach(), handle
+
+
+def address(handle: int) -> str:
+    return f"ipc:///proc/self/fd/{handle}"
+
+
+class Lifeline:
+    """A pipe whose closing, also by the trainer's death, makes the kernel kill a process group.
+
+    No Python has to run for that, so it works on a stopped process too. The parent-death signal
+    would not do: it follows the thread that started the child.
+    """
+
+    _all: set["Lifeline"] = set()  # noqa: RUF012
+    _no_fork = threading.RLock()
+
+    def __init__(self) -> None:
+        with self._no_fork:
+            self.far_end, self._near_end = os.pipe()
+            self._all.add(self)
+
+    def arm(self, group: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            fcntl.fcntl(self.far_end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(self.far_end, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(self.far_end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def cut(self) -> None:
+        with self._no_fork:
+            if self in self._all:
+                self._all.remove(self)
+                os.close(self._near_end)
+                os.close(self.far_end)
+
+    @classmethod
+    def _after_fork_in_child(cls) -> None:
+        """A forked child must not keep the pool alive. The parent's end stays open."""
+        cls._no_fork.release()
+        for lifeline in list(cls._all):
+            lifeline.cut()
+
+
+os.register_at_fork(
+    before=Lifeline._no_fork.acquire,
+    after_in_parent=Lifeline._no_fork.release,
+    after_in_child=Lifeline._after_fork_in_child,
+)
+
+
+def _prctl(option: int, value: Any) -> None:
+    ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def die_with(parent: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def set_name(name: str) -> None:
+    """The name that `top` and `pgrep` show; at most 15 characters."""
+    _prctl(_PR_SET_NAME, name.encode())
+
+
+def wake_on_child_exit() -> socket.socket:
+    """Return a socket that becomes readable when a child exits."""
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(writer.detach(), warn_on_full_buffer=False)
+    return reader
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    try:
+        name = signal.Signals(-code).name
+    except ValueError:
+        name = f"signal {-code}"
+    hint = " (by a person or the out-of-memory killer)" if name == "SIGKILL" else ""
+    return f"was killed by {name}{hint}"
+
+
+def status_bytes(status: bytes, field: bytes) -> int:
+    """Read a size such as b"RssAnon" from the text of /proc/PID/status."""
+    at = status.find(field + b":")
+    return 1024 * int(status[at : at + 40].split()[1]) if at >= 0 else 0
+
+
+def private_bytes(status: bytes) -> int:
+    """Memory that is the process's alone. RSS and USS would count shared buffers too."""
+    return status_bytes(status, b"RssAnon") + status_bytes(status, b"VmSwap")
+
+
+def examine(serial: int, pid: int) -> Vitals | None:
+    try:
+        process = psutil.Process(pid)
+        with process.oneshot():
+            state, cpu = process.status(), sum(process.cpu_times()[:2])
+            usage = Usage(
+                private_bytes(Path(f"/proc/{pid}/status").read_bytes()), process.num_fds()
+            )
+    except (psutil.Error, OSError):
+        return None
+    waiting_in = ""
+    with contextlib.suppress(OSError):
+        waiting_in = Path(f"/proc/{pid}/wchan").read_text().strip("0")
+    return Vitals(serial, state, cpu, usage, waiting_in)

@@ -1,0 +1,216 @@
+"""Everything that the pool's processes say to each other, and how it is put on the wire.
+
+A job is a pure function of its program and payload, so it can run again, or twice at once. Each run
+is an attempt, and writes its large results to a slot of shared memory (see `slots`).
+"""
+
+import pickle
+import zlib
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from steadyloader._memory.parcel import Parcel
+
+TRAINER = b"trainer"  # Its socket's identity. A worker's is `identity(serial)`.
+
+
+def identity(serial: int, role: bytes = b"w") -> bytes:
+    return b"%s%d" % (role, serial)
+
+
+def encode(message: object) -> bytes:
+    body = pickle.dumps(message, 5)
+    return zlib.crc32(body).to_bytes(4, "little") + body
+
+
+def decode(frame: bytes) -> Any:
+    """Return the message, or None if the frame is garbled."""
+    body = memoryview(frame)[4:]
+    if zlib.crc32(body).to_bytes(4, "little") != frame[:4]:
+        return None
+    try:
+        return pickle.loads(body)
+    except Exception:
+        return None
+
+
+@dataclass(frozen=True)
+class Limits:
+    workers: int
+    batch_timeout: float | None
+    heartbeat_interval: float
+    heartbeat_timeout: float
+    start_timeout: float
+    max_attempts: int
+    hedge: bool
+    memory_growth: int
+    descriptor_growth: int
+    memory_ceiling: int  # What a worker may hold before any has a baseline.
+
+    @property
+    def slots(self) -> int:
+        """One for each worker, two for results being read, and some for unkillable workers."""
+        return 3 * self.workers + 2
+
+
+class Usage(NamedTuple):
+    memory: int  # private bytes, resident or swapped
+    descriptors: int
+
+
+class Program(NamedTuple):
+    """Unpickles to an object with `load(worker_id)`, which returns the function that runs jobs."""
+
+    id: int
+    parcel: Parcel
+
+
+# From the trainer to the supervisor.
+
+
+class Install(NamedTuple):
+    """Later jobs belong to this program."""
+
+    program: Program
+
+
+class Submit(NamedTuple):
+    job: int
+    kind: str  # Jobs of a kind take similar times.
+    label: Any  # Quoted in incidents.
+    payload: Parcel
+
+
+class Cancel(NamedTuple):
+    job: int
+
+
+class Release(NamedTuple):
+    slot: int
+
+
+class Ping(NamedTuple):
+    pass
+
+
+class Stop(NamedTuple):
+    pass
+
+
+# From the supervisor to the trainer.
+
+
+class Result(NamedTuple):
+    job: int
+    reply: Parcel
+    slot: int | None  # The trainer's until released. None if the reply needs no slot.
+    settled: bool  # If not, `Settled` follows.
+
+
+class Settled(NamedTuple):
+    """No worker reads this job's payload any more."""
+
+    job: int
+
+
+@dataclass(frozen=True)
+class Incident:
+    """A fault and what was done about it. docs/log.md describes the fields."""
+
+    cause: str
+    action: str
+    detail: str
+    cost: float = 0.0
+    worker: int | None = None
+    pid: int | None = None
+    label: Any = None
+    attempt: int | None = None
+    retried: bool = False
+    stacks: str | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+class Failed(NamedTuple):
+    """The job used up its attempts. `Settled` follows."""
+
+    job: int
+    incidents: tuple[Incident, ...]
+
+
+class GaveUp(NamedTuple):
+    incident: Incident
+
+
+class Status(NamedTuple):
+    """The answer to a ping, also sent whenever a process comes or goes."""
+
+    template: int | None = None
+    workers: tuple[tuple[int, int, int], ...] = ()  # seat, pid, batches done
+    queued: int = 0
+
+
+# Between the supervisor and a worker.
+
+
+class Load(NamedTuple):
+    program: Program
+
+
+class Run(NamedTuple):
+    attempt: int
+    slot: int
+    payload: Parcel
+
+
+class Hello(NamedTuple):
+    serial: int
+    pid: int
+
+
+class Loaded(NamedTuple):
+    serial: int
+    program: int
+
+
+class Done(NamedTuple):
+    serial: int
+    attempt: int
+    reply: Parcel
+    usage: Usage
+    spike: int = 0  # The most that its memory has ever been above what it is now.
+
+
+class Broken(NamedTuple):
+    """The worker cannot go on: it failed to load, or ran out of memory or descriptors."""
+
+    serial: int
+    detail: str
+    traceback: str
+
+
+class Beat(NamedTuple):
+    serial: int
+
+
+# Between the supervisor and the template, whose own beats carry this serial.
+
+TEMPLATE = -1
+
+
+class Fork(NamedTuple):
+    serial: int
+    seat: int
+
+
+class Forked(NamedTuple):
+    serial: int
+    pid: int
+
+
+class Exited(NamedTuple):
+    """The process has been reaped. The supervisor adds the last two fields."""
+
+    serial: int
+    how: str
+    stacks: str = ""
+    begun: bool = True  # Whether it had begun the attempt that it was given.

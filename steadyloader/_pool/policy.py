@@ -1,0 +1,327 @@
+"""The rules of supervision, as a state machine without I/O: `(event, now) -> commands`.
+
+1. A worker has one program and runs one attempt at a time, so no job waits behind a slow one.
+2. The oldest job goes first. One that is overdue is also given to an idle worker.
+3. A worker with a symptom (`roster`) is asked for its stacks, then killed. Its job and its seat are
+   free once it has been reaped, or has had REAP_GRACE to die.
+4. A worker that leaks is recycled between jobs, one at a time.
+5. Each loss is charged to one budget: the job's attempts, the seat's failed starts in a row, or
+   the losses since the last finished job. Success refills the last two.
+6. The workers die with the template. That is nobody's fault but the template's.
+7. The trainer is never judged.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+from steadyloader._pool import events as e
+from steadyloader._pool import messages as m
+from steadyloader._pool.judgement import Pulse
+from steadyloader._pool.ledger import Ledger
+from steadyloader._pool.roster import (
+    NOT_ITS_FAULT,
+    Phase,
+    Process,
+    Verdict,
+    Worker,
+    leak_verdict,
+    template_symptom,
+    worker_symptom,
+)
+
+DUMP_GRACE = 0.15  # for a condemned worker to write its stacks
+REAP_GRACE = 5.0  # A process that waits for a dead disk outlives SIGKILL.
+EXAMINE_AFTER = 0.1  # Shorter jobs are not worth a look into /proc.
+MAX_FAILED_STARTS = 5
+MAX_FRUITLESS_ROUNDS = 10  # losses for each worker, with no job finished in between
+
+
+def backoff(failures: int) -> float:
+    return min(0.05 * 2.0 ** min(failures, 10), 5.0) if failures else 0.0
+
+
+@dataclass
+class Seat:
+    worker: Worker | None = None
+    failed_starts: int = 0
+    open_at: float = 0.0
+
+
+class Policy:
+    def __init__(self, limits: m.Limits) -> None:
+        self._limits, self._now = limits, 0.0
+        self._commands: list[object] = []
+        self._ledger = Ledger(limits, self._commands.append)
+        self._program: m.Program | None = None
+        self._template: Process | None = None
+        self._template_seat = Seat()
+        self._seats = [Seat() for _ in range(limits.workers)]
+        self._workers: dict[int, Worker] = {}  # the seated ones
+        self._unreaped: dict[int, int] = {}  # serial of an unseated worker: its slot
+        self._serials = itertools.count()
+        self._fruitless = 0
+        self._assembled = self._gave_up = False
+
+    def handle(self, event: object, now: float) -> list[object]:
+        """Return commands for the shell, and messages for the trainer, in order."""
+        self._now = now
+        if not self._gave_up:
+            self._apply(event)
+        if not self._gave_up:
+            self._dispatch()
+        commands = self._commands.copy()
+        self._commands.clear()
+        return commands
+
+    def attempt_of(self, serial: int) -> tuple[int, int] | None:
+        """Return the id and slot of a worker's attempt."""
+        attempt = worker.attempt if (worker := self._workers.get(serial)) else None
+        return (attempt.id, attempt.slot) if attempt else None
+
+    def _apply(self, event: object) -> None:
+        match event:
+            case m.Submit() if self._program is not None:
+                self._ledger.submit(event, self._program)
+            case m.Release(slot):
+                self._ledger.release(slot)
+            case m.Cancel(job):
+                self._ledger.cancel(job)
+            case m.Install(program):
+                self._program = program
+            case m.Ping():
+                self._send_status()
+            case e.Tick():
+                self._tick()
+            case e.Garbled(serial):
+                self._garbled(serial)
+            case m.Exited(serial=m.TEMPLATE):
+                self._template_exited(event)
+            case m.Exited():
+                self._worker_exited(event)
+            case (
+                m.Done() | m.Beat() | m.Hello() | m.Forked() | m.Loaded() | m.Broken() | e.Vitals()
+            ):
+                self._process_event(event)
+            case _:
+                raise ValueError(f"the policy cannot take {event!r} with program {self._program}")
+
+    def _process_event(
+        self, event: m.Done | m.Beat | m.Hello | m.Forked | m.Loaded | m.Broken | e.Vitals
+    ) -> None:
+        process = self._template if event.serial == m.TEMPLATE else self._workers.get(event.serial)
+        if process is None or process.verdict is not None:
+            return
+        if isinstance(event, e.Vitals):
+            process.pulse.examined(event, self._now, starting=process.phase is Phase.FORKING)
+            return
+        process.pulse.heard(self._now)
+        if isinstance(event, m.Forked | m.Hello) and process.pid is None:
+            process.pid = event.pid
+            self._send_status()
+        if not isinstance(process, Worker):
+            if isinstance(event, m.Hello):
+                process.phase, self._template_seat.failed_starts = Phase.SERVING, 0
+                self._fill_seats()
+            return
+        match event:
+            case m.Done() if process.attempt and process.attempt.id == event.attempt:
+                attempt, process.attempt = process.attempt, None
+                self._fruitless = 0
+                self._ledger.answered(attempt, event.reply, self._now)
+                process.footprint.finished(attempt.job.order.kind, event.usage, event.spike)
+                process.pulse.vitals = None
+                self._recycle_if_leaking(process)
+            case m.Hello() if process.phase is Phase.FORKING:
+                process.phase = Phase.SERVING
+            case m.Loaded() if process.program and process.program.id == event.program:
+                process.phase, self._seats[process.seat].failed_starts = Phase.SERVING, 0
+            case m.Broken():
+                self._condemn(process, Verdict("exhausted", event.detail, stacks=event.traceback))
+
+    def _dispatch(self) -> None:
+        # Whoever has the first batch can count on the list of workers being complete.
+        self._assembled = self._assembled or all(
+            seat.failed_starts or (seat.worker and seat.worker.pid) for seat in self._seats
+        )
+        if not self._assembled:
+            return
+        for worker in self._workers.values():
+            if not worker.idle:
+                continue
+            job = self._ledger.next_job(self._now)
+            program = job.program if job else worker.program or self._program
+            if program is not None and (worker.program is None or worker.program.id != program.id):
+                worker.program, worker.phase, worker.since = program, Phase.LOADING, self._now
+                self._commands.append(e.Send(worker.serial, m.Load(program)))
+            elif job is not None:
+                if job.attempts:
+                    waited = self._now - job.attempts[0].started
+                    slow = next(w for w in self._workers.values() if w.attempt in job.attempts)
+                    detail = f"still running after {waited:.1f} s"
+                    self._commands.append(
+                        m.Incident(
+                            "slow", "hedged", detail, waited, slow.seat, slow.pid, job.order.label
+                        )
+                    )
+                attempt = worker.attempt = self._ledger.begin(job, self._now)
+                run = m.Run(attempt.id, attempt.slot, job.order.payload)
+                self._commands.append(e.Send(worker.serial, run))
+
+    def _tick(self) -> None:
+        now, limits = self._now, self._limits
+        if (template := self._template) is None:
+            if now >= self._template_seat.open_at:
+                self._template = Process(m.TEMPLATE, now, Pulse(now))
+                self._commands.append(e.StartTemplate())
+        elif template.verdict is not None:
+            if now - template.condemned_at > REAP_GRACE:
+                self._template_exited(m.Exited(m.TEMPLATE, "would not die"))
+        elif verdict := template_symptom(template, limits, now):
+            self._condemn(template, verdict)
+        elif now - template.pulse.heard_at > 1.0:
+            self._commands.append(e.Examine(m.TEMPLATE))
+
+        for worker in list(self._workers.values()):
+            if worker.verdict is not None:
+                if now - worker.condemned_at > REAP_GRACE:
+                    self._unseat(worker, m.Exited(worker.serial, "would not die"))
+                elif now - worker.condemned_at >= DUMP_GRACE:
+                    self._commands.append(e.Kill(worker.serial))
+            elif verdict := worker_symptom(worker, self._ledger, limits, now):
+                self._condemn(worker, verdict, ask_for_stacks=True)
+            elif worker.idle and self._recycle_if_leaking(worker):
+                pass
+            elif now - worker.pulse.heard_at > 1.2 * limits.heartbeat_interval or (
+                worker.starting or (worker.attempt and now - worker.attempt.started > EXAMINE_AFTER)
+            ):
+                self._commands.append(e.Examine(worker.serial))
+        self._free_a_worker()
+        self._fill_seats()
+
+    def _free_a_worker(self) -> None:
+        """With every worker stuck and work waiting, do not wait out an overtaken one's deadline."""
+        workers = self._workers.values()
+        stuck = [
+            worker
+            for worker in workers
+            if not worker.verdict
+            and worker.attempt
+            and self._ledger.overdue(worker.attempt, self._now)
+        ]
+        if len(stuck) == len(self._seats) and self._ledger.next_job(self._now):
+            for worker in stuck:
+                if worker.attempt and worker.attempt.overtaken:
+                    detail = "hung on a batch that another worker has since delivered"
+                    self._condemn(worker, Verdict("hang", detail), ask_for_stacks=True)
+                    return
+
+    def _recycle_if_leaking(self, worker: Worker) -> bool:
+        share, what = worker.footprint.excess(self._limits)
+        if share <= 1:
+            return False
+        if share < 1.5 and any(
+            seat.worker is None or seat.worker.starting or seat.worker.verdict
+            for seat in self._seats
+        ):
+            return False
+        self._condemn(worker, leak_verdict(worker.footprint, what))
+        return True
+
+    def _garbled(self, serial: int | None) -> None:
+        """If it was an answer, the job is now overdue and the usual rules take over."""
+        worker = None if serial is None else self._workers.get(serial)
+        if worker is not None and not worker.garbled:
+            worker.garbled = True
+            detail = "sent a garbled message"
+            self._commands.append(
+                m.Incident("bad_message", "ignored", detail, 0.0, worker.seat, worker.pid)
+            )
+
+    def _condemn(self, process: Process, verdict: Verdict, *, ask_for_stacks: bool = False) -> None:
+        process.verdict, process.condemned_at = verdict, self._now
+        self._commands.append((e.Dump if ask_for_stacks else e.Kill)(process.serial))
+
+    def _fill_seats(self) -> None:
+        if self._template is None or self._template.starting or self._template.verdict:
+            return
+        for number, seat in enumerate(self._seats):
+            if seat.worker is None and self._now >= seat.open_at and not self._gave_up:
+                serial = next(self._serials)
+                worker = Worker(serial, self._now, Pulse(self._now), seat=number)
+                seat.worker = self._workers[serial] = worker
+                self._commands.append(m.Fork(serial, number))
+
+    def _worker_exited(self, exited: m.Exited) -> None:
+        if worker := self._workers.get(exited.serial):
+            self._unseat(worker, exited)
+        if exited.serial in self._unreaped:
+            self._ledger.reaped(self._unreaped.pop(exited.serial))
+        self._fill_seats()
+
+    def _unseat(self, worker: Worker, exited: m.Exited) -> None:
+        seat, attempt = self._seats[worker.seat], worker.attempt
+        seat.worker = None
+        del self._workers[worker.serial]
+        verdict = worker.verdict or Verdict("crash", exited.how)
+        if worker.phase is Phase.LOADING and not self._still_needed(worker.program):
+            verdict = NOT_ITS_FAULT  # The trainer may have freed what it was loading from.
+        elif worker.starting and verdict.cause in ("crash", "exhausted"):
+            verdict = verdict._replace(
+                cause="start_failed", detail=f"failed to start: {verdict.detail}"
+            )
+        incident = verdict.incident(worker, exited, self._now)
+        charge_job = attempt is not None and incident is not None and exited.begun
+        if attempt is not None:
+            self._unreaped[worker.serial] = attempt.slot
+            self._ledger.lost(attempt, incident, self._now, charge_job)
+        elif incident is not None:
+            self._commands.append(incident)
+        self._send_status()
+        if incident is not None and incident.action != "recycled" and not charge_job:
+            self._charge(seat, worker, incident)
+
+    def _still_needed(self, program: m.Program | None) -> bool:
+        jobs = self._ledger.jobs.values()
+        return program == self._program or any(job.program == program for job in jobs)
+
+    def _template_exited(self, exited: m.Exited) -> None:
+        if (template := self._template) is None:
+            return
+        self._template = None
+        verdict = template.verdict or Verdict("template_lost", f"the template process {exited.how}")
+        incident = verdict.incident(template, exited, self._now)
+        assert incident is not None
+        self._commands.append(incident)
+        for worker in self._workers.values():
+            if worker.verdict is None:
+                self._condemn(worker, NOT_ITS_FAULT)
+        self._send_status()
+        self._charge(self._template_seat, template, incident)
+
+    def _charge(self, seat: Seat, process: Process, incident: m.Incident) -> None:
+        """Charge a loss that was no job's fault, and put off the replacement if it keeps coming."""
+        if process.starting:
+            failures = seat.failed_starts = seat.failed_starts + 1
+            spent, reason = failures >= MAX_FAILED_STARTS, f"{failures} failed starts in a row"
+        else:
+            failures = self._fruitless // len(self._seats)
+            self._fruitless += 1
+            spent = failures >= MAX_FRUITLESS_ROUNDS and bool(self._ledger.jobs)
+            reason = f"{self._fruitless} processes lost without a batch finishing"
+        seat.open_at = self._now + backoff(failures)
+        if spent and not self._gave_up:
+            self._gave_up = True
+            detail = f"{reason}; the last time, {incident.detail}"
+            self._commands.append(
+                m.GaveUp(m.Incident("pool_failed", "gave_up", detail, stacks=incident.stacks))
+            )
+
+    def _send_status(self) -> None:
+        workers = tuple(
+            (number, seat.worker.pid, seat.worker.footprint.batches)
+            for number, seat in enumerate(self._seats)
+            if seat.worker and seat.worker.pid
+        )
+        queued = sum(not job.attempts for job in self._ledger.jobs.values())
+        template = self._template.pid if self._template else None
+        self._commands.append(m.Status(template, workers, queued))

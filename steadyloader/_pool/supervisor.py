@@ -1,0 +1,222 @@
+"""The supervisor's shell: turns sockets and exits into events, and the policy's commands into acts.
+
+It runs no user code and imports neither torch nor numpy.
+"""
+
+import contextlib
+import fcntl
+import os
+import signal
+import socket
+import time
+from collections import deque
+from typing import Any, NoReturn
+
+import zmq
+
+from steadyloader._pool import events as e
+from steadyloader._pool import linux
+from steadyloader._pool import messages as m
+from steadyloader._pool.judgement import AwakeClock
+from steadyloader._pool.policy import Policy
+from steadyloader._pool.wiring import Wiring
+
+TICK = 0.1
+LONGEST_DUMP = 1 << 16
+# Set before the template imports anything: a thread pool does not survive a fork.
+ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS"), "1"
+) | {"JE_ARROW_MALLOC_CONF": "background_thread:false"}  # PyG imports pyarrow if it is there.
+_FROM_WORKERS = m.Done, m.Beat, m.Hello, m.Loaded, m.Broken
+
+
+def main(config: tuple[Wiring, int, int]) -> NoReturn:
+    linux.set_name("steady-watchdog")
+    linux.adopt_orphans()
+    _Shell(*config).run()
+
+
+class _Shell:
+    def __init__(self, wiring: Wiring, listener: int, lifeline: int) -> None:
+        self._wiring, self._lifeline = wiring, lifeline
+        self._policy = Policy(wiring.limits)
+        self._clock = AwakeClock(time.monotonic())
+        self._router: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
+        self._router.sndhwm = 0  # Never drop: the trainer's credits bound what is sent.
+        self._router.setsockopt(zmq.USE_FD, listener)
+        self._router.bind(linux.address(wiring.socket_handle))
+        self._child_exits = linux.wake_on_child_exit()
+        self._poller = zmq.Poller()
+        for source in (self._router, self._child_exits.fileno(), lifeline):
+            self._poller.register(source, zmq.POLLIN)
+
+        self._template: Any = None
+        self._channel: socket.socket | None = None
+        self._pids: dict[int, int] = {}
+        self._seats: dict[int, int] = {}  # of every process that has not been reaped
+        self._orphans: set[int] = set()
+        self._dumps = [os.memfd_create("stacks") for _ in range(wiring.limits.workers + 1)]
+        for dump in self._dumps:
+            fcntl.fcntl(dump, fcntl.F_SETFL, os.O_APPEND)
+
+    def run(self) -> NoReturn:
+        # Nothing can be sent to the trainer until it has been heard from.
+        while not self._router.poll(1000):
+            if self._lifeline in dict(self._poller.poll(0)):
+                self._stop()
+        tick_at = 0.0
+        while True:
+            ready = dict(self._poller.poll(max(0, 1 + int(1000 * (tick_at - time.monotonic())))))
+            if self._lifeline in ready:
+                self._stop()
+            self._read_router()
+            if self._channel is not None and self._channel.fileno() in ready:
+                self._read_template()
+            if self._child_exits.fileno() in ready:
+                self._child_exits.recv(4096)
+                self._reap()
+            if time.monotonic() >= tick_at:
+                self._reap()
+                self._handle(e.Tick())
+                tick_at = time.monotonic() + TICK
+
+    def _read_router(self) -> None:
+        for _ in range(4096):  # A flood must not keep the clock from ticking.
+            try:
+                sender, *frames = self._router.recv_multipart(zmq.NOBLOCK)
+            except zmq.Again:
+                return
+            message = m.decode(frames[0])
+            if sender == m.TRAINER:
+                # After a garbled order, only starting over is sure to lose no job.
+                if message is None or isinstance(message, m.Stop):
+                    self._stop()
+                self._handle(message)
+                continue
+            serial = int(sender[1:]) if sender[1:].isdigit() else None
+            genuine = isinstance(message, _FROM_WORKERS) and message.serial == serial
+            self._handle(message if genuine else e.Garbled(serial))
+
+    def _read_template(self) -> None:
+        while self._channel is not None:
+            try:
+                message = m.decode(self._channel.recv(4096, socket.MSG_DONTWAIT))
+            except BlockingIOError:
+                return
+            except ConnectionError:
+                message = None
+            if message is None:
+                self._close_channel()
+            else:
+                self._handle(message)
+
+    def _close_channel(self) -> None:
+        if self._channel is not None:
+            self._poller.unregister(self._channel.fileno())
+            self._channel.close()
+            self._channel = None
+
+    def _reap(self) -> None:
+        """Reap the template, and the workers that its death has left to this process."""
+        codes = {}
+        with contextlib.suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                codes[found[0]] = os.waitstatus_to_exitcode(found[1])
+        if self._template is not None and self._template.returncode is None:
+            code = self._template.returncode = codes.get(self._template.pid)
+            if code is not None:
+                self._read_template()
+                self._close_channel()
+                self._orphans.update(serial for serial in self._seats if serial != m.TEMPLATE)
+                self._handle(m.Exited(m.TEMPLATE, linux.describe_exit(code)))
+        # No template will report these: they were reaped above or before, or never forked.
+        for serial in [serial for serial in self._orphans if not self._exists(serial)]:
+            self._orphans.remove(serial)
+            self._handle(m.Exited(serial, "was lost with the template"))
+
+    def _exists(self, serial: int) -> bool:
+        return serial in self._pids and os.path.exists(f"/proc/{self._pids[serial]}")
+
+    def _handle(self, event: object) -> None:
+        events = deque([event])
+        while events:
+            event = events.popleft()
+            if isinstance(event, m.Forked | m.Hello) and event.serial in self._seats:
+                self._pids[event.serial] = event.pid
+            elif isinstance(event, m.Exited):
+                event = self._with_remains(event)
+            for command in self._policy.handle(event, self._clock.read(time.monotonic())):
+                if (outcome := self._execute(command)) is not None:
+                    events.append(outcome)
+
+    def _with_remains(self, exited: m.Exited) -> m.Exited:
+        self._pids.pop(exited.serial, None)
+        if (seat := self._seats.pop(exited.serial, None)) is None:
+            return exited
+        stacks = os.pread(self._dumps[seat], LONGEST_DUMP, 0).decode(errors="replace")
+        stacks = stacks.partition("\nExtension modules:")[0]
+        attempt = self._policy.attempt_of(exited.serial)
+        return exited._replace(stacks=stacks, begun=not attempt or self._wiring.has_begun(*attempt))
+
+    def _execute(self, command: object) -> object | None:
+        """Carry out a command, and return the event that follows from it at once, if any."""
+        match command:
+            case e.Send(serial, message):
+                self._send(m.identity(serial), message)
+            case e.Examine(serial):
+                return linux.examine(serial, self._pids[serial]) if serial in self._pids else None
+            case e.Dump(serial):
+                self._signal(serial, linux.STACK_SIGNAL)
+                self._signal(serial, signal.SIGCONT)  # A stopped process handles no signal.
+            case e.Kill(serial):
+                self._signal(serial, signal.SIGKILL)
+            case m.Fork(serial, seat):
+                self._take_seat(serial, seat)
+                if self._channel is not None:
+                    with contextlib.suppress(OSError):  # Its exit is about to be noticed.
+                        self._channel.send(m.encode(command), socket.MSG_DONTWAIT)
+            case e.StartTemplate():
+                return self._start_template()
+            case _:
+                self._send(m.TRAINER, command)
+        return None
+
+    def _send(self, to: bytes, message: object) -> None:
+        self._router.send(to, zmq.SNDMORE)
+        self._router.send(m.encode(message))
+
+    def _signal(self, serial: int, number: int) -> None:
+        with contextlib.suppress(KeyError, ProcessLookupError):
+            os.kill(self._pids[serial], number)
+
+    def _take_seat(self, serial: int, seat: int) -> None:
+        self._seats[serial] = seat
+        os.ftruncate(self._dumps[seat], 0)
+
+    def _start_template(self) -> object:
+        self._close_channel()
+        self._take_seat(m.TEMPLATE, -1)
+        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._poller.register(self._channel.fileno(), zmq.POLLIN)
+        with theirs:
+            try:
+                self._template = linux.start_python(
+                    "steadyloader._pool.template",
+                    (self._wiring, os.getpid(), theirs.fileno(), self._dumps),
+                    (*self._wiring.fds, theirs.fileno(), *self._dumps),
+                    env={**os.environ, **ONE_THREAD},
+                )
+            except OSError as error:
+                return m.Exited(m.TEMPLATE, f"could not be started ({error.strerror})")
+        return m.Forked(m.TEMPLATE, self._template.pid)
+
+    def _stop(self) -> NoReturn:
+        """Reap the pool before leaving: a container's init often reaps nothing."""
+        for serial in self._pids:
+            self._signal(serial, signal.SIGKILL)
+        give_up_at = time.monotonic() + 0.5
+        with contextlib.suppress(ChildProcessError):
+            while time.monotonic() < give_up_at:
+                if not os.waitpid(-1, os.WNOHANG)[0]:
+                    time.sleep(0.002)
+        os._exit(0)

@@ -1,0 +1,66 @@
+"""The template: imports once, then forks and reaps workers.
+
+It has one thread and runs no user code, so a fork of it never copies a lock that is held.
+"""
+
+import gc
+import importlib
+import os
+import select
+import socket
+import traceback
+from typing import Any, NoReturn
+
+import multiprocess
+
+from steadyloader._pool import linux, worker
+from steadyloader._pool import messages as m
+from steadyloader._pool.wiring import Wiring
+
+BEAT_INTERVAL = 0.5
+
+
+def main(config: tuple[Wiring, int, int, list[int]]) -> NoReturn:
+    wiring, parent, channel_fd, dumps = config  # One dump file for each seat, then the template's.
+    linux.die_with(parent)
+    linux.set_name("steady-template")
+    channel = socket.socket(fileno=channel_fd)
+    try:
+        module, function, arguments = wiring.warm_up
+        getattr(importlib.import_module(module), function)(*arguments)
+    except BaseException:
+        os.write(dumps[-1], traceback.format_exc().encode(errors="replace"))
+        os._exit(1)
+    gc.freeze()  # A worker's collector would otherwise touch, and so copy, every inherited page.
+
+    child_exits = linux.wake_on_child_exit()
+    own_fds = [channel.fileno(), child_exits.fileno()]
+    poller = select.poll()
+    for fd in own_fds:
+        poller.register(fd, select.POLLIN)
+    children: dict[int, Any] = {}
+    channel.send(m.encode(m.Hello(m.TEMPLATE, os.getpid())))
+    while True:
+        ready = dict(poller.poll(1000 * BEAT_INTERVAL))
+        news: list[object] = [m.Beat(m.TEMPLATE)]
+        if child_exits.fileno() in ready:
+            child_exits.recv(4096)
+        if channel.fileno() in ready:
+            if (order := m.decode(channel.recv(4096))) is None:
+                os._exit(0)
+            child = multiprocess.get_context("fork").Process(
+                target=worker.main, args=(wiring, order, os.getpid(), dumps[order.seat], own_fds)
+            )
+            try:
+                child.start()
+            except OSError as error:
+                news.append(m.Exited(order.serial, f"could not be forked ({error.strerror})"))
+            else:
+                children[order.serial] = child
+                news.append(m.Forked(order.serial, child.pid))
+        for serial, child in list(children.items()):
+            if (code := child.exitcode) is not None:
+                children.pop(serial).close()
+                news.append(m.Exited(serial, linux.describe_exit(code)))
+        for message in news:
+            channel.send(m.encode(message))

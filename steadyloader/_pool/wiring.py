@@ -1,0 +1,41 @@
+"""What a pool's processes inherit, and the layout of the slots that results are written to.
+
+The slots are stretches of one sparse file, which takes memory only where it has been written. A
+slot starts with the id of the last attempt that began in it. Only the worker whose attempt holds a
+slot writes to it, and the trainer reads it between `Result` and `Release`. Each supervisor gets a
+new file, so a dying worker of an old one can do no harm.
+"""
+
+import os
+import resource
+from dataclasses import dataclass
+
+from steadyloader._pool.messages import Limits
+
+SLOT_HEADER = 4096
+
+
+@dataclass(frozen=True)
+class Wiring:
+    limits: Limits
+    warm_up: tuple[str, str, tuple[object, ...]]  # module, function, arguments: run in the template
+    files: tuple[int, ...]  # descriptors that programs and payloads refer to
+    socket_handle: int
+    slots: int  # descriptor
+    slot_size: int
+
+    @property
+    def fds(self) -> tuple[int, ...]:
+        return (*self.files, self.socket_handle, self.slots)
+
+    def note_begun(self, slot: int, attempt: int) -> None:
+        os.pwrite(self.slots, attempt.to_bytes(8, "little"), slot * self.slot_size)
+
+    def has_begun(self, attempt: int, slot: int) -> bool:
+        return os.pread(self.slots, 8, slot * self.slot_size) == attempt.to_bytes(8, "little")
+
+
+def slot_size(limits: Limits) -> int:
+    """As large as `ulimit -f` lets the file be, which is usually beyond any batch."""
+    most = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    return 1 << 40 if most == resource.RLIM_INFINITY else min(1 << 40, most // limits.slots)

@@ -1,0 +1,139 @@
+"""A worker: loads a program, runs its jobs one at a time, and beats from a second thread."""
+
+import contextlib
+import faulthandler
+import os
+import resource
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+import zmq
+
+from steadyloader._memory.parcel import Contents, Extent, Parcel, Put, fetch
+from steadyloader._memory.shared import Mapping, address_of, map_private, shortage
+from steadyloader._pool import linux
+from steadyloader._pool import messages as m
+from steadyloader._pool.wiring import SLOT_HEADER, Wiring
+
+
+def main(
+    wiring: Wiring, order: m.Fork, parent: int, dump: int, template_only: list[int]
+) -> NoReturn:
+    linux.die_with(parent)
+    linux.set_name(f"steady-worker{order.seat}")
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for fd in (*template_only, signal.set_wakeup_fd(-1)):
+        os.close(fd)
+    faulthandler.enable(dump)
+    faulthandler.register(linux.STACK_SIGNAL, dump)
+    with contextlib.suppress(OSError):  # If memory runs out, lose a worker and not the trainer.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    status = 1
+    try:
+        _Worker(wiring, order).serve()
+    except BaseException as error:
+        os.write(dump, traceback.format_exc().encode(errors="replace"))
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+            status = error.code or 0
+    finally:
+        os._exit(status)  # Without waiting for threads that user code has started.
+
+
+class _Worker:
+    def __init__(self, wiring: Wiring, order: m.Fork) -> None:
+        self._wiring, self._serial, self._seat = wiring, order.serial, order.seat
+        self._context = zmq.Context()
+        self._socket = self._connect(b"w")
+        self._job_function: Callable[[Contents, Put], Parcel] | None = None
+        # Opened now, since user code may later use up all descriptors.
+        self._status = os.open("/proc/self/status", os.O_RDONLY)
+        self._descriptors = os.open("/proc/self/fd", os.O_RDONLY)
+        self._pagemap = None
+        with contextlib.suppress(OSError):
+            self._pagemap = os.open("/proc/self/pagemap", os.O_RDONLY)
+
+    def _connect(self, role: bytes) -> "zmq.Socket[bytes]":
+        socket = self._context.socket(zmq.DEALER)
+        socket.identity = m.identity(self._serial, role)
+        socket.connect(linux.address(self._wiring.socket_handle))
+        return socket
+
+    def _beat(self, socket: "zmq.Socket[bytes]") -> NoReturn:
+        beat = m.encode(m.Beat(self._serial))
+        while True:
+            time.sleep(self._wiring.limits.heartbeat_interval)
+            with contextlib.suppress(zmq.Again):
+                socket.send(beat, zmq.NOBLOCK)
+
+    def serve(self) -> NoReturn:
+        threading.Thread(target=self._beat, args=[self._connect(b"h")], daemon=True).start()
+        answer: object = m.Hello(self._serial, os.getpid())
+        while True:
+            if answer is not None:
+                self._socket.send(m.encode(answer))
+            try:
+                answer = self._obey(m.decode(self._socket.recv()))
+            except Exception as error:
+                detail = traceback.format_exception_only(error)[0].strip()
+                answer = m.Broken(self._serial, detail, traceback.format_exc())
+
+    def _obey(self, order: object) -> m.Loaded | m.Done | None:
+        if isinstance(order, m.Load):
+            self._job_function = None
+            contents = fetch(order.program.parcel, lambda extent: np.asarray(map_private(extent)))
+            self._job_function = contents.load().load(self._seat)
+            return m.Loaded(self._serial, order.program.id)
+        if isinstance(order, m.Run) and self._job_function is not None:
+            self._wiring.note_begun(order.slot, order.attempt)
+            desk = _Desk(self._wiring, order.slot, self._pagemap)
+            reply = self._job_function(fetch(order.payload, desk.get), desk.put)
+            del desk
+            return m.Done(self._serial, order.attempt, reply, *self._measure())
+        return None
+
+    def _measure(self) -> tuple[m.Usage, int]:
+        status = os.pread(self._status, 8192, 0)
+        spike = linux.status_bytes(status, b"VmHWM") - linux.status_bytes(status, b"VmRSS")
+        try:  # Since Linux 6.2, the directory's size is the count.
+            count = os.fstat(self._descriptors).st_size or len(os.listdir("/proc/self/fd"))
+        except OSError:
+            count = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return m.Usage(linux.private_bytes(status), count), spike
+
+
+class _Desk:
+    """One attempt's memory: the payload, mapped copy-on-write, and the slot for its reply."""
+
+    def __init__(self, wiring: Wiring, slot: int, pagemap: int | None) -> None:
+        self._wiring, self._pagemap = wiring, pagemap
+        self._start, self._used = slot * wiring.slot_size, SLOT_HEADER
+        self._inputs: dict[tuple[int, int], Mapping] = {}
+
+    def get(self, extent: Extent) -> np.ndarray:
+        mapping = map_private(extent)
+        self._inputs[mapping.address, extent.size] = mapping
+        return np.asarray(mapping)
+
+    def put(self, buffer: memoryview) -> Extent:
+        """Copy a buffer to the slot, unless it is a part of the payload that is still as it was."""
+        mapping = self._inputs.get((address_of(buffer), buffer.nbytes))
+        if mapping is not None and mapping.unwritten(self._pagemap):
+            return mapping.extent
+        extent = Extent(self._wiring.slots, self._start + self._used, buffer.nbytes)
+        self._used += buffer.nbytes
+        if self._used > self._wiring.slot_size:
+            needed = self._used * self._wiring.limits.slots
+            raise shortage(needed, "the workers' results", "the limit on file size is lower")
+        done = 0
+        try:
+            while done < extent.size:
+                done += os.pwrite(extent.fd, buffer[done:], extent.offset + done)
+        except OSError as error:
+            raise shortage(self._used, "a worker's result", error.strerror) from error
+        return extent

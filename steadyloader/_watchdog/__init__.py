@@ -1,0 +1,1 @@
+"""Watchdog settings, the log, and the commands that read it. Imports no torch."""

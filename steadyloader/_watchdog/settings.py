@@ -1,0 +1,90 @@
+"""The settings of supervision."""
+
+import math
+import numbers
+import os
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Watchdog:
+    """How a loader's workers are supervised. The defaults suit a long run. Times are in seconds.
+
+    Args:
+        batch_timeout: how long a worker may spend on a batch; it doubles with each retry.
+            None takes the loader's `timeout`, or else learns it from finished batches.
+        heartbeat_interval: how often a worker says that it is alive.
+        heartbeat_timeout: how long a worker may be silent while also using no CPU.
+        start_timeout: how long a worker may take over its imports and `worker_init_fn`.
+        max_memory_growth: the private memory that a warm worker may gain before it is recycled,
+            in bytes or as text such as "512MiB".
+        max_attempts: how often a batch may crash or hang a worker before it fails.
+        hedge: whether an idle worker also computes a batch that is overdue. Pass False for user
+            code that must not run twice at once.
+        on_failure: whether to "raise" or "skip" when a batch fails.
+        log_dir: where the log goes. None takes $STEADYLOADER_LOG_DIR, or else the user's state
+            directory.
+    """
+
+    __module__ = "steadyloader"
+
+    batch_timeout: float | None = None
+    heartbeat_interval: float = 1.0
+    heartbeat_timeout: float = 10.0
+    start_timeout: float = 120.0
+    max_memory_growth: int | str = "1GiB"
+    max_attempts: int = 3
+    hedge: bool = True
+    on_failure: Literal["raise", "skip"] = "raise"
+    log_dir: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.batch_timeout is not None:
+            check_seconds("batch_timeout", self.batch_timeout)
+        for name in ("heartbeat_interval", "heartbeat_timeout", "start_timeout"):
+            check_seconds(name, getattr(self, name))
+        if self.heartbeat_timeout < 2 * self.heartbeat_interval:
+            raise ValueError(
+                "heartbeat_timeout must be at least twice heartbeat_interval "
+                f"({self.heartbeat_interval}), got {self.heartbeat_timeout}"
+            )
+        parse_size("max_memory_growth", self.max_memory_growth)
+        check_count("max_attempts", self.max_attempts, least=1)
+        if not isinstance(self.hedge, bool):
+            raise TypeError(f"hedge must be True or False, got {self.hedge!r}")
+        if self.on_failure not in ("raise", "skip"):
+            raise ValueError(f"on_failure must be 'raise' or 'skip', got {self.on_failure!r}")
+        if not isinstance(self.log_dir, str | os.PathLike | None):
+            raise TypeError(f"log_dir must be a path or None, got {self.log_dir!r}")
+
+
+def check_seconds(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, got {value!r}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a positive, finite number of seconds, got {value!r}")
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, got {value!r}")
+
+
+def parse_size(name: str, value: object) -> int:
+    """Read bytes from a number, or from text such as "512MiB" or "1.5 GB"."""
+    size = 0.0
+    if isinstance(value, str):
+        if match := re.fullmatch(r"(\d+\.?\d*|\.\d+) *([kmgt]i?|)b?", value.strip().lower()):
+            size = float(match[1]) * _UNITS[match[2]]
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        size = float(value)
+    if not 1 <= size < math.inf:
+        raise ValueError(f"{name} must be a size in bytes or such as '512MiB', got {value!r}")
+    return int(size)
