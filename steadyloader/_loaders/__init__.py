@@ -1,0 +1,1 @@
+"""The PyG-facing classes. They join `_sampling` to `_pool`, and alone need torch."""

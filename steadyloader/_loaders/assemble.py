@@ -1,0 +1,245 @@
+"""From a sample to a batch with PyG's keys, in PyG's order.
+
+The work is split so that each part can run where it is best. `gather` runs on any thread and gives
+fields: for each type, the attributes that differ from batch to batch. `build` puts those into a
+copy of the skeleton, which is the user's graph without them.
+"""
+
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data, HeteroData
+from torch_geometric.loader.utils import filter_custom_hetero_store, filter_custom_store
+
+from steadyloader._loaders import columns, tensors
+from steadyloader._loaders.columns import Dense
+from steadyloader._loaders.draws import FileColumn
+from steadyloader._loaders.schema import Schema, name_of
+from steadyloader._memory.blocks import Purse
+from steadyloader._memory.files import MappedFiles
+from steadyloader._sampling.gather import gather
+from steadyloader._sampling.sampler import Sample
+
+Fields = dict[Any, dict[str, Any]]  # A value of None removes the attribute.
+Labels = Iterable[tuple[Any, str, Any]]  # type, name, value
+
+
+@dataclass
+class _Part:
+    """What to do for one node or edge type."""
+
+    kind: Any
+    on_edges: bool
+    number: int | None  # in the schema; None for a type that was added later, and so is empty
+    adds_ids: bool = True  # The user's own `n_id` or `e_id` is gathered instead.
+    count_name: str | None = None
+    has_edge_index: bool = False
+    dense: list[tuple[str, Dense]] = field(default_factory=list)
+    on_disk: list[tuple[str, Dense, int]] = field(default_factory=list)
+    # (name, function of the sample and the index), for `gather` and for the calling thread
+    other: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
+    late: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
+
+    def of(self, values: list[Any] | None, empty_shape: tuple[int, ...] | None = None) -> Any:
+        if self.number is None:
+            return None if empty_shape is None else torch.empty(empty_shape, dtype=torch.long)
+        return None if values is None else values[self.number]
+
+    def index(self, sample: Sample) -> Tensor | None:
+        ids = self.of(sample.edge_ids if self.on_edges else sample.nodes, (0,))
+        if ids is None or (ids.dtype == torch.int64 and ids.is_cpu and ids.is_contiguous()):
+            return ids
+        return ids.to("cpu", torch.int64).contiguous()
+
+
+class Assembler:
+    """Reads the user's graph as it is now. With `files`, attributes on disk are left to workers."""
+
+    def __init__(
+        self, data: Any, schema: Schema, custom_cls: Any, files: MappedFiles | None = None
+    ) -> None:
+        self._schema, self._files, self._custom_cls = schema, files, custom_cls
+        self.file_columns: list[FileColumn] = []
+        self.item_types: list[type] = []  # of attributes that are lists
+        self._stores = None if isinstance(data, Data | HeteroData) else data
+        self.skeleton: Any = None if self._stores else copy.copy(data)
+        self.needs_calling_thread = self._stores is not None
+        if self.skeleton is None:
+            self._parts = [_Part(k, False, n) for n, k in enumerate(schema.node_types)]
+            self._parts += [_Part(k, True, n) for n, k in enumerate(schema.edge_types)]
+        else:
+            nodes = zip(data.node_stores, self.skeleton.node_stores, strict=True)
+            edges = zip(data.edge_stores, self.skeleton.edge_stores, strict=True)
+            self._parts = [self._plan(data, *pair, on_edges=False) for pair in nodes]
+            self._parts += [self._plan(data, *pair, on_edges=True) for pair in edges]
+            values = (value for store in data.stores for value in store.values())
+            self.needs_calling_thread = any(map(columns.needs_calling_thread, values))
+        self.widest_row = max([0, *(sum(d.row_bytes for _, d in p.dense) for p in self._parts)])
+
+    def _plan(self, data: Any, store: Any, bare: Any, *, on_edges: bool) -> _Part:
+        kinds = self._schema.edge_types if on_edges else self._schema.node_types
+        number = kinds.index(store._key) if store._key in kinds else None
+        part = _Part(store._key, on_edges, number, ("e_id" if on_edges else "n_id") not in store)
+        for name, value in store.items():
+            late = columns.needs_calling_thread(value)
+            steps = part.late if late else part.other
+            if name == ("num_edges" if on_edges else "num_nodes"):
+                part.count_name = name
+            elif name in ("edge_index", "adj", "adj_t"):
+                if not on_edges:
+                    continue
+                if name != "edge_index":
+                    steps.append((name, self._adjacency_step(part, name, value)))
+                elif late:
+                    steps.append((name, _edges_step(part, value.device)))
+                else:
+                    part.has_edge_index = True
+            elif store.is_edge_attr(name) if on_edges else store.is_node_attr(name):
+                dim = data.__cat_dim__(name, value, store)
+                if not late and (dense := columns.as_dense(value, dim)):
+                    self._add_dense(part, name, dense)
+                else:
+                    steps.append((name, _rows_step(columns.selector(value, dim))))
+                if isinstance(value, list | tuple):
+                    self.item_types += map(type, value[:1])
+            else:
+                continue
+            bare[name] = 0  # Keeps the attribute's place in the order.
+        return part
+
+    def _add_dense(self, part: _Part, name: str, dense: Dense) -> None:
+        if self._files is not None and part.number is not None:
+            rows = dense.as_rows()
+            if rows is not None and self._files.locate(rows):
+                part.on_disk.append((name, dense, len(self.file_columns)))
+                self.file_columns.append(FileColumn(part.on_edges, part.number, rows))
+                return
+        part.dense.append((name, dense))
+
+    def _adjacency_step(self, part: _Part, name: str, matrix: Any) -> Callable[..., Any]:
+        build = columns.adjacency_builder(matrix, name)
+        source, target = self._schema.ends(part.kind)
+        return lambda sample, index: build(
+            part.of(sample.edge_index, (2, 0)),
+            index,
+            (len(sample.nodes[source]), len(sample.nodes[target])),
+        )
+
+    def gather(self, sample: Sample, file_rows: list[Any], labels: Labels, purse: Purse) -> Fields:
+        fields: Fields = {}
+        tasks, sources = [], []
+        for part in self._parts:
+            out = fields.setdefault(part.kind, {})
+            index = part.index(sample)
+            if index is None:
+                out.update({name: None for name, _ in part.dense})
+                out.update({name: None for name, _, _ in part.on_disk})
+            else:
+                count, at = index.numel(), index.data_ptr()
+                for name, d in part.dense:
+                    rows = out[name] = tensors.empty(purse, (count, *d.row_shape), d.dtype)
+                    source = d.address(), d.num_rows, d.stride, d.row_bytes
+                    tasks.append((*source, at, count, rows.data_ptr()))
+                    sources.append((part.kind, name, d.num_rows, index))
+                for name, d, column in part.on_disk:
+                    out[name] = tensors.over(file_rows[column], (count, *d.row_shape), d.dtype)
+            for name, step in part.other:
+                out[name] = step(sample, index)
+            if part.on_edges:
+                edge_index = part.of(sample.edge_index, (2, 0))
+                if part.has_edge_index:
+                    out["edge_index"] = edge_index
+                if part.count_name:
+                    out[part.count_name] = edge_index.size(1)
+                if part.adds_ids:
+                    out["e_id"] = index
+            else:
+                ids = part.of(sample.nodes, (0,))
+                if part.count_name:
+                    out[part.count_name] = ids.numel()
+                if part.adds_ids:
+                    out["n_id"] = ids
+        if (failed := gather(tasks)) is not None:
+            kind, name, num_rows, index = sources[failed]
+            raise IndexError(
+                f"{name!r} of {name_of(kind)} has {num_rows} rows, but the batch needs rows "
+                f"{int(index.min())} to {int(index.max())}. Edges are read once, at construction."
+            )
+
+        for part in self._parts:
+            out = fields[part.kind]
+            if part.on_edges:
+                found = [("num_sampled_edges", part.of(sample.edge_counts))]
+            else:
+                found = [("batch", part.of(sample.roots))]
+                found.append(("num_sampled_nodes", part.of(sample.node_counts)))
+            # Like PyG, drop a homogeneous graph's own `batch`, and keep a node type's.
+            out.update(item for item in found if item[1] is not None or part.kind is None)
+        for kind, name, value in labels:
+            fields.setdefault(kind, {})[name] = value
+        return fields
+
+    def complete(self, sample: Sample, fields: Fields) -> Any:
+        """Finish a batch on the calling thread."""
+        if self._stores is not None:
+            return self._from_stores(sample, fields)
+        for part in self._parts:
+            for name, step in part.late:
+                if name not in fields[part.kind]:  # A label of the same name wins.
+                    fields[part.kind][name] = step(sample, part.index(sample))
+        return build(self.skeleton, fields)
+
+    def _from_stores(self, sample: Sample, fields: Fields) -> Any:
+        schema = self._schema
+        groups = (
+            dict(zip(schema.node_types, sample.nodes, strict=True)),
+            *(
+                dict(zip(schema.edge_types, values, strict=True))
+                for values in (
+                    [index[0] for index in sample.edge_index],
+                    [index[1] for index in sample.edge_index],
+                    sample.edge_ids,
+                )
+            ),
+        )
+        assert self._stores is not None
+        if schema.hetero:
+            batch = filter_custom_hetero_store(*self._stores, *groups, self._custom_cls)
+        else:
+            batch = filter_custom_store(*self._stores, *(g[None] for g in groups), self._custom_cls)
+        for store in batch.node_stores:
+            if "n_id" in store:
+                del fields[store._key]["n_id"]
+        return build(batch, fields)
+
+
+def _rows_step(select: Callable[[Tensor], Any]) -> Callable[..., Any]:
+    return lambda _sample, index: None if index is None else select(index)
+
+
+def _edges_step(part: _Part, device: torch.device) -> Callable[..., Any]:
+    return lambda sample, _index: part.of(sample.edge_index, (2, 0)).to(device)
+
+
+def build(skeleton: Any, fields: Fields) -> Any:
+    batch = copy.copy(skeleton)
+    for kind, values in fields.items():
+        if kind is None:
+            store = batch._store
+        else:
+            store = (
+                batch.get_node_store(kind) if isinstance(kind, str) else batch.get_edge_store(*kind)
+            )
+        mapping = store._mapping  # Assigning through the store takes five times as long.
+        for name, value in values.items():
+            if value is None:
+                mapping.pop(name, None)
+            elif name == "_orig_edge_index":
+                setattr(store, name, value)
+            else:
+                mapping[name] = value
+    return batch

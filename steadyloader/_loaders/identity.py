@@ -1,0 +1,57 @@
+"""All that must be equal for a saved state to mean the same batches, as plain values."""
+
+from typing import Any
+
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+from torch_geometric.data import Data, HeteroData
+
+from steadyloader._loaders.sampler import KernelSampler
+from steadyloader._loaders.tensors import as_numpy
+from steadyloader._loaders.topology import read_edges
+from steadyloader._sampling.graph import fingerprint
+from steadyloader._sampling.streams import derive
+
+
+def describe_setup(loader: Any) -> dict[str, Any]:
+    sampler, schema, inputs = loader._graph_sampler, loader._schema, loader.input_data
+    setup: dict[str, Any] = {}
+    content = 0
+    if isinstance(sampler, KernelSampler):
+        content = sampler.topology.graph.fingerprint
+        setup |= sampler.options()
+    else:
+        setup["neighbor_sampler"] = type(sampler).__name__
+        if isinstance(loader.data, Data | HeteroData):
+            content = derive(
+                *(fingerprint(e) for ends in read_edges(loader.data, schema) for e in ends)
+            )
+    setup["graph"] = f"{sum(schema.num_nodes)} nodes, edges with hash {content:016x}"
+
+    of_type = "" if inputs.input_type is None else f" of {inputs.input_type!r}"
+    if loader._is_link:
+        setup["edge_label_index"] = _summary(inputs.row, inputs.col) + of_type
+        setup["edge_label_time"] = inputs.time if inputs.time is None else _summary(inputs.time)
+        if (negatives := loader.neg_sampling) is not None:
+            weights = [w for w in (negatives.src_weight, negatives.dst_weight) if w is not None]
+            by = f", weights {_summary(*weights)}" if weights else ""
+            setup["neg_sampling"] = f"{negatives.mode.value} x {negatives.amount:g}{by}"
+    else:
+        setup["input_nodes"] = _summary(inputs.node) + of_type
+        setup["input_time"] = inputs.time if inputs.time is None else _summary(inputs.time)
+
+    batches = loader.batch_sampler
+    plain = type(batches) is BatchSampler
+    order = batches.sampler if plain else loader._index_sampler
+    standard = type(order) in (RandomSampler, SequentialSampler)
+    setup["batch_size"] = batches.batch_size if plain else None
+    setup["drop_last"] = plain and batches.drop_last
+    setup["shuffle"] = type(order) is RandomSampler
+    setup["sampler"] = None if standard else type(order).__name__
+    setup["num_replicas"] = getattr(order, "num_replicas", None)
+    setup["seed"] = None if loader.seed is None else int(loader.seed)
+    return {name: setup.get(name) for name in (*setup, "neg_sampling", "neighbor_sampler")}
+
+
+def _summary(*vectors: Any) -> str:
+    content = derive(*(fingerprint(as_numpy(vector, "seeds")) for vector in vectors))
+    return f"{len(vectors[0])} with hash {content:016x}"

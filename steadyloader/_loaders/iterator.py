@@ -1,0 +1,253 @@
+"""One epoch: keeps the pool fed, and hands over each batch exactly once.
+
+Ctrl-C can end `next()` between any two lines, and a signal handler can call it again from there.
+So it takes no lock, and a batch counts as delivered only when its ticket has been removed.
+"""
+
+import contextlib
+import functools
+import logging
+import queue
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from steadyloader._errors import BatchFailedError
+from steadyloader._loaders import failures
+from steadyloader._loaders.order import PlainOrder, checksum, order_for
+from steadyloader._loaders.program import summary
+from steadyloader._loaders.recipe import Task
+from steadyloader._loaders.runtime import Runtime, rank_and_world
+from steadyloader._loaders.shipment import StrandedError
+from steadyloader._loaders.state import Progress
+from steadyloader._memory.blocks import Purse
+from steadyloader._watchdog.text import incident_line
+
+if TYPE_CHECKING:
+    from steadyloader._loaders.base import SteadyBase
+    from steadyloader._loaders.pipeline import Pipeline
+
+HELD_BY_THE_USER = 2  # A `for` loop holds the last batch while it asks for the next.
+CHECK_INTERVAL = 0.1
+
+
+@dataclass(eq=False)
+class Ticket:
+    task: Task
+    outcome: Callable[[], Any] | None = None  # Once set, it returns the batch or raises.
+    job: Any = None
+    cancelled: bool = False
+
+
+class EpochIterator:
+    _pipeline: "Pipeline | None" = None
+
+    def __init__(self, loader: "SteadyBase", runtime: Runtime, progress: Progress) -> None:
+        self._tickets: dict[int, Ticket] = {}
+        self._loader, self._runtime, self._progress = loader, runtime, progress
+        self._doorbell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._order = order_for(loader, progress)
+        self._next_number = progress.done
+        self._raised: Task | None = None
+        self._length: int | None = None
+        with contextlib.suppress(TypeError):  # A sampler need not have a length.
+            self._length = len(loader)
+        self._skips = loader.watchdog is not None and loader.watchdog.on_failure == "skip"
+        if self._skips and rank_and_world()[1] > 1:
+            warnings.warn(
+                'on_failure="skip" can desynchronise DDP: a rank that skips a batch takes one '
+                "step fewer, and the others wait for it. Wrap the loop in model.join().",
+                stacklevel=3,
+            )
+        self._pins = loader.pin_memory and torch.accelerator.is_available()
+        if loader.pin_memory and not self._pins:
+            warnings.warn("pin_memory=True has no effect without an accelerator", stacklevel=3)
+        self._equip()
+        # A user's sampler is first asked at `next()`: Lightning calls `set_epoch` after `iter()`.
+        if isinstance(self._order, PlainOrder):
+            self._fill(self._window)
+
+    def _equip(self) -> None:
+        loader, runtime = self._loader, self._runtime
+        assert self._progress.key is not None
+        self._recipe, shipment, self._crew, shared = runtime.prepare(loader, self._progress.key)
+        self._pipeline, self._window = None, 0
+        if self._crew is not None and shipment is not None and shared is not None:
+            from steadyloader._loaders.pipeline import Pipeline  # It imports on Linux only.
+
+            self._window = (loader.prefetch_factor or 2) * loader.num_workers
+            depth = self._window + HELD_BY_THE_USER
+            self._pipeline = Pipeline(
+                self._recipe, shipment, self._crew, runtime.blocks, shared, depth, self._doorbell
+            )
+            self._crew.users.add(self)
+
+    def __iter__(self) -> "EpochIterator":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getstate__(self) -> None:
+        raise TypeError("an iterator cannot be pickled; save loader.state_dict() instead")
+
+    def __del__(self) -> None:
+        self._cancel_all()
+
+    def __next__(self) -> Any:
+        tally = self._runtime.tally
+        started = tally.waiting_since = time.monotonic()
+        try:
+            return self._next_batch()
+        finally:
+            tally.waiting_since = None
+            tally.wait_seconds += time.monotonic() - started
+
+    def _next_batch(self) -> Any:
+        if (passed_over := self._raised) is not None:  # Until now, resuming would try it again.
+            self._raised = None
+            self._note(passed_over)
+        while (ticket := self._await_ticket()) is not None:
+            # Should this be interrupted, the half-finished batch is not used again.
+            outcome, ticket.outcome = ticket.outcome, self._in_process(ticket.task)
+            assert outcome is not None
+            try:
+                batch = outcome()
+                if self._pins:
+                    batch = pin_memory(batch)
+            except StrandedError as error:
+                self._start_over(error)
+                continue
+            except Exception as error:
+                if self._tickets.pop(ticket.task.number, None) and not self._fail(
+                    ticket.task, error
+                ):
+                    if isinstance(error, StopIteration):  # It must not pass for the epoch's end.
+                        raise RuntimeError("user code raised StopIteration") from error
+                    raise
+                continue
+            finally:
+                del outcome
+            if self._tickets.pop(ticket.task.number, None):
+                self._note(ticket.task)
+                self._runtime.tally.batches += 1
+                return batch
+        self._progress.finished = True
+        if self._crew is not None:
+            self._crew.users.discard(self)
+        self._crew = self._pipeline = None
+        raise StopIteration
+
+    def _note(self, task: Task) -> None:
+        self._progress.note(task.number, checksum(task.number, task.positions))
+        if self._progress.done == self._length:
+            self._progress.finished = True
+
+    def _await_ticket(self) -> Ticket | None:
+        tickets = self._tickets
+        while True:
+            self._fill(self._window + 1)
+            for number in [number for number in tickets if self._progress.has(number)]:
+                tickets.pop(number, None)
+            ready = sorted(n for n, ticket in list(tickets.items()) if ticket.outcome is not None)
+            self._runtime.tally.ready = len(ready)
+            if (first := min(tickets, default=None)) is None:
+                if self._fill(1):
+                    continue
+                return None
+            if ready and (ready[0] == first or not self._loader.in_order):
+                if ticket := tickets.get(ready[0]):
+                    return ticket
+                continue
+            self._check_pool()
+            with contextlib.suppress(queue.Empty):
+                self._doorbell.get(timeout=CHECK_INTERVAL)
+
+    def _check_pool(self) -> None:
+        if (crew := self._crew) is None or crew.pool.running:
+            return
+        if crew.pool.failure is not None:
+            crew.recorder.flush()
+            raise failures.pool_failed(crew.pool.failure, crew.log.path)
+        raise RuntimeError(
+            "this iterator's pool is gone: the loader was closed, or this is a forked copy of the "
+            "process that called iter(). Call iter() again."
+        )
+
+    def _fill(self, count: int) -> bool:
+        """Issue tickets until `count` are out. Return whether any was issued."""
+        progress, issued = self._progress, False
+        while len(self._tickets) < count:
+            number = self._next_number
+            if (positions := self._order.positions(number)) is None:
+                break
+            if not progress.has(number):
+                assert progress.key is not None
+                self._issue(Task(progress.epoch, progress.key, progress.rank, number, positions))
+                issued = True
+            self._next_number = max(self._next_number, number + 1)
+        return issued
+
+    def _issue(self, task: Task) -> None:
+        ticket = Ticket(task)
+        if self._pipeline is None:
+            ticket.outcome = self._in_process(task)
+        else:
+            self._pipeline.start(ticket)
+        self._tickets[task.number] = ticket
+
+    def _in_process(self, task: Task) -> Callable[[], Any]:
+        purse = Purse(self._runtime.blocks, HELD_BY_THE_USER)
+        return functools.partial(self._recipe.compute, task, purse)
+
+    def _cancel_all(self) -> None:
+        if self._pipeline is not None:
+            for ticket in list(self._tickets.values()):
+                self._pipeline.cancel(ticket)
+
+    def _start_over(self, error: StrandedError) -> None:
+        self._runtime.strand(self._loader, error)
+        self._cancel_all()
+        self._equip()
+        for ticket in list(self._tickets.values()):
+            self._issue(ticket.task)
+
+    def _fail(self, task: Task, error: Exception) -> bool:
+        """Log a batch's failure, and return whether to go on without the batch."""
+        record = task.record()
+        gave_up = isinstance(error, BatchFailedError)
+        with contextlib.suppress(Exception):  # Not every exception takes attributes.
+            vars(error).setdefault("record", record)
+        detail = str(error).partition(". Reproduce")[0] if gave_up else summary(error)
+        if self._skips:
+            detail += " (skipping can desynchronise DDP)"
+        cause = error.__cause__
+        remote = cause.args[0] if isinstance(cause, failures.WorkerTraceback) else None
+        incident = {
+            "cause": "batch_failed" if gave_up else "exception",
+            "action": "skipped" if self._skips else "raised",
+            "detail": detail,
+            "cost": 0.0,
+            "worker": None,
+            "epoch": task.epoch,
+            "batch": task.number,
+            "stacks": None if gave_up else remote or "".join(traceback.format_exception(error)),
+            "record": record,
+        }
+        if self._crew is not None:
+            self._crew.recorder.record("incident", **incident)
+            self._crew.recorder.flush()
+        elif self._skips:
+            logging.getLogger("steadyloader").warning("steadyloader: %s", incident_line(incident))
+        if self._skips:
+            self._runtime.tally.skipped += 1
+            self._note(task)
+        else:
+            self._raised = task
+        return self._skips

@@ -1,0 +1,153 @@
+"""SteadyLinkLoader: batches around seed edges."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.data import HeteroData
+from torch_geometric.loader import LinkLoader, LinkNeighborLoader
+
+from steadyloader._loaders.assemble import Labels
+from steadyloader._loaders.base import SteadyBase
+from steadyloader._loaders.schema import Schema, read_schema
+from steadyloader._loaders.tensors import as_numpy, as_tensor
+from steadyloader._loaders.topology import read_edges
+from steadyloader._sampling.graph import as_int64, check_ids, check_times
+from steadyloader._watchdog.settings import Watchdog
+
+
+class SteadyLinkLoader(SteadyBase, LinkNeighborLoader):
+    """PyG's `LinkNeighborLoader`, with compiled sampling and supervised workers.
+
+    It takes every argument of `LinkNeighborLoader` and `DataLoader`, and two more.
+
+    Args:
+        seed: fixes every epoch's batches, whatever `torch.manual_seed` was given.
+        watchdog: how the workers are supervised. The default suits a long run.
+    """
+
+    _is_link = True
+
+    def __init__(
+        self,
+        data: Any,
+        num_neighbors: Any,
+        edge_label_index: Any = None,
+        edge_label: Tensor | None = None,
+        edge_label_time: Tensor | None = None,
+        replace: bool = False,
+        subgraph_type: Any = "directional",
+        disjoint: bool = False,
+        temporal_strategy: str = "uniform",
+        neg_sampling: Any = None,
+        neg_sampling_ratio: float | None = None,
+        time_attr: str | None = None,
+        weight_attr: str | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        transform_sampler_output: Callable[[Any], Any] | None = None,
+        is_sorted: bool = False,
+        filter_per_worker: bool | None = None,
+        neighbor_sampler: Any = None,
+        directed: bool = True,
+        *,
+        seed: int | None = None,
+        watchdog: Watchdog | None = None,
+        custom_cls: Any = None,
+        input_id: Tensor | None = None,
+        **kwargs: Any,
+    ) -> None:
+        arguments = {k: v for k, v in locals().items() if k not in ("self", "kwargs")}
+        self._check_arguments(arguments, kwargs)
+        schema = read_schema(data)
+        edge_type, edges = _read_seeds(edge_label_index, data, schema)
+        count = edges.size(1)
+        if neighbor_sampler is None and (edge_label_time is None) != (time_attr is None):
+            given = "is not given" if edge_label_time is None else "is given"
+            raise ValueError(
+                f"edge_label_time {given}, but time_attr={time_attr!r}; give both or neither"
+            )
+        if edge_label_time is not None:
+            check_times(as_numpy(edge_label_time, "edge_label_time"), count, "edge_label_time")
+            edge_label_time = as_tensor(edge_label_time)
+        for name, values in ("edge_label", edge_label), ("input_id", input_id):
+            if values is not None and len(values) != count:
+                raise ValueError(
+                    f"{name} must have one entry for each of {count} edges, got {len(values)}"
+                )
+        LinkLoader.__init__(
+            self,
+            data,
+            self._make_sampler(data, schema, arguments),
+            edge_label_index=(edge_type, edges)
+            if schema.hetero or isinstance(data, tuple | list)
+            else edges,
+            edge_label=None if edge_label is None else as_tensor(edge_label),
+            edge_label_time=edge_label_time,
+            neg_sampling=neg_sampling,
+            neg_sampling_ratio=neg_sampling_ratio,
+            filter_per_worker=self._filters_early(data, filter_per_worker),
+            input_id=input_id,
+            **kwargs,
+        )
+        self._finish_init(schema, arguments)
+
+    def _labeller(self) -> Callable[[tuple[Any, ...]], Labels]:
+        kind = self.input_data.input_type
+        if self.neg_sampling is None or self.neg_sampling.is_binary():
+            names = "input_id", "edge_label_index", "edge_label", "edge_label_time"
+            return lambda metadata: [(kind, *pair) for pair in zip(names, metadata, strict=False)]
+        source, target = (None, None) if kind is None else (kind[0], kind[-1])
+        return lambda metadata: (
+            (kind, "input_id", metadata[0]),
+            (source, "src_index", metadata[1]),
+            (target, "dst_pos_index", metadata[2]),
+            (target, "dst_neg_index", metadata[3]),
+            (source, "seed_time", metadata[4]),
+            (target, "seed_time", metadata[4]),
+            (kind, "edge_label_index", None),  # The graph's own would be mistaken for the batch's.
+            (kind, "edge_label_time", None),
+        )
+
+
+def _read_seeds(value: Any, data: Any, schema: Schema) -> tuple[Any, Tensor]:
+    """Return the seeds' edge type, and their int64 [2, edges]."""
+    edge_type = None
+    if schema.hetero:
+        edge_type, value = _split_type(value, data, schema)
+    elif isinstance(value, tuple | list) and len(value) == 2 and value[0] is None:
+        value = value[1]
+    what = "edge_label_index" if edge_type is None else f"edge_label_index of {edge_type}"
+    if value is None:
+        if edge_type not in schema.edge_types:
+            raise ValueError(
+                f"edge_label_index names the edge type {edge_type}, "
+                f"but the graph has {list(schema.edge_types)}"
+            )
+        value = np.stack(read_edges(data, schema)[schema.edge_types.index(edge_type)])
+    pairs = as_numpy(value, what)
+    if pairs.ndim != 2 or len(pairs) != 2:
+        raise ValueError(f"{what} must have shape [2, edges], got {list(pairs.shape)}")
+    for ids, kind, end in zip(
+        pairs, schema.ends(edge_type), ("source", "destination"), strict=True
+    ):
+        check_ids(ids, schema.num_nodes[kind], f"the {end} nodes of {what}")
+    return edge_type, torch.from_numpy(as_int64(pairs))
+
+
+def _split_type(value: Any, data: Any, schema: Schema) -> tuple[Any, Any]:
+    edge_type, pairs = value, None
+    if isinstance(value, tuple | list) and len(value) == 2 and not isinstance(value[1], str):
+        edge_type, pairs = value
+    parts = [edge_type] if isinstance(edge_type, str) else edge_type
+    if isinstance(parts, tuple | list) and parts and all(isinstance(part, str) for part in parts):
+        edge_type = data._to_canonical(*parts) if isinstance(data, HeteroData) else tuple(parts)
+        if isinstance(edge_type, tuple) and len(edge_type) == 3:
+            for end in edge_type[::2]:
+                schema.node_number(end, "edge_label_index")
+            return edge_type, pairs
+    raise ValueError(
+        "edge_label_index must be an edge type or (edge type, edges) for a heterogeneous graph "
+        f"with {list(schema.edge_types)}, got {value!r:.80}"
+    )

@@ -1,0 +1,177 @@
+"""Moves a batch through the pool: a worker draws, a thread gathers, a worker transforms.
+
+Whatever runs the user's code, unpickling included, is left in the ticket for the calling thread.
+A finished batch is always in the trainer's private memory, out of every worker's reach.
+"""
+
+import functools
+import queue
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from steadyloader._loaders import failures
+from steadyloader._loaders.draws import KernelDraw
+from steadyloader._loaders.program import KERNELS, Raised, Stranded, summary
+from steadyloader._loaders.recipe import Recipe, Task
+from steadyloader._loaders.shipment import DRAW, TRANSFORM, Shipment, StrandedError
+from steadyloader._loaders.usercode import WholeBatch
+from steadyloader._memory.blocks import Blocks, Purse
+from steadyloader._memory.parcel import Contents, Extent, fetch, pack
+from steadyloader._memory.shared import locate, read_into
+from steadyloader._pool.client import Job, Reply
+from steadyloader._pool.messages import Failed
+
+if TYPE_CHECKING:
+    from steadyloader._loaders.crew import Crew
+    from steadyloader._loaders.iterator import Ticket
+
+# A batch below this size is gathered at `next()`: passing the GIL to and fro would cost more.
+WORTH_A_THREAD = 1 << 20
+BYTES_PER_SAMPLED_NODE = 32  # its id, and the edge that found it
+
+
+class Pipeline:
+    """Serves one iterator. It does not keep the crew alive."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        shipment: Shipment,
+        crew: "Crew",
+        private: Blocks,
+        shared: Blocks,
+        depth: int,
+        doorbell: "queue.SimpleQueue[None]",
+    ) -> None:
+        self._recipe, self._shipment, self._doorbell = recipe, shipment, doorbell
+        self._pool, self._chores, self._log = crew.pool, crew.chores, crew.log.path
+        self._private, self._shared, self._depth = private, shared, depth
+
+    def start(self, ticket: "Ticket") -> None:
+        inputs = self._recipe.inputs(ticket.task)
+        argument = self._recipe.argument(ticket.task, inputs)
+        step = KERNELS if isinstance(self._recipe.draw, KernelDraw) else DRAW
+        purse = Purse(self._shared, self._depth)
+        self._submit(ticket, step, argument, purse, functools.partial(self._drawn, inputs))
+
+    def cancel(self, ticket: "Ticket") -> None:
+        ticket.cancelled = True
+        if (job := ticket.job) is not None:
+            ticket.job = None
+            self._pool.cancel(job)
+
+    def _submit(
+        self, ticket: "Ticket", step: str, argument: Any, purse: Purse, then: Callable[..., None]
+    ) -> None:
+        holds = [self._shipment]
+
+        def put(buffer: memoryview) -> Extent:
+            if (found := locate(buffer)) is None:
+                copy = purse.take(buffer.nbytes)
+                copy[:] = np.frombuffer(buffer, np.uint8)
+                buffer, found = copy.data, locate(copy)
+            assert found is not None
+            holds.append(buffer)  # type: ignore[arg-type]
+            return found[0]
+
+        task = ticket.task
+        try:
+            packer = pack if step == KERNELS else self._shipment.codec.pack
+            payload = packer((step, task.key, argument), put)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise StrandedError(f"its input cannot be pickled: {summary(error)}") from error
+        done = functools.partial(self._answered, ticket, then)
+        label = task.epoch, task.number, TRANSFORM if step == TRANSFORM else "sample"
+        job = ticket.job = Job(self._shipment.program, step, label, payload, done, holds)
+        self._pool.submit(job)
+        if ticket.cancelled:
+            self.cancel(ticket)
+
+    def _answered(
+        self, ticket: "Ticket", then: Callable[..., None], answer: Reply | Failed
+    ) -> None:
+        """On the pool's thread."""
+        ticket.job = None
+        if isinstance(answer, Failed):
+            self._leave(ticket, self._raise_failed, ticket.task, answer)
+        elif answer.parcel.extents or self._is_heavy(answer.parcel.head):
+            self._chores.put(functools.partial(self._unload, ticket, then, answer, True))
+        else:
+            self._unload(ticket, then, answer, False)
+
+    def _is_heavy(self, head: Any) -> bool:
+        if isinstance(self._recipe.draw, WholeBatch):
+            return False
+        nodes = len(head) // BYTES_PER_SAMPLED_NODE
+        return (
+            self._shipment.transforms or nodes * self._recipe.assembler.widest_row > WORTH_A_THREAD
+        )
+
+    def _unload(self, ticket: "Ticket", then: Callable[..., None], reply: Reply, now: bool) -> None:
+        """Copy the reply out of its slot and go on: `now`, or else on the calling thread."""
+        try:
+            purse = Purse(self._private, self._depth)
+            try:
+                if ticket.cancelled:
+                    return
+                contents = fetch(reply.parcel, lambda e: read_into(purse.take(e.size), e))
+            finally:
+                reply.release()
+            then(ticket, contents, purse, now)
+        except Exception as error:
+            self._leave(ticket, _raise, error)
+
+    def _drawn(
+        self, inputs: Any, ticket: "Ticket", contents: Contents, purse: Purse, now: bool
+    ) -> None:
+        recipe, task = self._recipe, ticket.task
+        if isinstance(recipe.draw, WholeBatch):
+            self._leave(ticket, lambda: recipe.finish_whole(task, self._open(contents)))
+        elif not now or recipe.gathers_late or isinstance(drawn := self._load(contents), Raised):
+            gathered = lambda: recipe.gather(inputs, self._open(contents), purse)  # noqa: E731
+            self._leave(ticket, lambda: recipe.finish(task, gathered()))
+        elif self._shipment.transforms:
+            shared = Purse(self._shared, self._depth)
+            fields = recipe.gather(inputs, drawn, shared).fields
+            self._submit(ticket, TRANSFORM, fields, shared, self._transformed)
+        else:
+            self._leave(ticket, recipe.finish, task, recipe.gather(inputs, drawn, purse))
+
+    def _transformed(self, ticket: "Ticket", contents: Contents, _purse: Purse, _now: bool) -> None:
+        self._leave(ticket, self._open, contents)
+
+    def _load(self, contents: Contents) -> Any:
+        try:
+            value = (
+                self._shipment.codec.load(contents)
+                if self._shipment.needs_torch
+                else contents.load()
+            )
+        except Exception as error:
+            raise StrandedError(f"its result cannot be unpickled: {summary(error)}") from error
+        if isinstance(value, Stranded):
+            raise StrandedError(value.reason)
+        return value
+
+    def _open(self, contents: Contents) -> Any:
+        value = self._load(contents)
+        if isinstance(value, Raised):
+            raise failures.rebuilt(value, self._shipment.codec)
+        return value
+
+    def _raise_failed(self, task: Task, failed: Failed) -> None:
+        seeds = self._recipe.seeds(task)
+        raise failures.batch_failed(failed.incidents, task.record(), seeds, self._log)
+
+    def _leave(self, ticket: "Ticket", function: Callable[..., Any], *args: Any) -> None:
+        ticket.outcome = functools.partial(function, *args)
+        if self._doorbell.empty():
+            self._doorbell.put(None)
+
+
+def _raise(error: Exception) -> None:
+    raise error

@@ -1,0 +1,141 @@
+"""What a worker is given to run. It imports torch only if there is user code."""
+
+import contextlib
+import errno
+import gc
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from steadyloader._loaders.draws import KernelDraw
+from steadyloader._memory.parcel import Contents, Parcel, Put, fetch, pack
+from steadyloader._memory.shared import map_private
+from steadyloader._sampling.gather import gather
+from steadyloader._sampling.graph import Graph, Tables
+from steadyloader._sampling.links import Candidates
+from steadyloader._sampling.sampler import Sampler, Seeds
+
+KERNELS = "kernels"  # The step that needs no user code; the others are keys of `UserCode.steps`.
+
+
+class Raised(NamedTuple):
+    """A reply: user code raised. `forms` are pickles of the error, the most faithful first."""
+
+    summary: str
+    traceback: str
+    forms: tuple[bytes, ...] = ()
+
+
+class Stranded(NamedTuple):
+    """A reply: user code, or its input or result, cannot pass between processes."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Program:
+    draw: KernelDraw | None
+    code: Parcel | None  # `UserCode`. Packed apart, because `path` is needed to unpickle it.
+    path: tuple[str, ...]
+    directory: str | None
+    cores: tuple[tuple[int, ...], ...] | None  # for each worker
+
+    def load(self, worker_id: int) -> Callable[[Contents, Put], Parcel]:
+        inherited = os.sched_getaffinity(os.getppid())
+        os.sched_setaffinity(0, self.cores[worker_id] if self.cores else inherited)
+        if self.code is None:
+            return _Steps(self.draw).run
+        from steadyloader._loaders.codec import Codec
+
+        sys.path[:] = self.path
+        importlib.invalidate_caches()
+        if self.directory is not None:
+            with contextlib.suppress(OSError):
+                os.chdir(self.directory)
+        gc.collect()  # The program before this one may hold large snapshots in a cycle.
+        try:
+            code, known = fetch(self.code, lambda extent: np.asarray(map_private(extent))).load()
+        except MemoryError:
+            raise
+        except Exception as error:
+            reply = Stranded(f"it cannot be unpickled in a worker: {summary(error)}")
+            return lambda _payload, put: pack(reply, put)
+        code.start(worker_id)
+        return _Steps(self.draw, code, Codec(known)).run
+
+
+@dataclass(frozen=True)
+class _Steps:
+    draw: KernelDraw | None
+    code: Any = None
+    codec: Any = None
+
+    def run(self, payload: Contents, put: Put) -> Parcel:
+        try:
+            step, key, argument = self.codec.load(payload) if self.codec else payload.load()
+        except Exception as error:
+            return _stranded(error, "its input cannot be unpickled in a worker", put)
+        try:
+            if step == KERNELS and self.draw is not None:
+                with self.draw(key, argument) as drawn:
+                    return pack(drawn, put)
+            result = self.code.steps[step](key, argument)
+        except Exception as error:
+            _raise_if_exhausted(error)
+            return pack(Raised(summary(error), traceback.format_exc(), self._forms(error)), put)
+        try:
+            return self.codec.pack(result, put)
+        except Exception as error:
+            return _stranded(error, "its result cannot be pickled", put)
+
+    def _forms(self, error: Exception) -> tuple[bytes, ...]:
+        forms = []
+        for form in (
+            error,
+            (type(error), error.args, vars(error)),
+            (type(error), (str(error),), {}),
+        ):
+            with contextlib.suppress(Exception):  # Also for one too large to travel inline.
+                forms.append((self.codec.pack if self.codec else pack)(form, None).head)  # type: ignore[arg-type]
+        return tuple(forms)  # type: ignore[arg-type]
+
+
+def summary(error: BaseException) -> str:
+    return traceback.format_exception_only(error)[0].strip()
+
+
+def _stranded(error: Exception, what: str, put: Put) -> Parcel:
+    _raise_if_exhausted(error)
+    return pack(Stranded(f"{what}: {summary(error)}"), put)
+
+
+def _raise_if_exhausted(error: Exception) -> None:
+    """Running out is the worker's state and not the batch's fault, so a fresh worker should try."""
+    no_descriptors = isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
+    if no_descriptors or isinstance(error, MemoryError):
+        raise error
+
+
+def warm_up(index_type: str | None, with_torch: bool) -> None:
+    """Run in the template, so that no worker has to import or compile."""
+    if with_torch:
+        importlib.import_module("steadyloader._loaders.codec")
+        importlib.import_module("steadyloader._loaders.usercode")
+    if index_type is not None:
+        tables = Tables(
+            np.array([0, 1]),
+            np.empty((0, 6), np.int64),
+            np.empty(0, index_type),
+            np.empty((0, 2), index_type),
+            np.empty(0, np.int64),
+            np.empty((0, 2)),
+        )
+        sampler = Sampler(Graph(tables, (1,), (), 0, 0, False), np.empty((0, 0)))
+        with sampler.sample([Seeds(0, Candidates(1, None, None).draw(1, None, 0))], 0):
+            gather([(0, 0, 0, 0, 0, 0, 0)])

@@ -1,0 +1,181 @@
+"""What a loader keeps between epochs, and when it starts or replaces its pool."""
+
+import itertools
+import os
+import sys
+import time
+import warnings
+import weakref
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch.distributed
+
+from steadyloader._loaders.draws import KernelDraw
+from steadyloader._loaders.recipe import Recipe
+from steadyloader._loaders.shipment import Shipment, StrandedError
+from steadyloader._loaders.tally import Stats, Tally
+from steadyloader._memory.blocks import Blocks
+from steadyloader._memory.files import MappedFiles
+from steadyloader._memory.parcel import INLINE_BYTES
+from steadyloader._memory.shared import Arena
+from steadyloader._watchdog.logfile import LogFile, log_file
+from steadyloader._watchdog.settings import Watchdog
+from steadyloader._watchdog.text import printable
+
+if TYPE_CHECKING:
+    from steadyloader._loaders.base import SteadyBase
+    from steadyloader._loaders.crew import Crew
+
+# NeighborLoader's workers end with the epoch, so a script may keep hundreds of loaders. Beyond this
+# many idle pools, the one unused for longest ends, unless it has `persistent_workers=True`.
+MOST_IDLE_POOLS = 8
+
+_numbers = itertools.count(1)
+_dispensable: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
+
+
+def rank_and_world() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(world)) if rank.isdigit() and world.isdigit() else (0, 1)
+
+
+class Means(NamedTuple):
+    """What an iterator works with. Without a crew, it computes in the trainer."""
+
+    recipe: Recipe
+    shipment: Shipment | None = None
+    crew: "Crew | None" = None
+    shared: Blocks | None = None
+
+
+class Runtime:
+    """Belongs to one process: a copy of the loader, forked or unpickled, gets a new one."""
+
+    def __init__(self) -> None:
+        self.owner = os.getpid()
+        self.name = f"loader {next(_numbers)}"
+        self.tally = Tally()
+        self.blocks = Blocks()
+        self._log: LogFile | None = None
+        self._crew: Crew | None = None
+        self._crews: weakref.WeakSet[Crew] = weakref.WeakSet()  # Older iterators may have others.
+        self._memory: tuple[Arena, Blocks] | None = None
+        self._shipment: Shipment | None = None
+        self._worker_seed: int | None = None
+        self._stranded: tuple[Any, ...] | None = None  # the user code that could not travel
+        self._warned_of_platform = False
+
+    def prepare(self, loader: "SteadyBase", key: int) -> Means:
+        if loader.num_workers == 0:
+            return Means(Recipe(loader))
+        if sys.platform != "linux":
+            if not self._warned_of_platform:
+                self._warned_of_platform = True
+                warnings.warn(
+                    f"SteadyLoader's workers need Linux. On {sys.platform} the same batches are "
+                    "computed in this process, without supervision.",
+                    stacklevel=4,
+                )
+            return Means(Recipe(loader))
+
+        files = MappedFiles()
+        recipe = Recipe(loader, files)
+        with_code = self._stranded is None or any(
+            then is not now for then, now in zip(self._stranded, loader._user_code(), strict=True)
+        )
+        if not with_code and not isinstance(recipe.draw, KernelDraw):
+            return Means(recipe)
+        if self._memory is None:
+            arena = Arena("a batch or a snapshot of user code", frees_early=True)
+            self._memory = arena, Blocks(arena.allocate, smallest=INLINE_BYTES + 1)
+        arena, shared = self._memory
+        if self._worker_seed is None:
+            self._worker_seed = key >> 1  # Room to add the worker's id.
+        try:
+            shipment = Shipment(
+                loader, recipe, self._worker_seed, with_code, arena, files, self._shipment
+            )
+        except StrandedError as error:
+            self.strand(loader, error)
+            return self.prepare(loader, key)
+        self._shipment = shipment
+        return Means(recipe, shipment, self._crew_for(loader, shipment, arena), shared)
+
+    def strand(self, loader: "SteadyBase", error: StrandedError) -> None:
+        """Keep the user's code in the trainer until it is replaced by other code."""
+        code = loader._user_code()
+        news = self._stranded is None or list(map(id, self._stranded)) != list(map(id, code))
+        self._stranded = code
+        if news:
+            skipped = " worker_init_fn is not called." if loader.worker_init_fn else ""
+            warnings.warn(
+                "This loader's transform, sampler or other code runs in the trainer, without "
+                f"supervision, because {printable(error)}. The batches are the same.{skipped}",
+                stacklevel=4,
+            )
+
+    def _crew_for(self, loader: "SteadyBase", shipment: Shipment, arena: Arena) -> "Crew":
+        from steadyloader._loaders.crew import Crew, limits_for  # It imports on Linux only.
+
+        watchdog = loader.watchdog or Watchdog()
+        limits = limits_for(watchdog, loader.num_workers, loader.timeout)
+        rank, world_size = rank_and_world()
+        self._log = log_file(watchdog.log_dir, rank, world_size)
+        crew = self._crew
+        if not (
+            crew is not None
+            and crew.pool.running
+            and (crew.limits, crew.log) == (limits, self._log)
+            and crew.warm_up[0] == shipment.index_type
+            and crew.warm_up[1] >= shipment.needs_torch
+            and crew.pool.files >= shipment.files
+        ):
+            crew = self._crew = None  # The old one ends with its last iterator.
+            _end_spare_pools()
+            crew = self._crew = Crew(
+                limits,
+                (shipment.index_type, shipment.needs_torch),
+                shipment.files,
+                self._log,
+                (self.name, rank),
+                {"description": loader._describe()},
+                self.tally,
+                arena,
+            )
+            self._crews.add(crew)
+            if not loader.persistent_workers:
+                _dispensable.add(self)
+        crew.used_at = time.monotonic()
+        return crew
+
+    def stats(self) -> Stats:
+        supervisor = template = None
+        workers: tuple[int, ...] = ()
+        if (crew := self._crew) is not None:
+            crew.recorder.flush()
+            if crew.pool.running:
+                supervisor, status = crew.pool.supervisor_pid, crew.pool.status
+                template, workers = status.template, tuple(pid for _, pid, _ in status.workers)
+        t = self.tally
+        counts = t.batches, t.skipped, t.restarts, t.retries, t.hedges, t.wait_seconds
+        return Stats(supervisor, template, workers, *counts, self._log.path if self._log else None)
+
+    def close(self) -> None:
+        for crew in list(self._crews):
+            crew.close()
+        if self._memory is not None:
+            self._memory[1].clear()
+        self._crew = self._memory = self._shipment = None
+        self.blocks.clear()
+
+
+def _end_spare_pools() -> None:
+    idle = [
+        (runtime._crew.used_at, runtime)
+        for runtime in list(_dispensable)
+        if runtime.owner == os.getpid() and runtime._crew is not None and not runtime._crew.users
+    ]
+    for _, runtime in sorted(idle, key=lambda pair: -pair[0])[MOST_IDLE_POOLS - 1 :]:
+        runtime.close()

@@ -1,0 +1,197 @@
+"""The kernels behind PyG's sampler interface: this is `loader.node_sampler`."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch_geometric.sampler import BaseSampler, EdgeSamplerInput
+from torch_geometric.sampler.base import SubgraphType
+
+from steadyloader._loaders.draws import KernelDraw
+from steadyloader._loaders.options import as_num_neighbors, find_reverses, read_fanouts
+from steadyloader._loaders.outputs import convert_arrays, to_output
+from steadyloader._loaders.randomness import draw_key
+from steadyloader._loaders.schema import Schema, name_of
+from steadyloader._loaders.tensors import as_numpy
+from steadyloader._loaders.topology import read_topology
+from steadyloader._sampling.graph import check_weights
+from steadyloader._sampling.links import Candidates, LinkSampler, Negatives
+from steadyloader._sampling.sampler import Sample, Sampler
+
+
+class KernelSampler(BaseSampler):
+    """The edges are read once. The public attributes may be changed between epochs."""
+
+    def __init__(
+        self,
+        data: Any,
+        schema: Schema,
+        *,
+        num_neighbors: Any,
+        replace: bool,
+        subgraph_type: Any,
+        disjoint: bool,
+        temporal_strategy: str,
+        time_attr: str | None,
+        weight_attr: str | None,
+        is_sorted: bool,
+    ) -> None:
+        self.schema, self.time_attr, self.weight_attr = schema, time_attr, weight_attr
+        self.num_neighbors = num_neighbors
+        self.replace, self.temporal_strategy = replace, temporal_strategy
+        self.disjoint = disjoint or time_attr is not None
+        self.subgraph_type = _subgraph_type(subgraph_type)
+        self.options()  # Bad options should not wait for a large graph to be sorted.
+        self.topology = read_topology(data, schema, time_attr, weight_attr, is_sorted)
+        self._cached: dict[str, tuple[Any, Any]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_cached": {}}
+
+    @property
+    def num_neighbors(self) -> Any:
+        return self._num_neighbors
+
+    @num_neighbors.setter
+    def num_neighbors(self, value: Any) -> None:
+        value = as_num_neighbors(value)
+        read_fanouts(value, self.schema)
+        self._num_neighbors = value
+
+    @property
+    def is_temporal(self) -> bool:
+        return self.time_attr is not None
+
+    def options(self) -> dict[str, Any]:
+        """Check the options, and return them as plain values."""
+        if self.temporal_strategy not in ("uniform", "last"):
+            raise ValueError(
+                f"temporal_strategy must be 'uniform' or 'last', got {self.temporal_strategy!r}"
+            )
+        newest_only = self.temporal_strategy == "last" and self.is_temporal
+        if newest_only and self.weight_attr is not None:
+            raise ValueError(
+                f"weight_attr={self.weight_attr!r} cannot be used with temporal_strategy='last', "
+                "which takes the newest edges whatever they weigh"
+            )
+        return {
+            "num_neighbors": read_fanouts(self.num_neighbors, self.schema).tolist(),
+            "replace": bool(self.replace),
+            "disjoint": bool(self.disjoint or self.is_temporal),
+            "temporal_strategy": "last" if newest_only else "uniform",
+            "subgraph_type": _subgraph_type(self.subgraph_type).value,
+            "time_attr": self.time_attr,
+            "weight_attr": self.weight_attr,
+        }
+
+    def kernel_draw(self, input_type: Any, is_link: bool, neg_sampling: Any) -> KernelDraw:
+        """Freeze the options as they are now."""
+        options = self.options()
+        known, sampler = self._cached.get("sampler", (None, None))
+        if options != known:  # A sampler keeps its warm workspace.
+            both_ways = options["subgraph_type"] == "bidirectional"
+            sampler = Sampler(
+                self.topology.graph,
+                read_fanouts(self.num_neighbors, self.schema),
+                replace=options["replace"],
+                disjoint=options["disjoint"],
+                newest_only=options["temporal_strategy"] == "last",
+                induced=options["subgraph_type"] == "induced",
+                reverses=find_reverses(self.schema) if both_ways else None,
+                keep_edge_ids=not self.schema.hetero,
+            )
+            self._cached["sampler"] = options, sampler
+        if not is_link:
+            return KernelDraw(sampler, self.schema.node_number(input_type, "input_nodes"))
+        ends = self.schema.ends(input_type)
+        return KernelDraw(LinkSampler(sampler, *ends, self._negatives(neg_sampling, *ends)))
+
+    def _negatives(self, neg_sampling: Any, source_type: int, target_type: int) -> Negatives | None:
+        if neg_sampling is None:
+            return None
+        targets = self._candidates(target_type, "dst_weight", neg_sampling.dst_weight)
+        if neg_sampling.is_triplet():
+            return Negatives(neg_sampling.amount, None, targets)
+        sources = self._candidates(source_type, "src_weight", neg_sampling.src_weight)
+        return Negatives(neg_sampling.amount, sources, targets)
+
+    def _candidates(self, kind: int, argument: str, given: Any) -> Candidates:
+        version = kind, id(given), getattr(given, "_version", None)
+        known, (candidates, _) = self._cached.get(argument, (None, (None, None)))
+        if version != known:
+            count, what = self.schema.num_nodes[kind], f"neg_sampling.{argument}"
+            weights = None if given is None else as_numpy(given, what)
+            if weights is not None:
+                check_weights(weights, count, what)
+                if not weights.any():
+                    raise ValueError(f"{what} must have a positive entry, got only zeros")
+            candidates = Candidates(count, weights, self.topology.node_times[kind])
+            self._cached[argument] = version, (candidates, given)  # Held, so its id stays its own.
+        return candidates
+
+    def kernel_seeds(self, inputs: Any) -> tuple[Any, ...]:
+        """Return what a `KernelDraw` takes for PyG's sampler input."""
+        times = None if inputs.time is None else as_numpy(inputs.time, "the seed times")
+        if isinstance(inputs, EdgeSamplerInput):
+            return inputs.row.numpy(), inputs.col.numpy(), times if self.is_temporal else None
+        nodes = inputs.node.numpy()
+        if not self.is_temporal:
+            return nodes, None
+        return nodes, self.own_times(inputs.input_type)[nodes] if times is None else times
+
+    def own_times(self, node_type: Any) -> np.ndarray:
+        times = self.topology.node_times[self.schema.node_number(node_type, "input_nodes")]
+        if times is None:
+            raise ValueError(
+                f"time_attr={self.time_attr!r} needs input_time, "
+                f"because the nodes of {name_of(node_type)} have no time of their own"
+            )
+        return times
+
+    def sample_from_nodes(self, index: Any, *, key: int | None = None) -> Any:
+        return self._output(index, None, key)
+
+    def sample_from_edges(
+        self, index: Any, neg_sampling: Any = None, *, key: int | None = None
+    ) -> Any:
+        return self._output(index, neg_sampling, key)
+
+    def _output(self, inputs: Any, neg_sampling: Any, key: int | None) -> Any:
+        is_link = isinstance(inputs, EdgeSamplerInput)
+        draw = self.kernel_draw(inputs.input_type, is_link, neg_sampling)
+        with draw(draw_key() if key is None else key, self.kernel_seeds(inputs)) as drawn:
+            sample = convert_arrays(drawn.sample, lambda array: torch.from_numpy(array.copy()))
+        sample = narrowed(sample, self.topology.index_dtype)
+        return to_output(sample, self.schema, metadata_of(inputs, sample, neg_sampling))
+
+
+def _subgraph_type(value: Any) -> Any:
+    try:
+        return SubgraphType(value)
+    except ValueError:
+        names = [kind.value for kind in SubgraphType]
+        raise ValueError(f"subgraph_type must be one of {names}, got {value!r}") from None
+
+
+def narrowed(sample: Sample, dtype: torch.dtype) -> Sample:
+    if dtype == torch.int64:
+        return sample
+    narrow = convert_arrays(sample, lambda tensor: tensor.to(dtype))
+    return narrow._replace(edge_ids=sample.edge_ids, labels=sample.labels)
+
+
+def metadata_of(inputs: Any, sample: Sample, neg_sampling: Any) -> tuple[Any, ...]:
+    """What PyG's own sampler would put in `metadata`."""
+    if not isinstance(inputs, EdgeSamplerInput):
+        return inputs.input_id, inputs.time
+    if neg_sampling is not None and neg_sampling.is_triplet():
+        return inputs.input_id, *sample.labels, inputs.time
+    label, time = inputs.label, inputs.time
+    if neg_sampling is not None:
+        positives, total = len(inputs.row), sample.labels[0].size(1)
+        label = torch.ones(positives, device="cpu") if label is None else label
+        label = torch.cat([label, label.new_zeros((total - positives, *label.shape[1:]))])
+        if time is not None:
+            time = time.repeat(1 + math.ceil(neg_sampling.amount))[:total]
+    return inputs.input_id, sample.labels[0], label, time

@@ -1,0 +1,90 @@
+"""How far an epoch has come, and its stored form. docs/resuming.md describes the format."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+VERSION = 1
+
+
+@dataclass
+class Progress:
+    epoch: int
+    key: int | None = None  # None until the epoch has begun
+    rank: int = 0
+    done: int = 0  # The batches below this number are done,
+    done_early: set[int] = field(default_factory=set)  # and with `in_order=False`, these too.
+    finished: bool = False
+    # For a user's own sampler: its state at the start, and a check on the first `done` batches.
+    sampler_epoch: int | None = None
+    sampler_generator: Any = None
+    checksum: int | None = None
+    _early_checksums: dict[int, int] = field(default_factory=dict)
+
+    def has(self, number: int) -> bool:
+        return number < self.done or number in self.done_early
+
+    def note(self, number: int, checksum: int) -> None:
+        self._early_checksums[number] = checksum
+        self.done_early.add(number)
+        while (reached := self.done) in self.done_early:
+            # One that was done before resuming has left no checksum, which ends the check.
+            part = self._early_checksums.pop(reached, None)
+            total = None if part is None or self.checksum is None else self.checksum ^ part
+            self.done, self.checksum = reached + 1, total
+            self.done_early.discard(reached)
+
+
+def dump(progress: Progress, setup: dict[str, Any]) -> dict[str, Any]:
+    """A finished epoch is stored as the start of the next."""
+    if progress.finished:
+        progress = Progress(progress.epoch + 1)
+    return {
+        "version": VERSION,
+        "epoch": progress.epoch,
+        "key": progress.key,
+        "rank": progress.rank,
+        "done": progress.done,
+        "done_early": sorted(progress.done_early),
+        "sampler_epoch": progress.sampler_epoch,
+        "sampler_generator": progress.sampler_generator,
+        "checksum": progress.checksum,
+        "setup": copy.deepcopy(setup),
+    }
+
+
+_FIELDS: dict[str, Any] = {
+    "epoch": int,
+    "key": int | None,
+    "rank": int,
+    "done": int,
+    "done_early": list,
+    "sampler_epoch": int | None,
+    "sampler_generator": object,
+    "checksum": int | None,
+    "setup": Mapping,
+}
+
+
+def load(state: Any, setup: dict[str, Any]) -> Progress:
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise ValueError(f"state must come from a loader's state_dict(), got {state!r:.200}")
+    if state["version"] != VERSION:
+        raise ValueError(
+            f"state has version {state['version']!r}, but this release of steadyloader reads "
+            f"version {VERSION}; upgrade it"
+        )
+    for name, kind in _FIELDS.items():
+        value = state.get(name, "missing")
+        if name not in state or not isinstance(value, kind) or (kind is int and value < 0):
+            raise ValueError(f"state is damaged: its {name!r} is {value!r:.80}")
+    saved = state["setup"]
+    if differences := [
+        f"{name} was {saved.get(name)!r:.200} and is now {value!r:.200}"
+        for name, value in setup.items()
+        if saved.get(name) != value
+    ]:
+        raise ValueError(f"state is from a different loader: {'; '.join(differences)}")
+    fields = {name: state[name] for name in _FIELDS if name != "setup"}
+    return Progress(**{**fields, "done_early": set(state["done_early"])})

@@ -1,0 +1,92 @@
+"""The steps of a batch that run the user's code, in a worker or in the trainer.
+
+Each seeds the global generators from the batch's key, so where it runs makes no difference.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data._utils import worker as torch_worker
+from torch_geometric.sampler import EdgeSamplerInput
+
+from steadyloader._loaders.assemble import Fields, build
+from steadyloader._loaders.draws import Drawn
+from steadyloader._loaders.outputs import from_output
+from steadyloader._loaders.randomness import seed_all
+from steadyloader._loaders.sampler import KernelSampler
+from steadyloader._loaders.schema import Schema
+from steadyloader._sampling.streams import derive
+
+
+@dataclass(frozen=True)
+class SamplerDraw:
+    """The first step, for a user's own sampler or `transform_sampler_output`."""
+
+    sampler: Any
+    schema: Schema
+    neg_sampling: Any
+    transform: Callable[[Any], Any] | None
+
+    def __call__(self, key: int, inputs: Any) -> Drawn:
+        seed_all(derive(key, "sample"))
+        keyed = {"key": key} if type(self.sampler) is KernelSampler else {}
+        if isinstance(inputs, EdgeSamplerInput):
+            out = self.sampler.sample_from_edges(inputs, neg_sampling=self.neg_sampling, **keyed)
+        else:
+            out = self.sampler.sample_from_nodes(inputs, **keyed)
+        if self.transform is not None:
+            out = self.transform(out)
+        return from_output(out, self.schema, self.sampler.edge_permutation)
+
+
+@dataclass(frozen=True)
+class WholeBatch:
+    """The only step, when a subclass's methods or a feature store are to run in the workers."""
+
+    loader: Any
+
+    def __call__(self, key: int, index: Any) -> Any:
+        seed_all(derive(key, "sample"))
+        return self.loader.collate_fn(index.tolist())
+
+
+@dataclass(frozen=True)
+class Transform:
+    """The last step."""
+
+    function: Callable[[Any], Any]
+    skeleton: Any
+
+    def __call__(self, key: int, fields: Fields) -> Any:
+        return self.apply(key, build(self.skeleton, fields))
+
+    def apply(self, key: int, batch: Any) -> Any:
+        seed_all(derive(key, "transform"))
+        return self.function(batch)
+
+
+@dataclass(frozen=True)
+class UserCode:
+    """Travels as one pickle, so that a global which `worker_init_fn` sets is seen by the steps."""
+
+    steps: dict[str, Callable[[int, Any], Any]]
+    worker_init_fn: Callable[[int], None] | None
+    num_workers: int
+    seed: int
+    dataset: range
+    threads: int
+
+    def start(self, worker_id: int) -> None:
+        torch.set_num_threads(self.threads)
+        seed = self.seed + worker_id
+        torch_worker._worker_info = torch_worker.WorkerInfo(
+            id=worker_id,
+            num_workers=self.num_workers,
+            seed=seed,
+            dataset=self.dataset,  # type: ignore[arg-type]
+        )
+        seed_all(derive(seed))
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(worker_id)
