@@ -12,7 +12,6 @@
 """
 
 import itertools
-from dataclasses import dataclass
 
 from steadyloader._pool import events as e
 from steadyloader._pool import messages as m
@@ -22,8 +21,10 @@ from steadyloader._pool.roster import (
     NOT_ITS_FAULT,
     Phase,
     Process,
+    Seat,
     Verdict,
     Worker,
+    hedge_incident,
     leak_verdict,
     template_symptom,
     worker_symptom,
@@ -31,20 +32,12 @@ from steadyloader._pool.roster import (
 
 DUMP_GRACE = 0.15  # for a condemned worker to write its stacks
 REAP_GRACE = 5.0  # A process that waits for a dead disk outlives SIGKILL.
-EXAMINE_AFTER = 0.1  # Shorter jobs are not worth a look into /proc.
 MAX_FAILED_STARTS = 5
 MAX_FRUITLESS_ROUNDS = 10  # losses for each worker, with no job finished in between
 
 
 def backoff(failures: int) -> float:
     return min(0.05 * 2.0 ** min(failures, 10), 5.0) if failures else 0.0
-
-
-@dataclass
-class Seat:
-    worker: Worker | None = None
-    failed_starts: int = 0
-    open_at: float = 0.0
 
 
 class Policy:
@@ -155,14 +148,8 @@ class Policy:
                 self._commands.append(e.Send(worker.serial, m.Load(program)))
             elif job is not None:
                 if job.attempts:
-                    waited = self._now - job.attempts[0].started
                     slow = next(w for w in self._workers.values() if w.attempt in job.attempts)
-                    detail = f"still running after {waited:.1f} s"
-                    self._commands.append(
-                        m.Incident(
-                            "slow", "hedged", detail, waited, slow.seat, slow.pid, job.order.label
-                        )
-                    )
+                    self._commands.append(hedge_incident(slow, job.attempts[0], self._now))
                 attempt = worker.attempt = self._ledger.begin(job, self._now)
                 run = m.Run(attempt.id, attempt.slot, job.order.payload)
                 self._commands.append(e.Send(worker.serial, run))
@@ -191,9 +178,7 @@ class Policy:
                 self._condemn(worker, verdict, ask_for_stacks=True)
             elif worker.idle and self._recycle_if_leaking(worker):
                 pass
-            elif now - worker.pulse.heard_at > 1.2 * limits.heartbeat_interval or (
-                worker.starting or (worker.attempt and now - worker.attempt.started > EXAMINE_AFTER)
-            ):
+            elif worker.worth_examining(limits, now):
                 self._commands.append(e.Examine(worker.serial))
         self._free_a_worker()
         self._fill_seats()
@@ -219,10 +204,7 @@ class Policy:
         share, what = worker.footprint.excess(self._limits)
         if share <= 1:
             return False
-        if share < 1.5 and any(
-            seat.worker is None or seat.worker.starting or seat.worker.verdict
-            for seat in self._seats
-        ):
+        if share < 1.5 and not all(seat.serving for seat in self._seats):
             return False
         self._condemn(worker, leak_verdict(worker.footprint, what))
         return True
@@ -262,13 +244,9 @@ class Policy:
         seat, attempt = self._seats[worker.seat], worker.attempt
         seat.worker = None
         del self._workers[worker.serial]
-        verdict = worker.verdict or Verdict("crash", exited.how)
+        verdict = worker.cause_of_loss(exited)
         if worker.phase is Phase.LOADING and not self._still_needed(worker.program):
             verdict = NOT_ITS_FAULT  # The trainer may have freed what it was loading from.
-        elif worker.starting and verdict.cause in ("crash", "exhausted"):
-            verdict = verdict._replace(
-                cause="start_failed", detail=f"failed to start: {verdict.detail}"
-            )
         incident = verdict.incident(worker, exited, self._now)
         charge_job = attempt is not None and incident is not None and exited.begun
         if attempt is not None:

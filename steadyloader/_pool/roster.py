@@ -9,6 +9,8 @@ from steadyloader._pool.ledger import Attempt, Ledger
 from steadyloader._pool.messages import Exited, Incident, Limits, Program
 from steadyloader._watchdog.text import size_text
 
+EXAMINE_AFTER = 0.1  # Shorter jobs are not worth a look into /proc.
+
 
 class Phase(Enum):
     FORKING = auto()
@@ -84,6 +86,31 @@ class Worker(Process):
     def idle(self) -> bool:
         return self.phase is Phase.SERVING and self.attempt is None and self.verdict is None
 
+    def worth_examining(self, limits: Limits, now: float) -> bool:
+        missed_a_beat = now - self.pulse.heard_at > 1.2 * limits.heartbeat_interval
+        long_job = self.attempt is not None and now - self.attempt.started > EXAMINE_AFTER
+        return self.starting or missed_a_beat or long_job
+
+    def cause_of_loss(self, exited: Exited) -> Verdict:
+        verdict = self.verdict or Verdict("crash", exited.how)
+        if self.starting and verdict.cause in ("crash", "exhausted"):
+            detail = f"failed to start: {verdict.detail}"
+            return verdict._replace(cause="start_failed", detail=detail)
+        return verdict
+
+
+@dataclass
+class Seat:
+    """A place for one process after another."""
+
+    worker: Worker | None = None
+    failed_starts: int = 0  # in a row
+    open_at: float = 0.0
+
+    @property
+    def serving(self) -> bool:
+        return self.worker is not None and not (self.worker.starting or self.worker.verdict)
+
 
 def template_symptom(template: Process, limits: Limits, now: float) -> Verdict | None:
     if template.starting and now - template.since > limits.start_timeout:
@@ -122,6 +149,12 @@ def leak_verdict(footprint: Footprint, what: str) -> Verdict:
         amount = f"{growth} descriptors"
     detail = f"gained {amount} in {batches:,} batch{'' if batches == 1 else 'es'}"
     return Verdict(cause, detail, (("growth", growth), ("batches", batches)))
+
+
+def hedge_incident(slow: Worker, attempt: Attempt, now: float) -> Incident:
+    waited = now - attempt.started
+    detail = f"still running after {waited:.1f} s"
+    return Incident("slow", "hedged", detail, waited, slow.seat, slow.pid, attempt.job.order.label)
 
 
 def _slow_start(who: str, limits: Limits) -> Verdict:
