@@ -15,16 +15,18 @@ class AwakeClock:
     """Seconds during which this process was running.
 
     Its owner reads it several times a second, so a longer gap means Ctrl-Z, a suspended job or a
-    starved host. Leaving the gap out moves every deadline by as much.
+    starved host. Leaving the gap out moves every deadline by as much. A little of it counts, so
+    that deadlines still pass on a host where every step is a gap.
     """
 
-    LONGEST_STEP = 0.5
+    LONGEST_STEP, GAP_COUNTS_AS = 0.5, 0.1
 
     def __init__(self, monotonic: float) -> None:
         self._last, self._now = monotonic, 0.0
 
     def read(self, monotonic: float) -> float:
-        self._now += min(monotonic - self._last, self.LONGEST_STEP)
+        step = monotonic - self._last
+        self._now += step if step <= self.LONGEST_STEP else self.GAP_COUNTS_AS
         self._last = monotonic
         return self._now
 

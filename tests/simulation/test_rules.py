@@ -153,3 +153,12 @@ def test_the_clock_leaves_gaps_out_but_never_stands_still():
     readings = [clock.read(1000.0 + 3600 * hours) for hours in (1, 2)]
     assert 0.25 < readings[0] < readings[1] <= 1.25
     assert clock.read(8200.25) == pytest.approx(readings[1] + 0.25)
+
+
+def test_a_suspension_makes_no_job_overdue_or_hung():
+    bench = Bench(batch_timeout=0.4)
+    bench.learn(0.1)
+    bench.submit()
+    bench.now += AwakeClock(0.0).read(86400.0)
+    bench.wait(0.1)
+    assert not bench.said(e.Dump | m.Incident)
