@@ -54,6 +54,11 @@ class Pulse:
             self.active_at = now
         self.vitals, self._examined_at = vitals, now
 
+    @property
+    def silence(self) -> float:
+        """How long it is known to have been inactive. Time since the last look proves nothing."""
+        return self._examined_at - self.active_at
+
     def frozen(self, now: float, patience: float) -> bool:
         """The test for the supervisor and the template. `patience` is for one that seems busy."""
         return now - self.active_at > FROZEN_AFTER or now - self.heard_at > patience

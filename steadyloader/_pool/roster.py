@@ -123,7 +123,7 @@ def template_symptom(template: Process, limits: Limits, now: float) -> Verdict |
 def worker_symptom(worker: Worker, ledger: Ledger, limits: Limits, now: float) -> Verdict | None:
     if worker.starting and now - worker.since > limits.start_timeout:
         return _slow_start("it", limits)
-    if (silence := now - worker.pulse.active_at) > limits.heartbeat_timeout:
+    if (silence := worker.pulse.silence) > limits.heartbeat_timeout:
         return Verdict(
             "silent", f"no heartbeat and no CPU use for {silence:.1f} s ({worker.state})"
         )

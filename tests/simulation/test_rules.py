@@ -162,3 +162,12 @@ def test_a_suspension_makes_no_job_overdue_or_hung():
     bench.now += AwakeClock(0.0).read(86400.0)
     bench.wait(0.1)
     assert not bench.said(e.Dump | m.Incident)
+
+
+def test_a_worker_is_examined_before_it_is_called_silent():
+    bench = Bench(workers=1, heartbeat_interval=0.1, heartbeat_timeout=0.2)
+    bench.submit()
+    bench.mute[0] = "running"
+    bench.now += 0.3
+    bench.wait(5)
+    assert not bench.said(e.Dump)
