@@ -8,6 +8,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -37,7 +38,11 @@ class Attempt:
     slot: int
     started: float
     number: int  # from 1; each has twice the time of the one before
-    overtaken: bool = False  # A copy that started later has answered.
+    rival_took: float = math.inf  # the time in which another copy answered
+
+    def outrun(self, now: float) -> bool:
+        """Whether another copy has shown that the worker is slow, and not the job."""
+        return now - self.started > Pace.OVERDUE_TIMES_TYPICAL * self.rival_took
 
 
 class Ledger:
@@ -93,7 +98,7 @@ class Ledger:
     def answered(self, attempt: Attempt, reply: Parcel, now: float) -> None:
         job = attempt.job
         job.attempts.remove(attempt)
-        if not attempt.overtaken:
+        if not attempt.outrun(now):
             self._paces[job.order.kind].finished(now - attempt.started)
         lend = job.wanted and bool(reply.extents)
         if lend:
@@ -103,7 +108,7 @@ class Ledger:
         if job.wanted:
             self._close(job)
             for other in job.attempts:
-                other.overtaken = other.started < attempt.started
+                other.rival_took = now - attempt.started
             slot = attempt.slot if lend else None
             self._emit(Result(job.order.job, reply, slot, settled=not job.attempts))
         else:

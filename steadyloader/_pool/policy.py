@@ -184,7 +184,7 @@ class Policy:
         self._fill_seats()
 
     def _free_a_worker(self) -> None:
-        """With every worker stuck and work waiting, do not wait out an overtaken one's deadline."""
+        """With every worker stuck and work waiting, do not wait out an outrun one's deadline."""
         workers = self._workers.values()
         stuck = [
             worker
@@ -195,7 +195,7 @@ class Policy:
         ]
         if len(stuck) == len(self._seats) and self._ledger.next_job(self._now):
             for worker in stuck:
-                if worker.attempt and worker.attempt.overtaken:
+                if worker.attempt and worker.attempt.outrun(self._now):
                     detail = "hung on a batch that another worker has since delivered"
                     self._condemn(worker, Verdict("hang", detail), ask_for_stacks=True)
                     return

@@ -171,3 +171,25 @@ def test_a_worker_is_examined_before_it_is_called_silent():
     bench.now += 0.3
     bench.wait(5)
     assert not bench.said(e.Dump)
+
+
+def test_a_slow_job_that_loses_narrowly_to_its_hedge_is_not_hung():
+    bench = Bench()
+    bench.learn(0.1)
+    bench.submit()
+    bench.wait(5)
+    bench.finish(1)
+    bench.submit()
+    bench.wait(2)
+    assert not bench.said(e.Dump)
+
+
+def test_a_hedge_that_hangs_makes_way_when_every_worker_is_stuck():
+    bench = Bench()
+    bench.learn(0.1)
+    bench.submit()
+    bench.wait_for(m.Incident)
+    bench.finish(0)
+    job = bench.submit()
+    bench.wait(4)
+    assert bench.running(job) == [0, 2]
