@@ -102,6 +102,7 @@ class Footprint:
 
     def __init__(self) -> None:
         self._jobs: dict[str, int] = {}
+        self._measured: set[str] = set()  # kinds that have finished under this program
         self._batches_at_baseline = 0
         self.baseline: Usage | None = None
         self.growth = Usage(0, 0)
@@ -116,7 +117,12 @@ class Footprint:
     def batches_since_baseline(self) -> int:
         return self.batches - self._batches_at_baseline
 
+    def loaded(self) -> None:
+        """A new program may need more. That counts as growth, but is no job's runaway."""
+        self._measured.clear()
+
     def finished(self, kind: str, usage: Usage, spike: int) -> None:
+        self._measured.add(kind)
         self._jobs[kind] = self._jobs.get(kind, 0) + 1
         self.spike = spike
         if self.baseline is None or self._jobs[kind] <= self.WARM_AFTER:
@@ -134,6 +140,6 @@ class Footprint:
 
     def runaway_limit(self, kind: str, limits: Limits, doublings: int) -> int:
         """The memory at which a job cannot be allowed to finish."""
-        if self.baseline is None or self._jobs.get(kind, 0) < 1:
+        if self.baseline is None or kind not in self._measured:
             return limits.memory_ceiling
         return self.baseline.memory + (2 * (limits.memory_growth + self.spike) << doublings)

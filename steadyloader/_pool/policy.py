@@ -128,6 +128,7 @@ class Policy:
                 process.phase = Phase.SERVING
             case m.Loaded() if process.program and process.program.id == event.program:
                 process.phase, self._seats[process.seat].failed_starts = Phase.SERVING, 0
+                process.footprint.loaded()
             case m.Broken():
                 self._condemn(process, Verdict("exhausted", event.detail, stacks=event.traceback))
 

@@ -193,3 +193,13 @@ def test_a_hedge_that_hangs_makes_way_when_every_worker_is_stuck():
     job = bench.submit()
     bench.wait(4)
     assert bench.running(job) == [0, 2]
+
+
+def test_a_larger_program_is_no_runaway():
+    bench = Bench(workers=1)
+    bench.learn(0.1)
+    bench.install(1)
+    bench.submit()
+    bench.tell(e.Vitals(0, "running", 0.0, m.Usage(3 * GIB, 0)))
+    bench.wait(1)
+    assert not bench.said(e.Dump)
