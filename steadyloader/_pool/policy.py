@@ -102,6 +102,8 @@ class Policy:
         self, event: m.Done | m.Beat | m.Hello | m.Forked | m.Loaded | m.Broken | e.Vitals
     ) -> None:
         process = self._template if event.serial == m.TEMPLATE else self._workers.get(event.serial)
+        if process is None and isinstance(event, m.Forked):  # too late: its seat is another's
+            self._commands.append(e.Kill(event.serial))
         if process is None or process.verdict is not None:
             return
         if isinstance(event, e.Vitals):

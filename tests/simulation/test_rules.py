@@ -203,3 +203,11 @@ def test_a_larger_program_is_no_runaway():
     bench.tell(e.Vitals(0, "running", 0.0, m.Usage(3 * GIB, 0)))
     bench.wait(1)
     assert not bench.said(e.Dump)
+
+
+def test_a_worker_that_is_forked_too_late_is_killed():
+    bench = Bench(ignored=[m.Fork], workers=1, start_timeout=5.0)
+    bench.wait_for(m.Fork)
+    bench.alive.add(0)
+    bench.tell(m.Forked(0, 100))
+    assert 0 not in bench.alive
