@@ -185,6 +185,8 @@ class Policy:
                 self._commands.append(e.Examine(worker.serial))
         self._free_a_worker()
         self._fill_seats()
+        if len(self._unreaped) == limits.slots and self._ledger.jobs:
+            self._give_up(f"{limits.slots} killed workers would not die; a disk may have stalled")
 
     def _free_a_worker(self) -> None:
         """With every worker stuck and work waiting, do not wait out an outrun one's deadline."""
@@ -290,12 +292,14 @@ class Policy:
             spent = failures >= MAX_FRUITLESS_ROUNDS and bool(self._ledger.jobs)
             reason = f"{self._fruitless} processes lost without a batch finishing"
         seat.open_at = self._now + backoff(failures)
-        if spent and not self._gave_up:
+        if spent:
+            self._give_up(f"{reason}; the last time, {incident.detail}", incident.stacks)
+
+    def _give_up(self, detail: str, stacks: str | None = None) -> None:
+        if not self._gave_up:
             self._gave_up = True
-            detail = f"{reason}; the last time, {incident.detail}"
-            self._commands.append(
-                m.GaveUp(m.Incident("pool_failed", "gave_up", detail, stacks=incident.stacks))
-            )
+            incident = m.Incident("pool_failed", "gave_up", detail, stacks=stacks)
+            self._commands.append(m.GaveUp(incident))
 
     def _send_status(self) -> None:
         workers = tuple(

@@ -107,3 +107,11 @@ def test_the_loss_of_the_template_costs_no_job_an_attempt():
     bench.wait(0.1)
     assert bench.running(job)
     assert bench.causes == ["template_lost"]
+
+
+def test_the_pool_gives_up_when_unkillable_workers_hold_every_slot():
+    bench = Bench(ignored=[e.Kill], workers=1, batch_timeout=1.0)
+    bench.submit()
+    bench.submit()
+    bench.wait_for(m.GaveUp, seconds=100)
+    assert "5 killed workers would not die" in bench.said(m.GaveUp)[0].incident.detail
