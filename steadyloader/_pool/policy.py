@@ -74,6 +74,8 @@ class Policy:
     def _apply(self, event: object) -> None:
         match event:
             case m.Submit() if self._program is not None:
+                if not self._ledger.jobs:  # Nothing could have finished meanwhile.
+                    self._fruitless = 0
                 self._ledger.submit(event, self._program)
             case m.Release(slot):
                 self._ledger.release(slot)

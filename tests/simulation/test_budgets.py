@@ -115,3 +115,15 @@ def test_the_pool_gives_up_when_unkillable_workers_hold_every_slot():
     bench.submit()
     bench.wait_for(m.GaveUp, seconds=100)
     assert "5 killed workers would not die" in bench.said(m.GaveUp)[0].incident.detail
+
+
+def test_losses_while_the_trainer_is_paused_do_not_count_against_its_next_job():
+    bench = Bench(workers=1)
+    for _ in range(20):
+        bench.exit(*bench.workers)
+        bench.wait(6)
+    job = bench.submit()
+    bench.exit(*bench.running(job), begun=False)
+    bench.wait(0.1)
+    assert not bench.said(m.GaveUp)
+    assert bench.running(job)
