@@ -290,9 +290,9 @@ class Policy:
             spent, reason = failures >= MAX_FAILED_STARTS, f"{failures} failed starts in a row"
         else:
             failures = self._fruitless // len(self._seats)
-            self._fruitless += 1
+            self._fruitless += 1 if isinstance(process, Worker) else len(self._seats)
             spent = failures >= MAX_FRUITLESS_ROUNDS and bool(self._ledger.jobs)
-            reason = f"{self._fruitless} processes lost without a batch finishing"
+            reason = f"{self._fruitless} workers lost without a batch finishing"
         seat.open_at = self._now + backoff(failures)
         if spent:
             self._give_up(f"{reason}; the last time, {incident.detail}", incident.stacks)

@@ -127,3 +127,14 @@ def test_losses_while_the_trainer_is_paused_do_not_count_against_its_next_job():
     bench.wait(0.1)
     assert not bench.said(m.GaveUp)
     assert bench.running(job)
+
+
+@pytest.mark.parametrize("workers", [1, 16])
+def test_a_template_that_keeps_dying_is_given_up_on_whatever_the_pools_size(workers):
+    bench = Bench(workers=workers)
+    bench.submit()
+    for _ in range(10):
+        lose_the_template(bench)
+        bench.wait_for(e.StartTemplate)
+    lose_the_template(bench)
+    assert bench.said(m.GaveUp)
