@@ -273,8 +273,7 @@ class Policy:
         if (template := self._template) is None:
             return
         self._template = None
-        verdict = template.verdict or Verdict("template_lost", f"the template process {exited.how}")
-        incident = verdict.incident(template, exited, self._now)
+        incident = template.cause_of_loss(exited).incident(template, exited, self._now)
         assert incident is not None
         self._commands.append(incident)
         for worker in self._workers.values():

@@ -73,6 +73,10 @@ class Process:
     def state(self) -> str:
         return self.pulse.vitals.state if self.pulse.vitals else "unknown"
 
+    def cause_of_loss(self, exited: Exited) -> Verdict:
+        cause = "start_failed" if self.starting else "template_lost"
+        return self.verdict or Verdict(cause, f"the template process {exited.how}")
+
 
 @dataclass(eq=False)
 class Worker(Process):

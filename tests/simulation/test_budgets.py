@@ -138,3 +138,13 @@ def test_a_template_that_keeps_dying_is_given_up_on_whatever_the_pools_size(work
         bench.wait_for(e.StartTemplate)
     lose_the_template(bench)
     assert bench.said(m.GaveUp)
+
+
+def test_a_template_that_dies_while_starting_is_a_failed_start():
+    bench = Bench(ignored=[e.StartTemplate])
+    for _ in range(4):
+        bench.exit(m.TEMPLATE)
+        bench.wait_for(e.StartTemplate)
+    bench.exit(m.TEMPLATE)
+    assert bench.causes == ["start_failed"] * 5
+    assert bench.said(m.GaveUp)
