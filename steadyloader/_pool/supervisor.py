@@ -42,7 +42,9 @@ class _Shell:
         self._policy = Policy(wiring.limits)
         self._clock = AwakeClock(time.monotonic())
         self._router: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
-        self._router.sndhwm = 0  # Never drop: the trainer's credits bound what is sent.
+        self._router.setsockopt(
+            zmq.SNDHWM, 0
+        )  # Never drop: the trainer's credits bound what is sent.
         self._router.setsockopt(zmq.USE_FD, listener)
         self._router.bind(linux.address(wiring.socket_handle))
         self._child_exits = linux.wake_on_child_exit()

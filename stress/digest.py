@@ -1,0 +1,20 @@
+"""A hash of everything in a batch."""
+
+import hashlib
+from typing import Any
+
+import torch
+
+
+def digest(batch: Any) -> str:
+    hashed = hashlib.sha1()
+    for store in batch.stores:
+        for name, value in store.items():
+            if isinstance(value, torch.Tensor):
+                hashed.update(repr((store._key, name, value.dtype, value.shape)).encode())
+                hashed.update(
+                    value.reshape(-1).view(torch.uint8).numpy().data if value.numel() else b""
+                )
+            else:
+                hashed.update(repr((store._key, name, value)).encode())
+    return hashed.hexdigest()

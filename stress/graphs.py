@@ -1,0 +1,93 @@
+"""Graphs generated from a seed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch_geometric.data import HeteroData
+
+MAG_NODES = {"paper": 736_389, "author": 1_134_649, "institution": 8_740, "field": 59_965}
+MAG_EDGES = {
+    ("author", "affiliated_with", "institution"): 1_043_998,
+    ("author", "writes", "paper"): 7_145_660,
+    ("paper", "cites", "paper"): 5_416_271,
+    ("paper", "has_topic", "field"): 7_505_078,
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Shuffled papers of `mag(scale)`."""
+
+    scale: float
+    batch_size: int
+    fanouts: tuple[int, ...]
+
+    def options(self) -> dict[str, Any]:
+        return {
+            "num_neighbors": list(self.fanouts),
+            "input_nodes": "paper",
+            "batch_size": self.batch_size,
+            "shuffle": True,
+        }
+
+
+WORKLOADS = {"large": Workload(1.0, 1024, (10, 10)), "small": Workload(0.02, 32, (2, 2))}
+
+
+def mag(scale: float = 1.0, seed: int = 0) -> Any:
+    """A graph with the sizes of ogbn-mag times `scale`, skewed degrees and 128 features a node."""
+    generator = torch.Generator().manual_seed(seed)
+    data = HeteroData()
+    for kind, count in MAG_NODES.items():
+        data[kind].x = torch.rand(int(count * scale), 128, generator=generator)
+
+    def end_points(kind: str, count: int) -> torch.Tensor:
+        nodes = data[kind].num_nodes
+        skewed = torch.rand(count, generator=generator, dtype=torch.float64) ** 2 * nodes
+        return torch.randperm(nodes, generator=generator)[skewed.long()]
+
+    for kind, count in MAG_EDGES.items():
+        ends = [end_points(end, int(count * scale)) for end in kind[::2]]
+        _add_both_ways(data, kind, torch.stack(ends))
+    return data
+
+
+def learnable(papers: int = 20_000, classes: int = 8, seed: int = 0) -> Any:
+    """Papers, authors and venues. A paper's own features say little of its class, and its
+    neighbours' say much, so a model scores well only if it gets the right neighbours."""
+    generator = torch.Generator().manual_seed(seed)
+    centres = torch.randn(classes, 32, generator=generator)
+    data = HeteroData()
+    for kind, count, signal in (
+        ("paper", papers, 0.1),
+        ("author", papers // 2, 0.4),
+        ("venue", 80, 0.4),
+    ):
+        count -= count % classes
+        label = torch.arange(count) % classes
+        data[kind].x = signal * centres[label] + torch.randn(count, 32, generator=generator)
+    papers = data["paper"].num_nodes
+    data["paper"].y = torch.arange(papers) % classes
+    data["paper"].train_mask = torch.rand(papers, generator=generator) < 0.8
+
+    for source, name, each in (
+        ("author", "writes", 4),
+        ("paper", "cites", 4),
+        ("venue", "prints", 1),
+    ):
+        targets = torch.arange(papers).repeat(each)
+        sources = torch.randint(data[source].num_nodes, targets.shape, generator=generator)
+        alike = torch.rand(targets.shape, generator=generator) < 0.7
+        sources = torch.where(alike, sources - sources % classes + targets % classes, sources)
+        _add_both_ways(data, (source, name, "paper"), torch.stack([sources, targets]))
+    return data
+
+
+def _add_both_ways(data: Any, kind: tuple[str, str, str], edges: torch.Tensor) -> None:
+    source, name, target = kind
+    if source == target:
+        data[kind].edge_index = torch.cat([edges, edges.flip(0)], dim=1)
+    else:
+        data[kind].edge_index = edges
+        data[target, f"rev_{name}", source].edge_index = edges.flip(0)

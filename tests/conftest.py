@@ -1,0 +1,76 @@
+import contextlib
+import gc
+import logging
+import os
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import wait_for
+
+settings.register_profile("default", deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("ci", settings.get_profile("default"), derandomize=True)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
+
+
+def _resources():
+    links = []
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            links.append(os.readlink(f"/proc/self/fd/{fd}"))
+    kinds = "/memfd:", "socket:", "pipe:", "anon_inode:"
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    return sorted(
+        [link for link in links if link.startswith(kinds)]
+        + ["mapped " + line.split()[4] for line in maps if "memfd:steadyloader" in line]
+        + [thread.name for thread in threading.enumerate() if "steadyloader" in thread.name]
+    )
+
+
+def _processes(marker):
+    """Children, and whatever else inherited this test's environment."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            ours = process.name().startswith("steady-") and process.ppid() == os.getpid()
+            marked = process.environ().get("STEADYLOADER_LOG_DIR") == marker
+            if ours or (marked and process.pid != os.getpid()):
+                found.append(f"{process.name()} {process.pid}")
+    return found
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind(tmp_path_factory):
+    """Every test ends with no process, thread, descriptor, shared memory or socket file left."""
+    folder = tmp_path_factory.mktemp("run")
+    (folder / "tmp").mkdir()
+    before = _resources()
+
+    def leftovers():
+        now = _resources()
+        for resource in before:
+            if resource in now:
+                now.remove(resource)
+        files = [path.name for path in (folder / "tmp").glob("steadyloader*")]
+        return now + files + _processes(str(folder / "logs"))
+
+    def clean():
+        if leftovers():
+            gc.collect()
+        return not leftovers()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STEADYLOADER_LOG_DIR", str(folder / "logs"))
+        patch.setenv("TMPDIR", str(folder / "tmp"))
+        patch.setattr("tempfile.tempdir", str(folder / "tmp"))
+        patch.setattr(logging.getLogger(), "handlers", list(logging.getLogger().handlers))
+        yield
+    wait_for(clean, lambda: f"left behind: {leftovers()}", seconds=5)
+
+
+@pytest.fixture(params=[0, 2], ids=["in-process", "2-workers"])
+def workers(request):
+    return request.param
