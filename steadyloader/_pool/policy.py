@@ -6,7 +6,7 @@
    free once it has been reaped, or has had REAP_GRACE to die.
 4. A worker that leaks is recycled between jobs, one at a time.
 5. Each loss is charged to one budget: the job's attempts, the seat's failed starts in a row, or
-   the losses since the last finished job. Success refills the last two.
+   the losses since the last finished job. A good start refills the second, a result the third.
 6. The workers die with the template. That is nobody's fault but the template's.
 7. The trainer is never judged.
 """
@@ -104,9 +104,9 @@ class Policy:
         self, event: m.Done | m.Beat | m.Hello | m.Forked | m.Loaded | m.Broken | e.Vitals
     ) -> None:
         process = self._template if event.serial == m.TEMPLATE else self._workers.get(event.serial)
-        if process is None and isinstance(event, m.Forked):  # too late: its seat is another's
-            self._commands.append(e.Kill(event.serial))
         if process is None or process.verdict is not None:
+            if isinstance(event, m.Forked):  # It had no pid for the earlier kills to reach.
+                self._commands.append(e.Kill(event.serial))
             return
         if isinstance(event, e.Vitals):
             process.pulse.examined(event, self._now, starting=process.phase is Phase.FORKING)

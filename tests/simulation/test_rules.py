@@ -211,3 +211,11 @@ def test_a_worker_that_is_forked_too_late_is_killed():
     bench.alive.add(0)
     bench.tell(m.Forked(0, 100))
     assert 0 not in bench.alive
+
+
+def test_a_worker_that_is_forked_while_condemned_is_killed_at_once():
+    bench = Bench(ignored=[m.Fork], workers=1, start_timeout=5.0)
+    bench.wait_for(e.Kill)
+    bench.alive.add(0)
+    bench.tell(m.Forked(0, 100))
+    assert 0 not in bench.alive
