@@ -1,0 +1,101 @@
+"""The commands and their flags."""
+
+import argparse
+import contextlib
+import re
+import time
+from datetime import datetime, timedelta
+from datetime import time as time_of_day
+from pathlib import Path
+
+from steadyloader import __version__
+
+_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="steadyloader", description="Read the log of SteadyLoader's watchdog."
+    )
+    parser.add_argument("--version", action="version", version=f"steadyloader {__version__}")
+    commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        # An abbreviation that works today would break with the next flag.
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.add_argument(
+            "path",
+            nargs="?",
+            metavar="PATH",
+            help="a log, one of its rotated parts, or a directory for its latest run (default: "
+            "$STEADYLOADER_LOG_DIR, or else steadyloader in $XDG_STATE_HOME or ~/.local/state)",
+        )
+        return sub
+
+    logs = command("logs", "List what happened, one record to a line.")
+    logs.add_argument("-f", "--follow", action="store_true", help="wait for more, until Ctrl-C")
+    logs.add_argument("--samples", action="store_true", help="add the periodic samples")
+    form = logs.add_mutually_exclusive_group()
+    form.add_argument("--stacks", action="store_true", help="show each incident's stacks")
+    form.add_argument("--json", action="store_true", help="print whole records, as JSON Lines")
+    filters = logs.add_argument_group(
+        "filters", "A record must pass them all. For several values, use commas or repeat the flag."
+    )
+    for flag, kind, name, meaning in (
+        ("--loader", _loaders, "N", "the loader's number"),
+        ("--rank", _numbers, "N", "the trainer's rank"),
+        ("--worker", _numbers, "N", "the worker's number"),
+        ("--cause", _names, "NAME", "such as hang, silent, crash, memory_leak or exception"),
+        ("--event", _names, "NAME", "run, pool_started, pool_closed, incident or sample"),
+    ):
+        filters.add_argument(
+            flag, type=kind, action="extend", default=[], metavar=name, help=meaning
+        )
+    filters.add_argument(
+        "--since",
+        type=_since,
+        default=0.0,
+        metavar="WHEN",
+        help="an age (90s, 10m, 2h, 1d) or a local time (14:30, '2026-01-31 14:30')",
+    )
+
+    report = command("report", "Say where it hung or crashed, what leaks, and how the run ended.")
+    report.add_argument(
+        "--html", type=Path, metavar="FILE", help="also write a page with plots (needs matplotlib)"
+    )
+
+    top = command("top", "Watch the pools of a live run; q quits.")
+    top.add_argument(
+        "--rank", type=_numbers, action="extend", default=[], metavar="N", help="only these ranks"
+    )
+    return parser
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def _numbers(text: str) -> list[int]:
+    if not all(name.isdecimal() for name in _names(text)):
+        raise argparse.ArgumentTypeError(f"expected a number such as 0, or 0,1, but got {text!r}")
+    return [int(name) for name in _names(text)]
+
+
+def _loaders(text: str) -> list[str]:
+    return [f"loader {int(name)}" if name.isdecimal() else name for name in _names(text)]
+
+
+def _since(text: str) -> float:
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|min|h|d)", text):
+        return time.time() - float(match[1]) * _SECONDS[match[2]]
+    with contextlib.suppress(ValueError, OverflowError):
+        if re.fullmatch(r"\d\d?:\d\d(:\d\d)?", text):  # the last time that the clock showed it
+            hour, _, rest = text.partition(":")
+            now = datetime.now()
+            then = datetime.combine(now, time_of_day.fromisoformat(f"{hour:0>2}:{rest}"))
+            return (then if then <= now else then - timedelta(days=1)).timestamp()
+        return datetime.fromisoformat(text.replace("Z", "+00:00")).timestamp()
+    raise argparse.ArgumentTypeError(
+        f"expected an age such as 10m or 2h, or a time such as 14:30 or '2026-01-31 14:30', "
+        f"but got {text!r}"
+    )

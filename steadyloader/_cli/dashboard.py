@@ -1,0 +1,180 @@
+"""One frame of `steadyloader top`: loaders, the latest incidents, and processes."""
+
+from collections.abc import Iterator
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from steadyloader._cli.causes import story_of, style_of
+from steadyloader._cli.diagnosis import title_of
+from steadyloader._cli.ending import State, stall, state_of
+from steadyloader._cli.history import History, Loader, Trainer
+from steadyloader._cli.liveness import on_this_host
+from steadyloader._cli.records import Process
+from steadyloader._cli.vitals import Probe, Vitals
+from steadyloader._cli.words import count, duration, figure, listing, numbered
+from steadyloader._watchdog.text import size_text
+
+MOST_INCIDENTS = 4
+MOST_CLOSED = 4  # loaders of a trainer; a script may go through hundreds
+SPARKS, SPARK_WIDTH = "▁▂▃▄▅▆▇█", 12
+
+_STYLES = {State.RUNNING: "green", State.CLEAN: "green", State.SILENT: "yellow"}
+_ALARMING = "gone", "stopped", "disk-sleep"
+
+
+class Dashboard:
+    def __init__(self, history: History, ranks: list[int], *, sparks: bool) -> None:
+        self._history, self._ranks, self._sparks = history, ranks, sparks
+        self._probe = Probe()
+        self.over = False  # as of the latest frame
+
+    def frame(self, now: float) -> RenderableType:
+        history = self._history
+        states = {
+            trainer: state_of(trainer, history.incidents, now)
+            for rank, trainer in sorted(history.trainers.items())
+            if rank in self._ranks or not self._ranks
+        }
+        self.over = all(state.over for state in states.values())
+        self._probe.next_round()
+        parts = [*self._heading(states, now), Text(), self._loaders(states)]
+        for table in self._incidents(now), self._processes(states):
+            parts += [Text(), table] if table.row_count else []
+        return Group(*parts)
+
+    def _heading(self, states: dict[Trainer, State], now: float) -> Iterator[RenderableType]:
+        history = self._history
+        yield Text(title_of(history), "bold", no_wrap=True, overflow="ellipsis")
+        for state in State:
+            if trainers := [trainer for trainer in states if states[trainer] is state]:
+                ranks = numbered("rank", [trainer.rank for trainer in trainers])
+                last = max(trainer.last_time for trainer in trainers)
+                age = duration((last if state.over else now) - history.start)
+                yield Text.assemble(
+                    f"The run on {ranks} " if history.distributed else "The run ",
+                    (state.value, _STYLES.get(state, "bold red")),
+                    f" ({age} long; last record {duration(now - last)} ago).",
+                )
+        if State.KILLED in states.values():
+            yield Text("Its figures are those of the last sample.", "dim")
+        stalls = [stall(trainer) for trainer in states if trainer.open_loaders]
+        if any(stalls):
+            yield Text(listing(filter(None, stalls), most=1), "yellow")
+
+    def _table(self, left: list[str], right: list[str]) -> Table:
+        table = Table(box=None, pad_edge=False, header_style="bold", padding=(0, 1, 0, 0))
+        for name in ["rank"] * self._history.distributed + left:
+            table.add_column(name, no_wrap=True)
+        for name in right:
+            table.add_column(name, justify="right", no_wrap=True)
+        return table
+
+    def _row(self, table: Table, rank: int, *cells: str | Text, style: str = "") -> None:
+        """A plain string would be read as markup."""
+        every = [str(rank)] * self._history.distributed + list(cells)
+        table.add_row(*(c if isinstance(c, Text) else Text(c) for c in every), style=style)
+
+    def _loaders(self, states: dict[Trainer, State]) -> Table:
+        names = ["epoch", "batches", "per s", "waiting", "ready", "queued", "restarts", "shared"]
+        table = self._table(["loader", "state"], names + ["pace"] * self._sparks)
+        for trainer, state in states.items():
+            closed = [loader for loader in trainer.loaders.values() if not loader.open_pools]
+            for loader in trainer.open_loaders + closed[-MOST_CLOSED:]:
+                counts, sample = loader.counts, loader.sample
+                live = [""] * 5
+                if loader.open_pools and sample is not None:
+                    waiting = sample.wait / sample.interval if sample.interval else 0
+                    live = [figure(sample.rate), f"{waiting:.0%}", str(sample.ready)]
+                    live += [str(sample.queued), size_text(sample.shared)]
+                self._row(
+                    table,
+                    trainer.rank,
+                    loader.name,
+                    _activity(loader, state),
+                    _number(counts and counts.epoch),
+                    _number(counts and counts.batches),
+                    *live[:4],
+                    _number(counts and counts.restarts),
+                    live[4],
+                    *[Text(_sparkline(loader), "cyan")] * self._sparks,
+                )
+        return table
+
+    def _incidents(self, now: float) -> Table:
+        incidents = [i for i in self._history.incidents if i.rank in self._ranks or not self._ranks]
+        table = Table(box=None, pad_edge=False, header_style="bold", expand=True)
+        latest = "; the latest:" if len(incidents) > MOST_INCIDENTS else ""
+        table.add_column(count(len(incidents), "incident") + latest, no_wrap=True, ratio=1)
+        for incident in incidents[-MOST_INCIDENTS:]:
+            rank = f"rank {incident.rank}, " if self._history.distributed else ""
+            table.add_row(
+                Text.assemble(
+                    (f"{duration(now - incident.time)} ago  ", "dim"),
+                    (incident.cause, style_of(incident)),
+                    f"  {rank}{incident.loader}: {story_of(incident)}",
+                )
+            )
+        return table
+
+    def _processes(self, states: dict[Trainer, State]) -> Table:
+        names = ["pid", "cpu", "memory", "gained", "fds", "threads", "batches"]
+        table = self._table(["process", "of", "state"], names)
+        for trainer, state in states.items():
+            live = not state.over and on_this_host(trainer.header)
+            for loader, logged, seen_at in _members(trainer):
+                vitals = self._probe.look(logged, seen_at) if live else Vitals(logged)
+                process = vitals.process
+                key = trainer.rank, loader, process.role, process.worker, process.pid or 0
+                gained = ""
+                if (trace := self._history.traces.get(key)) and process.memory is not None:
+                    growth = process.memory - trace.memory[0]
+                    gained = f"{growth / 2**20:+,.0f} MiB" if abs(growth) >= 2**20 else ""
+                self._row(
+                    table,
+                    trainer.rank,
+                    process.name,
+                    loader or "",
+                    Text(vitals.state, "bold red" if vitals.state in _ALARMING else ""),
+                    str(process.pid or ""),
+                    "" if vitals.cpu is None else f"{vitals.cpu:.0f}%",
+                    "" if process.memory is None else size_text(process.memory),
+                    gained,
+                    *map(_number, (process.descriptors, process.threads, process.batches)),
+                    style="" if process.role in ("trainer", "worker") else "dim",
+                )
+        return table
+
+
+def _members(trainer: Trainer) -> Iterator[tuple[str | None, Process, float]]:
+    """The processes of its open pools, with their loader and when they were last seen."""
+    samples = [loader.sample for loader in trainer.open_loaders if loader.sample]
+    for sample in sorted(samples, key=lambda sample: sample.time)[-1:]:
+        yield from ((None, p, sample.time) for p in sample.processes if p.role == "trainer")
+    for sample in samples:
+        yield from (
+            (sample.loader, p, sample.time) for p in sample.processes if p.role != "trainer"
+        )
+
+
+def _activity(loader: Loader, state: State) -> Text:
+    if not loader.open_pools:
+        return Text("closed", "dim")
+    if state.over:
+        return Text("gone", "bold red")
+    if loader.starting or not loader.intervals:
+        return Text("starting", "yellow")
+    if loader.intervals[-1].batches:
+        return Text("active", "green")
+    return Text("stalled", "bold red") if loader.intervals[-1].in_use else Text("idle", "dim")
+
+
+def _sparkline(loader: Loader) -> str:
+    rates = [interval.batches / interval.seconds for interval in loader.intervals[-SPARK_WIDTH:]]
+    top = max(rates, default=0) or 1
+    return "".join(SPARKS[round(rate / top * (len(SPARKS) - 1))] for rate in rates)
+
+
+def _number(value: object) -> str:
+    return f"{value:,}" if isinstance(value, int) else ""

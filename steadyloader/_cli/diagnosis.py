@@ -1,0 +1,85 @@
+"""A run's history, put into plain words."""
+
+import dataclasses
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from steadyloader._cli import faults
+from steadyloader._cli.ending import find_ending
+from steadyloader._cli.findings import Diagnosis, bounded
+from steadyloader._cli.history import History, Loader
+from steadyloader._cli.leaks import find_leaks
+from steadyloader._cli.logs import counts_text, trainer_text
+from steadyloader._cli.records import PoolStarted
+from steadyloader._cli.waiting import find_waiting
+from steadyloader._cli.words import clipped, count, duration, listing, moment
+from steadyloader._watchdog.text import printable
+
+MOST_LOADERS = 12
+
+
+def diagnose(history: History, files: list[Path], now: float) -> Diagnosis:
+    sections = {
+        "Run": find_ending(history, now),
+        "Hangs": faults.find_hangs(history),
+        "Crashes": faults.find_crashes(history),
+        "Failures": faults.find_failures(history, files),
+        "Leaks": find_leaks(history),
+        "Waiting": find_waiting(history),
+        "Other": faults.find_others(history),
+    }
+    return Diagnosis(
+        title_of(history),
+        _facts(history, files),
+        _loaders(history),
+        {name: bounded(findings) for name, findings in sections.items() if findings},
+    )
+
+
+def title_of(history: History) -> str:
+    headers = [trainer.header for trainer in history.trainers.values() if trainer.header]
+    if not headers:
+        return "A run whose log has lost its first line"
+    if len(headers) == 1 and not history.distributed:
+        return clipped(trainer_text(headers[0]))
+    ranks = count(len(history.trainers), "rank")
+    if len(history.trainers) < headers[0].world_size:
+        ranks = f"{len(history.trainers)} of {count(headers[0].world_size, 'rank')}"
+    hosts = listing(header.host or "an unknown host" for header in headers)
+    return clipped(f"{headers[0].program or 'a program'}, {ranks} on {hosts}")
+
+
+def _facts(history: History, files: list[Path]) -> list[str]:
+    start, end = moment(history.start), moment(history.end)
+    if start[:10] == end[:10]:
+        end = end[11:]
+    more = f" and {count(len(files) - 1, 'more file')}" if len(files) > 1 else ""
+    facts = [
+        f"{start} to {end} ({duration(history.end - history.start)})",
+        printable(files[0]) + more,
+    ]
+    firsts = [trainer.first for trainer in history.trainers.values() if trainer.first]
+    if cut := [first.time for first in firsts if not isinstance(first, PoolStarted)]:
+        facts.append(f"Records from before {moment(max(cut))} are gone, and are not counted below.")
+    return facts
+
+
+def _loaders(history: History) -> list[tuple[str, str, str]]:
+    """Ranks run the same program, so their loaders of one name are added up."""
+    named: dict[str, list[Loader]] = defaultdict(list)
+    for loader in history.loaders:
+        named[loader.name].append(loader)
+    rows = []
+    for name, loaders in list(named.items())[:MOST_LOADERS]:
+        text = "no batch yet"
+        if counts := [loader.counts for loader in loaders if loader.counts]:
+            fields = "batches", "skipped", "restarts", "retries", "hedges"
+            sums: dict[str, Any] = {f: sum(getattr(each, f) for each in counts) for f in fields}
+            text = counts_text(dataclasses.replace(counts[0], **sums))
+        if len(loaders) > 1:
+            text += f", over {len(loaders)} ranks"
+        rows.append((clipped(name, 40), clipped(loaders[0].description), text))
+    if len(named) > MOST_LOADERS:
+        rows.append(("...", "", f"and {count(len(named) - MOST_LOADERS, 'more loader')}"))
+    return rows

@@ -1,0 +1,14 @@
+"""How a command tells its user that something is amiss."""
+
+import sys
+
+from steadyloader._watchdog.text import printable
+
+
+class CommandError(Exception):
+    """The command cannot go on. The message is all that the user sees."""
+
+
+def tell(message: object) -> None:
+    sys.stdout.flush()  # On a terminal, the remark then follows what it is about.
+    print(f"steadyloader: {printable(message)}", file=sys.stderr)

@@ -1,0 +1,52 @@
+"""The shape of a diagnosis, which the terminal and the page both show."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import Enum
+
+from steadyloader._cli.records import Incident
+from steadyloader._cli.words import clipped, count, listing, numbered
+
+MOST_FINDINGS = 6  # in a section
+
+
+class Level(Enum):
+    FINE = "fine"
+    NOTE = "note"
+    PROBLEM = "problem"
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    headline: str
+    details: list[str] = field(default_factory=list)
+    code: list[str] = field(default_factory=list)  # to be copied, so never wrapped
+    example: Incident | None = None  # one with stacks
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    title: str
+    facts: list[str]
+    loaders: list[tuple[str, str, str]]  # name, description, counts
+    sections: dict[str, list[Finding]]
+
+
+def bounded(findings: list[Finding]) -> list[Finding]:
+    """Keep the first few, which the caller has made the weightiest."""
+    if len(findings) <= MOST_FINDINGS:
+        return findings
+    rest = count(len(findings) - MOST_FINDINGS, "more finding")
+    advice = "Give the file of one rank to see its own, or list them with `steadyloader logs`."
+    return [*findings[:MOST_FINDINGS], Finding(Level.NOTE, f"And {rest} of this kind.", [advice])]
+
+
+def whose(origins: Iterable[tuple[str, int]], distributed: bool) -> str:
+    """Name (loader, rank) pairs, such as "loader 1 on ranks 0 and 3"."""
+    names, ranks = zip(*origins, strict=True)
+    return clipped(listing(names)) + on_ranks(ranks, distributed)
+
+
+def on_ranks(ranks: Iterable[int], distributed: bool) -> str:
+    return f" on {numbered('rank', ranks)}" if distributed else ""

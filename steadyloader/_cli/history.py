@@ -1,0 +1,168 @@
+"""What a log's records add up to: trainers, their loaders, and each process's use over time."""
+
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from steadyloader._cli.records import (
+    Counts,
+    Header,
+    Incident,
+    PoolClosed,
+    PoolStarted,
+    Process,
+    Record,
+    Sample,
+)
+
+LAST_WORD_SECONDS = 0.5  # A sample that falls due while a pool closes is written after it.
+
+
+class Interval(NamedTuple):
+    """What a loader did between two samples."""
+
+    start: float
+    end: float
+    batches: int
+    wait: float
+    starting: bool  # Its pool had delivered nothing before.
+
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start
+
+    @property
+    def in_use(self) -> bool:
+        return self.batches > 0 or self.wait > 0.01 * self.seconds
+
+
+def _column() -> "array[float]":
+    return array("d")
+
+
+@dataclass(eq=False)
+class Trace:
+    """One process's samples, in columns: a full log holds about a million of them.
+
+    `batches` counts the work that could make it grow: a worker's own batches, those of all its
+    loaders for a trainer, and the loader's for the others.
+    """
+
+    role: str
+    pid: int
+    rank: int
+    loader: str | None
+    worker: int | None
+    times: "array[float]" = field(default_factory=_column)
+    batches: "array[float]" = field(default_factory=_column)
+    memory: "array[float]" = field(default_factory=_column)
+    descriptors: "array[float]" = field(default_factory=_column)
+
+
+@dataclass(eq=False)
+class Loader:
+    name: str
+    rank: int
+    description: str = ""
+    counts: Counts | None = None
+    sample: Sample | None = None  # the latest
+    intervals: list[Interval] = field(default_factory=list)
+    open_pools: int = 0  # An old pool may outlive the start of the next.
+    closed_at: float = 0.0
+    starting: bool = False
+    batches: int = 0
+
+    def add(self, record: Record) -> None:
+        if isinstance(record, PoolStarted):
+            self.description, self.starting = record.description, True
+            self.open_pools += 1
+        elif isinstance(record, PoolClosed):
+            self.open_pools, self.closed_at = max(self.open_pools - 1, 0), record.time
+        elif isinstance(record, Sample):
+            if record.time > self.closed_at + LAST_WORD_SECONDS:
+                self.open_pools = max(self.open_pools, 1)
+            self.sample, done = record, round(record.rate * record.interval)
+            start = record.time - record.interval
+            if start < record.time:
+                self.intervals.append(
+                    Interval(start, record.time, done, record.wait, self.starting)
+                )
+            self.starting = self.starting and not done and (record.batches or 0) <= self.batches
+        if isinstance(record, Counts) and record.batches is not None:
+            self.counts, self.batches = record, record.batches
+
+
+@dataclass(eq=False)
+class Trainer:
+    rank: int
+    header: Header | None = None
+    first: Record | None = None  # after the header
+    last_time: float = 0.0
+    batches: int = 0
+    loaders: dict[str, Loader] = field(default_factory=dict)
+
+    @property
+    def open_loaders(self) -> list[Loader]:
+        return [loader for loader in self.loaders.values() if loader.open_pools]
+
+
+class History:
+    def __init__(self) -> None:
+        self.trainers: dict[int, Trainer] = {}
+        self.incidents: list[Incident] = []
+        self.traces: dict[tuple[int, str | None, str, int | None, int], Trace] = {}
+        self.start, self.end = float("inf"), 0.0
+
+    @property
+    def loaders(self) -> Iterator[Loader]:
+        for rank in sorted(self.trainers):
+            yield from self.trainers[rank].loaders.values()
+
+    @property
+    def distributed(self) -> bool:
+        return any(
+            trainer.rank or (trainer.header and trainer.header.world_size > 1)
+            for trainer in self.trainers.values()
+        )
+
+    def extend(self, records: Iterable[Record]) -> None:
+        for record in records:
+            self._add(record)
+
+    def _add(self, record: Record) -> None:
+        self.start, self.end = min(self.start, record.time), max(self.end, record.time)
+        if (trainer := self.trainers.get(record.rank)) is None:
+            trainer = self.trainers[record.rank] = Trainer(record.rank)
+        trainer.last_time = max(trainer.last_time, record.time)
+        if isinstance(record, Header):
+            trainer.header = record
+            return
+        trainer.first = trainer.first or record
+        if isinstance(record, Incident):
+            self.incidents.append(record)
+        elif isinstance(record, PoolStarted | Counts):
+            if (loader := trainer.loaders.get(record.loader)) is None:
+                loader = trainer.loaders[record.loader] = Loader(record.loader, record.rank)
+            before = loader.batches
+            loader.add(record)
+            trainer.batches += loader.batches - before
+            if isinstance(record, Sample):
+                for process in record.processes:
+                    self._trace(process, record.time, trainer, loader)
+
+    def _trace(self, process: Process, time: float, trainer: Trainer, loader: Loader) -> None:
+        owner: str | None = loader.name
+        batches = process.batches if process.role == "worker" else loader.batches
+        if process.role == "trainer":
+            owner, batches = None, trainer.batches
+        pid, memory, descriptors = process.pid, process.memory, process.descriptors
+        if pid is None or batches is None or memory is None or descriptors is None:
+            return
+        key = trainer.rank, owner, process.role, process.worker, pid
+        if (trace := self.traces.get(key)) is None:
+            trace = self.traces[key] = Trace(process.role, pid, trainer.rank, owner, process.worker)
+        trace.times.append(time)
+        trace.batches.append(batches)
+        trace.memory.append(memory)
+        trace.descriptors.append(descriptors)

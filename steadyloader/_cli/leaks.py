@@ -1,0 +1,196 @@
+"""Does anything leak, how fast, and in which process?"""
+
+import bisect
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from steadyloader._cli.findings import Finding, Level, on_ranks, whose
+from steadyloader._cli.history import History, Trace
+from steadyloader._cli.records import Incident
+from steadyloader._cli.trend import LEAST_BATCHES, LEAST_SAMPLES, Shape, Trend, judge
+from steadyloader._cli.words import clipped, count, figure, listing, sentence
+from steadyloader._watchdog.text import size_text
+
+AT_ONCE = 3  # Growth within this many batches shows no trend.
+
+Key = tuple[str, str | None]  # role, loader
+
+
+class Resource(NamedTuple):
+    name: str  # and the column of a Trace
+    cause: str
+    least_growth: float  # Allocators and libraries wander by less than this.
+    text: Callable[[float], str]
+    suspects: str
+
+
+def _descriptors_text(number: float) -> str:
+    return f"{figure(number)} descriptor{'' if figure(number) == '1' else 's'}"
+
+
+RESOURCES = (
+    Resource(
+        "memory", "memory_leak", 16 << 20, size_text, "a list, dict or cache that only ever grows"
+    ),
+    Resource(
+        "descriptors", "descriptor_leak", 8, _descriptors_text, "a file or socket that stays open"
+    ),
+)
+
+
+@dataclass
+class Suspect:
+    """Processes that run the same code: one role of one loader, on every rank."""
+
+    role: str
+    loader: str | None
+    trends: dict[Trace, Trend] = field(default_factory=dict)
+    recycled: list[Incident] = field(default_factory=list)
+
+    def having(self, *shapes: Shape) -> dict[Trace, Trend]:
+        return {trace: trend for trace, trend in self.trends.items() if trend.shape in shapes}
+
+    def name(self, ranks: list[int], distributed: bool) -> str:
+        if self.loader is None:
+            return f"the {self.role}{on_ranks(ranks, distributed)}"
+        role = "workers" if self.role == "worker" else self.role
+        return f"the {role} of {whose([(self.loader, rank) for rank in ranks], distributed)}"
+
+
+def find_leaks(history: History) -> list[Finding]:
+    findings: list[Finding] = []
+    accused, judged, everyone = set(), set(), []
+    for resource in RESOURCES:
+        for key, suspect in _suspects(history, resource).items():
+            everyone.append(key)
+            if finding := _finding(suspect, resource, history.distributed):
+                findings.append(finding)
+                accused.add(key)
+            elif suspect.having(Shape.LEVEL):
+                judged.add(key)
+    findings.sort(key=lambda finding: finding.level is not Level.PROBLEM)
+    # The supervisor and the template run no user code, and are named only when they leak.
+    names = {
+        (role, loader): "the trainer" if loader is None else f"the workers of {clipped(loader)}"
+        for role, loader in everyone
+        if role in ("trainer", "worker") and (role, loader) not in accused
+    }
+    if level := [name for key, name in names.items() if key in judged]:
+        findings.append(
+            Finding(
+                Level.FINE,
+                f"No leak in {listing(level)}.",
+                ["After warm-up, neither memory nor descriptors kept growing."],
+            )
+        )
+    if (unknown := [name for key, name in names.items() if key not in judged]) or not findings:
+        findings.append(
+            Finding(
+                Level.NOTE,
+                f"Too little data to judge {listing(unknown) or 'any process'}.",
+                [
+                    f"That takes {LEAST_SAMPLES} samples of a process at work, over at least "
+                    f"{LEAST_BATCHES} batches."
+                ],
+            )
+        )
+    return findings
+
+
+def _suspects(history: History, resource: Resource) -> dict[Key, Suspect]:
+    traces: dict[Key, list[Trace]] = defaultdict(list)
+    recycled: dict[Key, list[Incident]] = defaultdict(list)
+    for trace in history.traces.values():
+        traces[trace.role, trace.loader].append(trace)
+    for incident in history.incidents:
+        if incident.cause == resource.cause:
+            recycled["worker", incident.loader].append(incident)
+    return {
+        key: Suspect(
+            *key,
+            {
+                trace: judge(trace.batches, getattr(trace, resource.name), resource.least_growth)
+                for trace in traces[key]
+            },
+            recycled[key],
+        )
+        for key in dict.fromkeys([*traces, *recycled])
+    }
+
+
+def _finding(suspect: Suspect, resource: Resource, distributed: bool) -> Finding | None:
+    leaking, uneven = suspect.having(Shape.LEAK), suspect.having(Shape.UNEVEN)
+    stepped = {(trace.rank, trace.pid) for trace in suspect.having(Shape.UNEVEN, Shape.LEVEL)}
+    # The supervisor recycles a worker for any growth. It is a leak only if it came by degrees.
+    rates = [
+        incident.growth / incident.batches
+        for incident in suspect.recycled
+        if incident.growth
+        and incident.batches
+        and incident.batches > AT_ONCE
+        and (leaking or (incident.rank, incident.pid) not in stepped)
+    ]
+    ranks = [incident.rank for incident in suspect.recycled]
+    details = [_recycling(suspect.recycled)] if suspect.recycled else []
+    if rates or leaking:
+        rate = statistics.median(rates or [trend.rate for trend in leaking.values()])
+        who = suspect.name(ranks + [trace.rank for trace in leaking], distributed)
+        verb = "leak" if suspect.role == "worker" else "leaks"
+        if leaking:
+            details.append(_evidence(leaking, resource))
+        details.append(_advice(suspect.role, resource))
+        headline = f"{who} {verb} {resource.name}: {resource.text(rate)} a batch"
+        return Finding(Level.PROBLEM, sentence(headline), details)
+    if suspect.recycled:
+        who = suspect.name(ranks, distributed)
+        advice = (
+            "That was no steady growth. If a cache or a one-off allocation needs the room, raise "
+            "Watchdog(max_memory_growth=...)."
+        )
+        details += [advice] if resource.name == "memory" else []
+        return Finding(Level.NOTE, sentence(f"{who} outgrew the limit on {resource.name}"), details)
+    if uneven:
+        trend = max(uneven.values(), key=lambda trend: trend.growth)
+        who = suspect.name([trace.rank for trace in uneven], distributed)
+        return Finding(
+            Level.NOTE,
+            sentence(f"{who} gained {resource.text(trend.growth)} after warm-up, but not steadily"),
+            [
+                f"Over {count(trend.batches, 'batch')} it came in steps or slowed down, as when a "
+                "cache fills. The plots of --html show its shape."
+            ],
+        )
+    return None
+
+
+def _recycling(incidents: list[Incident]) -> str:
+    story = clipped(incidents[-1].detail) or "grew past the limit"
+    if len(incidents) == 1:
+        return f"One worker was recycled, after it {story}."
+    return f"{len(incidents):,} workers were recycled, the last after it {story}."
+
+
+def _evidence(leaking: dict[Trace, Trend], resource: Resource) -> str:
+    trace, trend = max(leaking.items(), key=lambda pair: pair[1].growth)
+    began = bisect.bisect_left(trace.batches, trace.batches[-1] - trend.batches)
+    seconds = trace.times[-1] - trace.times[min(began, len(trace.times) - 1)]
+    hourly = f", or {resource.text(trend.growth * 3600 / seconds)} an hour" if seconds > 0 else ""
+    who = trace.role if trace.worker is None else f"worker {trace.worker}"
+    others = f" {len(leaking) - 1:,} more grew likewise." if len(leaking) > 1 else ""
+    return (
+        f"After warm-up, pid {trace.pid} ({who}) steadily gained {resource.text(trend.growth)} "
+        f"over {count(trend.batches, 'batch')}{hourly}, and reached "
+        f"{resource.text(getattr(trace, resource.name)[-1])}.{others}"
+    )
+
+
+def _advice(role: str, resource: Resource) -> str:
+    if role == "worker":
+        return f"Look in the transform, or a sampler of your own, for {resource.suspects}."
+    if role != "trainer":
+        return "None of your code runs there, so please report this as a bug in SteadyLoader."
+    kept = ", such as of batches or of losses without .item()" if resource.name == "memory" else ""
+    return f"Nothing recycles the trainer. Look in the training loop for {resource.suspects}{kept}."

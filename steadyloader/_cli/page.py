@@ -1,0 +1,136 @@
+"""The report as one HTML page that loads nothing and runs nothing."""
+
+import base64
+from html import escape
+
+from steadyloader import __version__
+from steadyloader._cli.causes import story_of
+from steadyloader._cli.findings import Diagnosis, Finding
+from steadyloader._cli.history import History
+from steadyloader._cli.plots import Plot, draw_plots
+from steadyloader._cli.stacks import essential_lines, is_at
+from steadyloader._cli.words import clipped, duration, moment
+from steadyloader._watchdog.text import printable
+
+MOST_INCIDENTS = 100
+FEW_STACK_LINES, MOST_STACK_LINES = 8, 60
+
+POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+CSS = """
+:root { color-scheme: light; --faint: #57606a; --rule: #d8dee4; }
+body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; max-width: 960px; margin: 0 auto;
+  padding: 32px 20px; overflow-wrap: anywhere; }
+h1 { font-size: 24px; margin: 0 0 4px; }
+h2 { font-size: 19px; margin: 36px 0 10px; }
+h3 { font-size: 15px; margin: 0; }
+p { margin: 2px 0; }
+header p, footer, small, summary, th { color: var(--faint); }
+small { font-size: 13px; }
+section { display: grid; grid-template-columns: 100px minmax(0, 1fr); padding: 10px 0;
+  border-top: 1px solid var(--rule); }
+.finding { border-left: 3px solid var(--level); padding-left: 12px; }
+.finding + .finding { margin-top: 12px; }
+.finding strong { color: var(--level); font-weight: 600; }
+.finding p { font-size: 14px; }
+.fine { --level: #1a7f37; } .note { --level: #9a6700; } .problem { --level: #cf222e; }
+pre { font: 12.5px/1.5 ui-monospace, monospace; background: #f6f8fa; border-radius: 6px;
+  padding: 8px 12px; margin: 6px 0; white-space: pre-wrap; }
+mark { background: #fff1b8; }
+summary { cursor: pointer; font-size: 14px; }
+figure { margin: 0 0 14px; break-inside: avoid; overflow-x: auto; }
+figure img { display: block; width: 100%; min-width: 640px; }
+figcaption { display: flex; flex-wrap: wrap; gap: 0 12px; align-items: baseline; }
+figcaption > small:first-of-type { margin-right: auto; }
+figcaption i { display: inline-block; width: 14px; height: 3px; margin: 0 5px 3px 0; }
+table { border-collapse: collapse; width: 100%; font-size: 13.5px; }
+th, td { text-align: left; vertical-align: top; padding: 5px 14px 5px 0;
+  border-top: 1px solid var(--rule); }
+th, td:not(:last-child) { white-space: nowrap; }
+footer { margin-top: 32px; font-size: 13px; }
+@media (max-width: 600px) {
+  section { display: block; }
+  th, td:not(:last-child) { white-space: normal; overflow-wrap: normal; }
+}
+"""
+
+
+def page(diagnosis: Diagnosis, history: History) -> str:
+    facts = "".join(f"<p>{escape(fact)}</p>" for fact in diagnosis.facts)
+    body = [f"<header><h1>{escape(diagnosis.title)}</h1>{facts}</header>", "<h2>Diagnosis</h2>"]
+    for name, findings in diagnosis.sections.items():
+        body.append(_section(name, "".join(map(_finding, findings))))
+    if plots := draw_plots(history):
+        body += ["<h2>Over time</h2>", *map(_figure, plots)]
+    if diagnosis.loaders:
+        body.append("<h2>Loaders</h2>")
+    for name, description, counts in diagnosis.loaders:
+        body.append(_section(name, f"{escape(description)}<p><small>{escape(counts)}</small></p>"))
+    if history.incidents:
+        body += ["<h2>Incidents</h2>", _incidents(history)]
+    body.append(f"<footer>Written by steadyloader {__version__}.</footer>")
+    head = [
+        '<meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">',
+        f"<title>SteadyLoader: {escape(diagnosis.title)}</title>",
+        f"<style>{CSS}</style>",
+    ]
+    parts = ["<!doctype html>", '<html lang="en"><head>', *head, "</head><body>", *body]
+    return "\n".join([*parts, "</body></html>\n"])
+
+
+def _section(name: str, content: str) -> str:
+    return f"<section><h3>{escape(name)}</h3><div>{content}</div></section>"
+
+
+def _finding(finding: Finding) -> str:
+    parts = [f"<strong>{escape(finding.headline)}</strong>"]
+    parts += [f"<p>{escape(detail)}</p>" for detail in finding.details]
+    parts += [f"<pre>{escape(printable(line))}</pre>" for line in finding.code]
+    if (example := finding.example) is not None:
+        lines = essential_lines(example.stacks)
+        if len(lines) > MOST_STACK_LINES:
+            half = MOST_STACK_LINES // 2
+            lines = [*lines[:half], "[...]", *lines[-half:]]
+        text = "\n".join(
+            ("<mark>{}</mark>" if is_at(line, example.where) else "{}").format(
+                escape(clipped(line))
+            )
+            for line in lines
+        )
+        shown = " open" if len(lines) <= FEW_STACK_LINES else ""
+        parts.append(f"<details{shown}><summary>Stacks</summary><pre>{text}</pre></details>")
+    return f'<div class="finding {finding.level.value}">{"".join(parts)}</div>'
+
+
+def _figure(plot: Plot) -> str:
+    keys = "".join(
+        f'<small><i style="background:{color}"></i>{escape(clipped(label, 40))}</small>'
+        for label, color in plot.legend.items()
+    )
+    source = f"data:image/svg+xml;base64,{base64.b64encode(plot.svg).decode()}"
+    return (
+        f"<figure><figcaption><h3>{plot.title}</h3><small>{escape(plot.caption)}</small>{keys}"
+        f'</figcaption><img alt="{plot.title} over the run" src="{source}"></figure>'
+    )
+
+
+def _incidents(history: History) -> str:
+    incidents, half = history.incidents, MOST_INCIDENTS // 2
+    left_out = len(incidents) - MOST_INCIDENTS
+    rows = []
+    for incident in incidents[:half] + incidents[-half:] if left_out > 0 else incidents:
+        rank = f", rank {incident.rank}" if history.distributed else ""
+        cells = [
+            moment(incident.time),
+            duration(incident.time - history.start),
+            clipped(incident.loader, 24) + rank,
+            clipped(incident.cause, 24),
+            story_of(incident, 400),
+        ]
+        rows.append("".join(f"<td>{escape(cell)}</td>" for cell in cells))
+    if left_out > 0:
+        rows.insert(half, f'<td colspan="5">{left_out:,} more, which steadyloader logs lists</td>')
+    names = "Time", "Into the run", "Loader", "Cause", "What happened"
+    rows.insert(0, "".join(f"<th>{name}</th>" for name in names))
+    return "<table>{}</table>".format("\n".join(f"<tr>{row}</tr>" for row in rows))

@@ -1,0 +1,136 @@
+"""The lines of one run, in order, from files that may be growing and rotating meanwhile."""
+
+import codecs
+import contextlib
+import json
+import os
+import re
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from steadyloader._watchdog.logfile import FILE_BYTES, OLD_FILES
+
+CHUNK_BYTES = 1 << 18
+PART = re.compile(rf"(.+\.jsonl)(?:\.[1-{OLD_FILES}])?")
+
+
+def newest_part(path: Path) -> Path:
+    """The path that names a run: `NAME.jsonl`, given any of its parts."""
+    return path.with_name(match[1]) if (match := PART.fullmatch(path.name)) else path
+
+
+def all_parts(run: Path) -> list[Path]:
+    """Every name that a part may have, the newest first."""
+    older = range(1, OLD_FILES + 1) if run.suffix == ".jsonl" else ()
+    return [run, *(run.with_name(f"{run.name}.{number}") for number in older)]
+
+
+class Part:
+    """An open file. It goes on being read under whatever name it is given later."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = open(path, "rb", buffering=0)  # noqa: SIM115
+        self._decoder: codecs.IncrementalDecoder | None = None
+        self._start, self._pending, self._offset = b"", "", 0
+
+    def status(self) -> os.stat_result:
+        return os.fstat(self._file.fileno())
+
+    def lines(self, samples_from: int = 0) -> Iterator[str]:
+        """Yield the lines that have been finished, less the samples before a byte offset."""
+        status = self.status()
+        if stat.S_ISREG(status.st_mode) and status.st_size < self._offset:  # It was truncated.
+            self._decoder, self._start, self._pending = None, b"", ""
+            self._offset = self._file.seek(0)
+        while chunk := self._file.read(CHUNK_BYTES):
+            self._offset += len(chunk)
+            text = self._pending + self._decode(chunk).replace("\r", "\n")
+            *lines, self._pending = text.split("\n")
+            if len(self._pending) > FILE_BYTES:  # No record is this long.
+                lines.append(self._pending)
+                self._pending = ""
+            skimming = self._offset < samples_from
+            for line in lines:
+                if (line := _trimmed(line)) and not (skimming and _is_whole_sample(line)):
+                    yield line
+
+    def unfinished_line(self) -> Iterator[str]:
+        line, self._pending = _trimmed(self._pending or self._start.decode("latin-1")), ""
+        self._start = b""
+        if line:
+            yield line
+
+    def jump_to_tail(self, size: int) -> None:
+        """Go on from the last `size` bytes. Call it after some reading has told the encoding."""
+        if (offset := (self.status().st_size - size) // 4 * 4) > self._offset:
+            self._offset, self._pending = self._file.seek(offset), ""
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _decode(self, chunk: bytes) -> str:
+        if self._decoder is None:
+            self._start += chunk
+            if len(self._start) < 4:
+                return ""
+            chunk, self._start = self._start, b""
+            # The NULs that a power cut leaves in a file would pass for a wide encoding.
+            encoding = json.detect_encoding(chunk) if any(chunk[:4]) else "utf-8"
+            self._decoder = codecs.getincrementaldecoder(encoding)("replace")
+        return self._decoder.decode(chunk)
+
+
+def _is_whole_sample(line: str) -> bool:
+    """Without parsing it. Inside a JSON string, these quotes would be escaped."""
+    return line.endswith("]}") and '"event":"sample"' in line
+
+
+def _trimmed(line: str) -> str:
+    return line.strip(" \t\0\x1a\ufeff")
+
+
+class Parts:
+    """A run's files. Each is held open until it is deleted, so that its inode identifies it."""
+
+    def __init__(self, run: Path) -> None:
+        self._run = run
+        self._held: list[Part] = []  # the oldest first
+
+    def lines(self, *, finish: bool, sample_bytes: int | None = None) -> Iterator[str]:
+        """Yield what is new since the last call.
+
+        Args:
+            finish: whether to take a last line that has no end yet.
+            sample_bytes: leave out the samples that are further than this from the run's end.
+        """
+        self._open_new_parts()
+        remaining = sum(part.status().st_size for part in self._held)
+        for part in list(self._held):
+            yield from part.lines(0 if sample_bytes is None else remaining - sample_bytes)
+            status, superseded = part.status(), part is not self._held[-1]
+            remaining -= status.st_size
+            if finish or superseded:
+                yield from part.unfinished_line()
+            if superseded and status.st_nlink == 0:
+                self._held.remove(part)
+                part.close()
+
+    def close(self) -> None:
+        while self._held:
+            self._held.pop().close()
+
+    def _open_new_parts(self) -> None:
+        """Rotation moves files up, so a scan upwards may meet one twice but cannot miss one."""
+        known = len(self._held)
+        for path in all_parts(self._run):
+            with contextlib.suppress(FileNotFoundError):
+                if not self._holds(path.stat()):
+                    part = Part(path)
+                    if self._holds(part.status()):
+                        part.close()
+                    else:
+                        self._held.insert(known, part)
+
+    def _holds(self, status: os.stat_result) -> bool:
+        return any(os.path.samestat(status, part.status()) for part in self._held)

@@ -1,0 +1,83 @@
+"""`steadyloader report`: the diagnosis, on the terminal and perhaps as a page."""
+
+import importlib.util
+import textwrap
+import time
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from steadyloader._cli.diagnosis import diagnose
+from steadyloader._cli.errors import CommandError, tell
+from steadyloader._cli.findings import Diagnosis, Level
+from steadyloader._cli.history import History
+from steadyloader._cli.parts import PART
+from steadyloader._cli.reader import Reader
+from steadyloader._watchdog.text import printable
+
+WIDEST = 100
+MARGIN = 12
+MARKS = {
+    Level.FINE: ("+ ", "green"),
+    Level.NOTE: ("? ", "yellow"),
+    Level.PROBLEM: ("! ", "bold red"),
+}
+
+
+def show_report(reader: Reader, console: Console, html: Path | None) -> None:
+    if html is not None:
+        _check_page(html, reader.files)
+    history = History()
+    history.extend(reader.read())
+    diagnosis = diagnose(history, reader.files, time.time())
+    if html is not None:  # First, so that a pager that quits early does not cost the page.
+        from steadyloader._cli.page import page  # matplotlib is optional, and imports numpy.
+
+        html.write_text(page(diagnosis, history), encoding="utf-8")
+    _print(diagnosis, console)
+    reader.tell_of_skipped_lines()
+    if html is not None:
+        tell(f"wrote {html}")
+
+
+def _check_page(html: Path, logs: list[Path]) -> None:
+    if PART.fullmatch(html.name) or html.resolve() in [log.resolve() for log in logs]:
+        raise CommandError(
+            f"--html names the page to write, and {html} looks like a log. "
+            "Try: steadyloader report LOG --html report.html"
+        )
+    if importlib.util.find_spec("matplotlib") is None:
+        raise CommandError("--html draws its plots with matplotlib: pip install matplotlib")
+
+
+def _print(diagnosis: Diagnosis, console: Console) -> None:
+    width = max(min(console.width, WIDEST) - MARGIN, 30)
+
+    def entry(label: Text, text: str, style: str = "", wrap: bool = True) -> None:
+        lines = [text]
+        if wrap:
+            lines = textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)
+        for line in lines:
+            label.pad_right(MARGIN - label.cell_len)
+            console.print(Text.assemble(label, (line, style)), soft_wrap=True)
+            label = Text()
+
+    console.print(Text(diagnosis.title, "bold"), soft_wrap=True)
+    for fact in diagnosis.facts:
+        console.print(Text(fact, "dim"), soft_wrap=True)
+    if diagnosis.loaders:
+        console.print()
+    for name, description, counts in diagnosis.loaders:
+        entry(Text(f"{name} ", "bold"), description or counts)
+        entry(Text(), counts if description else "")
+    for name, findings in diagnosis.sections.items():
+        console.print()
+        for number, finding in enumerate(findings):
+            mark, style = MARKS[finding.level]
+            label = f"{'' if number else name:{MARGIN - len(mark)}}"
+            entry(Text.assemble((label, "bold"), (mark, style)), finding.headline, style)
+            for detail in finding.details:
+                entry(Text(), detail)
+            for line in finding.code:
+                entry(Text(), f"  {printable(line)}", "cyan", wrap=False)

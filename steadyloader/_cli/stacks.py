@@ -1,0 +1,47 @@
+"""Stacks without the frames that are the same in every worker and explain nothing."""
+
+import itertools
+import re
+
+_FRAME = re.compile(r' {2}File "(.+)", line (\d+),? in (.+)')
+_THREAD = re.compile(r"(Current thread|Thread) 0x[0-9a-f]+ .*\(most recent call first\):")
+# The log may come from another machine, so these go by the package and not by where it lies here.
+_OWN = re.compile(r"/steadyloader/_(pool|loaders|memory|sampling|watchdog)/")
+_LAUNCH = re.compile(r'/multiprocess/|/steadyloader/_pool/template\.py|File "<string>"')
+_HEARTBEAT = re.compile(r'/steadyloader/_pool/worker\.py", line \d+ in _beat$', re.MULTILINE)
+
+
+def essential_lines(stacks: str) -> list[str]:
+    """Take a traceback or a faulthandler dump. Lines of any other shape are kept as they are."""
+    kept = []
+    for block in stacks.strip("\n").split("\n\n"):
+        dump = _THREAD.search(block)
+        if block.startswith("Extension modules: ") or (dump and _HEARTBEAT.search(block)):
+            continue
+        for are_frames, group in itertools.groupby(_entries(block), _is_frame):
+            entries = list(group)
+            if are_frames:
+                entries = _called(entries[::-1])[::-1] if dump else _called(entries)
+            kept += "\n".join(entries).split("\n")
+    return [_THREAD.sub(r"\1 (most recent call first):", line) for line in kept if line]
+
+
+def is_at(line: str, where: str | None) -> bool:
+    """Whether a line of the stacks is the frame that an incident's `where` names."""
+    match = _FRAME.fullmatch(line)
+    return match is not None and "{}:{} in {}".format(*match.groups()) == where
+
+
+def _entries(block: str) -> list[str]:
+    """Split into lines, but keep with each frame the source that a traceback quotes under it."""
+    return re.split(r"\n(?! {4})", block)
+
+
+def _is_frame(entry: str) -> bool:
+    return _FRAME.match(entry) is not None
+
+
+def _called(outermost_first: list[str]) -> list[str]:
+    """Drop the machinery that called the user's code. If there is no other code, it is the news."""
+    launched = list(itertools.dropwhile(_LAUNCH.search, outermost_first))
+    return list(itertools.dropwhile(_OWN.search, launched)) or launched or outermost_first

@@ -1,0 +1,113 @@
+"""Does the trainer wait for data?
+
+The measure is the trainer's time in `next()`, of any loader, against the time during which any
+loader was in use. So an idle validation loader neither dilutes it nor inflates it. A pool's start
+and the stalls around faults are told apart, since more workers would cure neither.
+"""
+
+import bisect
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from steadyloader._cli.findings import Finding, Level, on_ranks
+from steadyloader._cli.history import History, Interval, Trainer
+from steadyloader._cli.records import Incident
+from steadyloader._cli.words import clipped, duration, figure, percent, sentence
+
+LITTLE, MUCH = 0.1, 0.25  # shares of the trainer's time
+LEAST_SECONDS = 3.0  # of steady work, for a verdict
+WORTH_TELLING = 0.5  # seconds
+MOST_LOADERS = 4
+
+
+@dataclass
+class Account:
+    """Where one trainer's time in `next()` went."""
+
+    rank: int
+    steady: dict[str, list[Interval]] = field(default_factory=lambda: defaultdict(list))
+    starting: float = 0.0
+    faults: float = 0.0
+    seconds: float = 0.0  # of steady work
+    share: float = 0.0
+
+
+def find_waiting(history: History) -> list[Finding]:
+    faults = defaultdict(list)
+    for incident in history.incidents:
+        if incident.action in ("replaced", "restarted"):
+            faults[incident.rank].append(incident)
+    accounts = [_account(trainer, faults[rank]) for rank, trainer in history.trainers.items()]
+    judged = [account for account in accounts if account.seconds >= LEAST_SECONDS]
+    if not judged:
+        return [
+            Finding(
+                Level.NOTE,
+                "Too little data to tell whether the trainer waits.",
+                _aside(max(accounts, key=lambda account: account.starting + account.faults)),
+            )
+        ]
+    worst = max(judged, key=lambda account: account.share)  # The other ranks wait for this one.
+    level, verdict = Level.FINE, "hardly waits for data"
+    if worst.share >= LITTLE:
+        level, verdict = Level.NOTE, "sometimes waits for data"
+    if worst.share >= MUCH:
+        level, verdict = Level.PROBLEM, "waits for data"
+    loaders = sorted(worst.steady.items(), key=lambda pair: -sum(i.wait for i in pair[1]))
+    details = [_loader_text(*loader, worst.seconds) for loader in loaders[:MOST_LOADERS]]
+    if len(judged) > 1:
+        median = percent(statistics.median(account.share for account in judged))
+        details.append(f"No rank waits more. The median of {len(judged)} ranks is {median}.")
+    details += _aside(worst)
+    if level is not Level.FINE:
+        details.append(
+            f"If cores are free, give {clipped(loaders[0][0])} more workers. Otherwise make its "
+            "transform cheaper or its neighborhoods smaller."
+        )
+    who = f"the trainer{on_ranks([worst.rank], history.distributed)}"
+    headline = f"{who} {verdict}: it spent {percent(worst.share)} of its time in next()"
+    return [Finding(level, sentence(headline), details)]
+
+
+def _account(trainer: Trainer, faults: list[Incident]) -> Account:
+    account = Account(trainer.rank)
+    troubled = _union((fault.time - fault.cost, fault.time) for fault in faults)
+    ends = [end for _, end in troubled]
+    for loader in trainer.loaders.values():
+        for interval in loader.intervals:
+            nearest = bisect.bisect_left(ends, interval.start)
+            if interval.starting:
+                account.starting += interval.wait
+            elif nearest < len(troubled) and troubled[nearest][0] < interval.end:
+                account.faults += interval.wait
+            elif interval.in_use:
+                account.steady[loader.name].append(interval)
+    steady = [interval for intervals in account.steady.values() for interval in intervals]
+    account.seconds = sum(end - start for start, end in _union((i.start, i.end) for i in steady))
+    if account.seconds:
+        account.share = min(sum(interval.wait for interval in steady) / account.seconds, 1.0)
+    return account
+
+
+def _union(spans: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
+    merged: list[tuple[float, float]] = []
+    for start, end in sorted(spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(merged[-1][1], end)
+        else:
+            merged.append((start, end))
+    return merged
+
+
+def _loader_text(name: str, intervals: list[Interval], seconds: float) -> str:
+    wait, batches = sum(i.wait for i in intervals), sum(i.batches for i in intervals)
+    each = f", {figure(1000 * wait / batches)} ms a batch" if batches else ""
+    return f"For {clipped(name)} it waited {duration(wait)} ({percent(wait / seconds)}){each}."
+
+
+def _aside(account: Account) -> list[str]:
+    waits = {"while pools started": account.starting, "around faults": account.faults}
+    told = [f"{duration(wait)} {when}" for when, wait in waits.items() if wait >= WORTH_TELLING]
+    return [f"Not counted: it waited {' and '.join(told)}."] if told else []
