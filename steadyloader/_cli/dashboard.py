@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from steadyloader._cli.causes import story_of, style_of
+from steadyloader._cli.causes import style_of
 from steadyloader._cli.diagnosis import title_of
 from steadyloader._cli.ending import State, stall, state_of
 from steadyloader._cli.history import History, Loader, Trainer
@@ -14,7 +14,7 @@ from steadyloader._cli.liveness import on_this_host
 from steadyloader._cli.records import Process
 from steadyloader._cli.vitals import Probe, Vitals
 from steadyloader._cli.words import count, duration, figure, listing, numbered
-from steadyloader._watchdog.text import size_text
+from steadyloader._watchdog.text import short_line, size_text
 
 MOST_INCIDENTS = 4
 MOST_CLOSED = 4  # loaders of a trainer; a script may go through hundreds
@@ -108,12 +108,15 @@ class Dashboard:
         latest = "; the latest:" if len(incidents) > MOST_INCIDENTS else ""
         table.add_column(count(len(incidents), "incident") + latest, no_wrap=True, ratio=1)
         for incident in incidents[-MOST_INCIDENTS:]:
-            rank = f"rank {incident.rank}, " if self._history.distributed else ""
+            who = f"rank {incident.rank}, " * self._history.distributed + incident.loader
+            who += "" if incident.worker is None else f", worker {incident.worker}"
+            # The line comes before the detail, which a narrow screen cuts off.
+            at = f" at {short_line(incident.where)}" if incident.where else ""
             table.add_row(
                 Text.assemble(
-                    (f"{duration(now - incident.time)} ago  ", "dim"),
+                    (f"{duration(now - incident.time):>6} ago  ", "dim"),
                     (incident.cause, style_of(incident)),
-                    f"  {rank}{incident.loader}: {story_of(incident)}",
+                    f"{at} ({who}): {incident.detail}".removesuffix(": "),
                 )
             )
         return table
@@ -128,7 +131,9 @@ class Dashboard:
                 process = vitals.process
                 key = trainer.rank, loader, process.role, process.worker, process.pid or 0
                 gained = ""
-                if (trace := self._history.traces.get(key)) and process.memory is not None:
+                trace = self._history.traces.get(key)
+                # A template gains what it imports, and nothing after.
+                if trace and process.memory is not None and process.role != "template":
                     growth = process.memory - trace.memory[0]
                     gained = f"{growth / 2**20:+,.0f} MiB" if abs(growth) >= 2**20 else ""
                 self._row(

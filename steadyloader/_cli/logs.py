@@ -128,7 +128,9 @@ def _lines(record: Record, distributed: bool, stacks: bool) -> Iterator[Text]:
 def _message(record: Record) -> str:
     match record:
         case Header():
-            versions = ", ".join(f"{name} {number}" for name, number in record.versions.items())
+            versions = ", ".join(
+                f"{name} {number}" for name, number in sorted(record.versions.items())
+            )
             return trainer_text(record) + (f" ({versions})" if versions else "")
         case PoolStarted():
             return record.description
@@ -142,7 +144,7 @@ def _message(record: Record) -> str:
             memory = ", ".join(
                 f"{process.name} {size_text(process.memory)}"
                 for process in record.processes
-                if process.memory is not None and process.role in ("trainer", "worker")
+                if process.memory is not None and process.role not in ("supervisor", "template")
             )
             pace = f"{figure(record.rate)} batches/s, waiting {waiting}, {record.ready} ready"
             return "; ".join(filter(None, [counts_text(record), pace, memory]))

@@ -107,5 +107,5 @@ class Reader:
             return CommandError(f"{self.path} is empty")
         return CommandError(
             f"{self.path} is not a watchdog log, which is uncompressed text with one JSON record "
-            'on each line, such as {"v":1,"time":...,"event":...}'
+            'on each line, such as {"v":1,"time":1700000000.5,"event":"run",...}'
         )
