@@ -15,6 +15,7 @@ from steadyloader._loaders import state
 from steadyloader._loaders.assemble import Assembler, Labels
 from steadyloader._loaders.identity import describe_setup
 from steadyloader._loaders.iterator import EpochIterator
+from steadyloader._loaders.order import EpochListener
 from steadyloader._loaders.outputs import from_output
 from steadyloader._loaders.randomness import draw_key
 from steadyloader._loaders.recipe import Recipe, Task
@@ -106,13 +107,17 @@ class SteadyBase(_PyGLoader):
         on_gpu = isinstance(data, Data | HeteroData) and data.is_cuda
         return not on_gpu if given is None else given
 
-    def _finish_init(self, schema: Schema, arguments: dict[str, Any]) -> None:
+    def _finish_init(
+        self, schema: Schema, arguments: dict[str, Any], kwargs: dict[str, Any]
+    ) -> None:
         # Lightning rebuilds a loader from the attributes that are named like its arguments.
         inferred = "filter_per_worker", "neg_sampling"
         self.__dict__.update({k: v for k, v in arguments.items() if k not in inferred})
         # DataLoader has stored a bound method, and that cycle would keep a dropped pool running.
         del self.__dict__["collate_fn"]
         self._schema = schema
+        if kwargs.get("sampler") is None:
+            self.sampler.set_epoch = EpochListener()
         self._stores_travel = arguments["filter_per_worker"] is True
         self._progress = Progress(0)  # of the latest iterator, or of the next one if `_pending`
         self._pending = True

@@ -97,8 +97,7 @@ def _close(owner: int, monitor: "_Monitor", chores: Any, threads: list[threading
     for thread in threads:
         if thread is not threading.current_thread():
             thread.join(5.0)
-    monitor.recorder.record("pool_closed", **monitor.counts())
-    monitor.recorder.close()
+    monitor.recorder.close(**monitor.counts())
     monitor.pool = monitor.arena = None
 
 

@@ -83,9 +83,11 @@ def batch_failed(
 
 
 def pool_failed(incident: Incident, log: Path) -> PoolFailedError:
-    where = user_line(incident.stacks or "")
+    where, detail = user_line(stacks := incident.stacks or ""), incident.detail
+    if stacks.startswith("Traceback") and (raised := stacks.splitlines()[-1]) not in detail:
+        detail += f" on {raised}"
     error = PoolFailedError(
-        printable(f"the pool gave up after {incident.detail}")
+        printable(f"the pool gave up after {detail}")
         + (printable(f" at {short_line(where)}") if where else "")
         + ". The next iter() starts a new pool, and num_workers=0 needs none. "
         f"Stacks: steadyloader logs --stacks {shlex.quote(str(log))}"

@@ -20,13 +20,14 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from steadyloader._errors import BatchFailedError
 from steadyloader._loaders import failures
-from steadyloader._loaders.order import PlainOrder, checksum, order_for
+from steadyloader._loaders.order import PlainOrder, announced_epoch, checksum, order_for
 from steadyloader._loaders.program import summary
 from steadyloader._loaders.recipe import Task
 from steadyloader._loaders.runtime import Runtime, rank_and_world
 from steadyloader._loaders.shipment import StrandedError
 from steadyloader._loaders.state import Progress
 from steadyloader._memory.blocks import Purse
+from steadyloader._sampling.streams import derive
 from steadyloader._watchdog.text import incident_line
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ class EpochIterator:
         self._order = order_for(loader, progress)
         self._next_number = progress.done
         self._raised: Task | None = None
+        self._begun = False
         self._length: int | None = None
         with contextlib.suppress(TypeError):  # A sampler need not have a length.
             self._length = len(loader)
@@ -109,7 +111,24 @@ class EpochIterator:
             tally.waiting_since = None
             tally.wait_seconds += time.monotonic() - started
 
+    def _catch_up(self) -> None:
+        """Take the epoch's number from a later `set_epoch()`, which Lightning calls after `iter()`.
+
+        It is all that tells a loader of a run that Lightning resumed between two epochs.
+        """
+        progress, announced = self._progress, announced_epoch(self._loader)
+        if announced > progress.epoch and not progress.has(0) and not progress.done_early:
+            progress.epoch = self._runtime.tally.epoch = announced
+            if self._loader.seed is not None:
+                progress.key = derive(self._loader.seed, announced)
+            self._cancel_all()
+            self._tickets.clear()
+            self._order, self._next_number = order_for(self._loader, progress), 0
+
     def _next_batch(self) -> Any:
+        if not self._begun:
+            self._catch_up()
+            self._begun = True
         if (passed_over := self._raised) is not None:  # Until now, resuming would try it again.
             self._raised = None
             self._note(passed_over)
@@ -153,7 +172,7 @@ class EpochIterator:
         tickets = self._tickets
         while True:
             self._fill(self._window + 1)
-            for number in [number for number in tickets if self._progress.has(number)]:
+            for number in filter(self._progress.has, list(tickets)):
                 tickets.pop(number, None)
             ready = sorted(n for n, ticket in list(tickets.items()) if ticket.outcome is not None)
             self._runtime.tally.ready = len(ready)

@@ -81,7 +81,7 @@ class SteadyLoader(SteadyBase, NeighborLoader):
             input_id=input_id,
             **kwargs,
         )
-        self._finish_init(schema, arguments)
+        self._finish_init(schema, arguments, kwargs)
 
     def _labeller(self) -> Callable[[tuple[Any, ...]], Labels]:
         kind = self.input_data.input_type

@@ -30,6 +30,23 @@ def _is_plain(sampler: Any, loader: Any) -> bool:
     return type(sampler) is SequentialSampler and len(sampler) == count
 
 
+class EpochListener:
+    """A `set_epoch` for the sampler that DataLoader makes, which has none."""
+
+    epoch = 0
+
+    def __call__(self, epoch: int) -> None:
+        self.epoch = epoch
+
+
+def announced_epoch(loader: Any) -> int:
+    """Return what the sampler's `set_epoch()` was last given, or 0."""
+    sampler = getattr(loader._index_sampler, "sampler", loader._index_sampler)
+    listener = getattr(sampler, "set_epoch", None)
+    epoch = getattr(listener if isinstance(listener, EpochListener) else sampler, "epoch", 0)
+    return epoch if listener is not None and isinstance(epoch, int) else 0
+
+
 def checksum(number: int, positions: np.ndarray) -> int:
     return zlib.crc32(positions.data, number % 2**32)
 

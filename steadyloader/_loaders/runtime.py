@@ -76,7 +76,7 @@ class Runtime:
                 warnings.warn(
                     f"SteadyLoader's workers need Linux. On {sys.platform} the same batches are "
                     "computed in this process, without supervision.",
-                    stacklevel=4,
+                    stacklevel=5,
                 )
             return Means(Recipe(loader))
 

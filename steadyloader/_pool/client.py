@@ -105,7 +105,9 @@ class Pool:
         except Exception as error:
             self._give_up(f"the pool's thread failed with {error!r}", traceback.format_exc())
         finally:
-            self._drop_link(politely=True)
+            for incident in self._link.ask_to_stop() if self._link else ():
+                self._report(incident)
+            self._drop_link()
             self._waiting.clear()
             self.files = frozenset()
             while not self._inbox.empty():
@@ -220,7 +222,7 @@ class Pool:
         self._report(
             m.Incident(cause, "restarted", detail, cost, pid=self.supervisor_pid, facts=facts)
         )
-        self._drop_link(politely=False)
+        self._drop_link()
         self._restart_at = now + backoff(self._losses)
         self._losses += 1
         if self._losses >= MAX_LOST_SUPERVISORS and self._waiting:
@@ -228,11 +230,11 @@ class Pool:
                 f"{self._losses} supervisors lost in a row; the last time, {detail}", None
             )
 
-    def _drop_link(self, *, politely: bool) -> None:
+    def _drop_link(self) -> None:
         link, self._link = self._link, None
         self.status, self.supervisor_pid = m.Status(), None
         if link is not None:
-            link.close(politely=politely)
+            link.close()
         self._unsettled.clear()
 
     def _give_up(self, detail: str, stacks: str | None) -> None:

@@ -75,11 +75,17 @@ class Link:
                 return "supervisor_frozen", f"the supervisor froze ({state})"
         return None
 
-    def close(self, *, politely: bool) -> None:
-        if politely:
-            self.send(m.Stop())
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(1.0)
+    def ask_to_stop(self) -> list[m.Incident]:
+        """Give the supervisor a moment to reap the pool, and return its last incidents."""
+        self.send(m.Stop())
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(1.0)
+        last_words = []
+        while self.socket.poll(0):
+            last_words.append(m.decode(self.socket.recv()))
+        return [message for message in last_words if isinstance(message, m.Incident)]
+
+    def close(self) -> None:
         self._lifeline.cut()
         self.process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -160,12 +160,11 @@ def examine(serial: int, pid: int) -> Vitals | None:
         process = psutil.Process(pid)
         with process.oneshot():
             state, cpu = process.status(), sum(process.cpu_times()[:2])
-            usage = Usage(
-                private_bytes(Path(f"/proc/{pid}/status").read_bytes()), process.num_fds()
-            )
+        memory = private_bytes(Path(f"/proc/{pid}/status").read_bytes())
     except (psutil.Error, OSError):
         return None
-    waiting_in = ""
-    with contextlib.suppress(OSError):
+    descriptors, waiting_in = 0, ""
+    with contextlib.suppress(psutil.Error, OSError):  # These are hidden after a change of user.
+        descriptors = process.num_fds()
         waiting_in = Path(f"/proc/{pid}/wchan").read_text().strip("0")
-    return Vitals(serial, state, cpu, usage, waiting_in)
+    return Vitals(serial, state, cpu, Usage(memory, descriptors), waiting_in)

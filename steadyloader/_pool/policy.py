@@ -24,6 +24,7 @@ from steadyloader._pool.roster import (
     Seat,
     Verdict,
     Worker,
+    hang_at_close,
     hedge_incident,
     leak_verdict,
     template_symptom,
@@ -70,6 +71,11 @@ class Policy:
         """Return the id and slot of a worker's attempt."""
         attempt = worker.attempt if (worker := self._workers.get(serial)) else None
         return (attempt.id, attempt.slot) if attempt else None
+
+    def stuck(self, now: float) -> dict[int, m.Incident]:
+        """Return, by serial, the hangs that would go untold if the pool ended now."""
+        found = {s: hang_at_close(w, self._ledger, now) for s, w in self._workers.items()}
+        return {serial: incident for serial, incident in found.items() if incident}
 
     def _apply(self, event: object) -> None:
         match event:

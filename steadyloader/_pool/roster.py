@@ -1,5 +1,6 @@
 """The policy's record of a process, and the symptoms for which one is replaced. No I/O."""
 
+import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -159,6 +160,18 @@ def hedge_incident(slow: Worker, attempt: Attempt, now: float) -> Incident:
     waited = now - attempt.started
     detail = f"still running after {waited:.1f} s"
     return Incident("slow", "hedged", detail, waited, slow.seat, slow.pid, attempt.job.order.label)
+
+
+def hang_at_close(worker: Worker, ledger: Ledger, now: float) -> Incident | None:
+    attempt = worker.attempt
+    if attempt is None or not ledger.overdue(attempt, now):
+        return None
+    if attempt.rival_took < math.inf and not attempt.outrun(now):
+        return None
+    waited = now - attempt.started
+    detail = f"still running after {waited:.1f} s, when the pool closed"
+    label = attempt.job.order.label
+    return Incident("hang", "ended", detail, waited, worker.seat, worker.pid, label, attempt.number)
 
 
 def _slow_start(who: str, limits: Limits) -> Verdict:

@@ -4,6 +4,7 @@ It runs no user code and imports neither torch nor numpy.
 """
 
 import contextlib
+import dataclasses
 import fcntl
 import os
 import signal
@@ -18,7 +19,7 @@ from steadyloader._pool import events as e
 from steadyloader._pool import linux
 from steadyloader._pool import messages as m
 from steadyloader._pool.judgement import AwakeClock
-from steadyloader._pool.policy import Policy
+from steadyloader._pool.policy import DUMP_GRACE, Policy
 from steadyloader._pool.wiring import Wiring
 
 TICK = 0.1
@@ -91,6 +92,8 @@ class _Shell:
             message = m.decode(frames[0])
             if sender == m.TRAINER:
                 # After a garbled order, only starting over is sure to lose no job.
+                if isinstance(message, m.Stop):
+                    self._tell_of_hangs()
                 if message is None or isinstance(message, m.Stop):
                     self._stop()
                 self._handle(message)
@@ -128,8 +131,7 @@ class _Shell:
             code = self._template.returncode = codes.get(self._template.pid)
             if code is not None:
                 self._read_template()
-                self._close_channel()
-                self._orphans.update(serial for serial in self._seats if serial != m.TEMPLATE)
+                self._disown_template()
                 self._handle(m.Exited(m.TEMPLATE, linux.describe_exit(code)))
         # No template will report these: they were reaped above or before, or never forked.
         for serial in [serial for serial in self._orphans if not self._exists(serial)]:
@@ -155,10 +157,13 @@ class _Shell:
         self._pids.pop(exited.serial, None)
         if (seat := self._seats.pop(exited.serial, None)) is None:
             return exited
-        stacks = os.pread(self._dumps[seat], LONGEST_DUMP, 0).decode(errors="replace")
-        stacks = stacks.partition("\nExtension modules:")[0]
+        stacks = self._stacks(seat)
         attempt = self._policy.attempt_of(exited.serial)
         return exited._replace(stacks=stacks, begun=not attempt or self._wiring.has_begun(*attempt))
+
+    def _stacks(self, seat: int) -> str:
+        dump = os.pread(self._dumps[seat], LONGEST_DUMP, 0).decode(errors="replace")
+        return dump.partition("\nExtension modules:")[0]
 
     def _execute(self, command: object) -> object | None:
         """Carry out a command, and return the event that follows from it at once, if any."""
@@ -195,8 +200,12 @@ class _Shell:
         self._seats[serial] = seat
         os.ftruncate(self._dumps[seat], 0)
 
-    def _start_template(self) -> object:
+    def _disown_template(self) -> None:
         self._close_channel()
+        self._orphans.update(serial for serial in self._seats if serial != m.TEMPLATE)
+
+    def _start_template(self) -> object:
+        self._disown_template()  # The last one may have outlived its kill.
         self._take_seat(m.TEMPLATE, -1)
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._poller.register(self._channel.fileno(), zmq.POLLIN)
@@ -211,6 +220,17 @@ class _Shell:
             except OSError as error:
                 return m.Exited(m.TEMPLATE, f"could not be started ({error.strerror})")
         return m.Forked(m.TEMPLATE, self._template.pid)
+
+    def _tell_of_hangs(self) -> None:
+        """Someone who gives up on a frozen run with Ctrl-C should still learn where it was."""
+        if stuck := self._policy.stuck(self._clock.read(time.monotonic())):
+            for serial in stuck:
+                self._execute(e.Dump(serial))
+            time.sleep(DUMP_GRACE)
+            for serial, incident in stuck.items():
+                stacks = self._stacks(self._seats[serial])
+                self._send(m.TRAINER, dataclasses.replace(incident, stacks=stacks or None))
+            self._router.context.destroy(linger=200)
 
     def _stop(self) -> NoReturn:
         """Reap the pool before leaving: a container's init often reaps nothing."""

@@ -3,6 +3,7 @@
 It has one thread and runs no user code, so a fork of it never copies a lock that is held.
 """
 
+import faulthandler
 import gc
 import importlib
 import os
@@ -11,9 +12,7 @@ import socket
 import traceback
 from typing import Any, NoReturn
 
-import multiprocess
-
-from steadyloader._pool import linux, worker
+from steadyloader._pool import linux
 from steadyloader._pool import messages as m
 from steadyloader._pool.wiring import Wiring
 
@@ -25,7 +24,12 @@ def main(config: tuple[Wiring, int, int, list[int]]) -> NoReturn:
     linux.die_with(parent)
     linux.set_name("steady-template")
     channel = socket.socket(fileno=channel_fd)
-    try:
+    faulthandler.enable(dumps[-1])
+    try:  # Imported here, so that a failure is reported with its cause.
+        import multiprocess
+
+        from steadyloader._pool import worker
+
         module, function, arguments = wiring.warm_up
         getattr(importlib.import_module(module), function)(*arguments)
     except BaseException:

@@ -75,15 +75,14 @@ class _Worker:
         threading.Thread(target=self._beat, args=[self._connect(b"h")], daemon=True).start()
         answer: object = m.Hello(self._serial, os.getpid())
         while True:
-            if answer is not None:
-                self._socket.send(m.encode(answer))
+            self._socket.send(m.encode(answer))
             try:
                 answer = self._obey(m.decode(self._socket.recv()))
             except Exception as error:
                 detail = traceback.format_exception_only(error)[0].strip()
                 answer = m.Broken(self._serial, detail, traceback.format_exc())
 
-    def _obey(self, order: object) -> m.Loaded | m.Done | None:
+    def _obey(self, order: object) -> m.Loaded | m.Done:
         if isinstance(order, m.Load):
             self._job_function = None
             contents = fetch(order.program.parcel, lambda extent: np.asarray(map_private(extent)))
@@ -95,7 +94,7 @@ class _Worker:
             reply = self._job_function(fetch(order.payload, desk.get), desk.put)
             del desk
             return m.Done(self._serial, order.attempt, reply, *self._measure())
-        return None
+        raise ValueError("the supervisor's order was garbled")
 
     def _measure(self) -> tuple[m.Usage, int]:
         status = os.pread(self._status, 8192, 0)

@@ -1,6 +1,7 @@
 """How kernels are compiled and cached, and the machine operations that numba lacks."""
 
 import contextlib
+import functools
 import hashlib
 import logging
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any, TypeVar, cast
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, NullCache
 from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,10 +25,20 @@ _SOURCES = hashlib.sha256(
 ).hexdigest()
 
 
+@functools.cache
+def _announce(outlook: str) -> None:
+    logging.getLogger("steadyloader").warning(
+        "steadyloader: compiling kernels, which takes some seconds; %s", outlook
+    )
+
+
+class _NoCache(NullCache):
+    def load_overload(self, sig: Any, target_context: Any) -> None:
+        _announce("set NUMBA_CACHE_DIR to a writable directory to have them cached")
+
+
 class _Cache(FunctionCache):
     """numba's disk cache, made optional: a full disk or a damaged file only costs a compile."""
-
-    announced = False
 
     def _index_key(self, sig: Any, codegen: Any) -> Any:
         # numba watches a kernel's own file only, but kernels inline steps from their neighbours.
@@ -40,11 +51,10 @@ class _Cache(FunctionCache):
             found = None
             with contextlib.suppress(OSError):
                 self.flush()
-        if found is None and not _Cache.announced:
-            _Cache.announced = True
-            logging.getLogger("steadyloader").warning(
-                "steadyloader: compiling kernels; this takes some seconds, and they are then cached"
-            )
+        if found is not None and tuple(found.signature.args) != tuple(sig):
+            found = None  # Two processes saved different signatures at once, under one name.
+        if found is None:
+            _announce("they are then cached")
         return found
 
     def save_overload(self, sig: Any, data: Any) -> None:
@@ -61,8 +71,10 @@ def step(function: F) -> F:
 def kernel(function: F) -> F:
     """Compile a function that Python calls. It runs without the GIL and checks no bounds."""
     compiled = numba.njit(function, nogil=True, no_cfunc_wrapper=True, error_model="numpy")
-    with contextlib.suppress(RuntimeError, OSError):  # No directory is writable.
+    try:
         compiled._cache = _Cache(function)
+    except (RuntimeError, OSError):  # No directory is writable.
+        compiled._cache = _NoCache()
     return cast(F, compiled)
 
 

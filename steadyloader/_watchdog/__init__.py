@@ -1,1 +1,1 @@
-"""Watchdog settings, the log, and the commands that read it. Imports no torch."""
+"""Watchdog settings, and writing the log. Imports no torch."""

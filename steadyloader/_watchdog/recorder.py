@@ -17,7 +17,11 @@ BACKLOG = 1000  # Records beyond this many unwritten ones are dropped.
 FLUSH_SECONDS = 2.0
 LONGEST_TEXT = 1 << 15
 
-_ROUTINE = {"hedged", "ignored"}  # Logged at INFO: nothing was lost and nobody was replaced.
+_ROUTINE = {
+    "hedged",
+    "ignored",
+    "ended",
+}  # Logged at INFO: nothing was lost and nobody was replaced.
 
 
 class Recorder:
@@ -28,8 +32,7 @@ class Recorder:
     ) -> None:
         self._file, self._take_sample = file, take_sample
         self._origin = {"loader": loader, "rank": rank}
-        self._queue: queue.SimpleQueue[dict[str, Any] | threading.Event | None]
-        self._queue = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[dict[str, Any] | threading.Event] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="steadyloader-log", daemon=True)
         self._thread.start()
 
@@ -44,8 +47,8 @@ class Recorder:
             self._queue.put(written)
             written.wait(FLUSH_SECONDS)
 
-    def close(self) -> None:
-        self._queue.put(None)
+    def close(self, **counts: int) -> None:
+        self._queue.put(self._stamped("pool_closed", counts))
         if self._thread is not threading.current_thread():
             self._thread.join(FLUSH_SECONDS)
 
@@ -58,12 +61,12 @@ class Recorder:
         while True:
             with contextlib.suppress(queue.Empty):
                 item = self._queue.get(timeout=max(0, due - time.monotonic()))
-                if item is None:
-                    return
                 if isinstance(item, threading.Event):
                     item.set()
                 else:
                     self._write(item)
+                    if item["event"] == "pool_closed":
+                        return
             if (now := time.monotonic()) >= due:
                 self._write(self._stamped("sample", self._take_sample()))
                 due = now + min(max((now - started) / 30, SHORTEST_INTERVAL), LONGEST_INTERVAL)

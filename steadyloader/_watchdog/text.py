@@ -18,6 +18,7 @@ _ACTIONS = {
     "raised": "raised the error in the trainer",
     "skipped": "skipped the batch",
     "ignored": "ignored it",
+    "ended": "ended it with the pool",
     "gave_up": "gave up",
 }
 
