@@ -4,6 +4,7 @@ import argparse
 import logging
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -30,7 +31,12 @@ def main(_arguments: argparse.Namespace) -> int:
     torch.set_num_threads(1)
     data = learnable()
     is_training = data["paper"].train_mask
-    options = {"input_nodes": ("paper", is_training), "batch_size": 128, "shuffle": True, "seed": 0}
+    options: dict[str, Any] = {
+        "input_nodes": ("paper", is_training),
+        "batch_size": 128,
+        "shuffle": True,
+        "seed": 0,
+    }
     model = PaperClassifier(data)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.005)
     print(f"Training on {data.num_nodes:,} nodes and {data.num_edges:,} edges, with 2 workers.")

@@ -47,9 +47,9 @@ def mag(scale: float = 1.0, seed: int = 0) -> Any:
         skewed = torch.rand(count, generator=generator, dtype=torch.float64) ** 2 * nodes
         return torch.randperm(nodes, generator=generator)[skewed.long()]
 
-    for kind, count in MAG_EDGES.items():
-        ends = [end_points(end, int(count * scale)) for end in kind[::2]]
-        _add_both_ways(data, kind, torch.stack(ends))
+    for relation, count in MAG_EDGES.items():
+        ends = [end_points(end, int(count * scale)) for end in relation[::2]]
+        _add_both_ways(data, relation, torch.stack(ends))
     return data
 
 

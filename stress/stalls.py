@@ -34,9 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     logging.getLogger("steadyloader").setLevel(logging.ERROR)
     data = mag(WORKLOADS["small"].scale)
-    print(
-        f"{'fault':<18}{'worst stall':>12}{'limit':>8}{'gone after':>12}  ({arguments.rounds} rounds)"
-    )
+    print(f"{'fault':<18}{'worst stall':>12}{'limit':>8}{'gone after':>12}")
     passed = True
     for fault in arguments.fault or LIMITS:
         stalls, gone, same = zip(*_inject(data, fault, arguments.rounds), strict=True)
@@ -52,7 +50,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _inject(data: Any, fault: str, rounds: int) -> list[tuple[float, float, bool]]:
-    """For each round: the longest wait, when the victims were gone, and if the batches are right."""
+    """For each round: the longest wait, when the victims were gone, and if all was right."""
     options = {**WORKLOADS["small"].options(), "seed": 0}
     results = []
     with tempfile.TemporaryDirectory() as folder:

@@ -5,15 +5,28 @@ import os
 import threading
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import wait_for
+from tests.support import STARTED, wait_for
 
 settings.register_profile("default", deadline=None, suppress_health_check=list(HealthCheck))
 settings.register_profile("ci", settings.get_profile("default"), derandomize=True)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
+
+
+def pytest_sessionstart(session):
+    """Compile the kernels once, before tests that count a script's output or share the cores."""
+    if not hasattr(session.config, "workerinput"):
+        from steadyloader._loaders.program import warm_up
+        from steadyloader._sampling import graph, streams
+
+        warm_up("int32", with_torch=False)
+        one = np.zeros(1, np.int64)
+        graph.build_graph([1], [graph.Relation("", 0, 0, one, one, weights=one)])
+        streams.shuffle(one.astype(np.int32), 0)
 
 
 def _resources():
@@ -68,6 +81,9 @@ def nothing_left_behind(tmp_path_factory):
         patch.setattr("tempfile.tempdir", str(folder / "tmp"))
         patch.setattr(logging.getLogger(), "handlers", list(logging.getLogger().handlers))
         yield
+    while STARTED:
+        with STARTED.pop() as script:
+            script.kill()
     wait_for(clean, lambda: f"left behind: {leftovers()}", seconds=5)
 
 

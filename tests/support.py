@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parent.parent
+STARTED = []  # Scripts of the current test, which are killed if it fails to end them.
 
 
 def wait_for(condition, describe=lambda: "the condition never held", seconds=60):
@@ -47,7 +48,7 @@ def start_script(folder, source, *, prefix=(), env=None, **options):
     """Start a script that has no main guard, in a process group of its own."""
     path = folder / "train.py"
     path.write_text(textwrap.dedent(source))
-    return subprocess.Popen(
+    script = subprocess.Popen(
         [*prefix, sys.executable, "-u", str(path)],
         cwd=folder,
         env={**os.environ, "PYTHONPATH": str(ROOT), **(env or {})},
@@ -55,6 +56,8 @@ def start_script(folder, source, *, prefix=(), env=None, **options):
         start_new_session=True,
         **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options},
     )
+    STARTED.append(script)
+    return script
 
 
 def finish(script, status=0):

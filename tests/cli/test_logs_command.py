@@ -66,12 +66,12 @@ def test_stacks_show_the_users_frames_without_the_machinery():
     assert stack_lines("--cause", "hang", "--worker", "1", FIXTURE) == [
         "The process was sleeping in hrtimer_nanosleep.",
         "Current thread (most recent call first):",
-        '  File "/home/ada/project/train.py", line 18 in fetch_embeddings',
-        '  File "/home/ada/project/train.py", line 27 in add_features',
+        '  File "/home/user/project/train.py", line 18 in fetch_embeddings',
+        '  File "/home/user/project/train.py", line 27 in add_features',
     ]
     assert stack_lines("--cause", "exception", FIXTURE) == [
         "Traceback (most recent call last):",
-        '  File "/home/ada/project/train.py", line 29, in add_features',
+        '  File "/home/user/project/train.py", line 29, in add_features',
         '    raise ValueError("no label for node 2880")',
         "ValueError: no label for node 2880",
     ]

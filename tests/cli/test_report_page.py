@@ -30,7 +30,7 @@ class Page(HTMLParser):
 def test_the_page_holds_the_diagnosis_the_stacks_and_its_own_plots(tmp_path):
     page = Page(FIXTURE, tmp_path)
     assert "2 hangs at train.py:18 in fetch_embeddings." in page.text
-    assert 'File "/home/ada/project/train.py", line 27 in add_features' in page.text
+    assert 'File "/home/user/project/train.py", line 27 in add_features' in page.text
     assert "hang crash failure leak slow" in page.plots["Incidents"]
     assert "40 s 0 10 20 30" in page.plots["Throughput"]
     assert "40 s 0 100 200 300" in page.plots["Trainer memory"]

@@ -44,7 +44,11 @@ def recover(world):
     assert trainer.taken == sorted(set(trainer.taken)), "batches came twice or out of order"
     if not trainer.gave_up:
         referee.check_bookkeeping(at_rest=True)
-        _wait(world, lambda: _free_slots(world) == world.limits.slots, "slots are lost")
+        _wait(
+            world,
+            lambda: len(world.shell.policy._ledger._free_slots) == world.limits.slots,
+            "slots are lost",
+        )
 
 
 def _whole(world):
@@ -57,13 +61,6 @@ def _whole(world):
         and all(w.pid in listed and w.program is not None for w in workers)
         and not any(w.order or w.paused for w in workers)
     )
-
-
-def _free_slots(world):
-    """The shell never reports the workers of a template that outlived its kill, so count theirs."""
-    policy = world.shell.policy
-    withheld = world.shell.unreported & policy._unreaped.keys()
-    return len(policy._ledger._free_slots) + len(withheld)
 
 
 def _wait(world, condition, complaint):

@@ -98,6 +98,7 @@ class Shell:
                 if self.template is not None:
                     world.post("to template", self.template.fork, command)
             case e.StartTemplate():
+                self._orphans = self.unreported - {m.TEMPLATE}
                 self.unreported.add(m.TEMPLATE)
                 self.template = Template(world)
                 return m.Forked(m.TEMPLATE, self.template.pid)

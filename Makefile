@@ -1,0 +1,39 @@
+# Each target makes the environment that it needs.
+PYTHON ?= python3
+BIN := .venv/bin
+PEER := .peer/bin
+
+.PHONY: demo test lint parity bench stalls
+
+demo: .venv/installed
+	$(BIN)/python -m stress demo
+
+test: .venv/installed
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal --ignore tests/parity
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+stalls: .venv/installed
+	$(BIN)/python -m stress stalls
+
+# The real NeighborLoader needs pyg-lib or torch-sparse, which micromamba gets from conda-forge.
+parity: .peer/installed
+	$(PEER)/python -c "import pyg_lib, torch_sparse"
+	$(PEER)/python -m pytest -q tests/parity
+
+bench: .peer/installed
+	$(PEER)/python -m stress bench
+
+.venv/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -r requirements-dev.txt -e ".[plots]"
+	touch $@
+
+.peer/installed: pyproject.toml
+	test -x $(PEER)/python || micromamba create -y -q -p ./.peer -c conda-forge python=3.11 \
+		'pyg-lib=0.4.0=cpu*' 'pytorch=2.7.1=cpu*' pytorch_sparse pip scipy
+	$(PEER)/python -m pip install -q torch_geometric==2.8.1 pytest pytest-timeout hypothesis -e .
+	touch $@

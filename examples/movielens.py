@@ -1,0 +1,113 @@
+"""Predict which film a user rates next, from what was known at the time.
+
+    python examples/movielens.py FOLDER
+
+FOLDER holds ratings.csv of MovieLens (ml-latest-small, by GroupLens: grouplens.org). The model
+trains on the first 80% of the ratings and is tested on the rest.
+"""
+
+import argparse
+import csv
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch_geometric.data import HeteroData
+from torch_geometric.nn import HeteroConv, SAGEConv
+from torch_geometric.transforms import ToUndirected
+
+from steadyloader import SteadyLinkLoader
+
+RATES = "user", "rates", "movie"
+COLUMNS = "userId", "movieId", "timestamp"
+WEEK = 7 * 24 * 3600
+
+parser = argparse.ArgumentParser(description="Temporal link prediction on MovieLens.")
+parser.add_argument("folder", type=Path)
+parser.add_argument("--workers", type=int, default=2)
+parser.add_argument("--epochs", type=int, default=3)
+args = parser.parse_args()
+torch.manual_seed(0)
+
+path = args.folder / "ratings.csv"
+try:
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        rows = [[int(row[name]) for name in COLUMNS] for row in csv.DictReader(file)]
+    users, movies, times = torch.tensor(sorted(rows, key=lambda row: row[2])).T
+except (OSError, KeyError, TypeError, ValueError) as error:
+    parser.error(f"{path} must be MovieLens's CSV, with integers in {COLUMNS}: {error!r}")
+
+data = HeteroData()
+edges = torch.stack([ids.unique(return_inverse=True)[1] for ids in (users, movies)])
+data["user"].num_nodes, data["movie"].num_nodes = (edges.max(1).values + 1).tolist()
+data[RATES].edge_index, data[RATES].time = edges, times
+data = ToUndirected()(data)
+
+
+def loader(part: slice, shuffle: bool) -> SteadyLinkLoader:
+    return SteadyLinkLoader(
+        data,
+        num_neighbors=[8, 2],
+        edge_label_index=(RATES, edges[:, part]),
+        # An edge is eligible up to and including this time, so the rating itself stays unseen.
+        edge_label_time=times[part] - 1,
+        time_attr="time",
+        temporal_strategy="last",
+        neg_sampling="binary",
+        batch_size=512,
+        shuffle=shuffle,
+        num_workers=args.workers,
+    )
+
+
+split = int(0.8 * len(times))
+train_loader, test_loader = loader(slice(split), True), loader(slice(split, None), False)
+
+
+class Model(torch.nn.Module):
+    """Knows a node only by the ages of its latest ratings, so it also serves new users and films."""
+
+    def __init__(self, width: int = 16) -> None:
+        super().__init__()
+        self.age = torch.nn.ModuleDict(
+            {kind: torch.nn.Linear(2, width) for kind in data.node_types}
+        )
+        self.conv = HeteroConv({kind: SAGEConv(width, width) for kind in data.edge_types})
+        self.score = torch.nn.Sequential(
+            torch.nn.Linear(2 * width, width), torch.nn.ReLU(), torch.nn.Linear(width, 1)
+        )
+
+    def forward(self, batch: HeteroData) -> torch.Tensor:
+        hidden = {}
+        for (_, _, kind), store in batch.edge_items():
+            nodes, targets = batch[kind], store.edge_index[1]
+            age = (batch[RATES].edge_label_time[nodes.batch[targets]] - store.time) / WEEK
+            features = torch.stack([age.log1p() / 5, (-age).exp()], dim=1)
+            messages = self.age[kind](features).relu()
+            hidden[kind] = messages.new_zeros(nodes.num_nodes, messages.size(1))
+            hidden[kind].index_add_(0, targets, messages)
+        hidden = self.conv(hidden, batch.edge_index_dict)
+        user, movie = batch[RATES].edge_label_index
+        return self.score(torch.cat([hidden["user"][user], hidden["movie"][movie]], 1)).squeeze(1)
+
+
+def auc(scores: torch.Tensor, labels: torch.Tensor) -> float:
+    """The chance that a real rating scores above a random pair, with ties counted half."""
+    negatives, positives = scores[labels == 0].sort().values, scores[labels == 1]
+    below = sum(torch.searchsorted(negatives, positives, side=side) for side in ("left", "right"))
+    return float(below.double().mean()) / 2 / len(negatives)
+
+
+model = Model()
+optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+for epoch in range(1, args.epochs + 1):
+    for batch in train_loader:
+        loss = F.binary_cross_entropy_with_logits(model(batch), batch[RATES].edge_label)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+    with torch.no_grad():
+        results = [(model(batch), batch[RATES].edge_label) for batch in test_loader]
+    score = auc(*map(torch.cat, zip(*results, strict=True)))
+    print(f"epoch {epoch}: loss {loss.item():.3f}, test AUC {score:.3f}")

@@ -1,0 +1,172 @@
+"""Against the real pyg-lib and torch-sparse. `make parity` runs these where both are installed."""
+
+import warnings
+
+import pytest
+import torch
+import torch_geometric.typing as pyg
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch_geometric.data import Data
+from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
+from torch_geometric.sampler import NeighborSampler
+from torch_geometric.transforms import ToSparseTensor
+
+from steadyloader import SteadyLinkLoader, SteadyLoader
+from tests.compat.test_stores_and_samplers import stores
+from tests.graphs import CITES, WRITES, assert_faithful, assert_same, papers, ring
+from tests.sampling.reference import cases
+
+pytestmark = pytest.mark.skipif(
+    not (pyg.WITH_PYG_LIB and pyg.WITH_TORCH_SPARSE), reason="needs the peers: make parity"
+)
+
+
+@st.composite
+def shared_ground(draw, *, deterministic):
+    """Cases that the peers accept and get right. See docs/migration.md for the others."""
+    homogeneous = draw(st.booleans())
+    case = draw(cases(repeats=False, homogeneous=homogeneous))
+    data, options = case.data, case.options
+    options["subgraph_type"] = draw(st.sampled_from(["directional", "bidirectional", "induced"]))
+    if options["subgraph_type"] == "induced":  # torch-sparse does this one, and plainly only.
+        options = {name: options[name] for name in ("num_neighbors", "replace", "subgraph_type")}
+    if "time_attr" in options or deterministic or not all("weight" in s for s in data.edge_stores):
+        options.pop("weight_attr", None)
+    if "weight_attr" in options:
+        for store in data.edge_stores:
+            store.weight += 1
+    if deterministic:
+        options["replace"] = False
+        timed = all("time" in data[kind] or "time" in data[kind[0]] for kind in data.edge_types)
+        if not (timed and options.get("temporal_strategy") == "last"):
+            fanouts = options["num_neighbors"].items()
+            options["num_neighbors"] = {kind: [-min(abs(k), 1) for k in ks] for kind, ks in fanouts}
+    assume(all(any(kind[2] == t for kind in data.edge_types) for t in data.node_types))
+    if homogeneous:
+        assume(data.num_nodes != data.num_edges)
+        data = Data(**data.node_stores[0], **data.edge_stores[0])
+        (options["num_neighbors"],) = options["num_neighbors"].values()
+    return data, case.seeds if homogeneous else (case.seed_type, case.seeds), options
+
+
+def both(kinds, *arguments, **options):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*reverse")
+        return [next(iter(kind(*arguments, batch_size=8, **options))) for kind in kinds]
+
+
+def node_batches(data, seeds, options):
+    return both((SteadyLoader, NeighborLoader), data, input_nodes=seeds, **options)
+
+
+def without_arbitrary_ids(batch, options):
+    """Of the edges that a bidirectional subgraph merges, PyG keeps the id of any one."""
+    if options.get("subgraph_type") == "bidirectional" and isinstance(batch, Data):
+        for name in {"e_id", "edge_attr", "weight", "time"} & set(batch.edge_attrs()) | {"e_id"}:
+            batch[name] = torch.zeros_like(batch[name])
+    return batch
+
+
+def layout(batch):
+    """Keys in order, dtypes, every dimension that sampling does not decide, and hop counts."""
+
+    def describe(name, value):
+        if isinstance(value, torch.Tensor):
+            return value.dtype, value.shape[:-1] if name == "edge_index" else value.shape[1:]
+        return (type(value), len(value)) if isinstance(value, list) else value
+
+    return [(s._key, [(k, describe(k, v)) for k, v in s.items()]) for s in batch.stores]
+
+
+@settings(max_examples=600)
+@given(shared_ground(deterministic=True))
+def test_deterministic_sampling_gives_the_same_batch(case):
+    assert_same(*(without_arbitrary_ids(batch, case[2]) for batch in node_batches(*case)))
+
+
+@settings(max_examples=600)
+@given(shared_ground(deterministic=False))
+def test_random_sampling_gives_the_same_layout_and_first_hop(case):
+    ours, theirs = node_batches(*case)
+    assert layout(ours) == layout(theirs)
+    for name, stores_ in ("num_sampled_nodes", "node_stores"), ("num_sampled_edges", "edge_stores"):
+        for mine, peers in zip(getattr(ours, stores_), getattr(theirs, stores_), strict=True):
+            assert mine.get(name, [])[:1] == peers.get(name, [])[:1]
+
+
+def link_cases(function):
+    for name, values in (
+        ("kind", [None, CITES, WRITES]),
+        ("mode", [{}, {"disjoint": True}, {"time_attr": "year"}]),
+    ):
+        function = pytest.mark.parametrize(name, values, ids=str)(function)
+    return function
+
+
+def link_batches(kind, mode, **options):
+    data = papers()
+    if kind is None:
+        data = Data(**data["paper"], **data[CITES])
+    if "time_attr" in mode:
+        options["edge_label_time"] = torch.arange(1000) % 20 + 2000
+    return both((SteadyLinkLoader, LinkNeighborLoader), data, [-1, -1], kind, **mode, **options)
+
+
+@link_cases
+def test_links_without_negatives_give_the_same_batch(kind, mode):
+    assert_same(*link_batches(kind, mode, edge_label=torch.rand(1000, 2)))
+
+
+@link_cases
+@pytest.mark.parametrize(
+    "how",
+    [("binary", 1), ("binary", 0.3), ("binary", 2.5), ("triplet", 1), ("triplet", 3)],
+    ids=str,
+)
+def test_links_give_the_same_batch_when_only_one_negative_is_possible(kind, mode, how):
+    def only_the_oldest(node_type):
+        store = papers()[node_type]
+        return torch.eye(store.num_nodes)[store.year.argmin() if "year" in store else 5]
+
+    ends = (kind or CITES)[::2]
+    weights = dict(zip(("src_weight", "dst_weight"), map(only_the_oldest, ends), strict=True))
+    label = {"edge_label": torch.arange(1000) % 4} if how == ("binary", 1) else {}
+    negatives = {"mode": how[0], "amount": how[1], **weights}
+    assert_same(*link_batches(kind, mode, neg_sampling=negatives, **label))
+
+
+@pytest.mark.parametrize("disjoint", [False, True])
+@pytest.mark.parametrize("seeds", [torch.arange(40) % 3 == 1, torch.tensor([7, 2]).int(), None])
+def test_int32_graphs_and_masks(seeds, disjoint):
+    data = ring()
+    data.edge_index, data.num_nodes = data.edge_index.int(), 40
+    assert_same(*node_batches(data, seeds, {"num_neighbors": [-1, -1], "disjoint": disjoint}))
+
+
+def test_torch_sparse_adjacency():
+    data = papers()
+    data[WRITES].edge_weight = torch.rand(1000)
+    ours, theirs = node_batches(ToSparseTensor()(data), "paper", {"num_neighbors": [-1, -1]})
+    for batch in ours, theirs:
+        for store in batch.edge_stores:
+            store.adj_t = [store.adj_t.sparse_sizes(), *store.adj_t.coo()]
+    assert_same(ours, theirs)
+
+
+def test_stores():
+    ours, theirs = node_batches(stores(papers().coalesce()), "paper", {"num_neighbors": [-1]})
+    assert {kind: sorted(keys) for kind, keys in layout(ours)} == {
+        kind: sorted(keys) for kind, keys in layout(theirs)
+    }
+    for kind in ours.node_types:
+        assert sorted(ours[kind].n_id.tolist()) == sorted(theirs[kind].n_id.tolist())
+
+
+def test_pygs_own_sampler_runs_under_supervision():
+    data = papers()
+    options = {"input_nodes": "paper", "batch_size": 50, "seed": 0}
+    options["neighbor_sampler"] = NeighborSampler(data, [3, 3])
+    batches = list(SteadyLoader(data, [], num_workers=2, **options))
+    assert_same(batches, list(SteadyLoader(data, [], **options)))
+    assert_faithful(batches[0], data)
