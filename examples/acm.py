@@ -55,9 +55,8 @@ test_loader = SteadyLoader(data, input_nodes=("paper", order[1500:]), **options)
 class GraphSAGE(torch.nn.Module):
     def __init__(self, features: int, width: int, classes: int) -> None:
         super().__init__()
-        into_papers = [kind for kind in data.edge_types if kind[2] == "paper"]
         self.first = HeteroConv({kind: SAGEConv(features, width) for kind in data.edge_types})
-        self.second = HeteroConv({kind: SAGEConv(width, classes) for kind in into_papers})
+        self.second = HeteroConv({kind: SAGEConv(width, classes) for kind in data.edge_types})
 
     def forward(self, batch: HeteroData) -> tuple[torch.Tensor, torch.Tensor]:
         hidden = self.first(batch.x_dict, batch.edge_index_dict)

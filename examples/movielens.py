@@ -53,7 +53,7 @@ def loader(part: slice, shuffle: bool) -> SteadyLinkLoader:
         edge_label_time=times[part] - 1,
         time_attr="time",
         temporal_strategy="last",
-        neg_sampling="binary",
+        neg_sampling="triplet",  # The same user with a random film.
         batch_size=512,
         shuffle=shuffle,
         num_workers=args.workers,
@@ -65,7 +65,7 @@ train_loader, test_loader = loader(slice(split), True), loader(slice(split, None
 
 
 class Model(torch.nn.Module):
-    """Knows a node only by the ages of its latest ratings, so it also serves new users and films."""
+    """Knows a node by the ages of its latest ratings alone, so serves new users and films."""
 
     def __init__(self, width: int = 16) -> None:
         super().__init__()
@@ -78,36 +78,34 @@ class Model(torch.nn.Module):
         )
 
     def forward(self, batch: HeteroData) -> torch.Tensor:
+        """Return by how much each rated film scores above its random one."""
         hidden = {}
         for (_, _, kind), store in batch.edge_items():
             nodes, targets = batch[kind], store.edge_index[1]
-            age = (batch[RATES].edge_label_time[nodes.batch[targets]] - store.time) / WEEK
+            age = (nodes.seed_time[nodes.batch[targets]] - store.time) / WEEK
             features = torch.stack([age.log1p() / 5, (-age).exp()], dim=1)
             messages = self.age[kind](features).relu()
             hidden[kind] = messages.new_zeros(nodes.num_nodes, messages.size(1))
             hidden[kind].index_add_(0, targets, messages)
         hidden = self.conv(hidden, batch.edge_index_dict)
-        user, movie = batch[RATES].edge_label_index
-        return self.score(torch.cat([hidden["user"][user], hidden["movie"][movie]], 1)).squeeze(1)
-
-
-def auc(scores: torch.Tensor, labels: torch.Tensor) -> float:
-    """The chance that a real rating scores above a random pair, with ties counted half."""
-    negatives, positives = scores[labels == 0].sort().values, scores[labels == 1]
-    below = sum(torch.searchsorted(negatives, positives, side=side) for side in ("left", "right"))
-    return float(below.double().mean()) / 2 / len(negatives)
+        user = hidden["user"][batch["user"].src_index]
+        rated, other = (
+            self.score(torch.cat([user, hidden["movie"][index]], 1))
+            for index in (batch["movie"].dst_pos_index, batch["movie"].dst_neg_index)
+        )
+        return (rated - other).squeeze(1)
 
 
 model = Model()
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 for epoch in range(1, args.epochs + 1):
     for batch in train_loader:
-        loss = F.binary_cross_entropy_with_logits(model(batch), batch[RATES].edge_label)
+        loss = -F.logsigmoid(model(batch)).mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
 
     with torch.no_grad():
-        results = [(model(batch), batch[RATES].edge_label) for batch in test_loader]
-    score = auc(*map(torch.cat, zip(*results, strict=True)))
+        margins = torch.cat([model(batch) for batch in test_loader])
+    score = (margins.sign().mean() + 1) / 2  # A tie counts half.
     print(f"epoch {epoch}: loss {loss.item():.3f}, test AUC {score:.3f}")

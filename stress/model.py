@@ -9,10 +9,9 @@ from torch_geometric.nn import HeteroConv, SAGEConv
 class PaperClassifier(torch.nn.Module):
     def __init__(self, data: Any, width: int = 32) -> None:
         super().__init__()
-        into_papers = [kind for kind in data.edge_types if kind[2] == "paper"]
         features = data["paper"].num_features
         self.first = HeteroConv({kind: SAGEConv(features, width) for kind in data.edge_types})
-        self.second = HeteroConv({kind: SAGEConv(width, width) for kind in into_papers})
+        self.second = HeteroConv({kind: SAGEConv(width, width) for kind in data.edge_types})
         self.head = torch.nn.Linear(width, int(data["paper"].y.max()) + 1)
 
     def forward(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -5,7 +5,6 @@ made through libc, because Python's `mmap` spends a descriptor on each.
 """
 
 import ctypes
-import functools
 import math
 import mmap
 import os
@@ -15,22 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from steadyloader._memory.libc import libc, memfd
 from steadyloader._memory.parcel import Extent
 
 PAGE = mmap.PAGESIZE
 _MAP_NORESERVE, _MAP_POPULATE, _MADV_REMOVE = 0x4000, 0x8000, 9
-
-
-@functools.cache
-def _libc() -> Any:
-    libc = ctypes.CDLL(None, use_errno=True)
-    address, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    libc.mmap.argtypes = address, size, number, number, number, ctypes.c_int64
-    libc.mmap.restype = ctypes.c_ssize_t
-    libc.munmap.argtypes = address, size
-    libc.madvise.argtypes = address, size, number
-    libc.memcmp.argtypes = address, address, size
-    return libc
 
 
 def shortage(size: int, purpose: str, cause: object) -> MemoryError:
@@ -46,7 +34,7 @@ def address_of(buffer: Any) -> int:
 
 
 def same_bytes(a: Any, b: Any) -> bool:
-    return a.nbytes == b.nbytes and _libc().memcmp(address_of(a), address_of(b), a.nbytes) == 0
+    return a.nbytes == b.nbytes and libc().memcmp(address_of(a), address_of(b), a.nbytes) == 0
 
 
 class File:
@@ -64,7 +52,7 @@ class Mapping:
         skew = extent.offset % PAGE
         self.extent, self.owner, self._length = extent, owner, extent.size + skew
         access = mmap.PROT_READ | mmap.PROT_WRITE
-        self._start = _libc().mmap(
+        self._start = libc().mmap(
             None, self._length, access, flags, extent.fd, extent.offset - skew
         )
         if self._start == -1:
@@ -94,8 +82,8 @@ class Mapping:
 
 def _unmap(start: int, length: int, freed_by: int | None) -> None:
     if freed_by == os.getpid():
-        _libc().madvise(start, length, _MADV_REMOVE)
-    _libc().munmap(start, length)
+        libc().madvise(start, length, _MADV_REMOVE)
+    libc().munmap(start, length)
 
 
 def map_private(extent: Extent) -> Mapping:
@@ -114,7 +102,7 @@ class Arena(File):
     """
 
     def __init__(self, purpose: str, *, frees_early: bool) -> None:
-        super().__init__(os.memfd_create("steadyloader"))
+        super().__init__(memfd("steadyloader"))
         self.purpose, self.frees_early = purpose, frees_early
         self._end = 0
         self._lock = threading.RLock()

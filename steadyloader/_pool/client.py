@@ -7,6 +7,7 @@ safe in a signal handler or a finalizer and leaves nothing half done on Ctrl-C.
 import itertools
 import os
 import queue
+import sys
 import threading
 import time
 import traceback
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 
 import zmq
 
+from steadyloader._memory.libc import eventfd
 from steadyloader._memory.parcel import Parcel
 from steadyloader._memory.shared import File
 from steadyloader._pool import messages as m
@@ -24,6 +26,7 @@ from steadyloader._pool.link import Link
 from steadyloader._pool.policy import backoff
 
 CHECK_INTERVAL = 0.2
+_RING = (1).to_bytes(8, sys.byteorder)
 MAX_LOST_SUPERVISORS = 5  # in a row, with work waiting and none finished
 
 
@@ -62,7 +65,7 @@ class Pool:
         self.failure: m.Incident | None = None
         self._owner = os.getpid()
         self._inbox: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-        self._bell = File(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
+        self._bell = File(eventfd())
         self._link: Link | None = None
         self._waiting: dict[int, Job] = {}
         self._unsettled: dict[int, Job] = {}  # answered or cancelled, but perhaps still running
@@ -95,7 +98,7 @@ class Pool:
     def _post(self, request: str, subject: Any) -> None:
         if self.running:
             self._inbox.put((request, subject))
-            os.eventfd_write(self._bell.fd, 1)
+            os.write(self._bell.fd, _RING)
 
     def _run(self) -> None:
         context = None
@@ -134,7 +137,7 @@ class Pool:
             if self._link is not None and self._link.socket in ready:
                 self._read(self._link, now)
             if self._bell.fd in ready:
-                os.eventfd_read(self._bell.fd)
+                os.read(self._bell.fd, 8)
             while not self._inbox.empty():
                 if not self._obey(*self._inbox.get()):
                     return

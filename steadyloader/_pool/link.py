@@ -1,11 +1,11 @@
 """The trainer's link to one supervisor process, from its start to its end."""
 
 import contextlib
-import os
 import subprocess
 
 import zmq
 
+from steadyloader._memory.libc import memfd
 from steadyloader._memory.shared import File
 from steadyloader._pool import linux
 from steadyloader._pool import messages as m
@@ -30,7 +30,7 @@ class Link:
         self.pulse = Pulse(now)
         self.program: int | None = None
         with contextlib.ExitStack() as undo:
-            self.slots = File(os.memfd_create("steadyloader-results"))
+            self.slots = File(memfd("steadyloader-results"))
             listener, handle = map(File, linux.open_listener())
             self._handle = handle
             self.socket = undo.enter_context(context.socket(zmq.DEALER))

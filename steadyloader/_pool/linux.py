@@ -1,7 +1,6 @@
 """What the pool asks of the Linux kernel: sockets without a path, chained death, and /proc."""
 
 import contextlib
-import ctypes
 import fcntl
 import os
 import signal
@@ -16,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from steadyloader._memory.libc import libc
 from steadyloader._pool.events import Vitals
 from steadyloader._pool.messages import Usage, encode
 
@@ -105,7 +105,7 @@ os.register_at_fork(
 
 
 def _prctl(option: int, value: Any) -> None:
-    ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+    libc().prctl(option, value, 0, 0, 0)
 
 
 def die_with(parent: int) -> None:

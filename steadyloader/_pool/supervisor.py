@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 import zmq
 
+from steadyloader._memory.libc import memfd
 from steadyloader._pool import events as e
 from steadyloader._pool import linux
 from steadyloader._pool import messages as m
@@ -58,7 +59,7 @@ class _Shell:
         self._pids: dict[int, int] = {}
         self._seats: dict[int, int] = {}  # of every process that has not been reaped
         self._orphans: set[int] = set()
-        self._dumps = [os.memfd_create("stacks") for _ in range(wiring.limits.workers + 1)]
+        self._dumps = [memfd("stacks") for _ in range(wiring.limits.workers + 1)]
         for dump in self._dumps:
             fcntl.fcntl(dump, fcntl.F_SETFL, os.O_APPEND)
 

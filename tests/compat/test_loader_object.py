@@ -3,7 +3,6 @@
 import copy
 import gc
 import inspect
-import os
 import pickle
 import sys
 
@@ -23,6 +22,7 @@ from torch_geometric.nn import GraphSAGE
 import steadyloader
 from steadyloader import SteadyLinkLoader, SteadyLoader
 from steadyloader._loaders import runtime, topology
+from steadyloader._memory import libc
 from tests.graphs import assert_faithful, assert_same, papers, ring
 from tests.support import alive, run_script
 
@@ -195,7 +195,7 @@ def test_hundreds_of_loaders_hold_no_descriptors_and_few_pools(monkeypatch):
 def test_without_linux_the_same_batches_come_with_one_warning(monkeypatch):
     expected = SteadyLoader(ring(), [2], batch_size=8, seed=0)
     monkeypatch.setattr(sys, "platform", "darwin")
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.setattr(libc, "libc", None)
     loader = SteadyLoader(ring(), [2], batch_size=8, seed=0, num_workers=2)
     with pytest.warns(UserWarning, match="need Linux") as warned:
         assert_same([list(loader), list(loader)], [list(expected), list(expected)])

@@ -11,6 +11,7 @@ from torch_geometric.data import Data
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 from torch_geometric.sampler import NeighborSampler
 from torch_geometric.transforms import ToSparseTensor
+from torch_geometric.utils import lexsort, sort_edge_index
 
 from steadyloader import SteadyLinkLoader, SteadyLoader
 from tests.compat.test_stores_and_samplers import stores
@@ -20,6 +21,52 @@ from tests.sampling.reference import cases
 pytestmark = pytest.mark.skipif(
     not (pyg.WITH_PYG_LIB and pyg.WITH_TORCH_SPARSE), reason="needs the peers: make parity"
 )
+
+
+def sort_edges(data, time_attr):
+    for kind, store in data.edge_items():
+        sources, targets = store.edge_index
+        times = data[kind[0]][time_attr][sources] if time_attr in data[kind[0]] else None
+        order = lexsort([store.get(time_attr, 0 * targets if times is None else times), targets])
+        for name, value in store.items():
+            store[name] = value[:, order] if name == "edge_index" else value[order]
+    return data
+
+
+def in_canonical_order(batch):
+    """Order nodes and edges within each hop, since PyG sorts a node's edges in no set way."""
+
+    def reorder(store, names, keys, counts):
+        hop = torch.repeat_interleave(torch.tensor(counts, dtype=torch.long))
+        order = lexsort([*keys, hop]) if len(hop) else hop
+        for name in names & set(store.keys()):
+            store[name] = store[name][:, order] if name == "edge_index" else store[name][order]
+        return order.argsort()
+
+    on_edges = isinstance(batch, Data) and batch.pop("time_is_on_edges")
+    rows = {}
+    for store in batch.node_stores:
+        seeds = store.get("batch_size", 0)
+        counts = [1] * seeds + store.get("num_sampled_nodes", [0, len(store.n_id) - seeds])[1:]
+        names = {"x", "n_id", "batch", *([] if on_edges else ["time"])}
+        rows[store._key] = reorder(
+            store, names, [store.n_id, store.get("batch", store.n_id)], counts
+        )
+    for store in batch.edge_stores:
+        ends = store._key[::2] if store._key else (None, None)
+        store.edge_index = torch.stack(
+            [rows[t][i] for t, i in zip(ends, store.edge_index, strict=True)]
+        )
+        names = {
+            "edge_index",
+            "e_id",
+            "edge_attr",
+            "weight",
+            *(["time"] if on_edges or store._key else []),
+        }
+        keys = [store.get("e_id", store.edge_index[0]), *store.edge_index]
+        reorder(store, names, keys, store.get("num_sampled_edges", [store.edge_index.size(1)]))
+    return batch
 
 
 @st.composite
@@ -42,10 +89,16 @@ def shared_ground(draw, *, deterministic):
         if not (timed and options.get("temporal_strategy") == "last"):
             fanouts = options["num_neighbors"].items()
             options["num_neighbors"] = {kind: [-min(abs(k), 1) for k in ks] for kind, ks in fanouts}
+    if options["replace"]:  # pyg-lib raises when it draws from an empty past.
+        options["replace"] = "time_attr" not in options
+    if draw(st.booleans()):
+        options["is_sorted"] = True
+        sort_edges(data, options.get("time_attr"))
     assume(all(any(kind[2] == t for kind in data.edge_types) for t in data.node_types))
     if homogeneous:
         assume(data.num_nodes != data.num_edges)
-        data = Data(**data.node_stores[0], **data.edge_stores[0])
+        on_edges = "time" in data.edge_stores[0]
+        data = Data(**data.node_stores[0], **data.edge_stores[0], time_is_on_edges=on_edges)
         (options["num_neighbors"],) = options["num_neighbors"].values()
     return data, case.seeds if homogeneous else (case.seed_type, case.seeds), options
 
@@ -63,7 +116,8 @@ def node_batches(data, seeds, options):
 def without_arbitrary_ids(batch, options):
     """Of the edges that a bidirectional subgraph merges, PyG keeps the id of any one."""
     if options.get("subgraph_type") == "bidirectional" and isinstance(batch, Data):
-        for name in {"e_id", "edge_attr", "weight", "time"} & set(batch.edge_attrs()) | {"e_id"}:
+        names = {"e_id", "edge_attr", "weight", *(["time"] if batch.time_is_on_edges else [])}
+        for name in names & set(batch.keys()):
             batch[name] = torch.zeros_like(batch[name])
     return batch
 
@@ -82,7 +136,8 @@ def layout(batch):
 @settings(max_examples=600)
 @given(shared_ground(deterministic=True))
 def test_deterministic_sampling_gives_the_same_batch(case):
-    assert_same(*(without_arbitrary_ids(batch, case[2]) for batch in node_batches(*case)))
+    batches = [without_arbitrary_ids(batch, case[2]) for batch in node_batches(*case)]
+    assert_same(*(batches if case[2].get("is_sorted") else map(in_canonical_order, batches)))
 
 
 @settings(max_examples=600)
@@ -105,7 +160,7 @@ def link_cases(function):
 
 
 def link_batches(kind, mode, **options):
-    data = papers()
+    data, options["is_sorted"] = sort_edges(papers(), mode.get("time_attr")), True
     if kind is None:
         data = Data(**data["paper"], **data[CITES])
     if "time_attr" in mode:
@@ -127,7 +182,7 @@ def test_links_without_negatives_give_the_same_batch(kind, mode):
 def test_links_give_the_same_batch_when_only_one_negative_is_possible(kind, mode, how):
     def only_the_oldest(node_type):
         store = papers()[node_type]
-        return torch.eye(store.num_nodes)[store.year.argmin() if "year" in store else 5]
+        return torch.eye(len(store.x))[store.year.argmin() if "year" in store else 5]
 
     ends = (kind or CITES)[::2]
     weights = dict(zip(("src_weight", "dst_weight"), map(only_the_oldest, ends), strict=True))
@@ -140,8 +195,9 @@ def test_links_give_the_same_batch_when_only_one_negative_is_possible(kind, mode
 @pytest.mark.parametrize("seeds", [torch.arange(40) % 3 == 1, torch.tensor([7, 2]).int(), None])
 def test_int32_graphs_and_masks(seeds, disjoint):
     data = ring()
-    data.edge_index, data.num_nodes = data.edge_index.int(), 40
-    assert_same(*node_batches(data, seeds, {"num_neighbors": [-1, -1], "disjoint": disjoint}))
+    data.edge_index, data.num_nodes = sort_edge_index(data.edge_index, sort_by_row=False).int(), 40
+    options = {"num_neighbors": [-1, -1], "disjoint": disjoint, "is_sorted": True}
+    assert_same(*node_batches(data, seeds, options))
 
 
 def test_torch_sparse_adjacency():
@@ -168,5 +224,6 @@ def test_pygs_own_sampler_runs_under_supervision():
     options = {"input_nodes": "paper", "batch_size": 50, "seed": 0}
     options["neighbor_sampler"] = NeighborSampler(data, [3, 3])
     batches = list(SteadyLoader(data, [], num_workers=2, **options))
+    options["num_workers"] = 1  # Not 0: on several threads, pyg-lib does not repeat itself.
     assert_same(batches, list(SteadyLoader(data, [], **options)))
     assert_faithful(batches[0], data)
