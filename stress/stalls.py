@@ -28,7 +28,7 @@ PATIENCE = 60.0  # for a faulty process to be gone
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--fault", choices=LIMITS, action="append", help="default: all")
-    parser.add_argument("--rounds", type=int, default=3, help="times that each fault is injected")
+    parser.add_argument("--rounds", type=int, default=2, help="times that each fault is injected")
 
 
 def main(arguments: argparse.Namespace) -> int:

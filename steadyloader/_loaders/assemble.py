@@ -123,8 +123,9 @@ class Assembler:
     def _adjacency_step(self, part: _Part, name: str, matrix: Any) -> Callable[..., Any]:
         build = columns.adjacency_builder(matrix, name)
         source, target = self._schema.ends(part.kind)
+        edges_of = _edges_step(part, "cpu")
         return lambda sample, index: build(
-            part.of(sample.edge_index, (2, 0)),
+            edges_of(sample, index),
             index,
             (len(sample.nodes[source]), len(sample.nodes[target])),
         )
@@ -221,8 +222,9 @@ def _rows_step(select: Callable[[Tensor], Any]) -> Callable[..., Any]:
     return lambda _sample, index: None if index is None else select(index)
 
 
-def _edges_step(part: _Part, device: torch.device) -> Callable[..., Any]:
-    return lambda sample, _index: part.of(sample.edge_index, (2, 0)).to(device)
+def _edges_step(part: _Part, device: torch.device | str) -> Callable[..., Any]:
+    bare = _Part(part.kind, part.on_edges, part.number)  # `part` will hold the step: no cycle.
+    return lambda sample, _index: bare.of(sample.edge_index, (2, 0)).to(device)
 
 
 def build(skeleton: Any, fields: Fields) -> Any:

@@ -1,11 +1,11 @@
 """What SteadyLoader and SteadyLinkLoader have in common."""
 
+import contextlib
 import copy
 import numbers
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -174,25 +174,30 @@ class SteadyBase(_PyGLoader):
         batch = assembler.complete(drawn.sample, fields)
         return batch if self.transform is None else self.transform(batch)
 
+    def _overrides(self, name: str) -> bool:
+        owner = next(cls for cls in type(self).__mro__ if name in vars(cls))
+        built_in = owner is SteadyBase or owner.__module__.startswith("torch_geometric.")
+        return name in self.__dict__ or not built_in
+
     def _runs_whole(self) -> bool:
         """Whether workers must have the loader itself, and call `collate_fn` as PyG's do."""
-        for name in ("collate_fn", "filter_fn"):
-            owner = next(cls for cls in type(self).__mro__ if name in vars(cls))
-            built_in = owner is SteadyBase or owner.__module__.startswith("torch_geometric.")
-            if name in self.__dict__ or not built_in:
-                return True
-        in_stores = not isinstance(self.data, Data | HeteroData)
-        return in_stores and self._stores_travel and bool(self.filter_per_worker)
+        if self._overrides("collate_fn") or self._overrides("filter_fn"):
+            return True
+        if not self.filter_per_worker:  # Then this hook, like all of `filter_fn`, is the trainer's.
+            return self.transform_sampler_output is not None
+        return self._stores_travel and not isinstance(self.data, Data | HeteroData)
 
     def _stand_in(self: Self) -> Self:
         """Return a copy for the workers, without what changes from epoch to epoch."""
         if self.num_workers == 0:
             return self
         twin = copy.copy(self)
-        twin.__dict__.update(
-            sampler=None, batch_sampler=None, generator=None, _progress=Progress(0)
-        )
-        twin.__dict__.update(_pending=True)
+        changes = {"sampler": None, "batch_sampler": None, "generator": None}
+        twin.__dict__.update(changes, _progress=Progress(0), _pending=True)
+        with contextlib.suppress(TypeError):
+            twin.__dict__["batch_sampler"] = range(len(self))  # So that `len()` still works.
+        if not self.filter_per_worker and not self._overrides("collate_fn"):
+            twin.__dict__.update(data=None, transform=None, transform_sampler_output=None)
         return twin
 
     def _user_code(self) -> tuple[Any, ...]:
@@ -251,7 +256,7 @@ class SteadyBase(_PyGLoader):
     # PyG's own versions of these set `worker_init_fn` to a method, which would send every worker
     # the whole loader.
 
-    @contextmanager
+    @contextlib.contextmanager
     def enable_cpu_affinity(self, loader_cores: Any = None) -> Iterator[None]:
         """Pin each worker to a core, or to a list of cores."""
         original = self.worker_init_fn
@@ -261,7 +266,7 @@ class SteadyBase(_PyGLoader):
         with self._workers_have(_worker_cores=tuple(cores)):
             yield
 
-    @contextmanager
+    @contextlib.contextmanager
     def enable_multithreading(self, worker_threads: int | None = None) -> Iterator[None]:
         """Let user code in each worker use this many of torch's threads."""
         check_count("num_workers", self.num_workers, least=1)
@@ -271,12 +276,12 @@ class SteadyBase(_PyGLoader):
         with self._workers_have(_worker_threads=worker_threads):
             yield
 
-    @contextmanager
+    @contextlib.contextmanager
     def enable_memory_log(self) -> Iterator[None]:
         """Does nothing: the watchdog log always records each worker's memory."""
         yield
 
-    @contextmanager
+    @contextlib.contextmanager
     def _workers_have(self, **settings: Any) -> Iterator[None]:
         before = {name: getattr(self, name) for name in settings}
         self.__dict__.update(settings)

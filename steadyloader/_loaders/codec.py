@@ -14,6 +14,7 @@ from torch import Tensor
 from steadyloader._loaders.columns import is_plain
 from steadyloader._loaders.tensors import bytes_of, over
 from steadyloader._memory.parcel import Contents, Parcel, Put, pack
+from steadyloader._memory.snapshots import Snapshots
 
 
 def _tensor(buffer: Any, shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool) -> Tensor:
@@ -23,14 +24,19 @@ def _tensor(buffer: Any, shape: tuple[int, ...], dtype: torch.dtype, requires_gr
     return tensor.requires_grad_() if requires_grad else tensor
 
 
+def _shared_tensor(fd: int, size: int, dtype: torch.dtype, *geometry: Any) -> Tensor:
+    storage = torch.UntypedStorage._new_shared_fd_cpu(fd, size)  # type: ignore[attr-defined]
+    return torch.empty(0, dtype=dtype).set_(storage, *geometry)
+
+
 def _known(_position: int) -> Any:
     raise pickle.UnpicklingError("only a Codec can resolve this reference")
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, *args: Any, positions: dict[int, int], met: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, positions: dict[int, int], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._positions, self._met = positions, met
+        self._positions = positions
 
     def reducer_override(self, value: Any) -> Any:
         if (position := self._positions.get(id(value))) is not None:
@@ -49,12 +55,25 @@ class _Pickler(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(value, 2),)
         elif isinstance(value, np.memmap):
             return np.asarray(value).__reduce_ex__(5)
-        elif (
-            isinstance(value, type)
-            and self._met is not None
-            and (value.__module__ == "__main__" or "<locals>" in value.__qualname__)
-        ):
-            self._met.append(value)
+        return super().reducer_override(value)
+
+
+class _CodePickler(_Pickler):
+    def __init__(self, *args: Any, met: list[Any], snapshots: Snapshots, **kwargs: Any) -> None:
+        super().__init__(*args, positions={}, **kwargs)
+        self._met, self._snapshots = met, snapshots
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type):
+            if value.__module__ == "__main__" or "<locals>" in value.__qualname__:
+                self._met.append(value)
+        elif type(value) is Tensor and is_plain(value) and value.is_shared() and value.numel():
+            # After `share_memory_()`, each side expects to see what the other writes.
+            storage: Any = value.untyped_storage()
+            if not value.requires_grad and (fd := storage._get_shared_fd()) >= 0:
+                geometry = value.storage_offset(), tuple(value.shape), value.stride()
+                fd = self._snapshots.inherit(fd)
+                return _shared_tensor, (fd, storage.nbytes(), value.dtype, *geometry)
         return super().reducer_override(value)
 
 
@@ -69,9 +88,10 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def pack_code(code: Any, known: list[Any], put: Put) -> Parcel:
+def pack_code(code: Any, known: list[Any], snapshots: Snapshots) -> Parcel:
     """Pack `(code, known)`, adding to `known` each class of the script that goes along."""
-    return pack((code, known), put, functools.partial(_Pickler, positions={}, met=known))
+    pickler = functools.partial(_CodePickler, met=known, snapshots=snapshots)
+    return pack((code, known), snapshots.put, pickler)
 
 
 class Codec:
@@ -82,7 +102,7 @@ class Codec:
 
     def __init__(self, known: list[Any]) -> None:
         positions = {id(value): position for position, value in enumerate(known)}
-        self._pickler = functools.partial(_Pickler, positions=positions, met=None)
+        self._pickler = functools.partial(_Pickler, positions=positions)
         self._unpickler = functools.partial(_Unpickler, known=known)
 
     def pack(self, value: Any, put: Put) -> Parcel:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 from torch_geometric.typing import SparseTensor, TensorFrame
 
-from steadyloader._loaders.tensors import bytes_of
-from steadyloader._loaders.topology import sparse_parts
+from steadyloader._loaders.tensors import bytes_of, version_of
 
 
 class Dense(NamedTuple):
@@ -99,14 +99,32 @@ def selector(value: Any, dim: int) -> Callable[[Tensor], Any]:
         return lambda index: value[index.to(value.device)]
     if value.layout in (torch.strided, torch.sparse_coo):
         return lambda index: torch.index_select(value, dim, index.to(value.device))
-    rows = selector(value.to_sparse_coo(), dim)  # Compressed layouts have no index_select.
+    rows = selector(_coalesced(value), dim)  # Compressed layouts have no index_select.
     return lambda index: rows(index).to_sparse(layout=value.layout)
+
+
+_conversions = WeakTensorKeyDictionary()
+
+
+def _coalesced(matrix: Tensor) -> Tensor:
+    """Remembered, because `collate_fn` reads the graph anew for each batch."""
+    if matrix.layout == torch.sparse_coo and matrix.is_coalesced():
+        return matrix
+    version, converted = _conversions.get(matrix, (None, None))
+    if converted is None or version != version_of(matrix) or matrix.requires_grad:
+        converted = matrix.to_sparse_coo().coalesce()
+        if not matrix.requires_grad:
+            _conversions[matrix] = version_of(matrix), converted
+    return converted
 
 
 def adjacency_builder(matrix: Any, name: str) -> Callable[[Tensor, Any, tuple[int, int]], Any]:
     """Return a function that makes a batch's `adj_t` or `adj`, in the format of the user's."""
-    rows, _, values = sparse_parts(matrix, name)
-    device = rows.device
+    if isinstance(matrix, SparseTensor):
+        values, device = matrix.storage.value(), matrix.device()
+    else:
+        values = (matrix if matrix.layout == torch.sparse_csr else _coalesced(matrix)).values()
+        device = matrix.device
 
     def build(edge_index: Tensor, edge_ids: Tensor | None, size: tuple[int, int]) -> Any:
         edge_index = edge_index.to(device).long()

@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from steadyloader._loaders.program import Preload
 from steadyloader._loaders.tally import Tally
 from steadyloader._memory.shared import Arena, File
 from steadyloader._pool import linux
@@ -49,23 +50,29 @@ class Crew:
 
     def __init__(
         self,
+        *,
         limits: Limits,
-        warm_up: tuple[str | None, bool],
+        preload: Preload,
         files: frozenset[File],
         log: LogFile,
         origin: tuple[str, int],
-        description: dict[str, Any],
+        description: str,
         tally: Tally,
         arena: Arena,
     ) -> None:
-        self.limits, self.warm_up, self.log = limits, warm_up, log
+        self.limits, self.preload, self.log = limits, preload, log
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()  # live iterators
         self.used_at = time.monotonic()
         monitor = _Monitor(tally, arena)
         self.recorder = monitor.recorder = Recorder(log, *origin, monitor.sample)
-        self.recorder.record("pool_started", **description, settings=dataclasses.asdict(limits))
+        self.recorder.record(
+            "pool_started", description=description, settings=dataclasses.asdict(limits)
+        )
         self.pool = monitor.pool = Pool(
-            limits, ("steadyloader._loaders.program", "warm_up", warm_up), files, monitor.report
+            limits,
+            ("steadyloader._loaders.program", "warm_up", tuple(preload)),
+            files,
+            monitor.report,
         )
         self.chores: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         count = min(limits.workers, len(os.sched_getaffinity(0)), MOST_GATHER_THREADS)

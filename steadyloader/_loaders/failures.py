@@ -2,17 +2,22 @@
 
 import contextlib
 import shlex
+import traceback
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from steadyloader._errors import BatchFailedError, PoolFailedError
 from steadyloader._loaders.codec import Codec
-from steadyloader._loaders.program import Raised
+from steadyloader._loaders.program import Raised, summary
 from steadyloader._memory.parcel import Contents
 from steadyloader._pool.messages import Incident
 from steadyloader._watchdog.text import printable, short_line, user_line
 
+_ADVICE = (
+    ". Reproduce it in this process with loader.replay(error.record), or go on without it with "
+    'Watchdog(on_failure="skip"). '
+)
 _VERBS = {
     "hang": "hung",
     "silent": "froze its worker",
@@ -70,8 +75,7 @@ def batch_failed(
     incidents: tuple[Incident, ...], record: dict[str, Any], seeds: list[Any], log: Path
 ) -> BatchFailedError:
     error = BatchFailedError(
-        f"batch {record['batch']} {account(incidents)}. Reproduce it in this process with "
-        'loader.replay(error.record), or go on without it with Watchdog(on_failure="skip"). '
+        f"batch {record['batch']} {account(incidents)}{_ADVICE}"
         f"Stacks: steadyloader logs --stacks {shlex.quote(str(log))}",
         record,
         seeds,
@@ -80,6 +84,30 @@ def batch_failed(
     if error.stacks:
         error.__cause__ = WorkerTraceback(error.stacks[-1])
     return error
+
+
+def incident_of(error: Exception, record: dict[str, Any], skipped: bool) -> dict[str, Any]:
+    """Return the log's record of a batch that failed, and let `error` carry its `record`."""
+    vars(error).setdefault("record", record)
+    cause = error.__cause__
+    if isinstance(error, BatchFailedError):
+        kind, detail, stacks = "batch_failed", str(error).partition(_ADVICE)[0], None
+    elif isinstance(cause, WorkerTraceback):
+        kind, detail, stacks = "exception", summary(error), cause.args[0]
+    else:
+        kind, detail = "exception", summary(error)
+        stacks = "".join(traceback.format_exception(error))
+    return {
+        "cause": kind,
+        "action": "skipped" if skipped else "raised",
+        "detail": f"{detail} (skipping can desynchronise DDP)" if skipped else detail,
+        "cost": 0.0,
+        "worker": None,
+        "epoch": record["epoch"],
+        "batch": record["batch"],
+        "stacks": stacks,
+        "record": record,
+    }
 
 
 def pool_failed(incident: Incident, log: Path) -> PoolFailedError:

@@ -9,7 +9,6 @@ import functools
 import logging
 import queue
 import time
-import traceback
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,10 +17,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from steadyloader._errors import BatchFailedError
 from steadyloader._loaders import failures
 from steadyloader._loaders.order import PlainOrder, announced_epoch, checksum, order_for
-from steadyloader._loaders.program import summary
 from steadyloader._loaders.recipe import Task
 from steadyloader._loaders.runtime import Runtime, rank_and_world
 from steadyloader._loaders.shipment import StrandedError
@@ -36,6 +33,7 @@ if TYPE_CHECKING:
 
 HELD_BY_THE_USER = 2  # A `for` loop holds the last batch while it asks for the next.
 CHECK_INTERVAL = 0.1
+MOST_SKIPS_IN_A_ROW = 20  # Beyond that the fault is in the code, and not in some batches.
 
 
 @dataclass(eq=False)
@@ -156,6 +154,7 @@ class EpochIterator:
             if self._tickets.pop(ticket.task.number, None):
                 self._note(ticket.task)
                 self._runtime.tally.batches += 1
+                self._runtime.tally.skipped_in_a_row = 0
                 return batch
         self._progress.finished = True
         if self._crew is not None:
@@ -239,34 +238,18 @@ class EpochIterator:
 
     def _fail(self, task: Task, error: Exception) -> bool:
         """Log a batch's failure, and return whether to go on without the batch."""
-        record = task.record()
-        gave_up = isinstance(error, BatchFailedError)
-        with contextlib.suppress(Exception):  # Not every exception takes attributes.
-            vars(error).setdefault("record", record)
-        detail = str(error).partition(". Reproduce")[0] if gave_up else summary(error)
-        if self._skips:
-            detail += " (skipping can desynchronise DDP)"
-        cause = error.__cause__
-        remote = cause.args[0] if isinstance(cause, failures.WorkerTraceback) else None
-        incident = {
-            "cause": "batch_failed" if gave_up else "exception",
-            "action": "skipped" if self._skips else "raised",
-            "detail": detail,
-            "cost": 0.0,
-            "worker": None,
-            "epoch": task.epoch,
-            "batch": task.number,
-            "stacks": None if gave_up else remote or "".join(traceback.format_exception(error)),
-            "record": record,
-        }
+        tally = self._runtime.tally
+        skip = self._skips and tally.skipped_in_a_row < MOST_SKIPS_IN_A_ROW
+        incident = failures.incident_of(error, task.record(), skip)
         if self._crew is not None:
             self._crew.recorder.record("incident", **incident)
             self._crew.recorder.flush()
-        elif self._skips:
+        elif skip:
             logging.getLogger("steadyloader").warning("steadyloader: %s", incident_line(incident))
-        if self._skips:
-            self._runtime.tally.skipped += 1
+        if skip:
+            tally.skipped += 1
+            tally.skipped_in_a_row += 1
             self._note(task)
         else:
             self._raised = task
-        return self._skips
+        return skip

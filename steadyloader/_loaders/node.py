@@ -13,7 +13,7 @@ from steadyloader._loaders.base import SteadyBase
 from steadyloader._loaders.sampler import KernelSampler
 from steadyloader._loaders.schema import Schema, read_schema
 from steadyloader._loaders.tensors import as_numpy, as_tensor
-from steadyloader._sampling.graph import as_int64, check_ids, check_times
+from steadyloader._sampling.graph import check_ids, check_times
 from steadyloader._watchdog.settings import Watchdog
 
 
@@ -111,7 +111,8 @@ def _read_seeds(value: Any, schema: Schema) -> tuple[str | None, Tensor]:
     nodes = np.arange(count) if value is None else as_numpy(value, what)
     if nodes.dtype != bool:
         check_ids(nodes, count, what)
-        return node_type, torch.from_numpy(as_int64(nodes))
+        usable = type(value) is Tensor and value.dtype == torch.int64
+        return node_type, value if usable else torch.from_numpy(nodes.astype(np.int64))
     if nodes.shape != (count,):
         raise ValueError(f"{what} is a mask, so must have shape [{count}], got {list(nodes.shape)}")
     return node_type, as_tensor(nodes)

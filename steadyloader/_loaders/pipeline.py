@@ -54,7 +54,10 @@ class Pipeline:
         argument = self._recipe.argument(ticket.task, inputs)
         step = KERNELS if isinstance(self._recipe.draw, KernelDraw) else DRAW
         purse = Purse(self._shared, self._depth)
-        self._submit(ticket, step, argument, purse, functools.partial(self._drawn, inputs))
+        try:
+            self._submit(ticket, step, argument, purse, functools.partial(self._drawn, inputs))
+        except StrandedError as error:
+            self._leave(ticket, _raise, error)
 
     def cancel(self, ticket: "Ticket") -> None:
         ticket.cancelled = True
@@ -131,15 +134,22 @@ class Pipeline:
         recipe, task = self._recipe, ticket.task
         if isinstance(recipe.draw, WholeBatch):
             self._leave(ticket, lambda: recipe.finish_whole(task, self._open(contents)))
-        elif not now or recipe.gathers_late or isinstance(drawn := self._load(contents), Raised):
-            gathered = lambda: recipe.gather(inputs, self._open(contents), purse)  # noqa: E731
-            self._leave(ticket, lambda: recipe.finish(task, gathered()))
-        elif self._shipment.transforms:
-            shared = Purse(self._shared, self._depth)
-            fields = recipe.gather(inputs, drawn, shared).fields
-            self._submit(ticket, TRANSFORM, fields, shared, self._transformed)
+        elif not now or recipe.gathers_late:
+
+            def at_next() -> Any:
+                return recipe.finish(task, recipe.gather(inputs, self._open(contents), purse))
+
+            self._leave(ticket, at_next)
         else:
-            self._leave(ticket, recipe.finish, task, recipe.gather(inputs, drawn, purse))
+            drawn = self._load(contents)
+            if isinstance(drawn, Raised):
+                self._leave(ticket, self._checked, drawn)
+            elif self._shipment.transforms:
+                shared = Purse(self._shared, self._depth)
+                fields = recipe.gather(inputs, drawn, shared).fields
+                self._submit(ticket, TRANSFORM, fields, shared, self._transformed)
+            else:
+                self._leave(ticket, recipe.finish, task, recipe.gather(inputs, drawn, purse))
 
     def _transformed(self, ticket: "Ticket", contents: Contents, _purse: Purse, _now: bool) -> None:
         self._leave(ticket, self._open, contents)
@@ -148,7 +158,7 @@ class Pipeline:
         try:
             value = (
                 self._shipment.codec.load(contents)
-                if self._shipment.needs_torch
+                if self._shipment.preload.with_torch
                 else contents.load()
             )
         except Exception as error:
@@ -158,7 +168,9 @@ class Pipeline:
         return value
 
     def _open(self, contents: Contents) -> Any:
-        value = self._load(contents)
+        return self._checked(self._load(contents))
+
+    def _checked(self, value: Any) -> Any:
         if isinstance(value, Raised):
             raise failures.rebuilt(value, self._shipment.codec)
         return value

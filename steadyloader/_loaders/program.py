@@ -5,7 +5,6 @@ import errno
 import gc
 import importlib
 import os
-import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steadyloader._loaders.draws import KernelDraw
+from steadyloader._loaders.surroundings import Surroundings
 from steadyloader._memory.parcel import Contents, Parcel, Put, fetch, pack
 from steadyloader._memory.shared import map_private
 from steadyloader._sampling.gather import gather
@@ -41,23 +41,18 @@ class Stranded(NamedTuple):
 @dataclass(frozen=True)
 class Program:
     draw: KernelDraw | None
-    code: Parcel | None  # `UserCode`. Packed apart, because `path` is needed to unpickle it.
-    path: tuple[str, ...]
-    directory: str | None
+    code: Parcel | None  # `UserCode`. Packed apart, because unpickling it needs the next.
+    surroundings: Surroundings | None
     cores: tuple[tuple[int, ...], ...] | None  # for each worker
 
     def load(self, worker_id: int) -> Callable[[Contents, Put], Parcel]:
         inherited = os.sched_getaffinity(os.getppid())
         os.sched_setaffinity(0, self.cores[worker_id] if self.cores else inherited)
-        if self.code is None:
+        if self.code is None or self.surroundings is None:
             return _Steps(self.draw).run
         from steadyloader._loaders.codec import Codec
 
-        sys.path[:] = self.path
-        importlib.invalidate_caches()
-        if self.directory is not None:
-            with contextlib.suppress(OSError):
-                os.chdir(self.directory)
+        self.surroundings.adopt()
         gc.collect()  # The program before this one may hold large snapshots in a cycle.
         try:
             code, known = fetch(self.code, lambda extent: np.asarray(map_private(extent))).load()
@@ -120,6 +115,16 @@ def _raise_if_exhausted(error: Exception) -> None:
     no_descriptors = isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
     if no_descriptors or isinstance(error, MemoryError):
         raise error
+
+
+class Preload(NamedTuple):
+    """The arguments of `warm_up`."""
+
+    index_type: str | None
+    with_torch: bool
+
+    def covers(self, needs: "Preload") -> bool:
+        return self.index_type == needs.index_type and self.with_torch >= needs.with_torch
 
 
 def warm_up(index_type: str | None, with_torch: bool) -> None:

@@ -14,10 +14,11 @@ from steadyloader._loaders.draws import KernelDraw
 from steadyloader._loaders.recipe import Recipe
 from steadyloader._loaders.shipment import Shipment, StrandedError
 from steadyloader._loaders.tally import Stats, Tally
-from steadyloader._memory.blocks import Blocks
+from steadyloader._memory.blocks import Blocks, private_blocks
 from steadyloader._memory.files import MappedFiles
 from steadyloader._memory.parcel import INLINE_BYTES
 from steadyloader._memory.shared import Arena
+from steadyloader._memory.snapshots import Snapshots
 from steadyloader._watchdog.logfile import LogFile, log_file
 from steadyloader._watchdog.settings import Watchdog
 from steadyloader._watchdog.text import printable
@@ -57,14 +58,14 @@ class Runtime:
         self.owner = os.getpid()
         self.name = f"loader {next(_numbers)}"
         self.tally = Tally()
-        self.blocks = Blocks()
+        self.blocks = private_blocks()
         self._log: LogFile | None = None
         self._crew: Crew | None = None
         self._crews: weakref.WeakSet[Crew] = weakref.WeakSet()  # Older iterators may have others.
         self._memory: tuple[Arena, Blocks] | None = None
         self._shipment: Shipment | None = None
         self._worker_seed: int | None = None
-        self._stranded: tuple[Any, ...] | None = None  # the user code that could not travel
+        self._stranded: tuple[Any, ...] = ()  # the user code that could not travel
         self._warned_of_platform = False
 
     def prepare(self, loader: "SteadyBase", key: int) -> Means:
@@ -82,9 +83,7 @@ class Runtime:
 
         files = MappedFiles()
         recipe = Recipe(loader, files)
-        with_code = self._stranded is None or any(
-            then is not now for then, now in zip(self._stranded, loader._user_code(), strict=True)
-        )
+        with_code = not self._is_stranded(loader)
         if not with_code and not isinstance(recipe.draw, KernelDraw):
             return Means(recipe)
         if self._memory is None:
@@ -93,22 +92,25 @@ class Runtime:
         arena, shared = self._memory
         if self._worker_seed is None:
             self._worker_seed = key >> 1  # Room to add the worker's id.
+        earlier = self._shipment
+        snapshots = Snapshots(arena, files, earlier.snapshots if earlier else None)
         try:
-            shipment = Shipment(
-                loader, recipe, self._worker_seed, with_code, arena, files, self._shipment
-            )
+            shipment = Shipment(loader, recipe, self._worker_seed if with_code else None, snapshots)
         except StrandedError as error:
             self.strand(loader, error)
             return self.prepare(loader, key)
+        if earlier is not None and earlier.program.parcel == shipment.program.parcel:
+            shipment.program = earlier.program  # So workers need not load it again.
         self._shipment = shipment
         return Means(recipe, shipment, self._crew_for(loader, shipment, arena), shared)
 
+    def _is_stranded(self, loader: "SteadyBase") -> bool:
+        return list(map(id, self._stranded)) == list(map(id, loader._user_code()))
+
     def strand(self, loader: "SteadyBase", error: StrandedError) -> None:
         """Keep the user's code in the trainer until it is replaced by other code."""
-        code = loader._user_code()
-        news = self._stranded is None or list(map(id, self._stranded)) != list(map(id, code))
-        self._stranded = code
-        if news:
+        if not self._is_stranded(loader):
+            self._stranded = loader._user_code()
             skipped = " worker_init_fn is not called." if loader.worker_init_fn else ""
             warnings.warn(
                 "This loader's transform, sampler or other code runs in the trainer, without "
@@ -128,21 +130,20 @@ class Runtime:
             crew is not None
             and crew.pool.running
             and (crew.limits, crew.log) == (limits, self._log)
-            and crew.warm_up[0] == shipment.index_type
-            and crew.warm_up[1] >= shipment.needs_torch
-            and crew.pool.files >= shipment.files
+            and crew.preload.covers(shipment.preload)
+            and crew.pool.files >= shipment.snapshots.files
         ):
             crew = self._crew = None  # The old one ends with its last iterator.
             _end_spare_pools()
             crew = self._crew = Crew(
-                limits,
-                (shipment.index_type, shipment.needs_torch),
-                shipment.files,
-                self._log,
-                (self.name, rank),
-                {"description": loader._describe()},
-                self.tally,
-                arena,
+                limits=limits,
+                preload=shipment.preload,
+                files=frozenset(shipment.snapshots.files),
+                log=self._log,
+                origin=(self.name, rank),
+                description=loader._describe(),
+                tally=self.tally,
+                arena=arena,
             )
             self._crews.add(crew)
             if not loader.persistent_workers:

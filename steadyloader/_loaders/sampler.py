@@ -13,7 +13,7 @@ from steadyloader._loaders.options import as_num_neighbors, find_reverses, read_
 from steadyloader._loaders.outputs import convert_arrays, to_output
 from steadyloader._loaders.randomness import draw_key
 from steadyloader._loaders.schema import Schema, name_of
-from steadyloader._loaders.tensors import as_numpy
+from steadyloader._loaders.tensors import as_numpy, version_of
 from steadyloader._loaders.topology import read_topology
 from steadyloader._sampling.graph import check_weights
 from steadyloader._sampling.links import Candidates, LinkSampler, Negatives
@@ -58,6 +58,11 @@ class KernelSampler(BaseSampler):
         value = as_num_neighbors(value)
         read_fanouts(value, self.schema)
         self._num_neighbors = value
+
+    @property
+    def num_nodes(self) -> Any:
+        counts = dict(zip(self.schema.node_types, self.schema.num_nodes, strict=True))
+        return counts if self.schema.hetero else counts[None]
 
     @property
     def is_temporal(self) -> bool:
@@ -117,7 +122,7 @@ class KernelSampler(BaseSampler):
         return Negatives(neg_sampling.amount, sources, targets)
 
     def _candidates(self, kind: int, argument: str, given: Any) -> Candidates:
-        version = kind, id(given), getattr(given, "_version", None)
+        version = kind, id(given), version_of(given)
         known, (candidates, _) = self._cached.get(argument, (None, (None, None)))
         if version != known:
             count, what = self.schema.num_nodes[kind], f"neg_sampling.{argument}"

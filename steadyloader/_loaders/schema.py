@@ -46,7 +46,12 @@ def read_schema(data: Any) -> Schema:
                         f"data has the edge type {edge_type} but no node type {end!r}; "
                         f"set data[{end!r}].num_nodes"
                     )
-        counts = tuple(_count(store.num_nodes, kind) for kind, store in data.node_items())
+        # Merely reading `data["typo"]` adds an empty node type.
+        linked = {end for edge_type in data.edge_types for end in edge_type[::2]}
+        counts = tuple(
+            _count(store.num_nodes, kind) if len(store) or kind in linked else 0
+            for kind, store in data.node_items()
+        )
         return Schema(tuple(data.node_types), tuple(data.edge_types), counts)
     if (
         isinstance(data, tuple | list)

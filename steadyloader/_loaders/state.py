@@ -85,6 +85,10 @@ def load(state: Any, setup: dict[str, Any]) -> Progress:
         for name, value in setup.items()
         if saved.get(name) != value
     ]:
-        raise ValueError(f"state is from a different loader: {'; '.join(differences)}")
+        raise ValueError(
+            f"state is from a different loader: {'; '.join(differences)}. To go on all the same, "
+            "leave the state out; in a Lightning checkpoint it is "
+            "['loops']['fit_loop']['state_dict']['combined_loader']."
+        )
     fields = {name: state[name] for name in _FIELDS if name != "setup"}
     return Progress(**{**fields, "done_early": set(state["done_early"])})

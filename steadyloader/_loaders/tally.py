@@ -26,6 +26,7 @@ class Tally:
 
     batches: int = 0
     skipped: int = 0
+    skipped_in_a_row: int = 0
     epoch: int = 0
     ready: int = 0  # batches that were waiting for the trainer at its last `next()`
     wait_seconds: float = 0.0

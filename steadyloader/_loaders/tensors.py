@@ -11,7 +11,10 @@ from steadyloader._memory.blocks import Purse
 
 
 def as_numpy(value: Any, what: str) -> np.ndarray:
-    """View numbers as an array, copying only from a GPU or from a type that numpy lacks."""
+    """View numbers as an array, copying only from a GPU or from a type that numpy lacks.
+
+    Do not keep the view: `share_memory_()` would free the memory under it.
+    """
     if isinstance(value, Tensor):
         if value.layout != torch.strided:
             raise TypeError(f"{what} must be a dense tensor, got layout {value.layout}")
@@ -59,3 +62,8 @@ def copy_of(purse: Purse, array: np.ndarray) -> np.ndarray:
 
 def as_tensor(value: Any) -> Tensor:
     return value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+
+
+def version_of(value: Any) -> int | None:
+    """Return how often a tensor has been edited in place, if torch counts that."""
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else None

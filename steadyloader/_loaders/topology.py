@@ -63,6 +63,8 @@ def read_topology(
         allocate = Arena("the graph's edges", frees_early=False).zeros
     graph = build_graph(schema.num_nodes, relations, node_times, allocate)
     narrow = bool(edges) and all(targets.dtype == np.int32 for _, targets in edges)
+    # Copied, because `share_memory_()` frees the memory under an array that views a tensor.
+    node_times = [None if times is None else times.copy() for times in node_times]
     return Topology(graph, node_times, torch.int32 if narrow else torch.int64)
 
 

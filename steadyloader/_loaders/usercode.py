@@ -77,9 +77,11 @@ class UserCode:
     seed: int
     dataset: range
     threads: int
+    default_dtype: torch.dtype
 
     def start(self, worker_id: int) -> None:
         torch.set_num_threads(self.threads)
+        torch.set_default_dtype(self.default_dtype)
         seed = self.seed + worker_id
         torch_worker._worker_info = torch_worker.WorkerInfo(
             id=worker_id,

@@ -6,6 +6,8 @@ tensor has its own block: a kept label pins no features.
 """
 
 import itertools
+import os
+import weakref
 from collections.abc import Callable
 
 import numpy as np
@@ -56,6 +58,14 @@ class Blocks:
     def clear(self) -> None:
         self.budget = 0
         self._idle.clear()
+
+
+_private: "weakref.WeakValueDictionary[int, Blocks]" = weakref.WeakValueDictionary()
+
+
+def private_blocks() -> Blocks:
+    """Return the store that all of this process's loaders share, so idle ones hold nothing."""
+    return _private.setdefault(os.getpid(), Blocks())
 
 
 class Purse:

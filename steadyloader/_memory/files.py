@@ -46,5 +46,10 @@ def _reopen(path: bytes, inode: int) -> File | None:
         file = File(os.open(path, os.O_RDONLY))
     except OSError:
         return None
+    return one_per_inode(file) if os.fstat(file.fd).st_ino == inode else None
+
+
+def one_per_inode(file: File) -> File:
+    """Prefer a descriptor that a running pool may have inherited already."""
     status = os.fstat(file.fd)
-    return _open.setdefault((status.st_dev, inode), file) if status.st_ino == inode else None
+    return _open.setdefault((status.st_dev, status.st_ino), file)

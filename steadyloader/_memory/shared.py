@@ -64,8 +64,9 @@ class Mapping:
             "typestr": "|u1",
             "version": 3,
         }
-        freed_by = os.getpid() if owner is not None and owner.frees_early else None
-        weakref.finalize(self, _unmap, self._start, self._length, freed_by).atexit = False
+        holes = owner.holes if owner is not None and owner.frees_early else None
+        place = self._start, self._length, extent.offset
+        weakref.finalize(self, _unmap, *place, holes, os.getpid()).atexit = False
 
     def unwritten(self, pagemap: int | None) -> bool:
         """Whether a private mapping still equals its file. In doubt, the answer is no.
@@ -80,9 +81,9 @@ class Mapping:
         return len(entries) == pages and bool(((flags == 0) | (flags & np.uint64(1) == 1)).all())
 
 
-def _unmap(start: int, length: int, freed_by: int | None) -> None:
-    if freed_by == os.getpid():
-        libc().madvise(start, length, _MADV_REMOVE)
+def _unmap(start: int, length: int, offset: int, holes: dict[int, int] | None, pid: int) -> None:
+    if holes is not None and pid == os.getpid() and not libc().madvise(start, length, _MADV_REMOVE):
+        holes[offset] = -(-length // PAGE) * PAGE
     libc().munmap(start, length)
 
 
@@ -105,13 +106,12 @@ class Arena(File):
         super().__init__(memfd("steadyloader"))
         self.purpose, self.frees_early = purpose, frees_early
         self._end = 0
+        self.holes: dict[int, int] = {}  # offset: length. Finalizers add to it, on any thread.
         self._lock = threading.RLock()
 
     def allocate(self, size: int) -> np.ndarray:
         """Return `size` zero bytes, claimed now, so that no later access can fail with SIGBUS."""
-        with self._lock:
-            extent = Extent(self.fd, self._end, size)
-            self._end += -(-size // PAGE) * PAGE
+        extent = Extent(self.fd, self._reserve(-(-size // PAGE) * PAGE), size)
         try:
             os.posix_fallocate(self.fd, extent.offset, size)
         except OSError as error:
@@ -119,6 +119,18 @@ class Arena(File):
         mapping = Mapping(extent, mmap.MAP_SHARED | _MAP_POPULATE, self)
         _allocations[mapping.address] = mapping
         return np.asarray(mapping)
+
+    def _reserve(self, length: int) -> int:
+        """Holes are used again, or the file would outgrow `ulimit -f` in a long run."""
+        with self._lock:
+            for room, start in sorted((room, start) for start, room in self.holes.copy().items()):
+                if room >= length:
+                    del self.holes[start]
+                    if room > length:
+                        self.holes[start + length] = room - length
+                    return start
+            self._end += length
+            return self._end - length
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         size = math.prod(shape) * np.dtype(dtype).itemsize

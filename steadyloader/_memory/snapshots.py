@@ -1,10 +1,11 @@
 """The large buffers of something that workers load, in a form that they can all map."""
 
+import os
 from typing import Any
 
 import numpy as np
 
-from steadyloader._memory.files import MappedFiles
+from steadyloader._memory.files import MappedFiles, one_per_inode
 from steadyloader._memory.parcel import Extent
 from steadyloader._memory.shared import Arena, File, locate, same_bytes
 
@@ -42,6 +43,11 @@ class Snapshots:
             extent = copy.base.extent  # type: ignore[union-attr]
         self._copies[extent] = copy
         return extent
+
+    def inherit(self, fd: int) -> int:
+        """Return the number under which workers will have this open file."""
+        self.files.add(file := one_per_inode(File(os.dup(fd))))
+        return file.fd
 
     def seal(self) -> None:
         """Let go of the earlier copies that were not used."""

@@ -65,7 +65,8 @@ class Lifeline:
     """A pipe whose closing, also by the trainer's death, makes the kernel kill a process group.
 
     No Python has to run for that, so it works on a stopped process too. The parent-death signal
-    would not do: it follows the thread that started the child.
+    would not do: it follows the thread that started the child. The trainer keeps the far end open
+    as well, so that the signal still goes out when the supervisor is dead.
     """
 
     _all: set["Lifeline"] = set()  # noqa: RUF012

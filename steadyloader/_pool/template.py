@@ -25,6 +25,7 @@ def main(config: tuple[Wiring, int, int, list[int]]) -> NoReturn:
     linux.set_name("steady-template")
     channel = socket.socket(fileno=channel_fd)
     faulthandler.enable(dumps[-1])
+    gc.disable()  # Collecting takes a good part of torch's import, and finds little.
     try:  # Imported here, so that a failure is reported with its cause.
         import multiprocess
 
@@ -36,6 +37,7 @@ def main(config: tuple[Wiring, int, int, list[int]]) -> NoReturn:
         os.write(dumps[-1], traceback.format_exc().encode(errors="replace"))
         os._exit(1)
     gc.freeze()  # A worker's collector would otherwise touch, and so copy, every inherited page.
+    gc.enable()
 
     child_exits = linux.wake_on_child_exit()
     own_fds = [channel.fileno(), child_exits.fileno()]

@@ -81,7 +81,7 @@ def build_graph(
     Times must have passed `check_times`, and weights `check_weights`.
     """
     node_times = node_times or [None] * len(num_nodes)
-    parts: list[Any] = [LARGEST_INT32, *num_nodes, *map(fingerprint, node_times)]
+    parts: list[Any] = [*num_nodes, *map(fingerprint, node_times)]
     for r in relations:
         check_ids(r.sources, num_nodes[r.source_type], f"the source nodes of {r.name}")
         check_ids(r.targets, num_nodes[r.target_type], f"the destination nodes of {r.name}")

@@ -9,7 +9,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.sampler import NumNeighbors
 from torch_geometric.transforms import ToSparseTensor
 
-from steadyloader import SteadyLoader
+from steadyloader import SteadyLinkLoader, SteadyLoader
 from tests.graphs import CITES, WRITES, WRITTEN, assert_faithful, assert_same, papers, ring
 
 
@@ -251,3 +251,32 @@ def test_the_users_tensors_are_neither_moved_nor_changed(workers):
             store.apply_(torch.Tensor.zero_)
     assert data["paper"].x.data_ptr() == address and not data["paper"].x.is_shared()
     assert_same(data, before)
+
+
+def test_the_graph_may_move_to_shared_memory_after_construction(workers):
+    def loader(data, count):
+        seeds = "paper", data["paper"].seeds
+        options = {"time_attr": "year", "batch_size": 20_000, "seed": 0, "num_workers": count}
+        return SteadyLoader(data, [2], seeds, **options)
+
+    moved, unmoved = papers(40_000), papers(40_000)
+    moved["paper"].seeds, unmoved["paper"].seeds = torch.arange(40_000), torch.arange(40_000)
+    tested = loader(moved, workers)
+    moved.share_memory_()
+    litter = [torch.full((40_000,), -1) for _ in range(20)]  # Takes the memory that was freed.
+    assert_same(list(tested), list(loader(unmoved, 0)))
+    assert len(litter) == 20
+
+
+def test_a_node_type_that_was_only_looked_at_is_empty(workers):
+    data = papers()
+    assert len(data["typo"]) == 0
+    assert epoch(data, workers)[0]["typo"].n_id.tolist() == []
+
+
+def test_everything_may_be_made_in_inference_mode(workers):
+    with torch.inference_mode():
+        negatives = {"mode": "triplet", "dst_weight": torch.eye(40)[7]}
+        options = {"neg_sampling": negatives, "batch_size": 120, "num_workers": workers}
+        (batch,) = SteadyLinkLoader(ring(), [1], **options)
+    assert set(batch.n_id[batch.dst_neg_index].tolist()) == {7}

@@ -295,3 +295,11 @@ def test_links_never_see_past_their_label_time(workers):
         assert torch.equal(batch[WRITES].edge_label_time, times[batch[WRITES].input_id].repeat(2))
         found = batch["paper"]
         assert (found.year <= batch[WRITES].edge_label_time[found.batch])[250:].all()
+
+
+def test_finished_loaders_do_not_each_hold_buffers():
+    data = papers(2000, features=2048)
+    loaders = [SteadyLoader(data, [], "paper", batch_size=1000) for _ in range(12)]
+    before = psutil.Process().memory_info().rss
+    assert sum(1 for loader in loaders for _ in loader) == 24
+    assert psutil.Process().memory_info().rss - before < 6 * 1000 * 2048 * 4

@@ -152,7 +152,7 @@ def other_edges():
     ],
 )
 def test_a_state_from_another_loader_is_refused_naming_the_difference(changes, message):
-    with pytest.raises(ValueError, match=f"different loader: {message}[^;]*$"):
+    with pytest.raises(ValueError, match=f"different loader: {message}[^;]* To go on"):
         make(**changes).load_state_dict(make().state_dict())
 
 

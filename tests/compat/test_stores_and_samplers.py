@@ -150,6 +150,7 @@ def test_transform_sampler_output_comes_before_the_gather(workers):
 def test_a_subclass_overrides_collate_fn_and_filter_fn(filter_per_worker):
     class Custom(SteadyLoader):
         def collate_fn(self, index):
+            assert len(self) == 10
             return super().collate_fn(index[::-1])
 
         def filter_fn(self, out):
@@ -164,3 +165,19 @@ def test_a_subclass_overrides_collate_fn_and_filter_fn(filter_per_worker):
     assert {pid for _, _, pid in results} <= ran_in
     in_process = Custom(data, [2], ("paper", range(30)), seed=0, **options)
     assert_same([r[:2] for r in results], [r[:2] for r in in_process])
+
+
+def test_filter_per_worker_false_keeps_transform_sampler_output_in_the_trainer():
+    seen = []
+    options = {"transform_sampler_output": lambda out: seen.append(1) or out, "batch_size": 10}
+    for batch in SteadyLoader(ring(), [2], filter_per_worker=False, num_workers=2, **options):
+        assert_faithful(batch, ring())
+    assert len(seen) == 4
+
+
+def test_seed_labels_that_cannot_travel_keep_the_hook_in_the_trainer():
+    label = 2 * torch.ones(120, requires_grad=True)
+    options = {"transform_sampler_output": lambda out: out, "batch_size": 60, "num_workers": 1}
+    with pytest.warns(UserWarning, match="runs in the trainer.*gradients"):
+        batches = list(SteadyLinkLoader(ring(), [1], edge_label=label, **options))
+    assert [batch.edge_label.requires_grad for batch in batches] == [True, True]

@@ -241,3 +241,54 @@ def test_a_jupyter_kernel_runs_lambdas_and_survives_an_interrupt(tmp_path):
     output = run_script(tmp_path, source, env={"IPYTHONDIR": str(tmp_path)})[0]
     expected = [(seed, True) for seed in range(0, 40, 10)]
     assert output.splitlines()[-2:] == ["KeyboardInterrupt", f"{expected} {expected} 0"]
+
+
+def test_a_tensor_in_torchs_shared_memory_stays_shared_both_ways():
+    visits, offset = torch.zeros(2, 40).share_memory_()[1], torch.zeros(1).share_memory_()
+
+    def visit(batch):
+        visits[batch.input_id] = 1
+        return int(offset)
+
+    loader = SteadyLoader(ring(), [1], transform=visit, num_workers=1)
+    batches = iter(loader)
+    assert next(batches) == 0
+    offset += 5
+    assert list(batches)[-1] == 5 and visits.tolist() == [1] * 40
+    assert list(loader) == [5] * 40 and len(records(loader, "pool_started")) == 1
+
+
+def test_workers_have_the_trainers_modules_settings_and_environment(tmp_path):
+    module = """
+import os, torch
+SCALE, OPTIONS = 1, {"mode": "default"}
+def describe(batch):
+    return "VERSION", SCALE, OPTIONS["mode"], os.environ.get("PHASE"), str(torch.ones(1).dtype)
+"""
+    (tmp_path / "features.py").write_text(module.replace("VERSION", "old"))
+    source = f"""
+        import importlib, os, torch
+        import features
+        from steadyloader import SteadyLoader
+        from stress.faults import signal_pool
+        from tests.graphs import ring
+
+        def compare():
+            (result,) = loader
+            print(result[0], result == features.describe(None))
+
+        loader = SteadyLoader(ring(4), [1], batch_size=4, transform=features.describe)
+        loader.num_workers = 1
+        compare()
+        features.SCALE, features.OPTIONS["mode"], os.environ["PHASE"] = 5, "tuned", "late"
+        torch.set_default_dtype(torch.float64)
+        compare()
+        with open("features.py", "w") as file:
+            file.write({module.replace("VERSION", "edited")!r})
+        signal_pool("kill_a_worker", loader.stats())
+        compare()
+        loader.transform = importlib.reload(features).describe
+        compare()
+        print(loader.stats().restarts)
+    """
+    assert run_script(tmp_path, source)[0].splitlines() == [*["old True"] * 3, "edited True", "1"]

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from steadyloader import BatchFailedError, SteadyLoader
 from steadyloader._loaders import topology
+from steadyloader._memory.shared import Arena
 from stress.faults import pool_pids, signal_pool
 from tests.graphs import papers
 from tests.supervision.rig import Rig
@@ -156,3 +157,11 @@ def test_without_shared_memory_the_error_says_how_much_was_needed(
         BatchFailedError, match=r"[\d,]+ bytes .* of shared memory .* the workers' results"
     ):
         list(SteadyLoader(papers(2000), [-1, -1], "paper", batch_size=2000, num_workers=2))
+
+
+def test_shared_memory_that_comes_and_goes_does_not_grow_its_file(files_of_at_most_1_mb):
+    arena = Arena("a test", frees_early=True)
+    for size in [300_000, 100_000, 250_000] * 50:
+        block = arena.allocate(size)
+        assert not block.any()
+        block[:] = 1

@@ -157,3 +157,11 @@ def test_imports_that_fail_or_hang_fail_the_pool(tmp_path, monkeypatch, module, 
     watchdog = Watchdog(start_timeout=2 if "sleep" in source else 60)
     with pytest.raises(PoolFailedError, match=cause):
         list(SteadyLoader(ring(), [1], num_workers=2, watchdog=watchdog))
+
+
+def test_skipping_ends_when_every_batch_fails():
+    watchdog = Watchdog(on_failure="skip")
+    loader = SteadyLoader(ring(), [1], transform=lambda batch: batch.typo, watchdog=watchdog)
+    with pytest.raises(AttributeError, match="typo"):
+        list(loader)
+    assert loader.stats().skipped == 20
