@@ -198,14 +198,7 @@ class Policy:
 
     def _free_a_worker(self) -> None:
         """With every worker stuck and work waiting, do not wait out an outrun one's deadline."""
-        workers = self._workers.values()
-        stuck = [
-            worker
-            for worker in workers
-            if not worker.verdict
-            and worker.attempt
-            and self._ledger.overdue(worker.attempt, self._now)
-        ]
+        stuck = [w for w in self._workers.values() if w.is_stuck(self._ledger, self._now)]
         if len(stuck) == len(self._seats) and self._ledger.next_job(self._now):
             for worker in stuck:
                 if worker.attempt and worker.attempt.outrun(self._now):

@@ -11,6 +11,7 @@ from steadyloader._pool.messages import Exited, Incident, Limits, Program
 from steadyloader._watchdog.text import size_text
 
 EXAMINE_AFTER = 0.1  # Shorter jobs are not worth a look into /proc.
+SLOW_START = 1.0  # A fork and a load take a few hundredths of this.
 
 
 class Phase(Enum):
@@ -90,6 +91,14 @@ class Worker(Process):
     @property
     def idle(self) -> bool:
         return self.phase is Phase.SERVING and self.attempt is None and self.verdict is None
+
+    def is_stuck(self, ledger: Ledger, now: float) -> bool:
+        """Whether a job that waits for this worker may wait long."""
+        if self.verdict is not None:
+            return False
+        if self.starting:
+            return now - self.since > SLOW_START
+        return self.attempt is not None and ledger.overdue(self.attempt, now)
 
     def worth_examining(self, limits: Limits, now: float) -> bool:
         missed_a_beat = now - self.pulse.heard_at > 1.2 * limits.heartbeat_interval

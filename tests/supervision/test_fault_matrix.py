@@ -111,6 +111,19 @@ def test_a_second_hang_does_not_wait_for_the_firsts_deadline(tmp_path):
     rig.assert_recovers()
 
 
+def test_nor_does_it_wait_for_a_worker_that_hangs_while_starting(tmp_path):
+    rig = Rig(tmp_path, workers=3, batch_timeout=1000, start_timeout=1000)
+    rig.loader.worker_init_fn = rig.saboteur.at_start
+    rig.take(10)
+    order = rig.saboteur.order("hang_at_start")
+    signal_pool("kill_a_worker", rig.loader.stats())
+    rig.take_until(lambda: rig.saboteur.fired_in(order))
+    first = rig.inject("sleep")
+    rig.take(20)
+    rig.inject("deadlock")
+    assert "another worker has since delivered" in rig.incident_of(first)["detail"]
+
+
 @pytest.mark.parametrize(
     ("fault", "cause", "least", "most"),
     [
