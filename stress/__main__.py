@@ -1,22 +1,34 @@
 """python -m stress COMMAND"""
 
 import argparse
+import importlib
 import sys
 
-from stress import bench, demo, stalls
+# Only the chosen command is imported, because most take seconds to import torch.
+COMMANDS = {
+    "demo": ("stress.demo", "train while one worker is killed and one hangs"),
+    "soak": ("stress.soak.command", "train for hours through faults, and check every batch"),
+    "stalls": ("stress.stalls", "measure the wait after each kind of fault"),
+    "bench": ("stress.bench", "time SteadyLoader beside NeighborLoader"),
+}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m stress")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, bench, stalls):
-        name = module.__name__.rpartition(".")[2]
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.configure(command)
-        command.set_defaults(run=module.main)
+    for name, (source, about) in COMMANDS.items():
+        command = commands.add_parser(name, help=about)
+        if sys.argv[1:2] == [name]:
+            module = importlib.import_module(source)
+            command.description = module.__doc__
+            module.configure(command)
+            command.set_defaults(run=module.main)
     arguments = parser.parse_args()
     return int(arguments.run(arguments))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -14,7 +14,7 @@ from steadyloader import SteadyLoader, Watchdog
 from stress.digest import digest
 from stress.faults import Saboteur
 from stress.graphs import learnable
-from stress.model import PaperClassifier
+from stress.model import Model
 
 EPOCHS = 5
 FAULTS = {40: ("kill", "Killing a worker."), 120: ("sleep", "Making a worker hang.")}
@@ -37,8 +37,7 @@ def main(_arguments: argparse.Namespace) -> int:
         "shuffle": True,
         "seed": 0,
     }
-    model = PaperClassifier(data)
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.005)
+    model = Model(data, "paper")
     print(f"Training on {data.num_nodes:,} nodes and {data.num_edges:,} edges, with 2 workers.")
 
     seen: list[str] = []
@@ -58,11 +57,7 @@ def main(_arguments: argparse.Namespace) -> int:
                         bar.write(announcement)
                         orders.append(saboteur.order(fault))
                     seen.append(digest(batch))
-                    loss = torch.nn.functional.cross_entropy(*model(batch))
-                    optimizer.zero_grad()
-                    loss.backward()
-                    optimizer.step()
-                    bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+                    bar.set_postfix(loss=f"{model.learn(batch):.3f}", refresh=False)
                     bar.update()
             stats = loader.stats()
         fired = sum(saboteur.fired_in(order) is not None for order in orders)

@@ -11,6 +11,7 @@ def digest(batch: Any) -> str:
     for store in batch.stores:
         for name, value in store.items():
             if isinstance(value, torch.Tensor):
+                value = value.detach().to_dense()
                 hashed.update(repr((store._key, name, value.dtype, value.shape)).encode())
                 hashed.update(
                     value.reshape(-1).view(torch.uint8).numpy().data if value.numel() else b""

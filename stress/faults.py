@@ -17,6 +17,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from stress.digest import digest
+
 MIB = 1 << 20
 
 _hoard: list[Any] = []  # What this process has leaked.
@@ -42,8 +46,6 @@ class _KillsWhenPickled:
 
 def kill_mid_reply() -> Any:
     """The result is written in order, so by then its first part is in shared memory."""
-    import torch
-
     return torch.ones(MIB), _KillsWhenPickled()
 
 
@@ -72,11 +74,12 @@ def stop() -> None:
 
 
 def leak_memory() -> None:
-    _habits.append(lambda: _hoard.append(b"x" * MIB))
+    size = max(MIB, _memory_limit() // 128)
+    _habits.append(lambda: _hoard.append(b"x" * size))
 
 
 def leak_memory_at_once() -> None:
-    _hoard.append(b"x" * int(1.25 * _worker()._wiring.limits.memory_growth))
+    _hoard.append(b"x" * int(1.25 * _memory_limit()))
 
 
 def run_away() -> None:
@@ -110,9 +113,27 @@ def answer_twice() -> None:
     frame.f_locals["self"]._socket.send(encode(frame.f_locals["answer"]))
 
 
+def answer_late() -> None:
+    time.sleep(LASTS["answer_late"])
+
+
+def hold_the_gil() -> None:
+    """Compute, with the heartbeat's thread shut out, for longer than it may be silent."""
+    interval, until = sys.getswitchinterval(), time.monotonic() + LASTS["hold_the_gil"]
+    sys.setswitchinterval(1000)
+    while time.monotonic() < until:
+        pass
+    sys.setswitchinterval(interval)
+
+
+def _memory_limit() -> int:
+    """NeighborLoader's workers have none, so they leak as much as a small limit would have it."""
+    return int(_worker()._wiring.limits.memory_growth) if _frame_of("serve") else 128 * MIB
+
+
 def _frame_of(function: str) -> Any:
     frame: Any = sys._getframe()
-    while frame.f_code.co_name != function:
+    while frame is not None and frame.f_code.co_name != function:
         frame = frame.f_back
     return frame
 
@@ -127,42 +148,89 @@ IN_A_WORKER: dict[str, Callable[[], Any]] = {
         *(kill, segfault, exit_quietly, kill_mid_reply),
         *(sleep, deadlock, spin_with_gil, block_with_gil, stop),
         *(leak_memory, leak_memory_at_once, run_away, leak_descriptors, use_up_descriptors),
-        *(send_garbage, answer_twice),
+        *(send_garbage, answer_twice, answer_late, hold_the_gil),
     )
-}
+} | {"poison": kill}  # It kills each worker that gets the batch that it first fired in.
+AT_START = {"die_at_start": kill, "hang_at_start": sleep, "never_start": kill}
+# These fire as often as it takes for the loader to give up: on the batch, and on the pool.
+REPEATS = {"poison": 3, "never_start": 5}
+# The seconds that a harmless fault takes, or that a repeating one may.
+LASTS = {"answer_late": 1.5, "hold_the_gil": 12.0, "poison": 15.0, "never_start": 15.0}
+WARM_AFTER = 3  # batches. What a worker gains in its first ones is rightly not taken for a leak.
 
 
 class Saboteur:
-    """A transform that changes no batch, and obeys orders only in a worker."""
+    """A transform that changes no batch, and obeys orders only in a worker.
+
+    An order is a file, NUMBER-FAULT.COPY. A worker takes it by moving it to another folder under a
+    name with its pid and the time, which is the proof.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._orders, self._fired = folder / "orders", folder / "fired"
-        self._orders.mkdir(parents=True)
-        self._fired.mkdir()
+        for path in self._orders, self._fired:
+            path.mkdir(parents=True, exist_ok=True)
         self._trainer = os.getpid()
+        self._batches = 0
 
     def order(self, fault: str) -> str:
-        """Have a fault from `IN_A_WORKER` fire once, and return the order's name."""
-        name = f"{time.monotonic_ns()}-{IN_A_WORKER[fault].__name__}"
-        (self._orders / name).touch()
+        """Have a fault from `IN_A_WORKER` or `AT_START` fire, and return the order's name."""
+        name = f"{time.monotonic_ns()}-{fault}"
+        for copy in range(REPEATS[fault] if fault == "never_start" else 1):
+            (self._orders / f"{name}.{copy}").touch()
         return name
 
+    def firings(self, order: str) -> dict[int, float]:
+        """Return the pid of each worker that obeyed an order, with the time at which it did."""
+        proofs = (path.name.split(".") for path in self._fired.glob(f"{order}.*"))
+        return {int(pid): int(nanoseconds) / 1e9 for *_, pid, nanoseconds in proofs}
+
     def fired_in(self, order: str) -> int | None:
-        """Return the pid of the worker that obeyed an order, if one has."""
-        return next((int(path.suffix[1:]) for path in self._fired.glob(f"{order}.*")), None)
+        return next(iter(self.firings(order)), None)
+
+    def repeats_left(self, order: str) -> bool:
+        return any(self._orders.glob(f"{order}.*"))
+
+    def withdraw(self, order: str) -> None:
+        for path in self._orders.glob(f"{order}.*"):
+            path.unlink(missing_ok=True)
+
+    def forget(self, order: str) -> None:
+        for path in self._fired.glob(f"{order}.*"):
+            path.unlink()
+
+    def at_start(self, _worker_id: int) -> None:
+        """A `worker_init_fn`."""
+        for name in sorted(os.listdir(self._orders)):
+            if _fault_of(name) in AT_START and self._take(name):
+                AT_START[_fault_of(name)]()
 
     def __call__(self, batch: Any) -> Any:
         if os.getpid() == self._trainer:
             return batch
+        self._batches += 1
         for habit in _habits:
             habit()
-        for name in sorted(os.listdir(self._orders))[:1]:
-            try:
-                os.rename(self._orders / name, self._fired / f"{name}.{os.getpid()}")
-            except FileNotFoundError:  # Another worker was quicker.
-                break
-            return IN_A_WORKER[name.partition("-")[2]]() or batch
+        for name in sorted(os.listdir(self._orders)):
+            fault, (order, copy, *victim) = _fault_of(name), name.split(".")
+            applies = victim == [digest(batch)] if victim else self._batches > WARM_AFTER
+            if fault in IN_A_WORKER and applies and self._take(name):
+                if fault == "poison" and int(copy) + 1 < REPEATS[fault]:
+                    (self._orders / f"{order}.{int(copy) + 1}.{digest(batch)}").touch()
+                return IN_A_WORKER[fault]() or batch
         return batch
+
+    def _take(self, name: str) -> bool:
+        proof = self._fired / f"{name}.{os.getpid()}.{time.monotonic_ns()}"
+        try:
+            os.rename(self._orders / name, proof)
+        except FileNotFoundError:  # Another worker was quicker.
+            return False
+        return True
+
+
+def _fault_of(name: str) -> str:
+    return name.partition("-")[2].partition(".")[0]
 
 
 # From `loader.stats()`: the processes to signal, and the signal.

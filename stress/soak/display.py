@@ -1,0 +1,59 @@
+"""A soak's progress: live in a terminal, and as plain lines anywhere else."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+from steadyloader._cli.words import count, duration, listing
+from stress.soak.observer import Observer
+
+REDRAW_INTERVAL = 0.5
+MOST_LINES, LEAST_LINE_INTERVAL = 300, 10.0
+
+
+@contextlib.contextmanager
+def display(observer: Observer) -> Iterator[Callable[[], None]]:
+    """Yield a function to call as often as one likes."""
+    console, due = Console(highlight=False), 0.0
+    live = Live(console=console, auto_refresh=False, transient=True)
+    animated = console.is_terminal and not console.is_dumb_terminal
+    line_interval = max(LEAST_LINE_INTERVAL, observer.plan.duration / MOST_LINES)
+
+    def show() -> None:
+        nonlocal due
+        if (now := time.monotonic()) < due:
+            return
+        with contextlib.suppress(OSError):  # A terminal that is gone must not end the run.
+            if animated:
+                due = now + REDRAW_INTERVAL
+                bar = ProgressBar(observer.plan.duration, observer.elapsed, width=72)
+                live.update(Group(bar, Text(), *map(Text, _lines(observer))), refresh=True)
+            elif observer.counts["batch"]:
+                due = now + line_interval
+                print("; ".join(_lines(observer)[:3]), flush=True)
+
+    with live if animated else contextlib.nullcontext():
+        yield show
+
+
+def _lines(observer: Observer) -> list[str]:
+    if (injector := observer.injector) is None or observer.restarts is None:
+        return ["Starting the trainer and its workers..."]
+    batches, elapsed = observer.counts["batch"], observer.elapsed
+    left = max(0.0, observer.plan.duration - elapsed)
+    known = (s.memory for s in reversed(observer.footprint.samples) if s.memory is not None)
+    scores = [f"{name} {value:.3f}" for name, value in sorted(observer.scores.items())]
+    active = [fault.kind for fault in injector.open if fault.fired_at is not None]
+    return [
+        f"{duration(elapsed)} done, {duration(left)} left",
+        f"{count(batches, 'batch')} checked, {batches / max(elapsed, 1):,.0f} a second",
+        f"{count(observer.faults, 'fault')}, {count(observer.restarts.causes.total(), 'restart')}, "
+        f"longest stall {observer.worst_stall:.1f} s, memory {next(known, 0):,.0f} MB",
+        ", ".join([count(observer.counts["epoch"], "epoch"), *scores]),
+        f"in progress: {listing(active) or 'no fault'}",
+    ]

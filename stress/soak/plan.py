@@ -1,0 +1,57 @@
+"""What a soak is to do, and how that is written on a command line."""
+
+import argparse
+import math
+import re
+import shlex
+from dataclasses import dataclass
+
+_UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
+_DURATION = re.compile("".join(rf"(?:(\d+(?:\.\d+)?) ?{unit} ?)?" for unit in _UNITS))
+
+
+def read_duration(text: str) -> float:
+    match = _DURATION.fullmatch(text.strip().lower())
+    parts = zip(match.groups(), _UNITS.values(), strict=True) if match else ()
+    seconds = sum(float(number) * unit for number, unit in parts if number)
+    if not 0 < seconds < math.inf:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a length of time; write one such as 90s, 30m, 1h30m, 24h or 2d"
+        )
+    return seconds
+
+
+def write_duration(seconds: float) -> str:
+    hours, minutes, rest = int(seconds // 3600), int(seconds % 3600 // 60), seconds % 60
+    parts = (hours, "h"), (minutes, "m"), (rest, "s")
+    return "".join(f"{number:.10g}{unit}" for number, unit in parts if number) or "0s"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Each field but the last is the flag of the same name."""
+
+    duration: float = 24 * 3600
+    seed: int = 0
+    profile: str = "default"
+    loader: str = "steady"
+    workers: int = 4
+    faults: str = "all"
+    fault_rate: float = 12.0  # a minute
+    # Where hedging cannot hide a hang it costs 30 s, and a new pool may have to import torch.
+    stall_limit: float = 45.0
+    data: str | None = None
+    seed_type: str | None = None
+    batch_size: int | None = None
+    fanout: str | None = None
+    planted: str | None = None  # A bug for the trainer to have, to show that it is caught.
+
+    def command(self) -> str:
+        """Return the command that repeats this plan's schedule."""
+        words = ["python", "-m", "stress", "soak"]
+        for name, value in vars(self).items():
+            if name != "planted" and (name == "seed" or value != getattr(Plan, name)):
+                text = write_duration(value) if name in ("duration", "stall_limit") else value
+                flag = f"--{name.replace('_', '-')}"
+                words += [f"{flag}={text}"] if str(text).startswith("-") else [flag, str(text)]
+        return shlex.join(words)

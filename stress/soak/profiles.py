@@ -1,0 +1,21 @@
+"""The kinds of work that a soak can do."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Profile:
+    about: str
+    batch_size: int = 32
+    fanout: tuple[int, ...] = (2, 2)
+    batches: int = 200  # in an epoch, at most
+
+
+PROFILES = {
+    "default": Profile("node classification"),
+    "temporal": Profile("neighbours no later than the seed"),
+    "link": Profile("link prediction with negatives"),
+    "transform": Profile("a random transform in both loaders"),
+    "large": Profile("150 MB batches from 42 million edges", 1024, (10, 10), batches=20),
+    "sampling": Profile("no model, for the most batches an hour"),
+}

@@ -1,0 +1,104 @@
+"""The trainer's processes, as the kernel shows them from outside."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+REMEMBERED = 120.0  # seconds for which an ended process is known; its pid may then be reused
+_PRIVATE = re.compile(rb"^(?:Pss_Anon|SwapPss): +(\d+)", re.MULTILINE)
+
+
+@dataclass
+class Member:
+    process: psutil.Process
+    parent: "Member | None"
+    name: str = ""
+    excused: bool = False  # Whether a fault was aimed at it.
+    ended_at: float | None = None
+
+    @property
+    def may_end(self) -> bool:
+        return self.excused or (self.parent is not None and self.parent.may_end)
+
+
+class Usage(NamedTuple):
+    memory: int
+    descriptors: int
+    threads: int
+
+
+class Tree:
+    def __init__(self, trainer: int) -> None:
+        self.root = Member(psutil.Process(trainer), None)
+        self.members = {trainer: self.root}
+
+    def scan(self, now: float) -> None:
+        with contextlib.suppress(psutil.Error):
+            for process in self.root.process.children(recursive=True):  # Parents come first.
+                known = self.members.get(process.pid)
+                if known is None or known.process != process:
+                    with contextlib.suppress(psutil.Error):
+                        self.members[process.pid] = Member(
+                            process, self.members.get(process.ppid())
+                        )
+        for pid, member in list(self.members.items()):
+            if member.ended_at is None:
+                try:
+                    with member.process.oneshot():
+                        member.name, state = member.process.name(), member.process.status()
+                except psutil.Error:
+                    state = psutil.STATUS_ZOMBIE
+                if state == psutil.STATUS_ZOMBIE:
+                    member.ended_at = now
+            elif now - member.ended_at > REMEMBERED:
+                del self.members[pid]
+
+    def alive(self, pid: int | None) -> bool:
+        return pid in self.members and self.members[pid].ended_at is None
+
+    def living(self) -> list[int]:
+        return [pid for pid in self.members if self.alive(pid)]
+
+    def signal(self, pids: Iterable[int], number: int) -> list[int]:
+        """Return the pids that were reached. No process outside the tree ever is."""
+        reached = []
+        for pid in filter(self.alive, pids):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self.members[pid].process.send_signal(number)
+                reached.append(pid)
+        return reached
+
+    def is_stopped(self, pid: int) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return self.alive(pid) and self.members[pid].process.status() == psutil.STATUS_STOPPED
+        return False
+
+
+def usage_of(pids: Iterable[int], *, shared: bool) -> Usage | None:
+    """Memory is each process's share of private pages, and with `shared` all that any has open.
+
+    Mapped files are left out: the kernel drops their pages when it likes. Return None if a
+    process ended meanwhile.
+    """
+    memory = descriptors = threads = 0
+    files = {}
+    try:
+        for pid in pids:
+            home = Path("/proc", str(pid))
+            memory += 1024 * sum(map(int, _PRIVATE.findall((home / "smaps_rollup").read_bytes())))
+            threads += len(os.listdir(home / "task"))
+            for link in (home / "fd").iterdir():
+                descriptors += 1
+                with contextlib.suppress(FileNotFoundError):
+                    if shared and os.readlink(link).startswith(("/memfd:", "/dev/shm/")):
+                        status = link.stat()
+                        files[status.st_dev, status.st_ino] = 512 * status.st_blocks
+    except OSError:
+        return None
+    return Usage(memory + sum(files.values()), descriptors, threads)
