@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEER := .peer/bin
 
-.PHONY: demo test lint parity bench stalls
+.PHONY: demo test lint soak soak-pyg parity bench stalls
 
 demo: .venv/installed
 	$(BIN)/python -m stress demo
@@ -16,6 +16,10 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Such as: make soak ARGS="--duration 2h --data graph.pt"
+soak: .venv/installed
+	$(BIN)/python -m stress soak $(ARGS)
+
 stalls: .venv/installed
 	$(BIN)/python -m stress stalls
 
@@ -24,8 +28,11 @@ parity: .peer/installed
 	$(PEER)/python -c "import pyg_lib, torch_sparse"
 	$(PEER)/python -m pytest -q tests/parity
 
+soak-pyg: .peer/installed
+	$(PEER)/python -m stress soak --loader pyg $(ARGS)
+
 bench: .peer/installed
-	$(PEER)/python -m stress bench
+	$(PEER)/python -m stress bench $(ARGS)
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -35,5 +42,5 @@ bench: .peer/installed
 .peer/installed: pyproject.toml
 	test -x $(PEER)/python || micromamba create -y -q -p ./.peer -c conda-forge python=3.11 \
 		'pyg-lib=0.4.0=cpu*' 'pytorch=2.7.1=cpu*' pytorch_sparse pip scipy
-	$(PEER)/python -m pip install -q torch_geometric==2.8.1 pytest pytest-timeout hypothesis -e .
+	$(PEER)/python -m pip install -q torch_geometric==2.8.1 pytest pytest-timeout hypothesis -e ".[plots]"
 	touch $@

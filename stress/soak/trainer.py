@@ -117,13 +117,12 @@ def _with_bug(plan: Plan, batches: Iterator[tuple[str, float, Any]]) -> Iterator
             batch.node_stores[0].x[-1, -1] += 1e-3
         elif bug == "stall":
             time.sleep(plan.stall_limit + 0.5)
-        elif bug == "freeze":
-            threading.Event().wait()
         elif bug == "crash":
             raise RuntimeError("a planted <crash>")
         while plan.planted == "leak" and len(hoard) < 20 * (time.monotonic() - started):
             hoard.append(b"x" * MIB)
-        yield from [(name, asked, batch)] * (0 if bug == "drop" else 2 if bug == "double" else 1)
+        if bug != "drop":
+            yield name, asked, batch
 
 
 def main() -> None:

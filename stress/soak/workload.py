@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Data, HeteroData, storage
+from torch_geometric.data.data import DataEdgeAttr, DataTensorAttr
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
 
 from steadyloader import SteadyLinkLoader, SteadyLoader, Watchdog
@@ -16,6 +17,13 @@ from stress.soak.plan import Plan
 from stress.soak.profiles import PROFILES
 
 TRAIN, TEST = "train", "test"
+_GRAPH_CLASSES: list[Any] = [Data, HeteroData, DataEdgeAttr, DataTensorAttr]
+_GRAPH_CLASSES += [
+    storage.BaseStorage,
+    storage.NodeStorage,
+    storage.EdgeStorage,
+    storage.GlobalStorage,
+]
 
 
 class Workload:
@@ -108,7 +116,8 @@ def _augment(batch: Any) -> Any:
 def _load(path: str, lazily: bool) -> Any:
     advice = "Save your graph with torch.save(data, path), as a plain HeteroData of tensors."
     try:
-        data = torch.load(path, map_location="cpu", weights_only=True, mmap=lazily)
+        with torch.serialization.safe_globals(_GRAPH_CLASSES):
+            data = torch.load(path, map_location="cpu", weights_only=True, mmap=lazily)
     except OSError as error:
         raise ValueError(f"--data {path!r} cannot be read: {error.strerror}. {advice}") from error
     except Exception as error:

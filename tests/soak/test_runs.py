@@ -1,0 +1,87 @@
+"""Short soaks: one that passes through faults, and one for each bug that must be caught."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from stress.soak.command import soak
+from stress.soak.plan import Plan
+from tests.graphs import papers
+from tests.support import ROOT, STARTED
+
+
+@pytest.fixture(autouse=True)
+def threads_as_before():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+def results(out):
+    summary = json.loads((out / "summary.json").read_text())
+    failed = {name: c["detail"] for name, c in summary["checks"].items() if c["passed"] is False}
+    return summary, failed, (out / "report.html").read_text()
+
+
+def test_a_soak_with_faults_passes_and_ctrl_c_still_gives_a_report(tmp_path):
+    torch.save(papers(2000), tmp_path / "my graph.pt")
+    options = "--seed=1", "--fault-rate=120", "--workers=3", "--profile=link", "--stall-limit=3m"
+    command = [sys.executable, "-m", "stress", "soak", "--out", tmp_path, *options]
+    script = subprocess.Popen(
+        [*command, "--data", tmp_path / "my graph.pt", "--faults=segfault,poison,never_start"],
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    STARTED.append(script)
+    while not (line := script.stdout.readline()).count(" left; ") or "; 0 faults" in line:
+        assert line, "the soak ended"
+    script.send_signal(signal.SIGINT)
+    assert "Interrupted: SteadyLoader ran for" in script.communicate(timeout=60)[0]
+    summary, failed, page = results(tmp_path)
+    assert (script.returncode, summary["verdict"], failed) == (130, "interrupted", {})
+    assert summary["faults_fired"] and summary["checks"]["leftovers"]["passed"]
+    assert "Interrupted" in page and "<img" in page and "http" not in page.replace("http-equiv", "")
+
+
+def test_a_short_soak_passes(tmp_path, capsys):
+    plan = Plan(duration=25, seed=1, fault_rate=90, stall_limit=180)
+    status = soak(plan, tmp_path)
+    summary, failed, _ = results(tmp_path)
+    assert (status, summary["verdict"], failed) == (0, "passed", {})
+    assert summary["seconds"] >= 25 and summary["batches"] and summary["restarts"]
+    assert sum(kind["fired"] for kind in summary["faults"].values()) == summary["faults_fired"] > 0
+    assert "Repeat" not in capsys.readouterr().out
+    assert soak(plan, tmp_path) == 2 and results(tmp_path)[0] == summary
+
+
+@pytest.mark.parametrize(
+    ("bug", "check", "detail"),
+    [
+        ("drop", "seeds", "batch 50 of train epoch 1 has the wrong seeds"),
+        ("corrupt", "digests", "batch 50 of train epoch 1 differs"),
+        ("stall", "stalls", "and the limit is 2 s"),
+        ("crash", "trainer", "exited with status 1: RuntimeError: a planted <crash>"),
+        ("leak", "trainer_memory", "an hour"),
+    ],
+)
+def test_a_planted_bug_fails_the_soak(tmp_path, capsys, bug, check, detail):
+    plan = Plan(
+        duration=12 if bug == "leak" else 200,
+        stall_limit=2 if bug == "stall" else 45,
+        seed=7,
+        profile="sampling",
+        faults="none",
+        workers=1,
+        planted=bug,
+    )
+    status = soak(plan, tmp_path)
+    summary, failed, page = results(tmp_path)
+    assert (status, summary["verdict"]) == (1, "failed") and detail in failed.pop(check)
+    assert set(failed) <= ({"memory"} if bug == "leak" else set())
+    assert "FAILED" in page and "<crash>" not in page
+    assert f"Repeat its schedule with: {plan.command()}" in capsys.readouterr().out
