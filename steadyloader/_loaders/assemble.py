@@ -1,8 +1,8 @@
 """From a sample to a batch with PyG's keys, in PyG's order.
 
 The work is split so that each part can run where it is best. `gather` runs on any thread and gives
-fields: for each type, the attributes that differ from batch to batch. `build` puts those into a
-copy of the skeleton, which is the user's graph without them.
+fields: for each type, the attributes that differ from batch to batch. `complete` adds what only the
+calling thread may read, and builds the batch.
 """
 
 import copy
@@ -19,13 +19,14 @@ from steadyloader._loaders import columns, tensors
 from steadyloader._loaders.columns import Dense
 from steadyloader._loaders.draws import FileColumn
 from steadyloader._loaders.schema import Schema, name_of
+from steadyloader._loaders.skeleton import Fields, build
 from steadyloader._memory.blocks import Purse
 from steadyloader._memory.files import MappedFiles
 from steadyloader._sampling.gather import gather
 from steadyloader._sampling.sampler import Sample
 
-Fields = dict[Any, dict[str, Any]]  # A value of None removes the attribute.
 Labels = Iterable[tuple[Any, str, Any]]  # type, name, value
+ADDED_LATER = -1  # The number of a type that the sampler does not know. It is empty in a batch.
 
 
 @dataclass
@@ -34,7 +35,7 @@ class _Part:
 
     kind: Any
     on_edges: bool
-    number: int | None  # in the schema; None for a type that was added later, and so is empty
+    number: int  # in the schema, or ADDED_LATER
     adds_ids: bool = True  # The user's own `n_id` or `e_id` is gathered instead.
     count_name: str | None = None
     has_edge_index: bool = False
@@ -44,14 +45,9 @@ class _Part:
     other: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
     late: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
 
-    def of(self, values: list[Any] | None, empty_shape: tuple[int, ...] | None = None) -> Any:
-        if self.number is None:
-            return None if empty_shape is None else torch.empty(empty_shape, dtype=torch.long)
-        return None if values is None else values[self.number]
-
     def index(self, sample: Sample) -> Tensor | None:
-        ids = self.of(sample.edge_ids if self.on_edges else sample.nodes, (0,))
-        if ids is None or (ids.dtype == torch.int64 and ids.is_cpu and ids.is_contiguous()):
+        ids = (sample.edge_ids if self.on_edges else sample.nodes)[self.number]
+        if ids is None or (ids.dtype is torch.int64 and ids.is_cpu and ids.is_contiguous()):
             return ids
         return ids.to("cpu", torch.int64).contiguous()
 
@@ -78,11 +74,14 @@ class Assembler:
             self._parts += [self._plan(data, *pair, on_edges=True) for pair in edges]
             values = (value for store in data.stores for value in store.values())
             self.needs_calling_thread = any(map(columns.needs_calling_thread, values))
+        self._node_parts = [part for part in self._parts if not part.on_edges]
+        self._edge_parts = [part for part in self._parts if part.on_edges]
+        self._pads = any(part.number == ADDED_LATER for part in self._parts)
         self.widest_row = max([0, *(sum(d.row_bytes for _, d in p.dense) for p in self._parts)])
 
     def _plan(self, data: Any, store: Any, bare: Any, *, on_edges: bool) -> _Part:
         kinds = self._schema.edge_types if on_edges else self._schema.node_types
-        number = kinds.index(store._key) if store._key in kinds else None
+        number = kinds.index(store._key) if store._key in kinds else ADDED_LATER
         part = _Part(store._key, on_edges, number, ("e_id" if on_edges else "n_id") not in store)
         for name, value in store.items():
             late = columns.needs_calling_thread(value)
@@ -112,7 +111,7 @@ class Assembler:
         return part
 
     def _add_dense(self, part: _Part, name: str, dense: Dense) -> None:
-        if self._files is not None and part.number is not None:
+        if self._files is not None and part.number != ADDED_LATER:
             rows = dense.as_rows()
             if rows is not None and self._files.locate(rows):
                 part.on_disk.append((name, dense, len(self.file_columns)))
@@ -131,15 +130,14 @@ class Assembler:
         )
 
     def gather(self, sample: Sample, file_rows: list[Any], labels: Labels, purse: Purse) -> Fields:
-        fields: Fields = {}
+        sample = self._padded(sample)
+        fields: Fields = {part.kind: {} for part in self._parts}
         tasks, sources = [], []
         for part in self._parts:
-            out = fields.setdefault(part.kind, {})
-            index = part.index(sample)
+            out, index = fields[part.kind], part.index(sample)
             if index is None:
-                out.update({name: None for name, _ in part.dense})
-                out.update({name: None for name, _, _ in part.on_disk})
-            else:
+                out.update({name: None for name, *_ in (*part.dense, *part.on_disk)})
+            elif part.dense or part.on_disk:
                 count, at = index.numel(), index.data_ptr()
                 for name, d in part.dense:
                     rows = out[name] = tensors.empty(purse, (count, *d.row_shape), d.dtype)
@@ -151,19 +149,17 @@ class Assembler:
             for name, step in part.other:
                 out[name] = step(sample, index)
             if part.on_edges:
-                edge_index = part.of(sample.edge_index, (2, 0))
                 if part.has_edge_index:
-                    out["edge_index"] = edge_index
+                    out["edge_index"] = sample.edge_index[part.number]
                 if part.count_name:
-                    out[part.count_name] = edge_index.size(1)
+                    out[part.count_name] = sample.edge_index[part.number].size(1)
                 if part.adds_ids:
                     out["e_id"] = index
             else:
-                ids = part.of(sample.nodes, (0,))
                 if part.count_name:
-                    out[part.count_name] = ids.numel()
+                    out[part.count_name] = sample.nodes[part.number].numel()
                 if part.adds_ids:
-                    out["n_id"] = ids
+                    out["n_id"] = sample.nodes[part.number]
         if (failed := gather(tasks)) is not None:
             kind, name, num_rows, index = sources[failed]
             raise IndexError(
@@ -171,24 +167,37 @@ class Assembler:
                 f"{int(index.min())} to {int(index.max())}. Edges are read once, at construction."
             )
 
-        for part in self._parts:
-            out = fields[part.kind]
-            if part.on_edges:
-                found = [("num_sampled_edges", part.of(sample.edge_counts))]
-            else:
-                found = [("batch", part.of(sample.roots))]
-                found.append(("num_sampled_nodes", part.of(sample.node_counts)))
-            # Like PyG, drop a homogeneous graph's own `batch`, and keep a node type's.
-            out.update(item for item in found if item[1] is not None or part.kind is None)
+        for name, parts, values in (
+            ("batch", self._node_parts, sample.roots),
+            ("num_sampled_nodes", self._node_parts, sample.node_counts),
+            ("num_sampled_edges", self._edge_parts, sample.edge_counts),
+        ):
+            if not self._schema.hetero:  # Like PyG, drop its own `batch`, and keep a node type's.
+                fields[None][name] = values and values[0]
+            elif values is not None:
+                for part in parts:
+                    if (value := values[part.number]) is not None:
+                        fields[part.kind][name] = value
         for kind, name, value in labels:
             fields.setdefault(kind, {})[name] = value
         return fields
+
+    def _padded(self, sample: Sample) -> Sample:
+        if not self._pads:
+            return sample
+        ids, edges = torch.empty(0, dtype=torch.long), torch.empty(2, 0, dtype=torch.long)
+        ends = ids, None, edges, ids, None, None
+        lists = (
+            None if old is None else [*old, end] for old, end in zip(sample, ends, strict=False)
+        )
+        return Sample._make([*lists, sample.labels])
 
     def complete(self, sample: Sample, fields: Fields) -> Any:
         """Finish a batch on the calling thread."""
         if self._stores is not None:
             return self._from_stores(sample, fields)
-        for part in self._parts:
+        sample = self._padded(sample)
+        for part in self._parts if self.needs_calling_thread else ():
             for name, step in part.late:
                 if name not in fields[part.kind]:  # A label of the same name wins.
                     fields[part.kind][name] = step(sample, part.index(sample))
@@ -223,25 +232,5 @@ def _rows_step(select: Callable[[Tensor], Any]) -> Callable[..., Any]:
 
 
 def _edges_step(part: _Part, device: torch.device | str) -> Callable[..., Any]:
-    bare = _Part(part.kind, part.on_edges, part.number)  # `part` will hold the step: no cycle.
-    return lambda sample, _index: bare.of(sample.edge_index, (2, 0)).to(device)
-
-
-def build(skeleton: Any, fields: Fields) -> Any:
-    batch = copy.copy(skeleton)
-    for kind, values in fields.items():
-        if kind is None:
-            store = batch._store
-        else:
-            store = (
-                batch.get_node_store(kind) if isinstance(kind, str) else batch.get_edge_store(*kind)
-            )
-        mapping = store._mapping  # Assigning through the store takes five times as long.
-        for name, value in values.items():
-            if value is None:
-                mapping.pop(name, None)
-            elif name == "_orig_edge_index":
-                setattr(store, name, value)
-            else:
-                mapping[name] = value
-    return batch
+    number = part.number  # `part` will hold the step: no cycle.
+    return lambda sample, _index: sample.edge_index[number].to(device)

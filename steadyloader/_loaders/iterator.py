@@ -18,7 +18,7 @@ import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from steadyloader._loaders import failures
-from steadyloader._loaders.order import PlainOrder, announced_epoch, checksum, order_for
+from steadyloader._loaders.order import announced_epoch, checksum, order_for
 from steadyloader._loaders.recipe import Task
 from steadyloader._loaders.runtime import Runtime, rank_and_world
 from steadyloader._loaders.shipment import StrandedError
@@ -70,8 +70,8 @@ class EpochIterator:
             warnings.warn("pin_memory=True has no effect without an accelerator", stacklevel=3)
         self._equip()
         # A user's sampler is first asked at `next()`: Lightning calls `set_epoch` after `iter()`.
-        if isinstance(self._order, PlainOrder):
-            self._fill(self._window)
+        if self._order.is_pure:
+            self._fill(self._window, spare=0)
 
     def _equip(self) -> None:
         loader, runtime = self._loader, self._runtime
@@ -170,13 +170,16 @@ class EpochIterator:
     def _await_ticket(self) -> Ticket | None:
         tickets = self._tickets
         while True:
-            self._fill(self._window + 1)
+            issued = self._fill(self._window, spare=1)
+            due = tickets.get(self._progress.done)
+            if not issued and due is not None and due.outcome is not None:
+                return due
             for number in filter(self._progress.has, list(tickets)):
                 tickets.pop(number, None)
             ready = sorted(n for n, ticket in list(tickets.items()) if ticket.outcome is not None)
             self._runtime.tally.ready = len(ready)
             if (first := min(tickets, default=None)) is None:
-                if self._fill(1):
+                if self._fill(1, spare=0):
                     continue
                 return None
             if ready and (ready[0] == first or not self._loader.in_order):
@@ -198,27 +201,39 @@ class EpochIterator:
             "process that called iter(). Call iter() again."
         )
 
-    def _fill(self, count: int) -> bool:
-        """Issue tickets until `count` are out. Return whether any was issued."""
+    def _fill(self, jobs: int, *, spare: int) -> bool:
+        """Issue tickets for this many jobs, and `spare` batches more. Return whether any was."""
         progress, issued = self._progress, False
-        while len(self._tickets) < count:
-            number = self._next_number
-            if (positions := self._order.positions(number)) is None:
-                break
-            if not progress.has(number):
-                assert progress.key is not None
-                self._issue(Task(progress.epoch, progress.key, progress.rank, number, positions))
+        assert progress.key is not None
+        # A user's sampler is asked no further ahead than DataLoader would ask it.
+        size = self._pipeline.bundle_size if self._pipeline and self._order.is_pure else 1
+        while len(self._tickets) + size <= jobs * size + spare:
+            tasks, end = [], self._next_number
+            for number in range(end, end + size):
+                if (positions := self._order.positions(number)) is None:
+                    break
+                end = number + 1
+                if not progress.has(number):
+                    tasks.append(
+                        Task(progress.epoch, progress.key, progress.rank, number, positions)
+                    )
+            if tasks:
+                self._issue(tasks)
                 issued = True
-            self._next_number = max(self._next_number, number + 1)
+            self._next_number = max(self._next_number, end)
+            if positions is None:
+                break
         return issued
 
-    def _issue(self, task: Task) -> None:
-        ticket = Ticket(task)
+    def _issue(self, tasks: list[Task]) -> None:
+        tickets = [Ticket(task) for task in tasks]
         if self._pipeline is None:
-            ticket.outcome = self._in_process(task)
+            tickets[0].outcome = self._in_process(tasks[0])
+        elif len(tickets) == 1:
+            self._pipeline.start(tickets[0])
         else:
-            self._pipeline.start(ticket)
-        self._tickets[task.number] = ticket
+            self._pipeline.start_bundle(tickets)
+        self._tickets.update({ticket.task.number: ticket for ticket in tickets})
 
     def _in_process(self, task: Task) -> Callable[[], Any]:
         purse = Purse(self._runtime.blocks, HELD_BY_THE_USER)
@@ -234,7 +249,7 @@ class EpochIterator:
         self._cancel_all()
         self._equip()
         for ticket in list(self._tickets.values()):
-            self._issue(ticket.task)
+            self._issue([ticket.task])
 
     def _fail(self, task: Task, error: Exception) -> bool:
         """Log a batch's failure, and return whether to go on without the batch."""

@@ -54,6 +54,8 @@ def checksum(number: int, positions: np.ndarray) -> int:
 class PlainOrder:
     """`shuffle=True` or False, without a Python list of all the seeds."""
 
+    is_pure = True  # Asking it early changes nothing.
+
     def __init__(self, count: int, batch_size: int, length: int, key: int | None) -> None:
         self._count, self._batch_size, self._length = count, batch_size, length
         self._shuffled = None
@@ -76,6 +78,8 @@ class SamplerOrder:
 
     Otherwise, how far the loader has prefetched would change the trainer's random numbers.
     """
+
+    is_pure = False
 
     def __init__(self, sampler: Any, count: int, progress: Progress) -> None:
         self._sampler, self._count, self._progress = sampler, count, progress

@@ -4,6 +4,7 @@ Whatever runs the user's code, unpickling included, is left in the ticket for th
 A finished batch is always in the trainer's private memory, out of every worker's reach.
 """
 
+import contextlib
 import functools
 import queue
 from collections.abc import Callable
@@ -13,11 +14,11 @@ import numpy as np
 
 from steadyloader._loaders import failures
 from steadyloader._loaders.draws import KernelDraw
-from steadyloader._loaders.program import KERNELS, Raised, Stranded, summary
+from steadyloader._loaders.program import BUNDLE, KERNELS, Raised, Stranded, summary
 from steadyloader._loaders.recipe import Recipe, Task
 from steadyloader._loaders.shipment import DRAW, TRANSFORM, Shipment, StrandedError
 from steadyloader._loaders.usercode import WholeBatch
-from steadyloader._memory.blocks import Blocks, Purse
+from steadyloader._memory.blocks import Blocks, Purse, private_block
 from steadyloader._memory.parcel import Contents, Extent, fetch, pack
 from steadyloader._memory.shared import locate, read_into
 from steadyloader._pool.client import Job, Reply
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 # A batch below this size is gathered at `next()`: passing the GIL to and fro would cost more.
 WORTH_A_THREAD = 1 << 20
 BYTES_PER_SAMPLED_NODE = 32  # its id, and the edge that found it
+# A job costs about a millisecond in messages, so small batches share one, up to these limits.
+BUNDLE_BYTES, BUNDLE_BATCHES = 1 << 18, 16
 
 
 class Pipeline:
@@ -48,6 +51,19 @@ class Pipeline:
         self._recipe, self._shipment, self._doorbell = recipe, shipment, doorbell
         self._pool, self._chores, self._log = crew.pool, crew.chores, crew.log.path
         self._private, self._shared, self._depth = private, shared, depth
+        # Only the kernels may run further ahead than the user asked: nobody can tell that they do.
+        draw = recipe.draw
+        self._bundles = isinstance(draw, KernelDraw) and not draw.file_columns
+        self.bundle_size = 1  # It follows the size of the replies.
+
+    def start_bundle(self, tickets: "list[Ticket]") -> None:
+        recipe = self._recipe
+        inputs = [recipe.inputs(ticket.task) for ticket in tickets]
+        pairs = [
+            (t.task.key, recipe.argument(t.task, i)) for t, i in zip(tickets, inputs, strict=True)
+        ]
+        done = functools.partial(self._bundle_answered, tickets, inputs)
+        self._submit(tickets[0], BUNDLE, pairs, Purse(self._shared, self._depth), done)
 
     def start(self, ticket: "Ticket") -> None:
         inputs = self._recipe.inputs(ticket.task)
@@ -55,7 +71,8 @@ class Pipeline:
         step = KERNELS if isinstance(self._recipe.draw, KernelDraw) else DRAW
         purse = Purse(self._shared, self._depth)
         try:
-            self._submit(ticket, step, argument, purse, functools.partial(self._drawn, inputs))
+            done = functools.partial(self._answered, ticket, functools.partial(self._drawn, inputs))
+            self._submit(ticket, step, argument, purse, done)
         except StrandedError as error:
             self._leave(ticket, _raise, error)
 
@@ -66,7 +83,7 @@ class Pipeline:
             self._pool.cancel(job)
 
     def _submit(
-        self, ticket: "Ticket", step: str, argument: Any, purse: Purse, then: Callable[..., None]
+        self, ticket: "Ticket", step: str, argument: Any, purse: Purse, done: Callable[..., None]
     ) -> None:
         holds = [self._shipment]
 
@@ -81,13 +98,12 @@ class Pipeline:
 
         task = ticket.task
         try:
-            packer = pack if step == KERNELS else self._shipment.codec.pack
+            packer = pack if step in (KERNELS, BUNDLE) else self._shipment.codec.pack
             payload = packer((step, task.key, argument), put)
         except MemoryError:
             raise
         except Exception as error:
             raise StrandedError(f"its input cannot be pickled: {summary(error)}") from error
-        done = functools.partial(self._answered, ticket, then)
         label = task.epoch, task.number, TRANSFORM if step == TRANSFORM else "sample"
         job = ticket.job = Job(self._shipment.program, step, label, payload, done, holds)
         self._pool.submit(job)
@@ -101,15 +117,45 @@ class Pipeline:
         ticket.job = None
         if isinstance(answer, Failed):
             self._leave(ticket, self._raise_failed, ticket.task, answer)
-        elif answer.parcel.extents or self._is_heavy(answer.parcel.head):
+        elif answer.parcel.extents or self._is_heavy(len(answer.parcel.head)):
+            self.bundle_size = 1
             self._chores.put(functools.partial(self._unload, ticket, then, answer, True))
         else:
+            self._size_bundles(len(answer.parcel.head))
             self._unload(ticket, then, answer, False)
 
-    def _is_heavy(self, head: Any) -> bool:
+    def _bundle_answered(
+        self, tickets: "list[Ticket]", inputs: list[Any], answer: Reply | Failed
+    ) -> None:
+        """On the pool's thread. After any failure the batches go one by one, to find its own."""
+        tickets[0].job, pickles = None, None
+        if isinstance(answer, Reply):
+            with contextlib.suppress(MemoryError):
+                pickles = fetch(answer.parcel, lambda e: read_into(private_block(e.size), e)).load()
+            answer.release()
+        if not isinstance(pickles, list):
+            for ticket in tickets:
+                self._chores.put(functools.partial(self._start_alone, ticket))
+            return
+        self._size_bundles(sum(map(len, pickles)) // len(pickles))
+        for ticket, seeds, head in zip(tickets, inputs, pickles, strict=True):
+            self._drawn(seeds, ticket, Contents(head, []), Purse(self._private, self._depth), False)
+
+    def _start_alone(self, ticket: "Ticket") -> None:
+        try:
+            self.start(ticket)
+        except Exception as error:
+            self._leave(ticket, _raise, error)
+
+    def _size_bundles(self, reply_bytes: int) -> None:
+        if self._bundles:
+            size = min(BUNDLE_BYTES // reply_bytes, BUNDLE_BATCHES)
+            self.bundle_size = 1 if self._is_heavy(reply_bytes) else max(size, 1)
+
+    def _is_heavy(self, reply_bytes: int) -> bool:
         if isinstance(self._recipe.draw, WholeBatch):
             return False
-        nodes = len(head) // BYTES_PER_SAMPLED_NODE
+        nodes = reply_bytes // BYTES_PER_SAMPLED_NODE
         return (
             self._shipment.transforms or nodes * self._recipe.assembler.widest_row > WORTH_A_THREAD
         )
@@ -147,7 +193,8 @@ class Pipeline:
             elif self._shipment.transforms:
                 shared = Purse(self._shared, self._depth)
                 fields = recipe.gather(inputs, drawn, shared).fields
-                self._submit(ticket, TRANSFORM, fields, shared, self._transformed)
+                done = functools.partial(self._answered, ticket, self._transformed)
+                self._submit(ticket, TRANSFORM, fields, shared, done)
             else:
                 self._leave(ticket, recipe.finish, task, recipe.gather(inputs, drawn, purse))
 

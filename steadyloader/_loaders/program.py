@@ -5,6 +5,7 @@ import errno
 import gc
 import importlib
 import os
+import pickle
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +22,9 @@ from steadyloader._sampling.graph import Graph, Tables
 from steadyloader._sampling.links import Candidates
 from steadyloader._sampling.sampler import Sampler, Seeds
 
-KERNELS = "kernels"  # The step that needs no user code; the others are keys of `UserCode.steps`.
+# The steps that need no user code: one batch, and several small ones. The others are the keys of
+# `UserCode.steps`.
+KERNELS, BUNDLE = "kernels", "bundle"
 
 
 class Raised(NamedTuple):
@@ -80,6 +83,8 @@ class _Steps:
             if step == KERNELS and self.draw is not None:
                 with self.draw(key, argument) as drawn:
                     return pack(drawn, put)
+            if step == BUNDLE:
+                return pack([self._pickled(*pair) for pair in argument], put)
             result = self.code.steps[step](key, argument)
         except Exception as error:
             _raise_if_exhausted(error)
@@ -88,6 +93,11 @@ class _Steps:
             return self.codec.pack(result, put)
         except Exception as error:
             return _stranded(error, "its result cannot be pickled", put)
+
+    def _pickled(self, key: int, seeds: Any) -> bytes:
+        assert self.draw is not None
+        with self.draw(key, seeds) as drawn:
+            return pickle.dumps(drawn, 5)
 
     def _forms(self, error: Exception) -> tuple[bytes, ...]:
         forms = []

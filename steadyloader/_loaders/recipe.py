@@ -12,11 +12,12 @@ import numpy as np
 import torch
 
 from steadyloader._loaders import tensors
-from steadyloader._loaders.assemble import Assembler, Fields, Labels
+from steadyloader._loaders.assemble import Assembler, Labels
 from steadyloader._loaders.draws import Drawn, KernelDraw
 from steadyloader._loaders.outputs import convert_arrays
 from steadyloader._loaders.randomness import undisturbed
 from steadyloader._loaders.sampler import KernelSampler, metadata_of, narrowed
+from steadyloader._loaders.skeleton import Fields
 from steadyloader._loaders.usercode import SamplerDraw, Transform, WholeBatch
 from steadyloader._memory.blocks import Purse
 from steadyloader._memory.files import MappedFiles

@@ -11,12 +11,12 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 from torch_geometric.sampler import EdgeSamplerInput
 
-from steadyloader._loaders.assemble import Fields, build
 from steadyloader._loaders.draws import Drawn
 from steadyloader._loaders.outputs import from_output
 from steadyloader._loaders.randomness import seed_all
 from steadyloader._loaders.sampler import KernelSampler
 from steadyloader._loaders.schema import Schema
+from steadyloader._loaders.skeleton import Fields, build
 from steadyloader._sampling.streams import derive
 
 

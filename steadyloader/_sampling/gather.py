@@ -4,11 +4,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from steadyloader._sampling.jit import copy_bytes, int64_at, kernel, prefetch
+from steadyloader._sampling.jit import (
+    CACHE_LINE,
+    copy_bytes,
+    fence,
+    int64_at,
+    kernel,
+    prefetch,
+    step,
+    stream_line,
+)
 
-CACHE_LINE = 64
 # Rows are prefetched about this many bytes ahead. Beyond it the hardware follows a row by itself.
 LOOKAHEAD = 4096
+# A result this large will not stay in a cache. Writing past it saves reading each line first, which
+# halves the time. Short rows have too few whole lines for that.
+STREAM_FROM_BYTES, STREAM_FROM_ROW = 1 << 22, 4 * CACHE_LINE
 
 
 def gather(tasks: Sequence[tuple[int, int, int, int, int, int, int]]) -> int | None:
@@ -28,6 +39,9 @@ def _gather(tasks: np.ndarray) -> int:
         source, num_rows, stride, size = tasks[t, 0], tasks[t, 1], tasks[t, 2], tasks[t, 3]
         index, count, target = tasks[t, 4], tasks[t, 5], tasks[t, 6]
         ahead = min(32, 1 + LOOKAHEAD // max(size, 1))
+        streams = count * size >= STREAM_FROM_BYTES and (
+            size >= STREAM_FROM_ROW or size % CACHE_LINE == 0
+        )
         for i in range(count):
             if i + ahead < count:
                 coming = source + int64_at(index + 8 * (i + ahead)) * stride
@@ -41,6 +55,22 @@ def _gather(tasks: np.ndarray) -> int:
                 copy_bytes(to, from_, 8)
             elif size == 4:
                 copy_bytes(to, from_, 4)
+            elif streams:
+                _stream(to, from_, size)
             else:
                 copy_bytes(to, from_, size)
+    fence()
     return -1
+
+
+@step
+def _stream(to: int, from_: int, size: int) -> None:
+    """Copy at least a line's worth of bytes, streaming the target's whole lines."""
+    head = -to % CACHE_LINE
+    tail = size - (size - head) % CACHE_LINE
+    if head:
+        copy_bytes(to, from_, head)
+    for offset in range(head, tail, CACHE_LINE):
+        stream_line(to + offset, from_ + offset)
+    if tail < size:
+        copy_bytes(to + tail, from_ + tail, size - tail)

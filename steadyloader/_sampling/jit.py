@@ -19,6 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # How many items ahead of a random read its address is prefetched. The figure covers one trip to
 # memory; the speed is flat from about 12 to 48.
 AHEAD = 24
+CACHE_LINE = 64
 
 _SOURCES = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
@@ -101,6 +102,23 @@ def _copy_bytes(_context: Any, target: Any, source: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), build
 
 
+def _stream_line(_context: Any, target: Any, source: Any) -> Any:
+    def build(_target: Any, builder: Any, _signature: Any, args: Any) -> None:
+        line = ir.VectorType(ir.IntType(64), CACHE_LINE // 8).as_pointer()
+        to, from_ = (builder.inttoptr(address, line) for address in args)
+        store = builder.store(builder.load(from_, align=1), to, align=CACHE_LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return types.void(types.int64, types.int64), build
+
+
+def _fence(_context: Any) -> Any:
+    def build(_target: Any, builder: Any, _signature: Any, _args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), build
+
+
 def _int64_at(_context: Any, address: Any) -> Any:
     def build(_target: Any, builder: Any, _signature: Any, args: Any) -> Any:
         return builder.load(builder.inttoptr(args[0], ir.IntType(64).as_pointer()))
@@ -119,6 +137,8 @@ def _high_product(_context: Any, a: Any, b: Any) -> Any:
 
 prefetch = intrinsic(_prefetch)  # (address): start loading it. Any address is harmless.
 copy_bytes = intrinsic(_copy_bytes)  # (target, source, size): memcpy.
+stream_line = intrinsic(_stream_line)  # (aligned target, source): copy a line, past the caches.
+fence = intrinsic(_fence)  # (): let other cores see what was streamed.
 int64_at = intrinsic(_int64_at)  # (address): read it.
 high_product = intrinsic(_high_product)  # (a, b): the upper 64 bits of a * b.
 
