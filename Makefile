@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEER := .peer/bin
 
-.PHONY: demo test lint soak soak-pyg parity bench stalls
+.PHONY: demo test lint soak soak-pyg parity bench memory stalls
 
 demo: .venv/installed
 	$(BIN)/python -m stress demo
@@ -33,6 +33,9 @@ soak-pyg: .peer/installed
 
 bench: .peer/installed
 	$(PEER)/python -m stress bench $(ARGS)
+
+memory: .peer/installed
+	$(PEER)/python -m stress memory $(ARGS)
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

@@ -9,13 +9,30 @@ from steadyloader._watchdog.settings import Watchdog
 if TYPE_CHECKING:
     from steadyloader._loaders.link import SteadyLinkLoader
     from steadyloader._loaders.node import SteadyLoader
+    from steadyloader._loaders.ppr import PPRSampler
+    from steadyloader._loaders.saving import open_graph, save_graph
 
 __version__ = "0.1.0"
-__all__ = ["BatchFailedError", "PoolFailedError", "SteadyLinkLoader", "SteadyLoader", "Watchdog"]
+__all__ = [
+    "BatchFailedError",
+    "PPRSampler",
+    "PoolFailedError",
+    "SteadyLinkLoader",
+    "SteadyLoader",
+    "Watchdog",
+    "open_graph",
+    "save_graph",
+]
 
 # The supervisor, the workers and the command line import this package too, and must not pay the
 # seconds that torch takes.
-_NEED_TORCH = {"SteadyLoader": "node", "SteadyLinkLoader": "link"}
+_NEED_TORCH = {
+    "SteadyLoader": "node",
+    "SteadyLinkLoader": "link",
+    "PPRSampler": "ppr",
+    "open_graph": "saving",
+    "save_graph": "saving",
+}
 
 
 def __getattr__(name: str) -> Any:

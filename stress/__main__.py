@@ -9,7 +9,8 @@ COMMANDS = {
     "demo": ("stress.demo", "train while one worker is killed and one hangs"),
     "soak": ("stress.soak.command", "train for hours through faults, and check every batch"),
     "stalls": ("stress.stalls", "measure the wait after each kind of fault"),
-    "bench": ("stress.bench", "time SteadyLoader beside NeighborLoader"),
+    "bench": ("stress.bench.command", "time SteadyLoader beside NeighborLoader"),
+    "memory": ("stress.memory.command", "measure what loaders, workers and ranks add to memory"),
 }
 
 

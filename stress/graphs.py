@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch_geometric.data import HeteroData
+from torch_geometric.data import Data, HeteroData
 
 MAG_NODES = {"paper": 736_389, "author": 1_134_649, "institution": 8_740, "field": 59_965}
 MAG_EDGES = {
@@ -35,12 +35,12 @@ class Workload:
 WORKLOADS = {"large": Workload(1.0, 1024, (10, 10)), "small": Workload(0.02, 32, (2, 2))}
 
 
-def mag(scale: float = 1.0, seed: int = 0) -> Any:
-    """A graph with the sizes of ogbn-mag times `scale`, skewed degrees and 128 features a node."""
+def mag(scale: float = 1.0, seed: int = 0, features: int = 128) -> Any:
+    """A graph with the sizes of ogbn-mag times `scale`, and skewed degrees."""
     generator = torch.Generator().manual_seed(seed)
     data = HeteroData()
     for kind, count in MAG_NODES.items():
-        data[kind].x = torch.rand(int(count * scale), 128, generator=generator)
+        data[kind].x = torch.rand(int(count * scale), features, generator=generator)
 
     def end_points(kind: str, count: int) -> torch.Tensor:
         nodes = data[kind].num_nodes
@@ -50,6 +50,25 @@ def mag(scale: float = 1.0, seed: int = 0) -> Any:
     for relation, count in MAG_EDGES.items():
         ends = [end_points(end, int(count * scale)) for end in relation[::2]]
         _add_both_ways(data, relation, torch.stack(ends))
+    return data
+
+
+def hubs(nodes: int = 1_000_000, edges: int = 10_000_000) -> Any:
+    """An undirected graph with power-law degrees, whose largest hubs have 200,000 edges."""
+    generator = torch.Generator().manual_seed(0)
+    skewed = torch.rand(2, edges, generator=generator, dtype=torch.float64) ** 3 * nodes
+    ends = torch.randperm(nodes, generator=generator)[skewed.long()]
+    return Data(torch.rand(nodes, 100, generator=generator), torch.cat([ends, ends.flip(0)], dim=1))
+
+
+def many_types(nodes: int = 10_000) -> Any:
+    """10 node types, each with edges from the next three."""
+    generator, data = torch.Generator().manual_seed(0), HeteroData()
+    for target in range(10):
+        data[f"n{target}"].x = torch.rand(nodes, 64, generator=generator)
+        for step in 1, 2, 3:
+            edges = torch.randint(nodes, (2, 5 * nodes), generator=generator)
+            data[f"n{(target + step) % 10}", "to", f"n{target}"].edge_index = edges
     return data
 
 

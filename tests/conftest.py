@@ -20,12 +20,13 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
 def pytest_sessionstart(session):
     """Compile the kernels once, before tests that count a script's output or share the cores."""
     if not hasattr(session.config, "workerinput"):
-        from steadyloader._loaders.program import warm_up
+        from steadyloader._loaders.preload import warm_up
         from steadyloader._sampling import graph, streams
 
-        warm_up("int32", with_torch=False)
+        for variants in ["negatives"], ["narrowing", "pagerank"]:
+            warm_up("int32", False, frozenset(variants))
         one = np.zeros(1, np.int64)
-        graph.build_graph([1], [graph.Relation("", 0, 0, one, one, weights=one)])
+        graph.Blueprint([1], [graph.Relation("", 0, 0, one, one, one, one)]).build()
         streams.shuffle(one.astype(np.int32), 0)
 
 

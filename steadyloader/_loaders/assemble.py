@@ -178,9 +178,22 @@ class Assembler:
                 for part in parts:
                     if (value := values[part.number]) is not None:
                         fields[part.kind][name] = value
+        for name, values in sample.attributes:
+            for kind, value in zip(self._schema.node_types, values, strict=True):
+                fields.setdefault(kind, {})[name] = value
         for kind, name, value in labels:
             fields.setdefault(kind, {})[name] = value
         return fields
+
+    def bytes_for(self, sample: Sample) -> tuple[int, int]:
+        """Return what a sample's rows take: of the dense attributes on disk, and of the others."""
+        on_disk = in_memory = 0
+        for part in self._parts:
+            ids = [*(sample.edge_ids if part.on_edges else sample.nodes), None][part.number]
+            count = 0 if ids is None else len(ids)
+            on_disk += count * sum(dense.row_bytes for _, dense, _ in part.on_disk)
+            in_memory += count * sum(dense.row_bytes for _, dense in part.dense)
+        return on_disk, in_memory
 
     def _padded(self, sample: Sample) -> Sample:
         if not self._pads:
@@ -190,7 +203,7 @@ class Assembler:
         lists = (
             None if old is None else [*old, end] for old, end in zip(sample, ends, strict=False)
         )
-        return Sample._make([*lists, sample.labels])
+        return Sample._make([*lists, *sample[len(ends) :]])
 
     def complete(self, sample: Sample, fields: Fields) -> Any:
         """Finish a batch on the calling thread."""

@@ -15,17 +15,19 @@ from steadyloader._loaders import state
 from steadyloader._loaders.assemble import Assembler, Labels
 from steadyloader._loaders.identity import describe_setup
 from steadyloader._loaders.iterator import EpochIterator
+from steadyloader._loaders.memory_plan import MemoryPlan, plan_memory
 from steadyloader._loaders.order import EpochListener
 from steadyloader._loaders.outputs import from_output
 from steadyloader._loaders.randomness import draw_key
+from steadyloader._loaders.ranks import rank_and_world
 from steadyloader._loaders.recipe import Recipe, Task
-from steadyloader._loaders.runtime import Runtime, rank_and_world
-from steadyloader._loaders.sampler import KernelSampler
+from steadyloader._loaders.runtime import Runtime
+from steadyloader._loaders.sampler import KernelSampler, is_native
 from steadyloader._loaders.schema import Schema
 from steadyloader._loaders.state import Progress
 from steadyloader._loaders.tally import Stats
 from steadyloader._memory.blocks import Purse
-from steadyloader._sampling.graph import check_ids
+from steadyloader._sampling.checks import check_ids
 from steadyloader._sampling.streams import derive
 from steadyloader._watchdog.settings import Watchdog, check_count, check_seconds
 
@@ -45,6 +47,7 @@ _SAMPLING_OPTIONS = (
     "time_attr",
     "weight_attr",
     "is_sorted",
+    "time_window",
 )
 
 
@@ -92,7 +95,9 @@ class SteadyBase(_PyGLoader):
         if (sampler := arguments["neighbor_sampler"]) is not None:
             if not hasattr(sampler, "edge_permutation"):
                 raise TypeError(f"neighbor_sampler must be a PyG sampler, got {sampler!r:.80}")
-            if type(sampler) is KernelSampler and sampler.schema != schema:
+            if arguments["time_window"] is not None:
+                raise ValueError("time_window cannot be used with neighbor_sampler")
+            if is_native(sampler) and sampler.schema != schema:
                 raise ValueError(f"neighbor_sampler is for {sampler.schema}, but data has {schema}")
             return sampler
         options = {name: arguments[name] for name in _SAMPLING_OPTIONS}
@@ -122,8 +127,8 @@ class SteadyBase(_PyGLoader):
         self._progress = Progress(0)  # of the latest iterator, or of the next one if `_pending`
         self._pending = True
         self._maybe_runtime: Runtime | None = None
-        if type(sampler := self._graph_sampler) is KernelSampler:
-            sampler.kernel_draw(self.input_data.input_type, self._is_link, self._neg_sampling)
+        if is_native(sampler := self._graph_sampler):
+            sampler.kernel_draw(self.input_data, self._neg_sampling)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "num_neighbors" and "_schema" in self.__dict__:
@@ -222,6 +227,10 @@ class SteadyBase(_PyGLoader):
     def stats(self) -> Stats:
         """Return a snapshot of the pool's pids, the loader's counts and the path of its log."""
         return self._runtime.stats()
+
+    def memory_plan(self) -> MemoryPlan:
+        """Return the bytes that this loader is expected to add to memory. It starts no process."""
+        return plan_memory(self)
 
     def close(self) -> None:
         """End the pool and free its memory. Never required, and the next `iter()` starts anew."""

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from steadyloader._loaders.program import Preload
+from steadyloader._loaders.preload import Preload
 from steadyloader._loaders.tally import Tally
 from steadyloader._memory.shared import Arena, File
 from steadyloader._pool import linux
@@ -70,7 +70,7 @@ class Crew:
         )
         self.pool = monitor.pool = Pool(
             limits,
-            ("steadyloader._loaders.program", "warm_up", tuple(preload)),
+            ("steadyloader._loaders.preload", "warm_up", tuple(preload)),
             files,
             monitor.report,
         )

@@ -9,6 +9,7 @@ import numpy as np
 
 from steadyloader._sampling.gather import gather
 from steadyloader._sampling.links import LinkSampler
+from steadyloader._sampling.pagerank import PageRank
 from steadyloader._sampling.sampler import Sample, Sampler, Seeds
 
 
@@ -29,17 +30,19 @@ class Drawn(NamedTuple):
 
 @dataclass(frozen=True)
 class KernelDraw:
-    sampler: Sampler | LinkSampler
-    seed_type: int = 0  # for nodes
+    sampler: Sampler | PageRank | LinkSampler
     file_columns: tuple[FileColumn, ...] = ()
 
     @contextmanager
     def __call__(self, key: int, seeds: tuple[Any, ...]) -> Iterator[Drawn]:
-        """`seeds` is (nodes, times) or (sources, targets, times). Valid inside the block only."""
+        """`seeds` is (sources, targets, times) for links, else each type's (type, nodes, times).
+
+        The result is valid inside the block only.
+        """
         if isinstance(self.sampler, LinkSampler):
             sampling = self.sampler.sample(seeds[0], seeds[1], seeds[2], key)
         else:
-            sampling = self.sampler.sample([Seeds(self.seed_type, *seeds)], key)
+            sampling = self.sampler.sample([Seeds(*group) for group in seeds], key)
         with sampling as sample:
             yield Drawn(sample, [_read(column, sample) for column in self.file_columns])
 

@@ -5,11 +5,12 @@ from typing import Any
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 from torch_geometric.data import Data, HeteroData
 
+from steadyloader._loaders.reading import read_edges
 from steadyloader._loaders.sampler import KernelSampler
-from steadyloader._loaders.tensors import as_numpy
-from steadyloader._loaders.topology import read_edges
-from steadyloader._sampling.graph import fingerprint
+from steadyloader._loaders.seeds import MixedSeeds, TypeSeeds, summary_of
+from steadyloader._loaders.shard import ShardSampler
 from steadyloader._sampling.streams import derive
+from steadyloader._sampling.vectors import fingerprint
 
 
 def describe_setup(loader: Any) -> dict[str, Any]:
@@ -18,7 +19,7 @@ def describe_setup(loader: Any) -> dict[str, Any]:
     content = 0
     if isinstance(sampler, KernelSampler):
         content = sampler.topology.graph.fingerprint
-        setup |= sampler.options()
+        setup |= sampler.options() | sampler.links.described()
     else:
         setup["neighbor_sampler"] = type(sampler).__name__
         if isinstance(loader.data, Data | HeteroData):
@@ -29,29 +30,31 @@ def describe_setup(loader: Any) -> dict[str, Any]:
 
     of_type = "" if inputs.input_type is None else f" of {inputs.input_type!r}"
     if loader._is_link:
-        setup["edge_label_index"] = _summary(inputs.row, inputs.col) + of_type
-        setup["edge_label_time"] = inputs.time if inputs.time is None else _summary(inputs.time)
+        setup["edge_label_index"] = summary_of(inputs.row, inputs.col) + of_type
+        setup["edge_label_time"] = inputs.time if inputs.time is None else summary_of(inputs.time)
         if (negatives := loader.neg_sampling) is not None:
             weights = [w for w in (negatives.src_weight, negatives.dst_weight) if w is not None]
-            by = f", weights {_summary(*weights)}" if weights else ""
+            by = f", weights {summary_of(*weights)}" if weights else ""
             setup["neg_sampling"] = f"{negatives.mode.value} x {negatives.amount:g}{by}"
+    elif isinstance(inputs, TypeSeeds | MixedSeeds):
+        parts = inputs.parts if isinstance(inputs, MixedSeeds) else [inputs]
+        setup["input_nodes"] = ", ".join(part.summary() for part in parts)
+        setup["input_time"] = [p.time if p.time is None else summary_of(p.time) for p in parts]
     else:
-        setup["input_nodes"] = _summary(inputs.node) + of_type
-        setup["input_time"] = inputs.time if inputs.time is None else _summary(inputs.time)
+        setup["input_nodes"] = summary_of(inputs.node) + of_type
+        setup["input_time"] = inputs.time if inputs.time is None else summary_of(inputs.time)
 
     batches = loader.batch_sampler
     plain = type(batches) is BatchSampler
     order = batches.sampler if plain else loader._index_sampler
-    standard = type(order) in (RandomSampler, SequentialSampler)
+    standard = type(order) in (RandomSampler, SequentialSampler, ShardSampler)
     setup["batch_size"] = batches.batch_size if plain else None
     setup["drop_last"] = plain and batches.drop_last
-    setup["shuffle"] = type(order) is RandomSampler
+    setup["shuffle"] = (
+        order.shuffle if type(order) is ShardSampler else type(order) is RandomSampler
+    )
+    setup["shard"] = loader.shard or None
     setup["sampler"] = None if standard else type(order).__name__
     setup["num_replicas"] = getattr(order, "num_replicas", None)
     setup["seed"] = None if loader.seed is None else int(loader.seed)
-    return {name: setup.get(name) for name in (*setup, "neg_sampling", "neighbor_sampler")}
-
-
-def _summary(*vectors: Any) -> str:
-    content = derive(*(fingerprint(as_numpy(vector, "seeds")) for vector in vectors))
-    return f"{len(vectors[0])} with hash {content:016x}"
+    return {name: setup.get(name) for name in (*setup, "neg_sampling", "neighbor_sampler", "ppr")}

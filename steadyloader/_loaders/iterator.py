@@ -19,11 +19,12 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from steadyloader._loaders import failures
 from steadyloader._loaders.order import announced_epoch, checksum, order_for
+from steadyloader._loaders.ranks import rank_and_world
 from steadyloader._loaders.recipe import Task
-from steadyloader._loaders.runtime import Runtime, rank_and_world
+from steadyloader._loaders.runtime import Runtime
 from steadyloader._loaders.shipment import StrandedError
 from steadyloader._loaders.state import Progress
-from steadyloader._memory.blocks import Purse
+from steadyloader._memory.blocks import HELD_BY_THE_USER, Purse
 from steadyloader._sampling.streams import derive
 from steadyloader._watchdog.text import incident_line
 
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from steadyloader._loaders.base import SteadyBase
     from steadyloader._loaders.pipeline import Pipeline
 
-HELD_BY_THE_USER = 2  # A `for` loop holds the last batch while it asks for the next.
 CHECK_INTERVAL = 0.1
 MOST_SKIPS_IN_A_ROW = 20  # Beyond that the fault is in the code, and not in some batches.
 

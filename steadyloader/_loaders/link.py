@@ -1,31 +1,43 @@
 """SteadyLinkLoader: batches around seed edges."""
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import HeteroData
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import LinkLoader, LinkNeighborLoader
 
 from steadyloader._loaders.assemble import Labels
 from steadyloader._loaders.base import SteadyBase
+from steadyloader._loaders.link_options import LinkOptions, given_options, read_link_options
+from steadyloader._loaders.reading import read_edges
+from steadyloader._loaders.sampler import is_native
 from steadyloader._loaders.schema import Schema, read_schema
+from steadyloader._loaders.shard import with_shard
 from steadyloader._loaders.tensors import as_numpy, as_tensor
-from steadyloader._loaders.topology import read_edges
-from steadyloader._sampling.graph import as_int64, check_ids, check_times
+from steadyloader._sampling.checks import check_ids, check_times
 from steadyloader._watchdog.settings import Watchdog
 
 
 class SteadyLinkLoader(SteadyBase, LinkNeighborLoader):
     """PyG's `LinkNeighborLoader`, with compiled sampling and supervised workers.
 
-    It takes every argument of `LinkNeighborLoader` and `DataLoader`, and two more.
+    It takes every argument of `LinkNeighborLoader` and `DataLoader`, and these more.
 
     Args:
         seed: fixes every epoch's batches, whatever `torch.manual_seed` was given.
         watchdog: how the workers are supervised. The default suits a long run.
+        shard: True gives each rank of a distributed job its share of the seeds, repeating a few so
+            that all have as many batches. "unpadded" repeats none, for evaluation.
+        time_window: with `time_attr`, takes only edges at most this much older than the seed.
+        exclude_target_edges: True leaves the batch's own seed edges, and their reverses, out of
+            its subgraph. If the reverse edge type cannot be told by its name, give it instead.
+        true_negatives: True never gives an edge of the graph, or a seed edge, as a negative.
+        negative_nodes: the only nodes to draw negatives from: ids or a mask of the destination
+            type, or a dict of those by node type.
     """
 
     _is_link = True
@@ -33,7 +45,7 @@ class SteadyLinkLoader(SteadyBase, LinkNeighborLoader):
     def __init__(
         self,
         data: Any,
-        num_neighbors: Any,
+        num_neighbors: Any = None,
         edge_label_index: Any = None,
         edge_label: Tensor | None = None,
         edge_label_time: Tensor | None = None,
@@ -54,6 +66,11 @@ class SteadyLinkLoader(SteadyBase, LinkNeighborLoader):
         *,
         seed: int | None = None,
         watchdog: Watchdog | None = None,
+        shard: bool | Literal["unpadded"] = False,
+        time_window: float | None = None,
+        exclude_target_edges: bool | tuple[str, str, str] = False,
+        true_negatives: bool = False,
+        negative_nodes: Any = None,
         custom_cls: Any = None,
         input_id: Tensor | None = None,
         **kwargs: Any,
@@ -64,9 +81,9 @@ class SteadyLinkLoader(SteadyBase, LinkNeighborLoader):
         edge_type, edges = _read_seeds(edge_label_index, data, schema)
         count = edges.size(1)
         if neighbor_sampler is None and (edge_label_time is None) != (time_attr is None):
-            given = "is not given" if edge_label_time is None else "is given"
+            state = "is not given" if edge_label_time is None else "is given"
             raise ValueError(
-                f"edge_label_time {given}, but time_attr={time_attr!r}; give both or neither"
+                f"edge_label_time {state}, but time_attr={time_attr!r}; give both or neither"
             )
         if edge_label_time is not None:
             check_times(as_numpy(edge_label_time, "edge_label_time"), count, "edge_label_time")
@@ -76,13 +93,18 @@ class SteadyLinkLoader(SteadyBase, LinkNeighborLoader):
                 raise ValueError(
                     f"{name} must have one entry for each of {count} edges, got {len(values)}"
                 )
+        kwargs = with_shard(kwargs, shard, count, seed)
+        sampler = self._make_sampler(data, schema, arguments)
+        if (extras := given_options(arguments)) and not is_native(sampler):
+            raise ValueError(f"{extras[0]} cannot be used with {type(sampler).__name__}")
+        given = edges[:, :0] if shard else edges  # PyG copies them, on every rank.
         LinkLoader.__init__(
             self,
             data,
-            self._make_sampler(data, schema, arguments),
-            edge_label_index=(edge_type, edges)
+            sampler,
+            edge_label_index=(edge_type, given)
             if schema.hetero or isinstance(data, tuple | list)
-            else edges,
+            else given,
             edge_label=None if edge_label is None else as_tensor(edge_label),
             edge_label_time=edge_label_time,
             neg_sampling=neg_sampling,
@@ -91,6 +113,14 @@ class SteadyLinkLoader(SteadyBase, LinkNeighborLoader):
             input_id=input_id,
             **kwargs,
         )
+        if shard:
+            self.__dict__["dataset"] = range(count)
+            self.input_data.row, self.input_data.col = edges
+        if extras or (is_native(sampler) and sampler.links != LinkOptions()):
+            sampler = self.__dict__["link_sampler"] = copy.copy(sampler)  # Others may have it too.
+            sampler.links = read_link_options(
+                arguments, schema, sampler.topology.graph, self.input_data, self.neg_sampling
+            )
         self._finish_init(schema, arguments, kwargs)
 
     def _labeller(self) -> Callable[[tuple[Any, ...]], Labels]:
@@ -125,7 +155,10 @@ def _read_seeds(value: Any, data: Any, schema: Schema) -> tuple[Any, Tensor]:
                 f"edge_label_index names the edge type {edge_type}, "
                 f"but the graph has {list(schema.edge_types)}"
             )
-        value = np.stack(read_edges(data, schema)[schema.edge_types.index(edge_type)])
+        number = schema.edge_types.index(edge_type)
+        store = data.edge_stores[number] if isinstance(data, Data | HeteroData) else {}
+        plain = "edge_index" in store and not ("adj" in store or "adj_t" in store)
+        value = store["edge_index"] if plain else np.stack(read_edges(data, schema)[number])
     pairs = as_numpy(value, what)
     if pairs.ndim != 2 or len(pairs) != 2:
         raise ValueError(f"{what} must have shape [2, edges], got {list(pairs.shape)}")
@@ -133,7 +166,8 @@ def _read_seeds(value: Any, data: Any, schema: Schema) -> tuple[Any, Tensor]:
         pairs, schema.ends(edge_type), ("source", "destination"), strict=True
     ):
         check_ids(ids, schema.num_nodes[kind], f"the {end} nodes of {what}")
-    return edge_type, torch.from_numpy(as_int64(pairs))
+    usable = type(value) is Tensor and value.is_cpu and value.dtype == torch.int64
+    return edge_type, value if usable else torch.from_numpy(pairs.astype(np.int64))
 
 
 def _split_type(value: Any, data: Any, schema: Schema) -> tuple[Any, Any]:

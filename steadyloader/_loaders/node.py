@@ -1,30 +1,34 @@
 """SteadyLoader: batches around seed nodes."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.loader import NeighborLoader, NodeLoader
 
 from steadyloader._loaders.assemble import Labels
 from steadyloader._loaders.base import SteadyBase
-from steadyloader._loaders.sampler import KernelSampler
+from steadyloader._loaders.sampler import KernelSampler, is_native
 from steadyloader._loaders.schema import Schema, read_schema
-from steadyloader._loaders.tensors import as_numpy, as_tensor
-from steadyloader._sampling.graph import check_ids, check_times
+from steadyloader._loaders.seeds import MixedSeeds, TypeSeeds
+from steadyloader._loaders.shard import with_shard
 from steadyloader._watchdog.settings import Watchdog
 
 
 class SteadyLoader(SteadyBase, NeighborLoader):
     """PyG's `NeighborLoader`, with compiled sampling and supervised workers.
 
-    It takes every argument of `NeighborLoader` and `DataLoader`, and two more.
+    It takes every argument of `NeighborLoader` and `DataLoader`, and these more.
 
     Args:
         seed: fixes every epoch's batches, whatever `torch.manual_seed` was given.
         watchdog: how the workers are supervised. The default suits a long run.
+        shard: True gives each rank of a distributed job its share of the seeds, repeating a few so
+            that all have as many batches. "unpadded" repeats none, for evaluation.
+        time_window: with `time_attr`, takes only edges at most this much older than the seed.
+
+    `input_nodes` may also be a dict by node type; `input_time` and `input_id` are then dicts too.
     """
 
     _is_link = False
@@ -32,9 +36,9 @@ class SteadyLoader(SteadyBase, NeighborLoader):
     def __init__(
         self,
         data: Any,
-        num_neighbors: Any,
+        num_neighbors: Any = None,
         input_nodes: Any = None,
-        input_time: Tensor | None = None,
+        input_time: Any = None,
         replace: bool = False,
         subgraph_type: Any = "directional",
         disjoint: bool = False,
@@ -50,50 +54,73 @@ class SteadyLoader(SteadyBase, NeighborLoader):
         *,
         seed: int | None = None,
         watchdog: Watchdog | None = None,
+        shard: bool | Literal["unpadded"] = False,
+        time_window: float | None = None,
         custom_cls: Any = None,
-        input_id: Tensor | None = None,
+        input_id: Any = None,
         **kwargs: Any,
     ) -> None:
         arguments = {k: v for k, v in locals().items() if k not in ("self", "kwargs")}
         self._check_arguments(arguments, kwargs)
         schema = read_schema(data)
-        node_type, nodes = _read_seeds(input_nodes, schema)
-        count = int(nodes.sum()) if nodes.dtype == torch.bool else len(nodes)
-        if input_time is not None:
-            if time_attr is None and neighbor_sampler is None:
-                raise ValueError("input_time is given, but time_attr=None; name the time attribute")
-            check_times(as_numpy(input_time, "input_time"), count, "input_time")
-            input_time = as_tensor(input_time)
-        if input_id is not None and len(input_id) != count:
-            raise ValueError(
-                f"input_id must have one entry for each of {count} seeds, got {len(input_id)}"
-            )
+        parts = _read_seeds(input_nodes, input_time, input_id, schema)
+        if input_time is not None and time_attr is None and neighbor_sampler is None:
+            raise ValueError("input_time is given, but time_attr=None; name the time attribute")
+        kwargs = with_shard(kwargs, shard, sum(map(len, parts)), seed)
         sampler = self._make_sampler(data, schema, arguments)
-        if isinstance(sampler, KernelSampler) and sampler.is_temporal and input_time is None:
-            sampler.own_times(node_type)
+        mixed = isinstance(input_nodes, Mapping)
+        if mixed and not is_native(sampler):
+            raise ValueError(f"input_nodes is a dict, which {type(sampler).__name__} cannot take")
+        for part in parts:
+            if isinstance(sampler, KernelSampler) and sampler.is_temporal and part.time is None:
+                sampler.own_times(part.input_type)
+
+        # PyG lists all seeds. Where that will not do, it gets one number that only looks as long.
+        first, listed = parts[0], not (mixed or shard)
+        nodes = (
+            first.listed()
+            if listed
+            else torch.zeros(1, dtype=torch.long).expand(sum(map(len, parts)))
+        )
         NodeLoader.__init__(
             self,
             data,
             sampler,
-            input_nodes=(node_type, nodes) if schema.hetero else nodes,
-            input_time=input_time,
+            input_nodes=(first.input_type, nodes) if schema.hetero else nodes,
+            input_time=first.time if listed else None,
             filter_per_worker=self._filters_early(data, filter_per_worker),
-            input_id=input_id,
+            input_id=first.input_id if listed else None,
             **kwargs,
         )
+        if not listed:
+            parts = [part.indexed() for part in parts]
+            self.__dict__["input_data"] = MixedSeeds(parts) if mixed else parts[0]
         self._finish_init(schema, arguments, kwargs)
 
     def _labeller(self) -> Callable[[tuple[Any, ...]], Labels]:
         kind = self.input_data.input_type
-        return lambda metadata: (
-            (kind, "input_id", metadata[0]),
-            (kind, "seed_time", metadata[1]),
-            (kind, "batch_size", metadata[0].size(0)),
-        )
+        if isinstance(self.input_data, MixedSeeds):
+            return lambda metadata: [
+                label for k in kind for label in _labels(k, metadata[0][k], metadata[1][k])
+            ]
+        return lambda metadata: _labels(kind, metadata[0], metadata[1])
 
 
-def _read_seeds(value: Any, schema: Schema) -> tuple[str | None, Tensor]:
-    """Return the seeds' type, and their int64 ids or their mask."""
+def _labels(kind: str | None, input_id: Tensor, time: Tensor | None) -> Labels:
+    size = input_id.size(0)
+    return (kind, "input_id", input_id), (kind, "seed_time", time), (kind, "batch_size", size)
+
+
+def _read_seeds(value: Any, time: Any, input_id: Any, schema: Schema) -> list[TypeSeeds]:
+    if isinstance(value, Mapping) and value:
+        for name, given in ("input_time", time), ("input_id", input_id):
+            if given is not None and not (isinstance(given, Mapping) and set(given) <= set(value)):
+                raise ValueError(
+                    f"input_nodes is a dict, so {name} must be one with keys from {list(value)}, "
+                    f"got {given!r:.80}"
+                )
+        time, input_id = time or {}, input_id or {}
+        return [TypeSeeds(schema, k, v, time.get(k), input_id.get(k)) for k, v in value.items()]
     node_type = None
     if isinstance(value, str):
         node_type, value = value, None
@@ -101,18 +128,7 @@ def _read_seeds(value: Any, schema: Schema) -> tuple[str | None, Tensor]:
         node_type, value = value
     elif schema.hetero:
         raise ValueError(
-            "input_nodes must be a node type or (node type, nodes) for a heterogeneous graph with "
-            f"{list(schema.node_types)}, got {value!r:.80}"
+            "input_nodes must be a node type, (node type, nodes) or a dict of nodes by type for a "
+            f"heterogeneous graph with {list(schema.node_types)}, got {value!r:.80}"
         )
-    count = schema.num_nodes[schema.node_number(node_type, "input_nodes")]
-    what = "input_nodes" if node_type is None else f"input_nodes of {node_type!r}"
-    if isinstance(value, range):
-        value = np.arange(value.start, value.stop, value.step)
-    nodes = np.arange(count) if value is None else as_numpy(value, what)
-    if nodes.dtype != bool:
-        check_ids(nodes, count, what)
-        usable = type(value) is Tensor and value.dtype == torch.int64
-        return node_type, value if usable else torch.from_numpy(nodes.astype(np.int64))
-    if nodes.shape != (count,):
-        raise ValueError(f"{what} is a mask, so must have shape [{count}], got {list(nodes.shape)}")
-    return node_type, as_tensor(nodes)
+    return [TypeSeeds(schema, node_type, value, time, input_id)]

@@ -1,5 +1,6 @@
 """Turns PyG's sampling options into the numbers that the kernels take."""
 
+import math
 import numbers
 import warnings
 from collections.abc import Sequence
@@ -65,6 +66,21 @@ def _fanouts(values: Any, what: str) -> list[int]:
     if any(v >= 2**31 for v in values):
         raise ValueError(f"{what} must be below 2**31 (-1 takes all neighbours), got {values!r}")
     return [max(int(v), -1) for v in values]
+
+
+def read_time_window(value: Any, time_attr: str | None) -> float | None:
+    if value is None:
+        return None
+    if time_attr is None:
+        raise ValueError("time_window is given, but time_attr=None; name the time attribute")
+    span = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(span, bool) or not isinstance(span, int | float):
+        raise TypeError(
+            f"time_window must be a number, in the unit of the times; got {value!r:.80}"
+        )
+    if not 0 <= span < math.inf:
+        raise ValueError(f"time_window must be finite and not negative, got {value!r}")
+    return span
 
 
 def find_reverses(schema: Schema) -> list[tuple[int, int, bool]]:

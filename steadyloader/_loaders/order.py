@@ -8,14 +8,17 @@ import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from steadyloader._loaders import randomness
+from steadyloader._loaders.shard import ShardSampler
 from steadyloader._loaders.state import Progress
 from steadyloader._loaders.tensors import as_numpy
-from steadyloader._sampling.graph import check_ids
+from steadyloader._sampling.checks import check_ids
 from steadyloader._sampling.streams import derive, shuffle
 
 
-def order_for(loader: Any, progress: Progress) -> "PlainOrder | SamplerOrder":
+def order_for(loader: Any, progress: Progress) -> "PlainOrder | ShardOrder | SamplerOrder":
     batches, count = loader.batch_sampler, len(loader.dataset)
+    if type(batches) is BatchSampler and type(batches.sampler) is ShardSampler:
+        return ShardOrder(batches.sampler, batches.batch_size, len(batches), progress.epoch)
     if type(batches) is BatchSampler and _is_plain(batches.sampler, loader):
         key = derive(progress.key, "order") if type(batches.sampler) is RandomSampler else None  # type: ignore[arg-type]
         return PlainOrder(count, batches.batch_size, len(batches), key)
@@ -71,6 +74,22 @@ class PlainOrder:
         return (
             np.arange(start, stop) if self._shuffled is None else self._shuffled[start:stop].copy()
         )
+
+
+class ShardOrder:
+    """`shard=`. The epoch's number decides, since the ranks may not agree on its key."""
+
+    is_pure = True
+
+    def __init__(self, sampler: ShardSampler, batch_size: int, length: int, epoch: int) -> None:
+        self._sampler, self._share, self._epoch = sampler, sampler.share(), epoch
+        self._batch_size, self._length = batch_size, length
+
+    def positions(self, number: int) -> np.ndarray | None:
+        if number >= self._length:
+            return None
+        places = self._share[number * self._batch_size :][: self._batch_size]
+        return self._sampler.positions(places, self._epoch)
 
 
 class SamplerOrder:

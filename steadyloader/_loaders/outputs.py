@@ -23,6 +23,7 @@ def convert_arrays(sample: Sample, convert: Callable[[Any], Any]) -> Sample:
         sample.node_counts,
         sample.edge_counts,
         tuple(each(sample.labels)),
+        tuple((name, each(values)) for name, values in sample.attributes),
     )
 
 
@@ -33,7 +34,7 @@ def to_output(sample: Sample, schema: Schema, metadata: tuple[Any, ...]) -> Any:
         return dict(zip(kinds, values, strict=True)) if schema.hetero else values[0]
 
     nodes, edges = schema.node_types, schema.edge_types
-    return (HeteroSamplerOutput if schema.hetero else SamplerOutput)(
+    out = (HeteroSamplerOutput if schema.hetero else SamplerOutput)(
         node=by(nodes, sample.nodes),
         row=by(edges, [index[0] for index in sample.edge_index]),
         col=by(edges, [index[1] for index in sample.edge_index]),
@@ -43,6 +44,9 @@ def to_output(sample: Sample, schema: Schema, metadata: tuple[Any, ...]) -> Any:
         num_sampled_edges=by(edges, sample.edge_counts),
         metadata=metadata,
     )
+    if sample.attributes:
+        out._node_attributes = sample.attributes
+    return out
 
 
 def from_output(out: Any, schema: Schema, permutation: Any) -> Drawn:
@@ -75,6 +79,7 @@ def from_output(out: Any, schema: Schema, permutation: Any) -> Drawn:
         edge_ids,
         listed(nodes, out.num_sampled_nodes),
         listed(edges, out.num_sampled_edges),
+        attributes=getattr(out, "_node_attributes", ()),
     )
     extras = [
         (k, "_orig_edge_index", torch.stack([r, c])) for k, r, c in originals if r is not None

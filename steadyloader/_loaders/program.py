@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import gc
-import importlib
 import os
 import pickle
 import traceback
@@ -15,12 +14,9 @@ import numpy as np
 
 from steadyloader._loaders.draws import KernelDraw
 from steadyloader._loaders.surroundings import Surroundings
+from steadyloader._memory.files import spare_readahead
 from steadyloader._memory.parcel import Contents, Parcel, Put, fetch, pack
 from steadyloader._memory.shared import map_private
-from steadyloader._sampling.gather import gather
-from steadyloader._sampling.graph import Graph, Tables
-from steadyloader._sampling.links import Candidates
-from steadyloader._sampling.sampler import Sampler, Seeds
 
 # The steps that need no user code: one batch, and several small ones. The others are the keys of
 # `UserCode.steps`.
@@ -51,6 +47,8 @@ class Program:
     def load(self, worker_id: int) -> Callable[[Contents, Put], Parcel]:
         inherited = os.sched_getaffinity(os.getppid())
         os.sched_setaffinity(0, self.cores[worker_id] if self.cores else inherited)
+        if self.draw is not None:
+            spare_readahead([column.rows for column in self.draw.file_columns])
         if self.code is None or self.surroundings is None:
             return _Steps(self.draw).run
         from steadyloader._loaders.codec import Codec
@@ -125,32 +123,3 @@ def _raise_if_exhausted(error: Exception) -> None:
     no_descriptors = isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
     if no_descriptors or isinstance(error, MemoryError):
         raise error
-
-
-class Preload(NamedTuple):
-    """The arguments of `warm_up`."""
-
-    index_type: str | None
-    with_torch: bool
-
-    def covers(self, needs: "Preload") -> bool:
-        return self.index_type == needs.index_type and self.with_torch >= needs.with_torch
-
-
-def warm_up(index_type: str | None, with_torch: bool) -> None:
-    """Run in the template, so that no worker has to import or compile."""
-    if with_torch:
-        importlib.import_module("steadyloader._loaders.codec")
-        importlib.import_module("steadyloader._loaders.usercode")
-    if index_type is not None:
-        tables = Tables(
-            np.array([0, 1]),
-            np.empty((0, 6), np.int64),
-            np.empty(0, index_type),
-            np.empty((0, 2), index_type),
-            np.empty(0, np.int64),
-            np.empty((0, 2)),
-        )
-        sampler = Sampler(Graph(tables, (1,), (), 0, 0, False), np.empty((0, 0)))
-        with sampler.sample([Seeds(0, Candidates(1, None, None).draw(1, None, 0))], 0):
-            gather([(0, 0, 0, 0, 0, 0, 0)])

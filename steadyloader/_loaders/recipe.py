@@ -4,8 +4,9 @@ A recipe is made at each `iter()`, from the loader as it then is. The pool runs 
 `compute()` does, only in other places, which is why the batches are the same.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,8 @@ from steadyloader._loaders.assemble import Assembler, Labels
 from steadyloader._loaders.draws import Drawn, KernelDraw
 from steadyloader._loaders.outputs import convert_arrays
 from steadyloader._loaders.randomness import undisturbed
-from steadyloader._loaders.sampler import KernelSampler, metadata_of, narrowed
+from steadyloader._loaders.sampler import is_native, metadata_of, narrowed
+from steadyloader._loaders.seeds import MixedInput
 from steadyloader._loaders.skeleton import Fields
 from steadyloader._loaders.usercode import SamplerDraw, Transform, WholeBatch
 from steadyloader._memory.blocks import Purse
@@ -87,11 +89,11 @@ class Recipe:
             self.draw = WholeBatch(loader._stand_in())
             self._filter = loader.filter_fn if self.gathers_late else None
             return
-        native = type(sampler) is KernelSampler and loader.transform_sampler_output is None
+        native = is_native(sampler) and loader.transform_sampler_output is None
         files = files if native and not self.gathers_late else None
         self.assembler = Assembler(loader.data, loader._schema, loader.custom_cls, files)
         if native:
-            draw = sampler.kernel_draw(self._inputs.input_type, loader._is_link, self._neg_sampling)
+            draw = sampler.kernel_draw(self._inputs, self._neg_sampling)
             self.draw = dataclasses.replace(draw, file_columns=tuple(self.assembler.file_columns))
         else:
             hook = loader.transform_sampler_output
@@ -110,6 +112,8 @@ class Recipe:
 
     def seeds(self, task: Task) -> list[Any]:
         inputs = self.inputs(task)
+        if isinstance(inputs, MixedInput):
+            return [[part.input_type, node] for part in inputs.parts for node in part.node.tolist()]
         ids = inputs.node if hasattr(inputs, "node") else torch.stack([inputs.row, inputs.col], 1)
         return ids.tolist()
 
@@ -141,6 +145,18 @@ class Recipe:
             return collated
         with undisturbed():
             return Transform(self._filter, None).apply(task.key, collated)
+
+    @contextlib.contextmanager
+    def trial(self, task: Task) -> Iterator[Sample]:
+        """Only sample the batch."""
+        draw = self.draw
+        argument = self.argument(task, self.inputs(task))
+        if isinstance(draw, KernelDraw):
+            with KernelDraw(draw.sampler)(task.key, argument) as borrowed:
+                yield borrowed.sample
+        else:
+            with undisturbed():
+                yield draw(task.key, argument).sample
 
     def compute(self, task: Task, purse: Purse) -> Any:
         """Make the batch here and now."""

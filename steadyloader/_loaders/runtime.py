@@ -8,9 +8,9 @@ import warnings
 import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch.distributed
-
 from steadyloader._loaders.draws import KernelDraw
+from steadyloader._loaders.memory_plan import warn_if_too_large
+from steadyloader._loaders.ranks import rank_and_world
 from steadyloader._loaders.recipe import Recipe
 from steadyloader._loaders.shipment import Shipment, StrandedError
 from steadyloader._loaders.tally import Stats, Tally
@@ -33,13 +33,6 @@ MOST_IDLE_POOLS = 8
 
 _numbers = itertools.count(1)
 _dispensable: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
-
-
-def rank_and_world() -> tuple[int, int]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    rank, world = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return (int(rank), int(world)) if rank.isdigit() and world.isdigit() else (0, 1)
 
 
 class Means(NamedTuple):
@@ -66,9 +59,12 @@ class Runtime:
         self._shipment: Shipment | None = None
         self._worker_seed: int | None = None
         self._stranded: tuple[Any, ...] = ()  # the user code that could not travel
-        self._warned_of_platform = False
+        self._warned_of_platform = self._checked_memory = False
 
     def prepare(self, loader: "SteadyBase", key: int) -> Means:
+        if not self._checked_memory:
+            self._checked_memory = True
+            warn_if_too_large(loader)
         if loader.num_workers == 0:
             return Means(Recipe(loader))
         if sys.platform != "linux":

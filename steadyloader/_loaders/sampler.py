@@ -9,19 +9,30 @@ from torch_geometric.sampler import BaseSampler, EdgeSamplerInput
 from torch_geometric.sampler.base import SubgraphType
 
 from steadyloader._loaders.draws import KernelDraw
-from steadyloader._loaders.options import as_num_neighbors, find_reverses, read_fanouts
+from steadyloader._loaders.link_options import LinkOptions
+from steadyloader._loaders.options import (
+    as_num_neighbors,
+    find_reverses,
+    read_fanouts,
+    read_time_window,
+)
 from steadyloader._loaders.outputs import convert_arrays, to_output
 from steadyloader._loaders.randomness import draw_key
 from steadyloader._loaders.schema import Schema, name_of
+from steadyloader._loaders.seeds import MixedInput
 from steadyloader._loaders.tensors import as_numpy, version_of
-from steadyloader._loaders.topology import read_topology
-from steadyloader._sampling.graph import check_weights
-from steadyloader._sampling.links import Candidates, LinkSampler, Negatives
+from steadyloader._loaders.topology import read_topology, shareable_zeros
+from steadyloader._sampling.checks import check_weights
+from steadyloader._sampling.links import LinkSampler
+from steadyloader._sampling.negatives import Candidates, Negatives
+from steadyloader._sampling.pagerank import PageRank
 from steadyloader._sampling.sampler import Sample, Sampler
 
 
 class KernelSampler(BaseSampler):
     """The edges are read once. The public attributes may be changed between epochs."""
+
+    _runs_in_the_kernels = True  # A user's subclass may override anything, so does not inherit it.
 
     def __init__(
         self,
@@ -29,16 +40,18 @@ class KernelSampler(BaseSampler):
         schema: Schema,
         *,
         num_neighbors: Any,
-        replace: bool,
-        subgraph_type: Any,
-        disjoint: bool,
-        temporal_strategy: str,
-        time_attr: str | None,
-        weight_attr: str | None,
-        is_sorted: bool,
+        replace: bool = False,
+        subgraph_type: Any = "directional",
+        disjoint: bool = False,
+        temporal_strategy: str = "uniform",
+        time_attr: str | None = None,
+        weight_attr: str | None = None,
+        is_sorted: bool = False,
+        time_window: float | None = None,
     ) -> None:
         self.schema, self.time_attr, self.weight_attr = schema, time_attr, weight_attr
-        self.num_neighbors = num_neighbors
+        self.num_neighbors, self.time_window = num_neighbors, time_window
+        self.links = LinkOptions()
         self.replace, self.temporal_strategy = replace, temporal_strategy
         self.disjoint = disjoint or time_attr is not None
         self.subgraph_type = _subgraph_type(subgraph_type)
@@ -88,62 +101,92 @@ class KernelSampler(BaseSampler):
             "subgraph_type": _subgraph_type(self.subgraph_type).value,
             "time_attr": self.time_attr,
             "weight_attr": self.weight_attr,
+            "time_window": read_time_window(self.time_window, self.time_attr),
         }
 
-    def kernel_draw(self, input_type: Any, is_link: bool, neg_sampling: Any) -> KernelDraw:
-        """Freeze the options as they are now."""
+    @property
+    def variants(self) -> frozenset[str]:
+        """The optional kernels that it needs."""
+        narrows = self.time_window is not None or self.links.hidden is not None
+        return frozenset(["narrowing"] if narrows else [])
+
+    def tables(self, inputs: Any, neg_sampling: Any) -> list[np.ndarray]:
+        """Return all that was derived from the graph for these seeds."""
+        sampler = self.kernel_draw(inputs, neg_sampling).sampler
+        tables = [
+            *self.topology.graph.tables,
+            *(t for t in self.topology.node_times if t is not None),
+        ]
+        if isinstance(sampler, LinkSampler):
+            tables += sampler.negatives.tables if sampler.negatives else []
+            sampler = sampler.sampler
+        return [*tables, sampler.degrees] if isinstance(sampler, PageRank) else tables
+
+    def kernel_draw(self, inputs: Any, neg_sampling: Any) -> KernelDraw:
+        """Freeze the options as they are now, for seeds of the kind of `inputs`."""
         options = self.options()
         known, sampler = self._cached.get("sampler", (None, None))
         if options != known:  # A sampler keeps its warm workspace.
-            both_ways = options["subgraph_type"] == "bidirectional"
-            sampler = Sampler(
-                self.topology.graph,
-                read_fanouts(self.num_neighbors, self.schema),
-                replace=options["replace"],
-                disjoint=options["disjoint"],
-                newest_only=options["temporal_strategy"] == "last",
-                induced=options["subgraph_type"] == "induced",
-                reverses=find_reverses(self.schema) if both_ways else None,
-                keep_edge_ids=not self.schema.hetero,
-            )
+            sampler = self._frozen(options)
             self._cached["sampler"] = options, sampler
-        if not is_link:
-            return KernelDraw(sampler, self.schema.node_number(input_type, "input_nodes"))
-        ends = self.schema.ends(input_type)
-        return KernelDraw(LinkSampler(sampler, *ends, self._negatives(neg_sampling, *ends)))
+        if not isinstance(inputs, EdgeSamplerInput):
+            return KernelDraw(sampler)
+        ends = self.schema.ends(inputs.input_type)
+        negatives = self._negatives(neg_sampling, *ends)
+        return KernelDraw(LinkSampler(sampler, *ends, negatives, self.links.hidden))
+
+    def _frozen(self, options: dict[str, Any]) -> Sampler | PageRank:
+        both_ways = options["subgraph_type"] == "bidirectional"
+        return Sampler(
+            self.topology.graph,
+            read_fanouts(self.num_neighbors, self.schema),
+            replace=options["replace"],
+            disjoint=options["disjoint"],
+            newest_only=options["temporal_strategy"] == "last",
+            induced=options["subgraph_type"] == "induced",
+            time_window=options["time_window"],
+            reverses=find_reverses(self.schema) if both_ways else None,
+            keep_edge_ids=not self.schema.hetero,
+        )
 
     def _negatives(self, neg_sampling: Any, source_type: int, target_type: int) -> Negatives | None:
         if neg_sampling is None:
             return None
         targets = self._candidates(target_type, "dst_weight", neg_sampling.dst_weight)
         if neg_sampling.is_triplet():
-            return Negatives(neg_sampling.amount, None, targets)
+            return Negatives(neg_sampling.amount, None, targets, self.links.real)
         sources = self._candidates(source_type, "src_weight", neg_sampling.src_weight)
-        return Negatives(neg_sampling.amount, sources, targets)
+        return Negatives(neg_sampling.amount, sources, targets, self.links.real)
 
     def _candidates(self, kind: int, argument: str, given: Any) -> Candidates:
         version = kind, id(given), version_of(given)
         known, (candidates, _) = self._cached.get(argument, (None, (None, None)))
         if version != known:
             count, what = self.schema.num_nodes[kind], f"neg_sampling.{argument}"
+            nodes = self.links.negative_nodes.get(kind)
             weights = None if given is None else as_numpy(given, what)
             if weights is not None:
                 check_weights(weights, count, what)
-                if not weights.any():
-                    raise ValueError(f"{what} must have a positive entry, got only zeros")
-            candidates = Candidates(count, weights, self.topology.node_times[kind])
+                if not (weights if nodes is None else weights[nodes]).any():
+                    among = "" if nodes is None else " among negative_nodes"
+                    raise ValueError(f"{what} must have a positive entry{among}, got only zeros")
+            times = self.topology.node_times[kind]
+            candidates = Candidates(count, weights, times, nodes, shareable_zeros)
             self._cached[argument] = version, (candidates, given)  # Held, so its id stays its own.
         return candidates
 
     def kernel_seeds(self, inputs: Any) -> tuple[Any, ...]:
         """Return what a `KernelDraw` takes for PyG's sampler input."""
-        times = None if inputs.time is None else as_numpy(inputs.time, "the seed times")
+        if isinstance(inputs, MixedInput):
+            return tuple(self.kernel_seeds(part)[0] for part in inputs.parts)
+        timed = self.is_temporal and inputs.time is not None
+        times = as_numpy(inputs.time, "the seed times") if timed else None
         if isinstance(inputs, EdgeSamplerInput):
-            return inputs.row.numpy(), inputs.col.numpy(), times if self.is_temporal else None
+            return inputs.row.numpy(), inputs.col.numpy(), times
         nodes = inputs.node.numpy()
-        if not self.is_temporal:
-            return nodes, None
-        return nodes, self.own_times(inputs.input_type)[nodes] if times is None else times
+        if self.is_temporal and times is None:
+            times = self.own_times(inputs.input_type)[nodes]
+        return ((self.schema.node_number(inputs.input_type, "input_nodes"), nodes, times),)
 
     def own_times(self, node_type: Any) -> np.ndarray:
         times = self.topology.node_times[self.schema.node_number(node_type, "input_nodes")]
@@ -163,12 +206,15 @@ class KernelSampler(BaseSampler):
         return self._output(index, neg_sampling, key)
 
     def _output(self, inputs: Any, neg_sampling: Any, key: int | None) -> Any:
-        is_link = isinstance(inputs, EdgeSamplerInput)
-        draw = self.kernel_draw(inputs.input_type, is_link, neg_sampling)
+        draw = self.kernel_draw(inputs, neg_sampling)
         with draw(draw_key() if key is None else key, self.kernel_seeds(inputs)) as drawn:
             sample = convert_arrays(drawn.sample, lambda array: torch.from_numpy(array.copy()))
         sample = narrowed(sample, self.topology.index_dtype)
         return to_output(sample, self.schema, metadata_of(inputs, sample, neg_sampling))
+
+
+def is_native(sampler: Any) -> bool:
+    return bool(vars(type(sampler)).get("_runs_in_the_kernels"))
 
 
 def _subgraph_type(value: Any) -> Any:
@@ -183,11 +229,17 @@ def narrowed(sample: Sample, dtype: torch.dtype) -> Sample:
     if dtype == torch.int64:
         return sample
     narrow = convert_arrays(sample, lambda tensor: tensor.to(dtype))
-    return narrow._replace(edge_ids=sample.edge_ids, labels=sample.labels)
+    return narrow._replace(
+        edge_ids=sample.edge_ids, labels=sample.labels, attributes=sample.attributes
+    )
 
 
 def metadata_of(inputs: Any, sample: Sample, neg_sampling: Any) -> tuple[Any, ...]:
     """What PyG's own sampler would put in `metadata`."""
+    if isinstance(inputs, MixedInput):
+        return tuple(
+            {p.input_type: getattr(p, n) for p in inputs.parts} for n in ("input_id", "time")
+        )
     if not isinstance(inputs, EdgeSamplerInput):
         return inputs.input_id, inputs.time
     if neg_sampling is not None and neg_sampling.is_triplet():

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from steadyloader._loaders.codec import Codec, pack_code
 from steadyloader._loaders.draws import KernelDraw
-from steadyloader._loaders.program import Preload, Program, summary
+from steadyloader._loaders.preload import Preload
+from steadyloader._loaders.program import Program, summary
 from steadyloader._loaders.recipe import Recipe
+from steadyloader._loaders.sampler import KernelSampler
 from steadyloader._loaders.surroundings import Surroundings
 from steadyloader._loaders.usercode import UserCode
 from steadyloader._memory.parcel import INLINE_BYTES, Parcel, pack
@@ -49,9 +51,11 @@ class Shipment:
         parcel = pack(Program(draw, code, surroundings, loader._worker_cores), snapshots.put)
         snapshots.seal()
         self.program = messages.Program(next(_ids), parcel)
-        topology = getattr(loader._graph_sampler, "topology", None)
-        index_type = None if topology is None else topology.graph.tables.edges.dtype.name
-        self.preload = Preload(index_type, with_torch=code is not None)
+        index_type, variants = None, frozenset[str]()
+        if isinstance(sampler := loader._graph_sampler, KernelSampler):
+            index_type, variants = sampler.topology.graph.tables.edges.dtype.name, sampler.variants
+            variants |= {"negatives"} if loader._neg_sampling is not None else set()
+        self.preload = Preload(index_type, code is not None, variants)
 
     def _pack_code(
         self, loader: "SteadyBase", recipe: Recipe, worker_seed: int, known: list[Any]

@@ -14,7 +14,7 @@ from torch_geometric.sampler import EdgeSamplerInput
 from steadyloader._loaders.draws import Drawn
 from steadyloader._loaders.outputs import from_output
 from steadyloader._loaders.randomness import seed_all
-from steadyloader._loaders.sampler import KernelSampler
+from steadyloader._loaders.sampler import is_native
 from steadyloader._loaders.schema import Schema
 from steadyloader._loaders.skeleton import Fields, build
 from steadyloader._sampling.streams import derive
@@ -31,7 +31,7 @@ class SamplerDraw:
 
     def __call__(self, key: int, inputs: Any) -> Drawn:
         seed_all(derive(key, "sample"))
-        keyed = {"key": key} if type(self.sampler) is KernelSampler else {}
+        keyed = {"key": key} if is_native(self.sampler) else {}
         if isinstance(inputs, EdgeSamplerInput):
             out = self.sampler.sample_from_edges(inputs, neg_sampling=self.neg_sampling, **keyed)
         else:

@@ -14,6 +14,7 @@ import numpy as np
 
 # Smaller arrays come from the ordinary allocator, which reuses memory well at that size.
 SMALLEST = 1 << 20
+HELD_BY_THE_USER = 2  # batches: a `for` loop holds the last while it asks for the next.
 ALIGNMENT = 64  # torch's own; some of its results depend on it in the last bit.
 
 

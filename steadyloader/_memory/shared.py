@@ -8,6 +8,7 @@ import ctypes
 import math
 import mmap
 import os
+import sys
 import threading
 import weakref
 from typing import Any
@@ -18,7 +19,9 @@ from steadyloader._memory.libc import libc, memfd
 from steadyloader._memory.parcel import Extent
 
 PAGE = mmap.PAGESIZE
-_MAP_NORESERVE, _MAP_POPULATE, _MADV_REMOVE = 0x4000, 0x8000, 9
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+_MAP_POPULATE, _MADV_REMOVE = 0x8000, 9
+_PAGES_AT_A_TIME = 1 << 16
 
 
 def shortage(size: int, purpose: str, cause: object) -> MemoryError:
@@ -68,17 +71,22 @@ class Mapping:
         place = self._start, self._length, extent.offset
         weakref.finalize(self, _unmap, *place, holes, os.getpid()).atexit = False
 
-    def unwritten(self, pagemap: int | None) -> bool:
-        """Whether a private mapping still equals its file. In doubt, the answer is no.
 
-        A write gives the process a page of its own, and /proc/self/pagemap tells those apart.
-        """
-        if pagemap is None:
-            return False
-        pages = -(-self._length // PAGE)
-        entries = np.frombuffer(os.pread(pagemap, 8 * pages, 8 * (self._start // PAGE)), np.uint64)
+def is_unwritten(address: int, size: int, pagemap: int | None) -> bool:
+    """Whether a stretch of a private mapping still equals its file. In doubt, the answer is no.
+
+    A write gives the process a page of its own, and /proc/self/pagemap tells those apart.
+    """
+    if pagemap is None:
+        return False
+    end = -(-(address + size) // PAGE)
+    for first in range(address // PAGE, end, _PAGES_AT_A_TIME):
+        pages = min(_PAGES_AT_A_TIME, end - first)
+        entries = np.frombuffer(os.pread(pagemap, 8 * pages, 8 * first), np.uint64)
         flags = entries >> np.uint64(61)  # Present or swapped (4, 2), and backed by a file (1).
-        return len(entries) == pages and bool(((flags == 0) | (flags & np.uint64(1) == 1)).all())
+        if len(entries) < pages or not ((flags == 0) | (flags & np.uint64(1) == 1)).all():
+            return False
+    return True
 
 
 def _unmap(start: int, length: int, offset: int, holes: dict[int, int] | None, pid: int) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 import zmq
 
 from steadyloader._memory.parcel import Contents, Extent, Parcel, Put, fetch
-from steadyloader._memory.shared import Mapping, address_of, map_private, shortage
+from steadyloader._memory.shared import Mapping, address_of, is_unwritten, map_private, shortage
 from steadyloader._pool import linux
 from steadyloader._pool import messages as m
 from steadyloader._pool.wiring import SLOT_HEADER, Wiring
@@ -122,7 +122,7 @@ class _Desk:
     def put(self, buffer: memoryview) -> Extent:
         """Copy a buffer to the slot, unless it is a part of the payload that is still as it was."""
         mapping = self._inputs.get((address_of(buffer), buffer.nbytes))
-        if mapping is not None and mapping.unwritten(self._pagemap):
+        if mapping is not None and is_unwritten(mapping.address, buffer.nbytes, self._pagemap):
             return mapping.extent
         extent = Extent(self._wiring.slots, self._start + self._used, buffer.nbytes)
         self._used += buffer.nbytes

@@ -8,7 +8,7 @@ writes positions from the window into `out`, whose length is the number wanted.
 
 import numpy as np
 
-from steadyloader._sampling.jit import AHEAD, prefetch_row, step
+from steadyloader._sampling.jit import AHEAD, ZERO, prefetch_row, step
 from steadyloader._sampling.streams import State, below, fraction
 
 # Up to this fan-out, scanning the earlier draws is faster than marking them.
@@ -40,15 +40,19 @@ def open_windows(indptr: np.ndarray, nodes: np.ndarray, windows: np.ndarray) -> 
 
 @step
 def limit_by_time(
-    times: np.ndarray, roots: np.ndarray, seed_times: np.ndarray, newest: int, windows: np.ndarray
+    times: np.ndarray, roots: np.ndarray, seed_times: np.ndarray, windows: np.ndarray
 ) -> None:
-    """Drop edges later than the root seed's time, and all but the `newest` unless that is < 0."""
+    """Drop edges later than the root seed's time."""
     for i in range(len(roots)):
         if i + AHEAD < len(roots):
             prefetch_row(times, (windows[0, i + AHEAD] + windows[1, i + AHEAD] - 1) >> 1)
         windows[1, i] = first_above(times, windows[0, i], windows[1, i], seed_times[roots[i]])
-        if newest >= 0:
-            windows[0, i] = max(windows[0, i], windows[1, i] - newest)
+
+
+@step
+def keep_newest(windows: np.ndarray, count: int, fanout: int) -> None:
+    for i in range(count):
+        windows[0, i] = max(windows[0, i], windows[1, i] - fanout)
 
 
 @step
@@ -87,7 +91,8 @@ def choose(
                 for j in range(wanted):
                     state, out[at + j] = by_weight(weights[:, 1], low, high, state)
             else:
-                state = _distinct_by_weight(weights, low, high, marks, state, out[at : at + wanted])
+                drawn = out[at : at + wanted]
+                state = distinct_by_weight(weights, low, high, marks, state, drawn, ZERO)
         elif replace:
             for j in range(wanted):
                 state, offset = below(state, high - low)
@@ -132,19 +137,28 @@ def by_weight(sums: np.ndarray, low: int, high: int, state: State) -> tuple[Stat
 
 
 @step
-def _distinct_by_weight(
-    weights: np.ndarray, low: int, high: int, marks: np.ndarray, state: State, out: np.ndarray
+def distinct_by_weight(
+    weights: np.ndarray,
+    low: int,
+    high: int,
+    marks: np.ndarray,
+    state: State,
+    out: np.ndarray,
+    done: int,
 ) -> State:
-    """Draw one after another, each in proportion among those left. `out[:j]` stays sorted.
+    """Draw `out[done:]` in turn, each in proportion among those left. `out[:j]` stays sorted.
 
     A point is drawn on the weight that is left and moved past the stretches already taken, so the
     cost grows with the logarithm of the degree, even where one edge holds most of the weight.
     """
     sums = weights[:, 1]
-    total = left = sums[high - 1]
-    for j in range(len(out)):
+    total, before = sums[high - 1], sums[low] - weights[low, 0]  # A window may start late.
+    left = total - before
+    for j in range(done):
+        left -= weights[out[j], 0]
+    for j in range(done, len(out)):
         state, share = fraction(state)
-        point = share * left
+        point = before + share * left
         rank = 0
         while rank < j and sums[out[rank]] - weights[out[rank], 0] <= point:
             point += weights[out[rank], 0]

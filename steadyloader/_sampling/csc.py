@@ -26,7 +26,7 @@ def count(targets: np.ndarray, degrees: np.ndarray) -> None:
 
 @kernel
 def place(
-    sources: np.ndarray, targets: np.ndarray, ids: np.ndarray, cursor: np.ndarray, edges: np.ndarray
+    sources: np.ndarray, targets: np.ndarray, first_id: int, cursor: np.ndarray, edges: np.ndarray
 ) -> None:
     """Write each (source, id) at its target's cursor and advance it: a stable counting sort."""
     for i in range(len(targets)):
@@ -36,7 +36,25 @@ def place(
         position = cursor[targets[i]]
         cursor[targets[i]] = position + 1
         edges[position, 0] = sources[i]
-        edges[position, 1] = ids[i]
+        edges[position, 1] = first_id + i
+
+
+@kernel
+def sort_by_time(indptr: np.ndarray, times: np.ndarray, edges: np.ndarray) -> None:
+    """Sort each node's edges by time and then by id. Shell's sort, since it needs no memory."""
+    for node in range(len(indptr) - 1):
+        low, high = np.int64(indptr[node]), np.int64(indptr[node + 1])
+        gap = high - low
+        while gap > 1:
+            gap = np.int64(1) if gap < 16 else gap * 4 // 9 | 1
+            for first in range(low + gap, high):
+                time, source, edge, at = times[first], edges[first, 0], edges[first, 1], first
+                while at - gap >= low and (times[at - gap], edges[at - gap, 1]) > (time, edge):
+                    times[at], edges[at, 0] = times[at - gap], edges[at - gap, 0]
+                    edges[at, 1] = edges[at - gap, 1]
+                    at -= gap  # type: ignore[assignment]
+                if at != first:
+                    times[at], edges[at, 0], edges[at, 1] = time, source, edge
 
 
 @kernel

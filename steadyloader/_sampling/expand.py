@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from steadyloader._sampling.choose import choose, limit_by_time, open_windows, quota
+from steadyloader._sampling.choose import choose, keep_newest, limit_by_time, open_windows, quota
 from steadyloader._sampling.graph import (
     EDGES_AT,
     INDPTR_AT,
@@ -19,13 +19,19 @@ from steadyloader._sampling.graph import (
     WEIGHTS_AT,
     Tables,
 )
-from steadyloader._sampling.jit import AHEAD, copy_bytes, kernel, prefetch_row, step
+from steadyloader._sampling.jit import AHEAD, ZERO, copy_bytes, kernel, prefetch_row, step
 from steadyloader._sampling.label import label_dense, label_hashed, remember, row_of
+from steadyloader._sampling.narrow import (
+    Narrowing,
+    choose_again_by_weight,
+    close_gaps,
+    drop_old,
+    reopen_gaps,
+)
 
 ID, ROOT = range(2)  # Rows of the node log.
 ROW, COL, EDGE_ID, EDGE_ROOT = range(4)  # Rows of the edge log.
 TYPE, HOP, START, STOP, FIRST_ROW = range(5)  # Columns of the runs.
-ZERO: Any = np.int64(0)  # numba would compile a step once more for a literal 0.
 
 
 @kernel
@@ -39,6 +45,8 @@ def expand(
     seeds: np.ndarray,
     seed_groups: np.ndarray,
     seed_times: np.ndarray,
+    seed_roots: np.ndarray,
+    narrowing: Narrowing | None,
     key: int,
     dense: np.ndarray,
     marks: np.ndarray,
@@ -51,6 +59,8 @@ def expand(
     `fanouts` is [relations, hops], and `seed_groups` has a (type, count) for each stretch of
     `seeds`. The counts, zero on entry, are [types, hops + 1] and [relations, hops + 1]; the last
     column of `edge_counts` is for induced edges. `dense` is empty to ask for the hashed table.
+    Each seed is its own root, unless there are `seed_roots`. Without a `narrowing`, its steps are
+    not even compiled.
     """
     nodes, edges, windows, space, result = scratch
     hops, num_relations = fanouts.shape[1], len(graph.relations)
@@ -61,7 +71,7 @@ def expand(
 
     nodes = _grown(nodes, len(seeds), num_nodes)
     for i in range(len(seeds)):
-        nodes[ID, i], nodes[ROOT, i] = seeds[i], i
+        nodes[ID, i], nodes[ROOT, i] = seeds[i], seed_roots[i] if len(seed_roots) else i
     for group in seed_groups:
         num_nodes = _add_run(runs[num_runs], group[0], ZERO, num_nodes, group[1], node_counts)
         num_runs += 1
@@ -83,16 +93,19 @@ def expand(
                 if run[TYPE] == relation[TARGET] and (inducing or run[HOP] == hop):
                     count = run[STOP] - run[START]
                     windows = _grown(windows, count, ZERO)
-                    newest = fanout if newest_only else -1
-                    _find_windows(graph, relation, nodes, run, seed_times, newest, windows)
+                    _find_windows(graph, r, nodes, run, seed_times, narrowing, windows)
+                    if newest_only and fanout > 0 and relation[TIMES_AT] >= 0:
+                        keep_newest(windows, count, fanout)
                     wanted = 0
                     for i in range(count):
                         wanted += quota(windows[1, i] - windows[0, i], fanout, replace)
                     edges = _grown(edges, num_edges + wanted, num_edges)
                     at = relation[WEIGHTS_AT]
                     weights = graph.weights[at:] if at >= 0 else graph.weights[:0]
-                    out = edges[ROW][num_edges:]
-                    state = choose(windows, count, fanout, replace, weights, marks, state, out)
+                    out = edges[ROW][num_edges : num_edges + wanted]
+                    state = _choose(
+                        windows, count, fanout, replace, weights, narrowing, r, marks, state, out
+                    )
                     _note_targets(windows, nodes, run, fanout, replace, edges, num_edges)
                     num_edges += wanted
 
@@ -198,17 +211,48 @@ def _forget(graph: Tables, dense: np.ndarray, nodes: np.ndarray, runs: np.ndarra
 @step
 def _find_windows(
     graph: Tables,
-    relation: np.ndarray,
+    r: int,
     nodes: np.ndarray,
     run: np.ndarray,
     seed_times: np.ndarray,
-    newest: int,
+    narrowing: Narrowing | None,
     windows: np.ndarray,
 ) -> None:
+    relation, roots = graph.relations[r], nodes[ROOT][run[START] : run[STOP]]
     open_windows(graph.indptr[relation[INDPTR_AT] :], nodes[ID][run[START] : run[STOP]], windows)
     if relation[TIMES_AT] >= 0:
-        roots = nodes[ROOT][run[START] : run[STOP]]
-        limit_by_time(graph.times[relation[TIMES_AT] :], roots, seed_times, newest, windows)
+        limit_by_time(graph.times[relation[TIMES_AT] :], roots, seed_times, windows)
+        if narrowing is not None:
+            drop_old(graph.times[relation[TIMES_AT] :], roots, narrowing.earliest, windows)
+    if narrowing is not None:
+        banned = narrowing.banned[narrowing.starts[r] : narrowing.starts[r + 1]]
+        close_gaps(banned, windows, len(roots))
+
+
+@step
+def _choose(
+    windows: np.ndarray,
+    count: int,
+    fanout: int,
+    replace: bool,
+    weights: np.ndarray,
+    narrowing: Narrowing | None,
+    r: int,
+    marks: np.ndarray,
+    state: Any,
+    out: np.ndarray,
+) -> Any:
+    plain = weights if narrowing is None else weights[:0]
+    state = choose(windows, count, fanout, replace, plain, marks, state, out)
+    if narrowing is not None:
+        start, stop = narrowing.starts[r], narrowing.starts[r + 1]
+        banned, gaps = narrowing.banned[start:stop], narrowing.gaps[start:stop]
+        reopen_gaps(gaps, out)
+        if len(weights):
+            state = choose_again_by_weight(
+                windows, count, fanout, replace, weights, banned, gaps, marks, state, out
+            )
+    return state
 
 
 @step

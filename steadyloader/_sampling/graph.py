@@ -1,27 +1,22 @@
-"""A checked graph, as the flat tables that the kernels read.
+"""A checked graph, as the flat tables that the kernels read."""
 
-The kernels check no bounds, so everything that they rely on is checked here, once.
-"""
-
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from steadyloader._sampling import csc
+from steadyloader._sampling import csc, store
+from steadyloader._sampling.checks import check_ids
 from steadyloader._sampling.streams import derive
+from steadyloader._sampling.vectors import as_int64, chunks, fingerprint, time_keys
 
-# Edges are converted and sorted this many at a time, so that no whole edge list is ever copied.
-CHUNK = 1 << 18
 LARGEST_INT32 = 2**31 - 1
 
 # The columns of `Tables.relations`. The last four are a relation's first row in each table;
 # a relation without times or weights has -1 there.
 SOURCE, TARGET, INDPTR_AT, EDGES_AT, TIMES_AT, WEIGHTS_AT = range(6)
-
-Allocate = Callable[[tuple[int, ...], Any], np.ndarray]  # Like np.zeros.
 
 
 @dataclass(frozen=True)
@@ -39,10 +34,7 @@ class Relation:
 
 class Tables(NamedTuple):
     """All relations end to end. Within a relation, the edges into node `n` are the rows
-    `indptr[n]:indptr[n + 1]` of the last three tables, by time and then by edge id.
-
-    Nothing writes to the tables once they are built.
-    """
+    `indptr[n]:indptr[n + 1]` of the last three tables, by time and then by edge id."""
 
     node_offsets: np.ndarray  # [node types + 1]: gives every node one id across types
     relations: np.ndarray  # [relations, 6]
@@ -62,173 +54,165 @@ class Graph:
     largest_degree: int
     fingerprint: int
     float_times: bool
+    edges_key: int = 0  # A hash of the edges alone, for the tables that depend on nothing else.
 
     def __deepcopy__(self, memo: object) -> "Graph":
         return self
 
+    def indptr_of(self, r: int) -> np.ndarray:
+        row = self.tables.relations[r]
+        return self.tables.indptr[row[INDPTR_AT] :][: self.num_nodes[row[TARGET]] + 1]
 
-_built: "weakref.WeakValueDictionary[int, Graph]" = weakref.WeakValueDictionary()
+    def edges_of(self, r: int) -> np.ndarray:
+        return self.tables.edges[self.tables.relations[r, EDGES_AT] :][: self.num_edges[r]]
 
 
-def build_graph(
-    num_nodes: Sequence[int],
-    relations: Sequence[Relation],
-    node_times: Sequence[np.ndarray | None] = (),
-    allocate: Allocate = np.zeros,
-) -> Graph:
-    """Check the edges and sort them, or return the living graph with the same content.
+class Need(NamedTuple):
+    """A table of a graph, before it exists."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: Any
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+class Blueprint:
+    """Checks the edges, and works out which tables they need and which of those exist.
 
     Times must have passed `check_times`, and weights `check_weights`.
     """
-    node_times = node_times or [None] * len(num_nodes)
-    parts: list[Any] = [*num_nodes, *map(fingerprint, node_times)]
-    for r in relations:
-        check_ids(r.sources, num_nodes[r.source_type], f"the source nodes of {r.name}")
-        check_ids(r.targets, num_nodes[r.target_type], f"the destination nodes of {r.name}")
-        arrays = r.sources, r.targets, r.edge_times, r.weights
-        parts += [r.source_type, r.target_type, *map(fingerprint, arrays)]
-    key = derive(*parts)
-    graph = _built.get(key)
-    if graph is None:
-        graph = _built[key] = _build(tuple(num_nodes), relations, node_times, allocate, key)
-    return graph
 
+    def __init__(
+        self,
+        num_nodes: Sequence[int],
+        relations: Sequence[Relation],
+        node_times: Sequence[np.ndarray | None] = (),
+    ) -> None:
+        self._num_nodes, self._relations = tuple(num_nodes), relations
+        self._node_times = node_times = node_times or [None] * len(num_nodes)
+        self._num_edges = tuple(len(r.sources) for r in relations)
+        all_times = [*node_times, *(r.edge_times for r in relations)]
+        self._float_times = any(t is not None and t.dtype.kind == "f" for t in all_times)
+        narrow = max((0, *num_nodes, *self._num_edges)) <= LARGEST_INT32
+        index_type = np.dtype(np.int32 if narrow else np.int64)
 
-def _build(
-    num_nodes: tuple[int, ...],
-    relations: Sequence[Relation],
-    node_times: Sequence[np.ndarray | None],
-    allocate: Allocate,
-    key: int,
-) -> Graph:
-    num_edges = tuple(len(r.sources) for r in relations)
-    index_type = np.int32 if max((0, *num_nodes, *num_edges)) <= LARGEST_INT32 else np.int64
-    all_times = [*node_times, *(r.edge_times for r in relations)]
-    float_times = any(times is not None and times.dtype.kind == "f" for times in all_times)
+        self._layout = np.empty((len(relations), 6), np.int64)
+        ends, hashes = np.zeros(4, np.int64), []
+        for row, r, size in zip(self._layout, relations, self._num_edges, strict=True):
+            check_ids(r.sources, num_nodes[r.source_type], f"the source nodes of {r.name}")
+            check_ids(r.targets, num_nodes[r.target_type], f"the destination nodes of {r.name}")
+            arrays = r.sources, r.targets, r.edge_times, r.weights
+            hashes.append([r.source_type, r.target_type, *map(fingerprint, arrays)])
+            timed = r.edge_times is not None or node_times[r.source_type] is not None
+            present = np.array([True, True, timed, r.weights is not None])
+            row[:] = r.source_type, r.target_type, *np.where(present, ends, -1)
+            ends += present * (num_nodes[r.target_type] + 1, size, size, size)
 
-    layout = np.empty((len(relations), 6), np.int64)
-    ends = np.zeros(4, np.int64)
-    for row, r, size in zip(layout, relations, num_edges, strict=True):
-        timed = r.edge_times is not None or node_times[r.source_type] is not None
-        present = np.array([True, True, timed, r.weights is not None])
-        row[:] = r.source_type, r.target_type, *np.where(present, ends, -1)
-        ends += present * (num_nodes[r.target_type] + 1, size, size, size)
-    pointers, edges, timed_edges, weighted_edges = ends.tolist()
-    tables = Tables(
-        node_offsets=np.cumsum((0, *num_nodes), dtype=np.int64),
-        relations=layout,
-        indptr=allocate((pointers,), index_type),
-        edges=allocate((edges, 2), index_type),
-        times=allocate((timed_edges,), np.int64),
-        weights=allocate((weighted_edges, 2), np.float64),
-    )
-
-    largest_degree = 0
-    for row, r in zip(layout, relations, strict=True):
-        times, source_times = r.edge_times, node_times[r.source_type]
-        if source_times is not None:
-            times = source_times[r.sources]
-        keys = None if times is None else time_keys(times, float_times)
-        degree = _sort_into(tables, row, r, num_nodes[r.target_type], keys)
-        largest_degree = max(largest_degree, degree)
-    return Graph(tables, num_nodes, num_edges, largest_degree, key, float_times)
-
-
-def _sort_into(
-    tables: Tables, row: np.ndarray, r: Relation, num_targets: int, times: np.ndarray | None
-) -> int:
-    """Fill one relation's share of the tables, and return its largest degree."""
-    size = len(r.sources)
-    indptr = tables.indptr[row[INDPTR_AT] :][: num_targets + 1]
-    edges = tables.edges[row[EDGES_AT] :][:size]
-
-    # `cursor` holds each node's degree, then its first position, and at last its end, which is
-    # what `indptr[1:]` must be.
-    cursor = indptr[1:]
-    for part in _chunks(size):
-        csc.count(as_int64(r.targets[part]), cursor)
-    largest_degree = int(cursor.max(initial=0))
-    np.cumsum(indptr[:-1], dtype=indptr.dtype, out=cursor)
-    by_time = None if times is None else np.argsort(times, kind="stable")
-    for part in _chunks(size):
-        ids = np.arange(part.start, part.stop) if by_time is None else by_time[part]
-        which = part if by_time is None else ids
-        sources, targets = as_int64(r.sources[which]), as_int64(r.targets[which])
-        csc.place(sources, targets, as_int64(ids), cursor, edges)
-
-    if times is not None:
-        tables.times[row[TIMES_AT] :][:size] = times[edges[:, 1]]
-    if r.weights is not None:
-        weights = tables.weights[row[WEIGHTS_AT] :][:size]
-        weights[:, 0] = r.weights[edges[:, 1]]
-        csc.accumulate(indptr, weights)
-    return largest_degree
-
-
-def _chunks(size: int) -> Iterator[slice]:
-    return (slice(start, min(start + CHUNK, size)) for start in range(0, size, CHUNK))
-
-
-def as_int64(values: np.ndarray) -> np.ndarray:
-    """The one array type that kernels are compiled for. Copies only where it must."""
-    if values.dtype == np.int64 and values.flags.carray:
-        return values
-    return np.array(values, np.int64, order="C")
-
-
-def fingerprint(values: np.ndarray | None) -> int:
-    """Hash a vector by value: the same numbers give the same hash in any width or stride."""
-    if values is None:
-        return 0
-    total = 0
-    for part in _chunks(len(values)):
-        total += int(csc.digest(time_keys(values[part], values.dtype.kind == "f"), part.start))
-    return derive(len(values), total % 2**64)
-
-
-def time_keys(times: np.ndarray, as_float: bool) -> np.ndarray:
-    """Return int64 keys that compare as the times do, for a graph with float or integer times."""
-    if as_float:
-        bits = (times.astype(np.float64) + 0.0).view(np.int64)  # Adding zero turns -0.0 into 0.0.
-        return np.where(bits < 0, bits ^ np.int64(2**63 - 1), bits)
-    if times.dtype.kind == "f":
-        times = np.floor(times.astype(np.float64)).clip(-(2.0**63), np.nextafter(2.0**63, 0))
-    return as_int64(times)
-
-
-def check_ids(ids: np.ndarray, limit: int, what: str) -> None:
-    """Raise unless `ids` is a vector of integers in [0, limit)."""
-    if ids.ndim != 1:
-        raise ValueError(f"{what} must have one dimension, got shape {list(ids.shape)}")
-    if not len(ids):
-        return
-    if ids.dtype.kind not in "iu":
-        raise TypeError(f"{what} must be integers, got {ids.dtype} values such as {ids[0]}")
-    if ids.min() < 0 or ids.max() >= limit:
-        at = int(np.argmax((ids < 0) | (ids >= limit)))
-        raise ValueError(f"{what} must be in [0, {limit}), got {ids[at]} at position {at}")
-
-
-def check_times(times: np.ndarray, size: int, what: str) -> None:
-    """Raise unless `times` is a vector of `size` comparable numbers."""
-    _check_vector(times, size, what)
-    if times.dtype.kind == "f" and np.isnan(times).any():
-        raise ValueError(f"{what} must not be NaN, got one at position {np.isnan(times).argmax()}")
-
-
-def check_weights(weights: np.ndarray, size: int, what: str) -> None:
-    """Raise unless `weights` is a vector of `size` finite numbers, none negative."""
-    _check_vector(weights, size, what)
-    good = np.isfinite(weights) & (weights >= 0)
-    if not good.all():
-        at = int(good.argmin())
-        raise ValueError(
-            f"{what} must be finite and not negative, got {weights[at]} at position {at}"
+        of_nodes = [*num_nodes, *map(fingerprint, node_times)]
+        self._key = derive(*of_nodes, *(part for parts in hashes for part in parts))
+        self._edges_key = derive(index_type.name, *num_nodes, str([h[:4] for h in hashes]))
+        order = derive(self._edges_key, self._float_times, *of_nodes, *(h[4] for h in hashes))
+        weighing = derive(
+            order, *(h[5] for h in hashes), *(_is_float(r.weights) for r in relations)
         )
+        pointers, edges, timed_edges, weighted_edges = ends.tolist()
+        self.needs = (
+            Need(store.table_name("indptr", self._edges_key), (pointers,), index_type),
+            Need(store.table_name("edges", order), (edges, 2), index_type),
+            Need(store.table_name("times", order), (timed_edges,), np.int64),
+            Need(store.table_name("weights", weighing), (weighted_edges, 2), np.float64),
+        )
+        self._found = [store.tables.get(need.name) for need in self.needs]
+
+    @property
+    def missing_bytes(self) -> int:
+        pairs = zip(self.needs, self._found, strict=True)
+        return sum(need.size for need, table in pairs if table is None)
+
+    def build(
+        self,
+        allocate: Callable[[Need], np.ndarray] = lambda need: np.zeros(need.shape, need.dtype),
+        advance: Callable[[int], object] = int,
+        *,
+        anew: bool = False,
+    ) -> Graph:
+        """Make the tables that do not exist; or make all `anew`, and share none.
+
+        `advance` hears of the bytes as they are written.
+        """
+        found = [None] * len(self.needs) if anew else self._found
+        pairs = zip(self.needs, found, strict=True)
+        arrays = [allocate(need) if table is None else table for need, table in pairs]
+        offsets = np.cumsum((0, *self._num_nodes), dtype=np.int64)
+        tables = Tables(offsets, self._layout, *arrays)
+        sizes = self._num_nodes, self._num_edges
+        graph = Graph(tables, *sizes, 0, self._key, self._float_times, self._edges_key)
+        counts, places, times, weighs = (table is None for table in found)
+        largest = 0
+        for number, (row, r) in enumerate(zip(self._layout, self._relations, strict=True)):
+            indptr, edges = graph.indptr_of(number), graph.edges_of(number)
+            if counts:
+                _count(r, indptr)
+                advance(indptr.nbytes)
+            if places:
+                _place(r, indptr[:-1].copy(), edges, advance)
+            if times and row[TIMES_AT] >= 0:
+                self._sort_by_time(r, indptr, edges, tables.times[row[TIMES_AT] :], advance)
+            if weighs and r.weights is not None:
+                _weigh(r.weights, indptr, edges, tables.weights[row[WEIGHTS_AT] :], advance)
+            for part in chunks(len(indptr) - 1):
+                largest = max(largest, int((indptr[1:][part] - indptr[part]).max()))
+        if not anew:
+            store.tables.update(zip((need.name for need in self.needs), arrays, strict=True))
+        return Graph(tables, *sizes, largest, self._key, self._float_times, self._edges_key)
+
+    def _sort_by_time(
+        self,
+        r: Relation,
+        indptr: np.ndarray,
+        edges: np.ndarray,
+        times: np.ndarray,
+        advance: Callable[[int], object],
+    ) -> None:
+        of_sources = self._node_times[r.source_type]
+        given, column = (r.edge_times, 1) if of_sources is None else (of_sources, 0)
+        assert given is not None
+        for part in chunks(len(edges)):
+            times[part] = time_keys(given[edges[part, column]], self._float_times)
+        for part in chunks(len(indptr) - 1):
+            csc.sort_by_time(indptr[part.start : part.stop + 1], times, edges)
+            advance(8 * int(indptr[part.stop] - indptr[part.start]))
 
 
-def _check_vector(values: np.ndarray, size: int, what: str) -> None:
-    if values.shape != (size,):
-        raise ValueError(f"{what} must have shape [{size}], got {list(values.shape)}")
-    if values.dtype.kind not in "biuf":
-        raise TypeError(f"{what} must be numbers, got {values.dtype}")
+def _is_float(values: np.ndarray | None) -> bool:
+    return values is not None and values.dtype.kind == "f"
+
+
+def _count(r: Relation, indptr: np.ndarray) -> None:
+    for part in chunks(len(r.targets)):
+        csc.count(as_int64(r.targets[part]), indptr[1:])
+    np.cumsum(indptr, dtype=indptr.dtype, out=indptr)
+
+
+def _place(
+    r: Relation, cursor: np.ndarray, edges: np.ndarray, advance: Callable[[int], object]
+) -> None:
+    for part in chunks(len(edges)):
+        csc.place(as_int64(r.sources[part]), as_int64(r.targets[part]), part.start, cursor, edges)
+        advance(edges[part].nbytes)
+
+
+def _weigh(
+    given: np.ndarray,
+    indptr: np.ndarray,
+    edges: np.ndarray,
+    weights: np.ndarray,
+    advance: Callable[[int], object],
+) -> None:
+    for part in chunks(len(edges)):
+        weights[part, 0] = given[edges[part, 1]]
+        advance(weights[part].nbytes)
+    csc.accumulate(indptr, weights)

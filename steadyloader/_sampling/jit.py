@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.caching import FunctionCache, NullCache
@@ -20,6 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # memory; the speed is flat from about 12 to 48.
 AHEAD = 24
 CACHE_LINE = 64
+ZERO: Any = np.int64(0)  # numba would compile a step once more for a literal 0.
 
 _SOURCES = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))

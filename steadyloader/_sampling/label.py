@@ -14,14 +14,14 @@ from steadyloader._sampling.streams import GOLDEN
 
 
 @step
-def _home(hashed: np.ndarray, key: int) -> int:
+def home_of(hashed: np.ndarray, key: int) -> int:
     return int(np.int64(high_product(np.uint64(key) * GOLDEN, np.uint64(len(hashed)))))
 
 
 @step
-def _entry(hashed: np.ndarray, key: int) -> int:
+def entry_of(hashed: np.ndarray, key: int) -> int:
     """Return where `key` is, or the empty entry where it belongs. The table is never full."""
-    at = _home(hashed, key)
+    at = home_of(hashed, key)
     while (hashed[at, 1] != 0) & (hashed[at, 0] != key):
         at = at + 1 if at + 1 < len(hashed) else 0
     return at
@@ -44,9 +44,11 @@ def remember(
                 dense[offset + ids[i]] = first_row + i + 1
             continue
         if i + AHEAD < len(ids):
-            prefetch_row(hashed, _home(hashed, roots[i + AHEAD] * stride + offset + ids[i + AHEAD]))
+            prefetch_row(
+                hashed, home_of(hashed, roots[i + AHEAD] * stride + offset + ids[i + AHEAD])
+            )
         key = roots[i] * stride + offset + ids[i]
-        at = _entry(hashed, key)
+        at = entry_of(hashed, key)
         if hashed[at, 1] == 0:
             hashed[at, 0], hashed[at, 1] = key, first_row + i + 1
 
@@ -87,9 +89,11 @@ def label_hashed(
     found = 0
     for i in range(len(ids)):
         if i + AHEAD < len(ids):
-            prefetch_row(hashed, _home(hashed, roots[i + AHEAD] * stride + offset + ids[i + AHEAD]))
+            prefetch_row(
+                hashed, home_of(hashed, roots[i + AHEAD] * stride + offset + ids[i + AHEAD])
+            )
         key = roots[i] * stride + offset + ids[i]
-        at = _entry(hashed, key)
+        at = entry_of(hashed, key)
         if hashed[at, 1] == 0:
             new_ids[found], new_roots[found] = ids[i], roots[i]
             found += 1
@@ -101,4 +105,4 @@ def label_hashed(
 @step
 def row_of(dense: np.ndarray, hashed: np.ndarray, key: int) -> int:
     """Return a node's row, or -1 if it is not in the batch."""
-    return (dense[key] if len(dense) else hashed[_entry(hashed, key), 1]) - 1
+    return (dense[key] if len(dense) else hashed[entry_of(hashed, key), 1]) - 1

@@ -7,65 +7,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steadyloader._sampling.choose import by_weight
-from steadyloader._sampling.graph import as_int64, time_keys
-from steadyloader._sampling.jit import kernel
+from steadyloader._sampling.narrow import Pairs
+from steadyloader._sampling.negatives import Negatives
+from steadyloader._sampling.pagerank import PageRank
 from steadyloader._sampling.sampler import Sample, Sampler, Seeds
-from steadyloader._sampling.streams import below, derive
-
-
-@kernel
-def draw_negatives(limits: np.ndarray, sums: np.ndarray, key: int) -> None:
-    """Replace each limit by a draw from [0, limit), by weight if `sums` gives those any."""
-    state = np.uint64(key)
-    for i in range(len(limits)):
-        if len(sums) and sums[limits[i] - 1] > 0:
-            state, limits[i] = by_weight(sums, np.int64(0), limits[i], state)  # type: ignore[arg-type]
-        else:
-            state, limits[i] = below(state, limits[i])
-
-
-class Candidates:
-    """The nodes of one type that may be negatives: by weight, and no later than the seed edge."""
-
-    def __init__(self, count: int, weights: np.ndarray | None, times: np.ndarray | None) -> None:
-        self._count = count
-        self._order = self._times = None
-        self._float_times = times is not None and times.dtype.kind == "f"
-        if times is not None:
-            self._order = np.argsort(times, kind="stable")
-            self._times = time_keys(times[self._order], self._float_times)
-            weights = None if weights is None else weights[self._order]
-        self._sums = np.empty(0)
-        if weights is not None:
-            self._sums = np.cumsum(weights / np.float64(weights.max()), dtype=np.float64)
-
-    def draw(self, count: int, times: np.ndarray | None, key: int) -> np.ndarray:
-        limits = np.full(count, self._count, np.int64)
-        if self._times is not None and times is not None:
-            existing = np.searchsorted(self._times, time_keys(times, self._float_times), "right")
-            limits = as_int64(existing.clip(min=1))  # With no node yet, PyG takes the earliest.
-        draw_negatives(limits, self._sums, key)
-        return limits if self._order is None else self._order[limits]
-
-
-@dataclass(frozen=True)
-class Negatives:
-    """`amount` for each positive edge. Triplets draw only destinations, so have no `sources`."""
-
-    amount: float
-    sources: Candidates | None
-    targets: Candidates
+from steadyloader._sampling.vectors import as_int64
 
 
 @dataclass(frozen=True)
 class LinkSampler:
     """Lays out seeds and labels as PyG's `edge_sample` does."""
 
-    sampler: Sampler
+    sampler: Sampler | PageRank
     source_type: int
     target_type: int
     negatives: Negatives | None
+    # The relations that must not show the seed edges, each with whether it runs the other way
+    hidden: tuple[tuple[int, bool], ...] | None = None
 
     @contextmanager
     def sample(
@@ -77,9 +35,14 @@ class LinkSampler:
         target = Seeds(self.target_type, targets, times)
         if negatives is not None:
             count = math.ceil(positives * negatives.amount)
-            target = _extended(target, negatives.targets, count, derive(key, "targets"))
+            owners = np.resize(np.arange(positives), count)
+            if not _pairs(negatives) and not self.sampler.disjoint:  # See the triplets' layout.
+                owners.sort()
+            when = None if times is None else np.resize(times, count)
+            pairs = negatives.draw(sources[owners], when, key)
+            target = _extended(target, pairs[1])
             if negatives.sources is not None:
-                source = _extended(source, negatives.sources, count, derive(key, "sources"))
+                source = _extended(source, pairs[0])
 
         groups = [source, target]
         if self.source_type == self.target_type:
@@ -103,7 +66,12 @@ class LinkSampler:
             if amount > 1:
                 drawn = drawn.reshape(amount, -1).T if disjoint else drawn.reshape(-1, amount)
             labels = ends[:positives], ends[positives : 2 * positives], np.ascontiguousarray(drawn)
-        with self.sampler.sample(groups, key) as sample:
+        bans: list[Pairs] | None = None
+        if self.hidden is not None:
+            bans = [
+                (r, targets, sources) if back else (r, sources, targets) for r, back in self.hidden
+            ]
+        with self.sampler.sample(groups, key, bans) as sample:
             for roots in sample.roots or ():
                 roots %= max(positives, 1)
             yield sample._replace(labels=labels)
@@ -113,8 +81,8 @@ def _pairs(negatives: Negatives | None) -> bool:
     return negatives is None or negatives.sources is not None
 
 
-def _extended(seeds: Seeds, candidates: Candidates, count: int, key: int) -> Seeds:
-    """Append `count` negatives. They take the positives' times in turn."""
-    times = None if seeds.times is None else np.resize(seeds.times, len(seeds.nodes) + count)
-    drawn = candidates.draw(count, None if times is None else times[len(seeds.nodes) :], key)
-    return Seeds(seeds.node_type, np.concatenate([as_int64(seeds.nodes), drawn]), times)
+def _extended(seeds: Seeds, drawn: np.ndarray) -> Seeds:
+    """Append negatives. They take the positives' times in turn."""
+    nodes = np.concatenate([as_int64(seeds.nodes), drawn])
+    times = None if seeds.times is None else np.resize(seeds.times, len(nodes))
+    return Seeds(seeds.node_type, nodes, times)

@@ -1,17 +1,21 @@
 """Sampling as Python sees it: seeds and a key in, a `Sample` out."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from steadyloader._sampling.checks import check_ids
 from steadyloader._sampling.expand import expand
-from steadyloader._sampling.graph import SOURCE, Graph, as_int64, check_ids, time_keys
+from steadyloader._sampling.graph import SOURCE, Graph
+from steadyloader._sampling.narrow import Narrowing, Pairs, narrowing_of
+from steadyloader._sampling.vectors import as_int64, earliest_keys, time_keys
 
 # The dense label table costs every worker 4 bytes a node. Past this, the hashed one is used.
 DENSE_LIMIT = 1 << 22
+_NONE = np.empty(0, np.int64)
 
 
 class Sample(NamedTuple):
@@ -24,6 +28,7 @@ class Sample(NamedTuple):
     node_counts: list[Any] | None  # By hop; None where the hops are no longer apart
     edge_counts: list[Any] | None
     labels: tuple[Any, ...] = ()  # For links: where the seed edges' ends are in `nodes`
+    attributes: tuple[tuple[str, list[Any]], ...] = ()  # More values for each node, by name
 
 
 class Seeds(NamedTuple):
@@ -55,6 +60,7 @@ class Sampler:
     disjoint: bool = False
     newest_only: bool = False
     induced: bool = False
+    time_window: float | None = None
     # For a bidirectional subgraph: (relation, its reverse, whether the reverse mirrors the result)
     reverses: Sequence[tuple[int, int, bool]] | None = None
     keep_edge_ids: bool = False  # Whether bidirectional edges keep an id
@@ -69,18 +75,43 @@ class Sampler:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_idle": []}
 
-    @contextmanager
-    def sample(self, groups: Sequence[Seeds], key: int) -> Iterator[Sample]:
+    def sample(
+        self, groups: Sequence[Seeds], key: int, bans: list[Pairs] | None = None
+    ) -> AbstractContextManager[Sample]:
         """Sample around the seeds. The arrays are only valid inside the `with` block."""
         graph = self.graph
         for group in groups:
             check_ids(group.nodes, graph.num_nodes[group.node_type], "seed nodes")
-        seeds = np.concatenate([as_int64(group.nodes) for group in groups])
-        known = [time_keys(g.times, graph.float_times) for g in groups if g.times is not None]
-        times = np.concatenate(known) if known else seeds[:0]
-        if len(graph.tables.times) and times.shape != seeds.shape:
-            raise ValueError(f"{len(seeds)} seeds need as many times, got {len(times)}")
+        given = [group.times for group in groups if group.times is not None]
+        times = earliest = _NONE
+        if len(graph.tables.times):
+            if (count := sum(len(group.nodes) for group in groups)) != sum(map(len, given)):
+                raise ValueError(f"{count} seeds need as many times, got {sum(map(len, given))}")
+            times = np.concatenate([time_keys(t, graph.float_times) for t in given])
+            if (span := self.time_window) is not None:
+                earliest = np.concatenate(
+                    [earliest_keys(t, span, graph.float_times) for t in given]
+                )
+        narrows = bans is not None or self.time_window is not None
+        narrowing = narrowing_of(graph, bans or [], earliest) if narrows else None
+        return self._expand(groups, times, _NONE, narrowing, key)
 
+    def induce(
+        self, groups: Sequence[Seeds], roots: np.ndarray, narrowing: Narrowing
+    ) -> AbstractContextManager[Sample]:
+        """Take nodes that are already chosen and checked, each with its root."""
+        return self._expand(groups, _NONE, roots, narrowing, 0)
+
+    @contextmanager
+    def _expand(
+        self,
+        groups: Sequence[Seeds],
+        times: np.ndarray,
+        roots: np.ndarray,
+        narrowing: Narrowing | None,
+        key: int,
+    ) -> Iterator[Sample]:
+        graph = self.graph
         hops = self.fanouts.shape[1]
         node_counts = np.zeros((len(graph.num_nodes), hops + 1), np.int64)
         edge_counts = np.zeros((len(graph.num_edges), hops + 1), np.int64)
@@ -95,9 +126,11 @@ class Sampler:
             self.disjoint,
             self.newest_only,
             self.induced,
-            seeds,
+            np.concatenate([as_int64(group.nodes) for group in groups]),
             np.array([(group.node_type, len(group.nodes)) for group in groups], np.int64),
             times,
+            roots,
+            narrowing,
             key,
             work.dense,
             work.marks,

@@ -48,6 +48,7 @@ def test_the_package_exports_few_names_and_imports_torch_only_for_a_loader(tmp_p
     source = """
         import sys, steadyloader, steadyloader._pool.supervisor
         print([name for name in ("torch", "numpy") if name in sys.modules])
+        import steadyloader._loaders.preload
         import steadyloader._loaders.program, steadyloader._pool.template
         print("torch" in sys.modules)
     """
@@ -82,7 +83,7 @@ def test_calling_the_loader_needs_no_pool(filter_per_worker):
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_loader_can_be_copied_mid_run(workers, clone, monkeypatch):
-    monkeypatch.setattr(topology, "SHARE_FROM_EDGES", 0)
+    monkeypatch.setattr(topology, "SHARE_FROM_BYTES", 0)
     loader = SteadyLoader(papers(5000), [2], "paper", batch_size=1000, seed=0, num_workers=workers)
     running = iter(loader)
     next(running)

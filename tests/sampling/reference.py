@@ -1,5 +1,6 @@
 """Neighbor sampling written plainly, and random graphs to try it on."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ class Case:
 
 
 @st.composite
-def cases(draw, *, repeats=True, homogeneous=False):
+def cases(draw, *, repeats=True, homogeneous=False, windows=False):
     generator = torch.Generator().manual_seed(draw(st.integers(0, 2**32)))
 
     def numbers(high, size):
@@ -50,6 +51,8 @@ def cases(draw, *, repeats=True, homogeneous=False):
         options["temporal_strategy"] = draw(st.sampled_from(["uniform", "last"]))
         if "time" not in data[seed_type] or draw(st.booleans()):
             options["input_time"] = numbers(8, len(seeds)) - 3
+        if windows and draw(st.booleans()):
+            options["time_window"] = draw(st.sampled_from([0, 1, 2.5, 4]))
     if options.get("temporal_strategy") != "last" and draw(st.booleans()):
         for store in data.edge_stores:
             if store is data.edge_stores[0] or draw(st.booleans()):
@@ -62,16 +65,18 @@ class Reference:
     """Follows the random choices that a batch made, checks that each was allowed, and works out
     everything else for itself."""
 
-    def __init__(self, case):
+    def __init__(self, case, seeds=None, hidden=()):
+        """`seeds` lists (type, node), if they are not the case's. `hidden` has (type, from, to)."""
+        self.hidden = set(hidden)
         self.data, self.options = case.data, case.options
         self.disjoint = case.options["disjoint"] or "time_attr" in case.options
         self.times = case.options.get("input_time")
+        seeds = seeds or [(case.seed_type, node) for node in case.seeds]
         if self.times is None and "time_attr" in case.options:
-            self.times = case.data[case.seed_type].time[case.seeds]
+            self.times = [case.data[kind].time[node] for kind, node in seeds]
         self.nodes = {kind: [] for kind in case.data.node_types}
-        self.nodes[case.seed_type] = [
-            (root if self.disjoint else 0, node) for root, node in enumerate(case.seeds)
-        ]
+        for root, (kind, node) in enumerate(seeds):
+            self.nodes[kind].append((root if self.disjoint else 0, node))
         self.edges = {kind: [] for kind in case.data.edge_types}
         self.node_counts = {kind: [len(nodes)] for kind, nodes in self.nodes.items()}
         self.edge_counts = defaultdict(list)
@@ -80,14 +85,15 @@ class Reference:
         """Return the ids of the edges that may be drawn, oldest first, and if they have times."""
         sources, targets = self.data[kind].edge_index.tolist()
         ids = [edge for edge, target in enumerate(targets) if target == node]
+        ids = [edge for edge in ids if (kind, sources[edge], node) not in self.hidden]
         times = self.data[kind].get("time")
         if "time" in self.data[kind[0]]:
             times = self.data[kind[0]].time[sources]
         if times is None:
             return ids, False
-        return sorted(
-            (e for e in ids if times[e] <= self.times[root]), key=lambda e: times[e]
-        ), True
+        span = self.options.get("time_window", math.inf)
+        ids = [edge for edge in ids if 0 <= self.times[root] - times[edge] <= span]
+        return sorted(ids, key=lambda edge: times[edge]), True
 
     def take(self, kind, root, node, fanout, choices):
         ids, timed = self.eligible(kind, root, node)
@@ -139,13 +145,13 @@ class Reference:
                 if (root, sources[edge]) in found
             ]
 
-    def check(self, batch):
+    def check(self, batch, links=math.inf):
         for kind, nodes in self.nodes.items():
             store = batch[kind]
             assert store.n_id.tolist() == [node for _, node in nodes]
             assert ("batch" in store) == self.disjoint
             if self.disjoint:
-                assert store.batch.tolist() == [root for root, _ in nodes]
+                assert store.batch.tolist() == [root % links for root, _ in nodes]
             assert store.get("num_sampled_nodes") == self.node_counts[kind]
             assert torch.equal(store.x, self.data[kind].x[store.n_id])
         for kind, edges in self.edges.items():

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steadyloader import SteadyLoader
-from steadyloader._sampling import graph, sampler
+from steadyloader._sampling import graph, sampler, vectors
 from tests.graphs import CITES, assert_faithful, assert_same, papers, star
 from tests.sampling.reference import Reference, cases
 
@@ -19,7 +19,7 @@ def loader_for(case, **changes):
 
 
 @settings(max_examples=500)
-@given(cases(), st.booleans())
+@given(cases(windows=True), st.booleans())
 def test_every_mode_agrees_with_brute_force(case, hashed):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sampler, "DENSE_LIMIT", 0 if hashed else sampler.DENSE_LIMIT)
@@ -69,7 +69,7 @@ def test_wide_indices_give_the_same_batches(monkeypatch, workers):
 
 
 def test_edges_are_sorted_correctly_across_chunks(monkeypatch):
-    monkeypatch.setattr(graph, "CHUNK", 7)
+    monkeypatch.setattr(vectors, "CHUNK", 7)
     data = papers(202)
     batch = SteadyLoader(data, [-1], "paper")(list(range(202)))
     assert_faithful(batch, data)

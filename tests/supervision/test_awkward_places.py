@@ -148,7 +148,7 @@ def test_without_shared_memory_the_error_says_how_much_was_needed(
 ):
     with pytest.raises(MemoryError, match=r"6,000,000 bytes .* for the graph's edges"):
         SteadyLoader(papers(50_000), [1], "paper")
-    monkeypatch.setattr(topology, "SHARE_FROM_EDGES", 10**9)
+    monkeypatch.setattr(topology, "SHARE_FROM_BYTES", 10**9)
     with pytest.raises(
         MemoryError, match=r"1,200,000 bytes \(1.1 MiB\) of shared memory .* snapshot"
     ):

@@ -1,0 +1,41 @@
+"""The kernels check no bounds, so everything that they rely on is checked here first."""
+
+import numpy as np
+
+
+def check_ids(ids: np.ndarray, limit: int, what: str) -> None:
+    """Raise unless `ids` is a vector of integers in [0, limit)."""
+    if ids.ndim != 1:
+        raise ValueError(f"{what} must have one dimension, got shape {list(ids.shape)}")
+    if not len(ids):
+        return
+    if ids.dtype.kind not in "iu":
+        raise TypeError(f"{what} must be integers, got {ids.dtype} values such as {ids[0]}")
+    if ids.min() < 0 or ids.max() >= limit:
+        at = int(np.argmax((ids < 0) | (ids >= limit)))
+        raise ValueError(f"{what} must be in [0, {limit}), got {ids[at]} at position {at}")
+
+
+def check_times(times: np.ndarray, size: int, what: str) -> None:
+    """Raise unless `times` is a vector of `size` comparable numbers."""
+    _check_vector(times, size, what)
+    if times.dtype.kind == "f" and np.isnan(times).any():
+        raise ValueError(f"{what} must not be NaN, got one at position {np.isnan(times).argmax()}")
+
+
+def check_weights(weights: np.ndarray, size: int, what: str) -> None:
+    """Raise unless `weights` is a vector of `size` finite numbers, none negative."""
+    _check_vector(weights, size, what)
+    good = np.isfinite(weights) & (weights >= 0)
+    if not good.all():
+        at = int(good.argmin())
+        raise ValueError(
+            f"{what} must be finite and not negative, got {weights[at]} at position {at}"
+        )
+
+
+def _check_vector(values: np.ndarray, size: int, what: str) -> None:
+    if values.shape != (size,):
+        raise ValueError(f"{what} must have shape [{size}], got {list(values.shape)}")
+    if values.dtype.kind not in "biuf":
+        raise TypeError(f"{what} must be numbers, got {values.dtype}")

@@ -1,0 +1,30 @@
+"""The one copy of each table that is derived from a graph.
+
+A table is known by a name that holds a hash of all that it depends on. It lives for as long as
+anything uses it, and nothing writes to it once it is made.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Allocate = Callable[[tuple[int, ...], Any], np.ndarray]  # Like np.zeros.
+
+tables: "weakref.WeakValueDictionary[str, np.ndarray]" = weakref.WeakValueDictionary()
+
+
+def table_name(kind: str, key: int) -> str:
+    return f"{kind}-{key:016x}"
+
+
+def shared(kind: str, key: int, make: Callable[[], np.ndarray], allocate: Allocate) -> np.ndarray:
+    """Return the living table, or else a copy of what `make` gives in memory from `allocate`."""
+    name = table_name(kind, key)
+    if (table := tables.get(name)) is None:
+        values = make()
+        table = allocate(values.shape, values.dtype)
+        table[...] = values
+        tables[name] = table
+    return table

@@ -1,0 +1,91 @@
+"""How soon the first batch comes, and how long an epoch of real training takes."""
+
+import functools
+import gc
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch_geometric.loader import NeighborLoader
+
+from steadyloader import SteadyLoader
+from stress.bench.rows import Result, Row, Times, best, interleave, ratio
+from stress.graphs import WORKLOADS, mag
+from stress.model import Model
+
+TINY = """
+import time, torch, torch_geometric
+data = torch_geometric.data.Data(torch.rand(100, 8), torch.randint(100, (2, 500)))
+started = time.perf_counter()
+from steadyloader import SteadyLoader
+next(iter(SteadyLoader(data, [5, 5], batch_size=8, shuffle=True, num_workers=2)))
+print(time.perf_counter() - started)
+"""
+
+
+def _to_first_batch(make: Callable[[], Any]) -> Result:
+    gc.collect()  # No sorted graph is left over to be shared.
+    time.sleep(0.5)
+    started = time.perf_counter()
+    batches = iter(make())
+    next(batches)
+    return Result(time.perf_counter() - started)
+
+
+def _tiny(**environment: str) -> Result:
+    command, env = [sys.executable, "-c", TINY], {**os.environ, **environment}
+    return Result(float(subprocess.run(command, env=env, capture_output=True, check=True).stdout))
+
+
+def starting(rounds: int) -> Iterator[Row]:
+    _tiny()
+    cached = Times("", [_tiny() for _ in range(rounds)])
+    yield Row("tiny graph, to the first batch", f"{cached} (target 2 s)", cached.median.seconds < 2)
+    with tempfile.TemporaryDirectory() as empty:
+        seconds = _tiny(NUMBA_CACHE_DIR=empty).seconds
+    yield Row("the same with the first compile", f"{seconds:.1f} s (target 15 s)", seconds < 15)
+
+    for name, workload in WORKLOADS.items():
+        data, options = mag(workload.scale), {**workload.options(), "num_workers": 2}
+        kinds = {"ours": SteadyLoader, "peer, 2 workers": NeighborLoader}
+        makers: Any = {
+            label: functools.partial(kind, data, **options) for label, kind in kinds.items()
+        }
+        if name == "large":
+            times = interleave(
+                {k: functools.partial(_to_first_batch, m) for k, m in makers.items()}, rounds
+            )
+            yield ratio("large, constructor to first batch", *times.values(), 1)  # type: ignore[call-arg]
+        later: dict[str, Callable[[], Result]] = {}
+        for label, make in makers.items():
+            next(iter(loader := make()))
+            later[label] = functools.partial(
+                _to_first_batch, functools.partial(lambda x: x, loader)
+            )
+        times = interleave(later, 2 * rounds)
+        yield ratio(f"{name}, first batch of a later epoch", times["ours"], best(times, "peer"), 10)
+        del later, loader, times
+
+
+def training(rounds: int) -> Iterator[Row]:
+    data, options = mag(0.1), WORKLOADS["large"].options()
+    model = Model(data, "paper")
+
+    def epoch(loader: Any) -> Result:
+        started = time.perf_counter()
+        for batch in loader:
+            model.learn(batch)
+        return Result(time.perf_counter() - started)
+
+    loaders = {
+        "ours": SteadyLoader(data, num_workers=2, **options),
+        "peer, no workers": NeighborLoader(data, **options),
+        "peer, 2 workers": NeighborLoader(data, num_workers=2, persistent_workers=True, **options),
+    }
+    model.learn(next(iter(loaders["ours"])))
+    times = interleave({k: functools.partial(epoch, x) for k, x in loaders.items()}, rounds)
+    yield ratio("a training epoch, large at 10%", times["ours"], best(times, "peer"), 1)

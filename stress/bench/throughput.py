@@ -1,0 +1,122 @@
+"""Batches a second, against the best of NeighborLoader's settings."""
+
+import concurrent.futures
+import functools
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from torch_geometric.loader import NeighborLoader
+
+from steadyloader import SteadyLoader
+from stress.bench.rows import Result, Row, best, consume, interleave, ratio
+from stress.graphs import WORKLOADS, hubs, mag, many_types
+
+TUNED_MALLOC = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184"
+STRETCH = {"skip": 8, "count": 24}  # for large batches; small ones are timed by whole epochs
+PEER_SETTINGS: dict[str, dict[str, Any]] = {
+    "no workers": {},
+    "1 worker": {"num_workers": 1},
+    "2 workers": {"num_workers": 2},
+    "1 worker, filter_per_worker=False": {"num_workers": 1, "filter_per_worker": False},
+    "2 workers, filter_per_worker=False": {"num_workers": 2, "filter_per_worker": False},
+}
+
+Contenders = dict[str, Callable[[], Result]]
+
+
+def _peers(
+    data: Any, options: dict[str, Any], stretch: dict[str, int], only: str = ""
+) -> Contenders:
+    """Persistent workers can only help a whole epoch, and make no difference within one."""
+    sampler, contenders = NeighborLoader(data, **options).node_sampler, {}
+    for label, setting in PEER_SETTINGS.items():
+        if setting:
+            setting = {
+                **setting,
+                "persistent_workers": not stretch,
+                "multiprocessing_context": "fork",
+            }
+        if label.startswith(only):
+            loader = NeighborLoader(data, neighbor_sampler=sampler, **options, **setting)
+            contenders[f"peer, {label}"] = functools.partial(consume, loader, **stretch)
+    return dict(contenders)
+
+
+def _ours(data: Any, options: dict[str, Any], stretch: dict[str, int], *counts: int) -> Contenders:
+    loaders = {count: SteadyLoader(data, num_workers=count, **options) for count in counts}
+    for loader in loaders.values():
+        next(iter(loader))
+    return {f"ours {n}": functools.partial(consume, x, **stretch) for n, x in loaders.items()}
+
+
+@functools.cache
+def _tuned_peers() -> Contenders:
+    return _peers(mag(), WORKLOADS["large"].options(), STRETCH)
+
+
+def _measure_tuned(label: str) -> Result:
+    return _tuned_peers()[f"peer, {label}"]()
+
+
+def large(rounds: int) -> Iterator[Row]:
+    data, options = mag(), WORKLOADS["large"].options()
+    contenders = _peers(data, options, STRETCH) | _ours(data, options, STRETCH, 0, 2)
+    batch = next(iter(SteadyLoader(data, **options)))
+    size = sum(getattr(value, "nbytes", 0) for store in batch.stores for value in store.values())
+    source, target = np.ones(size, np.uint8), np.ones(size, np.uint8)
+
+    def memcpy() -> Result:
+        started = time.perf_counter()
+        for _ in range(10):
+            target[:] = source
+        return Result((time.perf_counter() - started) / 10)
+
+    # malloc reads its settings when a process starts.
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, GLIBC_TUNABLES=TUNED_MALLOC):
+            pool.submit(_measure_tuned, "no workers").result()
+        for label in PEER_SETTINGS:
+            contenders[f"tuned peer, {label}"] = functools.partial(
+                lambda label: pool.submit(_measure_tuned, label).result(), label
+            )
+        times = interleave(contenders | {"memcpy": memcpy}, rounds)
+    yield ratio("large, 2 workers", times["ours 2"], best(times, "peer"), 4)
+    yield ratio("large, against tuned malloc", times["ours 2"], best(times, "tuned"), 2.5)
+    yield ratio("large, no workers", times["ours 0"], times["peer, no workers"], 2)
+    yield Row("large, the floor", f"{times['memcpy']} to memcpy a batch's {size / 1e6:.0f} MB")
+
+
+def _halve_the_papers(batch: Any) -> Any:
+    batch["paper"].x = batch["paper"].x * 0.5
+    return batch
+
+
+def transform(rounds: int) -> Iterator[Row]:
+    data, options = mag(), {**WORKLOADS["large"].options(), "transform": _halve_the_papers}
+    contenders = _peers(data, options, STRETCH, "2 workers") | _ours(data, options, STRETCH, 2)
+    times = interleave(contenders, rounds)
+    yield ratio("large with a light transform", times["ours 2"], best(times, "peer"), 3)
+
+
+def small(rounds: int) -> Iterator[Row]:
+    data, options = mag(WORKLOADS["small"].scale), WORKLOADS["small"].options()
+    times = interleave(_peers(data, options, {}) | _ours(data, options, {}, 0, 2), rounds)
+    yield ratio("small, 2 workers", times["ours 2"], best(times, "peer"), 2)
+    yield ratio("small, 2 workers each", times["ours 2"], best(times, "peer, 2 workers"), 10)
+    yield ratio("small, no workers", times["ours 0"], times["peer, no workers"], 2)
+
+
+def shapes(rounds: int) -> Iterator[Row]:
+    options: dict[str, Any] = {"num_neighbors": [15, 10, 5], "batch_size": 1024, "shuffle": True}
+    data, stretch = hubs(), {"skip": 6, "count": 12}
+    times = interleave(_peers(data, options, stretch) | _ours(data, options, stretch, 2), rounds)
+    yield ratio("power-law hubs, [15, 10, 5]", times["ours 2"], best(times, "peer"), 3)
+
+    data, options = many_types(), {**WORKLOADS["small"].options(), "input_nodes": "n0"}
+    times = interleave(_peers(data, options, {}) | _ours(data, options, {}, 2), rounds)
+    yield ratio("10 node types, 30 edge types", times["ours 2"], best(times, "peer"), 2)

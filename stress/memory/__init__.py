@@ -1,0 +1,1 @@
+"""The memory benchmarks. docs/memory.md has the method."""

@@ -1,0 +1,83 @@
+"""What is done for speed alone gives what the plain way gives."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch_geometric.data import HeteroData
+
+from steadyloader import SteadyLoader
+from steadyloader._sampling import gather as gathering
+from stress.faults import signal_pool
+from tests.graphs import assert_same, papers, ring, star
+
+
+@pytest.mark.parametrize("size", [64, 256, 257, 400, 5732])
+@pytest.mark.parametrize("skew", [0, 4])
+def test_streamed_rows_of_any_size_and_alignment_are_exact(size, skew):
+    rng = np.random.default_rng(size)
+    rows = rng.integers(256, size=(50, size), dtype=np.uint8)
+    index = rng.integers(50, size=gathering.STREAM_FROM_BYTES // size + 1)
+    space = np.zeros(len(index) * size + 256, np.uint8)
+    start = 64 + -space.ctypes.data % 64 + skew
+    task = (
+        rows.ctypes.data,
+        50,
+        size,
+        size,
+        index.ctypes.data,
+        len(index),
+        space[start:].ctypes.data,
+    )
+    assert gathering.gather([task]) is None
+    assert np.array_equal(space[start:][: len(index) * size], rows[index].ravel())
+    assert not space[:start].any() and not space[start + len(index) * size :].any()
+
+
+def test_a_hubs_edges_are_sorted_by_time_and_then_by_id():
+    times = torch.randint(300, (5000,), generator=torch.Generator().manual_seed(0))
+    loader = SteadyLoader(star(5000, edge_time=times), [-1], [0], [300], time_attr="edge_time")
+    assert torch.equal(next(iter(loader)).e_id, times.argsort(stable=True))
+
+
+class CopiesItself(HeteroData):
+    def __copy__(self):
+        out = super().__copy__()
+        out.__dict__["_copies"] = self.__dict__.get("_copies", 0) + 1
+        return out
+
+
+def test_a_batch_is_built_as_a_copy_would_be():
+    plain, custom = papers(), CopiesItself().update(papers())
+    one, other = (next(iter(SteadyLoader(d, [2], "paper", seed=0))) for d in (plain, custom))
+    assert type(other) is CopiesItself and other._copies == 2
+    assert_same(one, HeteroData().update(other))
+    for batch in one, other, next(iter(SteadyLoader(ring(), [2]))):
+        assert all(store._parent() is batch for store in batch.stores)
+        assert [vars(s).keys() for s in batch.stores] == [
+            vars(s).keys() for s in copy.copy(batch).stores
+        ]
+
+
+def test_small_batches_share_jobs_within_a_bound_and_survive_their_worker():
+    options = {"input_nodes": "paper", "batch_size": 2, "shuffle": True, "seed": 0}
+    loader = SteadyLoader(papers(1000), [2, 2], num_workers=2, **options)
+    batches, seen, ahead = iter(loader), [], []
+    for number, batch in enumerate(batches):
+        seen.append(batch)
+        ahead.append(len(batches._tickets))
+        if number == 100:
+            assert signal_pool("kill_all_workers", loader.stats())
+    assert 2 * 2 + 1 < max(ahead) <= 2 * 2 * 16 + 1 and loader.stats().restarts == 2
+    assert_same(seen, list(SteadyLoader(papers(1000), [2, 2], **options)))
+
+
+def test_an_error_in_a_shared_job_is_raised_for_its_own_batch_alone():
+    nodes = torch.arange(200) % 40
+    batches = iter(SteadyLoader(ring(), [2], nodes, num_workers=1))
+    nodes[150] = 40
+    assert [next(batches).n_id[0] for _ in range(150)] == nodes[:150].tolist()
+    with pytest.raises(ValueError, match="got 40"):
+        next(batches)
+    assert [batch.n_id[0] for batch in batches] == nodes[151:].tolist()

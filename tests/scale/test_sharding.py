@@ -1,0 +1,158 @@
+import tracemalloc
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch_geometric.data import Data
+
+from steadyloader import SteadyLinkLoader, SteadyLoader
+from steadyloader._sampling.shards import MaskIndex, permute
+from tests.graphs import WRITES, assert_same, papers, ring
+
+
+def on_each_rank(monkeypatch, world, work):
+    monkeypatch.setenv("WORLD_SIZE", str(world))
+    results = []
+    for rank in range(world):
+        monkeypatch.setenv("RANK", str(rank))
+        torch.manual_seed(rank)  # The ranks must agree without a common generator.
+        results.append(work())
+    return results
+
+
+SEEDS = {
+    "all": (None, range(40)),
+    "range": (range(39, 2, -2), range(39, 2, -2)),
+    "int32": (torch.arange(3, 26, dtype=torch.int32), range(3, 26)),
+    "mask": (torch.arange(40) % 3 > 0, [n for n in range(40) if n % 3]),
+    "fewer than ranks": ([7, 8], [7, 8]),
+    "none": ([], []),
+}
+
+
+@pytest.mark.parametrize("form", SEEDS)
+@pytest.mark.parametrize("shard", [True, "unpadded"])
+def test_the_ranks_share_the_seeds_and_reshuffle_each_epoch(monkeypatch, shard, form):
+    given, expected = SEEDS[form]
+
+    def epochs():
+        loader = SteadyLoader(ring(), [2], given, batch_size=4, shuffle=True, shard=shard)
+        found = [[b.n_id[: b.batch_size].tolist() for b in loader] for _ in range(2)]
+        assert len(loader) == len(found[0])
+        return found
+
+    ranks = on_each_rank(monkeypatch, 3, epochs)
+    shares = [
+        [[seed for batch in rank[epoch] for seed in batch] for rank in ranks] for epoch in (0, 1)
+    ]
+    for epoch in shares:
+        counts = Counter(seed for share in epoch for seed in share)
+        assert sorted(counts) == sorted(expected)
+        assert counts.total() == len(expected) + (-len(expected) % 3 if shard is True else 0)
+        assert len(set(map(len, epoch))) == 1 or shard == "unpadded"
+    assert len(expected) < 9 or set(shares[0][0]) != set(shares[1][0])
+
+
+def test_a_single_rank_gets_the_batches_of_a_loader_that_is_not_sharded():
+    data, mask = papers(), torch.arange(200) % 4 == 1
+    nodes = {
+        "input_nodes": ("paper", mask),
+        "input_time": 2000 + torch.arange(50),
+        "time_attr": "year",
+    }
+    links = {
+        "edge_label_index": WRITES,
+        "edge_label": torch.arange(1000) % 2,
+        "neg_sampling": "binary",
+    }
+    for kind, options in (SteadyLoader, nodes), (SteadyLinkLoader, links):
+        one, other = (
+            kind(data, [2], batch_size=16, seed=0, shard=s, **options) for s in (True, False)
+        )
+        assert_same(list(one), list(other))
+    assert one.input_data.row.data_ptr() == data[WRITES].edge_index.data_ptr()
+
+
+def test_every_rank_resumes_from_one_state_and_the_world_must_stay(monkeypatch):
+    def loader(**options):
+        return SteadyLinkLoader(
+            ring(), [2], batch_size=7, shuffle=True, shard=True, seed=3, **options
+        )
+
+    def two_epochs(loader):
+        return [*loader, *loader]
+
+    expected = on_each_rank(monkeypatch, 2, lambda: two_epochs(loader()))
+    batches = iter(saver := loader())
+    next(batches), next(batches)
+    state = saver.state_dict()
+
+    def resumed():
+        (another := loader(num_workers=1)).load_state_dict(state)
+        return two_epochs(another)
+
+    assert_same(on_each_rank(monkeypatch, 2, resumed), [rank[2:] for rank in expected])
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    with pytest.raises(ValueError, match="num_replicas was 2 and is now 3"):
+        loader().load_state_dict(state)
+
+
+def test_a_rank_makes_no_list_of_all_seeds(monkeypatch):
+    count = 20_000_000
+    data = Data(edge_index=torch.tensor([[0], [1]]), num_nodes=count)
+    mask, built = (
+        torch.ones(count, dtype=torch.bool),
+        SteadyLoader(data, [1], [0], shard=True, shuffle=True),
+    )
+    next(iter(SteadyLoader(ring(), [1], mask[:40], shard=True, shuffle=True)))  # Load the kernels.
+    monkeypatch.setenv("RANK", "1"), monkeypatch.setenv("WORLD_SIZE", "8")
+    for name in "nonzero", "randperm", "arange":
+        monkeypatch.setattr(torch, name, None)
+    monkeypatch.setattr(torch.Tensor, "nonzero", None)
+    tracemalloc.start()
+    try:
+        for seeds in mask, None:
+            options = {"shuffle": True, "shard": True, "neighbor_sampler": built.node_sampler}
+            loader = SteadyLoader(data, None, seeds, batch_size=1000, **options)
+            assert len(loader) == 2500 and next(iter(loader)).n_id.max() > count / 2
+        assert tracemalloc.get_traced_memory()[1] < count / 2
+    finally:
+        tracemalloc.stop()
+
+
+@given(st.integers(1, 70_000), st.integers(0, 2**63 - 1))
+def test_the_order_is_a_permutation(count, key):
+    permute(positions := np.arange(count), count, key)
+    assert np.array_equal(np.sort(positions), np.arange(count))
+
+
+def test_every_order_of_a_few_seeds_is_as_likely_and_huge_counts_work():
+    orders = Counter()
+    for key in range(24_000):
+        permute(positions := np.arange(4), 4, key)
+        orders[tuple(positions)] += 1
+    assert list(orders.values()) == pytest.approx([1000] * 24, abs=130)
+    permute(positions := np.arange(1000), 10**12, 0)
+    assert len(set(positions)) == 1000 and 0.9e12 < positions.max() < 1e12 and positions.min() >= 0
+
+
+@pytest.mark.parametrize(("size", "density"), [(1, 1), (256, 1), (3000, 0.002), (600_001, 0.4)])
+def test_a_masks_index_is_its_nonzero(size, density):
+    mask = np.random.default_rng(0).random(size) < density
+    index = MaskIndex(mask)
+    assert np.array_equal(index[np.arange(len(index))], np.flatnonzero(mask))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shard": 2}, "False, True or 'unpadded', got 2"),
+        ({"shard": True, "sampler": [0]}, "one of them"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        SteadyLoader(ring(), [2], **options)
