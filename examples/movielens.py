@@ -3,7 +3,8 @@
     python examples/movielens.py FOLDER
 
 FOLDER holds ratings.csv of MovieLens (ml-latest-small, by GroupLens: grouplens.org). The model
-trains on the first 80% of the ratings and is tested on the rest.
+trains on the first 80% of the ratings and is tested on the rest: first with what
+LinkNeighborLoader can do, and then with the link options that SteadyLinkLoader adds.
 """
 
 import argparse
@@ -27,7 +28,6 @@ parser.add_argument("folder", type=Path)
 parser.add_argument("--workers", type=int, default=2)
 parser.add_argument("--epochs", type=int, default=3)
 args = parser.parse_args()
-torch.manual_seed(0)
 
 path = args.folder / "ratings.csv"
 try:
@@ -44,24 +44,20 @@ data[RATES].edge_index, data[RATES].time = edges, times
 data = ToUndirected()(data)
 
 
-def loader(part: slice, shuffle: bool) -> SteadyLinkLoader:
+def loader(part: slice, earlier: int = 0, **options: object) -> SteadyLinkLoader:
     return SteadyLinkLoader(
         data,
         num_neighbors=[8, 2],
         edge_label_index=(RATES, edges[:, part]),
-        # An edge is eligible up to and including this time, so the rating itself stays unseen.
-        edge_label_time=times[part] - 1,
+        edge_label_time=times[part] - earlier,  # Edges are eligible up to and at this time.
         time_attr="time",
         temporal_strategy="last",
         neg_sampling="triplet",  # The same user with a random film.
         batch_size=512,
-        shuffle=shuffle,
         num_workers=args.workers,
+        seed=0,
+        **options,
     )
-
-
-split = int(0.8 * len(times))
-train_loader, test_loader = loader(slice(split), True), loader(slice(split, None), False)
 
 
 class Model(torch.nn.Module):
@@ -96,16 +92,33 @@ class Model(torch.nn.Module):
         return (rated - other).squeeze(1)
 
 
-model = Model()
-optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-for epoch in range(1, args.epochs + 1):
-    for batch in train_loader:
-        loss = -F.logsigmoid(model(batch)).mean()
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-
+def held_out_score(train_loader: SteadyLinkLoader) -> float:
+    torch.manual_seed(0)
+    model = Model()
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for epoch in range(1, args.epochs + 1):
+        for batch in train_loader:
+            loss = -F.logsigmoid(model(batch)).mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        print(f"  epoch {epoch}: loss {loss.item():.3f}")
     with torch.no_grad():
-        margins = torch.cat([model(batch) for batch in test_loader])
-    score = (margins.sign().mean() + 1) / 2  # A tie counts half.
-    print(f"epoch {epoch}: loss {loss.item():.3f}, test AUC {score:.3f}")
+        margins = torch.cat([model(batch) for batch in test_batches])
+    return (margins.sign().mean().item() + 1) / 2  # A tie counts half.
+
+
+split = int(0.8 * len(times))
+honest = {
+    "exclude_target_edges": True,  # The rating to predict is not in the subgraph.
+    "true_negatives": True,  # The other film is not one that the user has rated too.
+}
+test_batches = list(loader(slice(split, None), **honest))
+known_films = edges[1, :split].unique()  # Training does not teach that later films are never rated.
+for name, options in {
+    "without the link options": {},
+    "without them, but seeing only up to a second earlier": {"earlier": 1},
+    "with the link options": {**honest, "negative_nodes": known_films},
+}.items():
+    score = held_out_score(loader(slice(split), shuffle=True, **options))
+    print(f"trained {name}: test AUC {score:.3f}")

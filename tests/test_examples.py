@@ -35,7 +35,7 @@ def test_movielens_learns_that_films_are_rated_when_they_are_new(tmp_path):
     )
     lines = [f"{user},{movie},4.0,{86400 * day}" for user, movie, day in rows]
     (tmp_path / "ratings.csv").write_text("\n".join(["userId,movieId,rating,timestamp", *lines]))
-    assert float(run("movielens.py", tmp_path).split()[-1]) > 0.9
+    assert float(run("movielens.py", tmp_path, "--workers=0").split()[-1]) > 0.9
 
 
 def test_lightning_resumes_to_the_same_weights(tmp_path):

@@ -3,17 +3,15 @@
 import contextlib
 import dataclasses
 import os
-import queue
 import resource
-import threading
 import time
 import weakref
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from steadyloader._loaders.gatherers import Gatherers
 from steadyloader._loaders.preload import Preload
 from steadyloader._loaders.tally import Tally
 from steadyloader._memory.shared import Arena, File
@@ -25,7 +23,6 @@ from steadyloader._watchdog.recorder import Recorder
 from steadyloader._watchdog.settings import Watchdog, parse_size
 
 MOST_LEAKED_DESCRIPTORS = 256
-MOST_GATHER_THREADS = 8  # By then, memory bandwidth is the limit.
 
 
 def limits_for(watchdog: Watchdog, workers: int, timeout: float) -> Limits:
@@ -59,8 +56,10 @@ class Crew:
         description: str,
         tally: Tally,
         arena: Arena,
+        gatherers: Gatherers,
     ) -> None:
         self.limits, self.preload, self.log = limits, preload, log
+        self.gatherers = gatherers
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()  # live iterators
         self.used_at = time.monotonic()
         monitor = _Monitor(tally, arena)
@@ -74,36 +73,15 @@ class Crew:
             files,
             monitor.report,
         )
-        self.chores: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        count = min(limits.workers, len(os.sched_getaffinity(0)), MOST_GATHER_THREADS)
-        threads = [
-            threading.Thread(
-                target=_work, args=[self.chores], name="steadyloader-gather", daemon=True
-            )
-            for _ in range(count)
-        ]
-        for thread in threads:
-            thread.start()
-        self.close = weakref.finalize(self, _close, os.getpid(), monitor, self.chores, threads)
+        self.close = weakref.finalize(self, _close, os.getpid(), monitor)
 
 
-def _work(chores: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
-    while (chore := chores.get()) is not None:
-        chore()
-        del chore
-
-
-def _close(owner: int, monitor: "_Monitor", chores: Any, threads: list[threading.Thread]) -> None:
+def _close(owner: int, monitor: "_Monitor") -> None:
     if owner != os.getpid() or monitor.pool is None:
         return
     if monitor.pool.running:
         monitor.recorder.record("sample", **monitor.sample())
     monitor.pool.close()
-    for _ in threads:
-        chores.put(None)
-    for thread in threads:
-        if thread is not threading.current_thread():
-            thread.join(5.0)
     monitor.recorder.close(**monitor.counts())
     monitor.pool = monitor.arena = None
 

@@ -77,12 +77,16 @@ class EpochIterator:
         loader, runtime = self._loader, self._runtime
         assert self._progress.key is not None
         self._recipe, shipment, self._crew, shared = runtime.prepare(loader, self._progress.key)
-        self._pipeline, self._window = None, 0
+        self._pipeline, self._window, self._alone = None, 0, False
         if self._crew is not None and shipment is not None and shared is not None:
             from steadyloader._loaders.pipeline import Pipeline  # It imports on Linux only.
 
             self._window = (loader.prefetch_factor or 2) * loader.num_workers
             depth = self._window + HELD_BY_THE_USER
+            # The trainer waits for an epoch's first batch, so that one gets the cores to itself.
+            self._alone = (
+                self._order.is_pure and loader.in_order and not shipment.preload.with_torch
+            )
             self._pipeline = Pipeline(
                 self._recipe, shipment, self._crew, runtime.blocks, shared, depth, self._doorbell
             )
@@ -138,6 +142,10 @@ class EpochIterator:
                 batch = outcome()
                 if self._pins:
                     batch = pin_memory(batch)
+                if self._alone:
+                    self._alone = False
+                    if self._pipeline and self._pipeline.bundle_size == 1:  # Small ones can wait.
+                        self._fill(self._window, spare=1)
             except StrandedError as error:
                 self._start_over(error)
                 continue
@@ -207,7 +215,7 @@ class EpochIterator:
         assert progress.key is not None
         # A user's sampler is asked no further ahead than DataLoader would ask it.
         size = self._pipeline.bundle_size if self._pipeline and self._order.is_pure else 1
-        while len(self._tickets) + size <= jobs * size + spare:
+        while len(self._tickets) + size <= (size if self._alone else jobs * size + spare):
             tasks, end = [], self._next_number
             for number in range(end, end + size):
                 if (positions := self._order.positions(number)) is None:

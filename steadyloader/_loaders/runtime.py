@@ -9,6 +9,7 @@ import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steadyloader._loaders.draws import KernelDraw
+from steadyloader._loaders.gatherers import Gatherers
 from steadyloader._loaders.memory_plan import warn_if_too_large
 from steadyloader._loaders.ranks import rank_and_world
 from steadyloader._loaders.recipe import Recipe
@@ -129,6 +130,9 @@ class Runtime:
             and crew.preload.covers(shipment.preload)
             and crew.pool.files >= shipment.snapshots.files
         ):
+            gatherers = crew.gatherers if crew is not None else None
+            if gatherers is None or gatherers.workers != limits.workers:
+                gatherers = Gatherers(limits.workers)
             crew = self._crew = None  # The old one ends with its last iterator.
             _end_spare_pools()
             crew = self._crew = Crew(
@@ -140,6 +144,7 @@ class Runtime:
                 description=loader._describe(),
                 tally=self.tally,
                 arena=arena,
+                gatherers=gatherers,
             )
             self._crews.add(crew)
             if not loader.persistent_workers:
@@ -160,8 +165,11 @@ class Runtime:
         return Stats(supervisor, template, workers, *counts, self._log.path if self._log else None)
 
     def close(self) -> None:
-        for crew in list(self._crews):
+        crews = list(self._crews)
+        for crew in crews:
             crew.close()
+        for crew in crews:
+            crew.gatherers.close()
         if self._memory is not None:
             self._memory[1].clear()
         self._crew = self._memory = self._shipment = None

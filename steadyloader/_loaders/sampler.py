@@ -20,8 +20,9 @@ from steadyloader._loaders.outputs import convert_arrays, to_output
 from steadyloader._loaders.randomness import draw_key
 from steadyloader._loaders.schema import Schema, name_of
 from steadyloader._loaders.seeds import MixedInput
-from steadyloader._loaders.tensors import as_numpy, version_of
+from steadyloader._loaders.tensors import as_numpy, copy_of, version_of
 from steadyloader._loaders.topology import read_topology, shareable_zeros
+from steadyloader._memory.blocks import HELD_BY_THE_USER, Purse, private_blocks
 from steadyloader._sampling.checks import check_weights
 from steadyloader._sampling.links import LinkSampler
 from steadyloader._sampling.negatives import Candidates, Negatives
@@ -207,8 +208,10 @@ class KernelSampler(BaseSampler):
 
     def _output(self, inputs: Any, neg_sampling: Any, key: int | None) -> Any:
         draw = self.kernel_draw(inputs, neg_sampling)
+        self._cached["blocks"] = None, (blocks := private_blocks())  # Held, to be used again.
         with draw(draw_key() if key is None else key, self.kernel_seeds(inputs)) as drawn:
-            sample = convert_arrays(drawn.sample, lambda array: torch.from_numpy(array.copy()))
+            purse = Purse(blocks, HELD_BY_THE_USER)
+            sample = convert_arrays(drawn.sample, lambda a: torch.from_numpy(copy_of(purse, a)))
         sample = narrowed(sample, self.topology.index_dtype)
         return to_output(sample, self.schema, metadata_of(inputs, sample, neg_sampling))
 

@@ -31,13 +31,13 @@ class Snapshots:
             self._held.append(mapping)
             self.files.add(mapping.owner)
             return extent
-        if on_disk := self._mapped.locate(buffer):
-            self.files.add(on_disk[1])
-            return on_disk[0]
         for extent, copy in self._earlier.items():
             if extent not in self._copies and same_bytes(copy, buffer):
                 break
         else:
+            if on_disk := self._mapped.locate(buffer):  # Asked last, since it takes milliseconds.
+                self.files.add(on_disk[1])
+                return on_disk[0]
             copy = self._arena.allocate(buffer.nbytes)
             copy[:] = np.frombuffer(buffer, np.uint8)
             extent = copy.base.extent  # type: ignore[union-attr]

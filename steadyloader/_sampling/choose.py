@@ -15,6 +15,7 @@ from steadyloader._sampling.streams import State, below, fraction
 SCAN_LIMIT = 32
 # Running sums cannot resolve what is left once it is this small a share of the total weight.
 RESOLUTION = 1e-9
+SEARCHES_AT_ONCE = 64
 
 
 @step
@@ -42,11 +43,28 @@ def open_windows(indptr: np.ndarray, nodes: np.ndarray, windows: np.ndarray) -> 
 def limit_by_time(
     times: np.ndarray, roots: np.ndarray, seed_times: np.ndarray, windows: np.ndarray
 ) -> None:
-    """Drop edges later than the root seed's time."""
-    for i in range(len(roots)):
-        if i + AHEAD < len(roots):
-            prefetch_row(times, (windows[0, i + AHEAD] + windows[1, i + AHEAD] - 1) >> 1)
-        windows[1, i] = first_above(times, windows[0, i], windows[1, i], seed_times[roots[i]])
+    """Drop edges later than the root seed's time.
+
+    Each probe of a binary search waits for memory. So a group of searches takes its probes in
+    turn, and each prefetches its next.
+    """
+    sizes = np.empty(SEARCHES_AT_ONCE, np.int64)
+    for first in range(0, len(roots), SEARCHES_AT_ONCE):
+        count, largest = min(SEARCHES_AT_ONCE, len(roots) - first), 0
+        at = windows[1][first:]  # The answer is within `sizes` of this.
+        for i in range(count):
+            sizes[i], at[i] = at[i] - windows[0, first + i], windows[0, first + i]
+            prefetch_row(times, at[i] + (sizes[i] >> 1))
+            largest = max(largest, sizes[i])
+        while largest:
+            largest >>= 1
+            for i in range(count):
+                if sizes[i]:
+                    half = sizes[i] >> 1
+                    later = np.int64(times[at[i] + half] <= seed_times[roots[first + i]])
+                    at[i] += later * (half + 1)
+                    sizes[i] = half - (later & ~sizes[i])
+                    prefetch_row(times, at[i] + (sizes[i] >> 1))
 
 
 @step

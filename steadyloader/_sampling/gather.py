@@ -11,12 +11,12 @@ from steadyloader._sampling.jit import (
     int64_at,
     kernel,
     prefetch,
-    step,
     stream_line,
 )
 
-# Rows are prefetched about this many bytes ahead. Beyond it the hardware follows a row by itself.
-LOOKAHEAD = 4096
+# The start of a row is prefetched this many rows ahead, which covers the walk of the page tables.
+# The hardware follows the rest by itself, and asking for it as well only fills the queues.
+ROWS_AHEAD = 32
 # A result this large will not stay in a cache. Writing past it saves reading each line first, which
 # halves the time. Short rows have too few whole lines for that.
 STREAM_FROM_BYTES, STREAM_FROM_ROW = 1 << 22, 4 * CACHE_LINE
@@ -38,15 +38,15 @@ def _gather(tasks: np.ndarray) -> int:
     for t in range(len(tasks)):
         source, num_rows, stride, size = tasks[t, 0], tasks[t, 1], tasks[t, 2], tasks[t, 3]
         index, count, target = tasks[t, 4], tasks[t, 5], tasks[t, 6]
-        ahead = min(32, 1 + LOOKAHEAD // max(size, 1))
         streams = count * size >= STREAM_FROM_BYTES and (
             size >= STREAM_FROM_ROW or size % CACHE_LINE == 0
         )
         for i in range(count):
-            if i + ahead < count:
-                coming = source + int64_at(index + 8 * (i + ahead)) * stride
-                for offset in range(0, min(size, LOOKAHEAD), CACHE_LINE):
-                    prefetch(coming + offset)
+            if i + ROWS_AHEAD < count:
+                coming = source + int64_at(index + 8 * (i + ROWS_AHEAD)) * stride
+                prefetch(coming)
+                if size > CACHE_LINE:
+                    prefetch(coming + CACHE_LINE)
             row = int64_at(index + 8 * i)
             if not 0 <= row < num_rows:
                 return t
@@ -55,22 +55,16 @@ def _gather(tasks: np.ndarray) -> int:
                 copy_bytes(to, from_, 8)
             elif size == 4:
                 copy_bytes(to, from_, 4)
-            elif streams:
-                _stream(to, from_, size)
+            elif streams:  # Kept inline: a call's own stores would wait behind the streamed ones.
+                head = -to % CACHE_LINE
+                tail = size - (size - head) % CACHE_LINE
+                if head:
+                    copy_bytes(to, from_, head)
+                for offset in range(head, tail, CACHE_LINE):
+                    stream_line(to + offset, from_ + offset)
+                if tail < size:
+                    copy_bytes(to + tail, from_ + tail, size - tail)
             else:
                 copy_bytes(to, from_, size)
     fence()
     return -1
-
-
-@step
-def _stream(to: int, from_: int, size: int) -> None:
-    """Copy at least a line's worth of bytes, streaming the target's whole lines."""
-    head = -to % CACHE_LINE
-    tail = size - (size - head) % CACHE_LINE
-    if head:
-        copy_bytes(to, from_, head)
-    for offset in range(head, tail, CACHE_LINE):
-        stream_line(to + offset, from_ + offset)
-    if tail < size:
-        copy_bytes(to + tail, from_ + tail, size - tail)

@@ -13,7 +13,7 @@ from typing import Any
 from torch_geometric.loader import NeighborLoader
 
 from steadyloader import SteadyLoader
-from stress.bench.rows import Result, Row, Times, best, interleave, ratio
+from stress.bench.rows import Result, Row, Times, best, consume, interleave, ratio
 from stress.graphs import WORKLOADS, mag
 from stress.model import Model
 
@@ -62,7 +62,7 @@ def starting(rounds: int) -> Iterator[Row]:
             yield ratio("large, constructor to first batch", *times.values(), 1)  # type: ignore[call-arg]
         later: dict[str, Callable[[], Result]] = {}
         for label, make in makers.items():
-            next(iter(loader := make()))
+            consume(loader := make(), count=30)
             later[label] = functools.partial(
                 _to_first_batch, functools.partial(lambda x: x, loader)
             )

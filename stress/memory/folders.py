@@ -94,5 +94,5 @@ def beyond_memory() -> Iterator[Row]:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         batches, seconds = in_new_process(_epoch, folder, group)
     size = 4 * NODES * FEATURES
-    text = f"{size / MB:,.0f} MB in a cgroup of {LIMIT / MB:,.0f}: {batches} batches in {seconds:.0f} s"
+    text = f"{size / MB:,.0f} MB, {LIMIT / MB:,.0f} allowed: {batches} batches in {seconds:.0f} s"
     yield Row(title, text, size >= 2 * LIMIT)

@@ -36,15 +36,24 @@ def test_the_class_and_its_positional_arguments_are_pygs(ours, theirs):
         return [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
 
     assert issubclass(ours, theirs)
-    assert positional(ours) == positional(theirs)
+    expected = positional(theirs)
+    expected[2] = "num_neighbors", None  # A sampler such as PPRSampler has no use for it.
+    assert positional(ours) == expected
     loader = ours(ring(), [1])
     named = set(inspect.signature(ours.__init__).parameters) - {"self", "kwargs"}
     assert named <= set(vars(loader))
 
 
 def test_the_package_exports_few_names_and_imports_torch_only_for_a_loader(tmp_path):
-    names = ["BatchFailedError", "PoolFailedError", "SteadyLinkLoader", "SteadyLoader", "Watchdog"]
-    assert steadyloader.__all__ == names
+    names = [
+        "BatchFailedError",
+        "PPRSampler",
+        "PoolFailedError",
+        "SteadyLinkLoader",
+        "SteadyLoader",
+    ]
+    assert steadyloader.__all__ == [*names, "Watchdog", "open_graph", "save_graph"]
+    assert all(hasattr(steadyloader, name) for name in steadyloader.__all__)
     source = """
         import sys, steadyloader, steadyloader._pool.supervisor
         print([name for name in ("torch", "numpy") if name in sys.modules])
