@@ -136,12 +136,13 @@ class Assembler:
         for part in self._parts:
             out, index = fields[part.kind], part.index(sample)
             if index is None:
-                out.update({name: None for name, *_ in (*part.dense, *part.on_disk)})
+                out.update({column[0]: None for column in (*part.dense, *part.on_disk)})
             elif part.dense or part.on_disk:
                 count, at = index.numel(), index.data_ptr()
                 for name, d in part.dense:
                     rows = out[name] = tensors.empty(purse, (count, *d.row_shape), d.dtype)
                     source = d.address(), d.num_rows, d.stride, d.row_bytes
+                    d.pages.advance(source[0], count * d.row_bytes)
                     tasks.append((*source, at, count, rows.data_ptr()))
                     sources.append((part.kind, name, d.num_rows, index))
                 for name, d, column in part.on_disk:

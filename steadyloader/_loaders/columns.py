@@ -11,6 +11,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from torch_geometric.typing import SparseTensor, TensorFrame
 
 from steadyloader._loaders.tensors import bytes_of, version_of
+from steadyloader._memory.hugepages import Collapser
 
 
 class Dense(NamedTuple):
@@ -23,6 +24,7 @@ class Dense(NamedTuple):
     row_bytes: int
     row_shape: tuple[int, ...]
     dtype: torch.dtype
+    pages: Collapser
 
     def as_rows(self) -> np.ndarray | None:
         """View as uint8 [rows, bytes], if the rows are adjacent and might be a file's."""
@@ -52,9 +54,8 @@ def as_dense(value: Any, dim: int) -> Dense | None:
     else:
         return None
     shape = tuple(value.shape[1:])
-    return Dense(
-        value, address, len(value), stride, math.prod(shape) * dtype.itemsize, shape, dtype
-    )
+    row_bytes, pages = math.prod(shape) * dtype.itemsize, Collapser(len(value) * stride)
+    return Dense(value, address, len(value), stride, row_bytes, shape, dtype, pages)
 
 
 def is_plain(tensor: Tensor) -> bool:

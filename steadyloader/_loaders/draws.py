@@ -1,7 +1,7 @@
 """The first step of a batch, when it is the kernels' alone. Workers run it without torch."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,6 +39,7 @@ class KernelDraw:
 
         The result is valid inside the block only.
         """
+        sampling: AbstractContextManager[Sample]
         if isinstance(self.sampler, LinkSampler):
             sampling = self.sampler.sample(seeds[0], seeds[1], seeds[2], key)
         else:

@@ -62,7 +62,7 @@ def _hidden(value: Any, kind: Any, schema: Schema) -> tuple[tuple[int, bool], ..
                 "exclude_target_edges must be True, False, or the edge type that is the reverse of "
                 f"the seeds'{f', one of {opposite}' if opposite else ''}; got {value!r:.80}"
             )
-        reverses = [tuple(value)]
+        reverses: list[Any] = [tuple(value)]
     elif kind is None:
         reverses = [None]
     else:

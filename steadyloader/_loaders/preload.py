@@ -1,6 +1,7 @@
 """What the template loads, so that no worker has to import or compile."""
 
 import importlib
+import os
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,8 @@ class Preload(NamedTuple):
 
 def warm_up(index_type: str | None, with_torch: bool, variants: frozenset[str]) -> None:
     if with_torch:
+        # User code's large tensors are mapped afresh for each batch, which small pages make slow.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         importlib.import_module("steadyloader._loaders.codec")
         importlib.import_module("steadyloader._loaders.usercode")
     importlib.import_module("steadyloader._loaders.program")

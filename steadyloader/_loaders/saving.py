@@ -83,7 +83,7 @@ def _write(data: Any, folder: Path, time_attr: str | None, weight_attr: str | No
     stores = [
         {
             "type": store._key,
-            "attributes": [_entry(store._key, *item, arrays) for item in store.items()],
+            "attributes": [_entry(store._key, n, v, arrays) for n, v in store.items()],
         }
         for store in data.stores
     ]

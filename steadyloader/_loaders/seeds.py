@@ -49,7 +49,8 @@ class TypeSeeds:
         of_type = "" if input_type is None else f" of {input_type!r}"
         total = schema.num_nodes[schema.node_number(input_type, "input_nodes")]
         nodes = read_nodes(value, total, f"input_nodes{of_type}")
-        self.input_type, self._nodes = input_type, value if type(value) is Tensor else nodes
+        self.input_type = input_type
+        self._nodes: Any = value if type(value) is Tensor else nodes
         self._is_mask = isinstance(nodes, np.ndarray) and nodes.dtype == bool
         self._count = int(np.count_nonzero(nodes)) if self._is_mask else len(nodes)
         if time is not None:
@@ -70,7 +71,7 @@ class TypeSeeds:
         """The ids or the mask, as PyG's loader takes them."""
         nodes = self._nodes
         if isinstance(nodes, range):
-            return torch.from_numpy(np.arange(nodes.start, nodes.stop, nodes.step, np.int64))
+            return torch.from_numpy(np.arange(nodes.start, nodes.stop, nodes.step, dtype=np.int64))
         if isinstance(nodes, Tensor):
             return nodes if self._is_mask else nodes.long()
         return torch.from_numpy(nodes.astype(bool if self._is_mask else np.int64))

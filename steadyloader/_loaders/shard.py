@@ -37,7 +37,7 @@ class ShardSampler(DistributedSampler[int]):
         return range(rank, -(-self.count // world) * world if self.padded else self.count, world)
 
     def positions(self, places: range, epoch: int) -> np.ndarray:
-        positions = np.arange(places.start, places.stop, places.step, np.int64) % self.count
+        positions = np.arange(places.start, places.stop, places.step, dtype=np.int64) % self.count
         if self.shuffle:
             permute(positions, self.count, derive(self.seed, epoch, "shard"))
         return positions

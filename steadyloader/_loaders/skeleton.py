@@ -19,7 +19,7 @@ _NOTHING: dict[str, Any] = {}
 def build(skeleton: Any, fields: Fields) -> Any:
     kind, own = type(skeleton), skeleton.__dict__
     if kind.__copy__ is HeteroData.__copy__:
-        batch = kind.__new__(kind)
+        batch = object.__new__(kind)
         parent = weakref.ref(batch)
         nodes, edges = (
             {
@@ -34,7 +34,7 @@ def build(skeleton: Any, fields: Fields) -> Any:
         )
         missing = fields.keys() - nodes.keys() - edges.keys()  # such as a link's own type
     elif kind.__copy__ is Data.__copy__:
-        batch = kind.__new__(kind)
+        batch = object.__new__(kind)
         batch.__dict__.update(own, _store=_filled(own["_store"], fields[None], weakref.ref(batch)))
         return batch
     else:
@@ -53,7 +53,7 @@ def build(skeleton: Any, fields: Fields) -> Any:
 def _filled(store: Any, values: dict[str, Any], parent: Any) -> Any:
     kind = type(store)
     if kind.__copy__ is BaseStorage.__copy__:
-        out = kind.__new__(kind)
+        out = object.__new__(kind)
         own = out.__dict__
         own.update(store.__dict__)
         own.pop("_cached_attr", None)

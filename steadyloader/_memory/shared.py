@@ -101,6 +101,7 @@ def map_private(extent: Extent) -> Mapping:
 
 
 _allocations: "weakref.WeakValueDictionary[int, Mapping]" = weakref.WeakValueDictionary()
+_by_place: "weakref.WeakValueDictionary[tuple[int, int], Mapping]" = weakref.WeakValueDictionary()
 
 
 class Arena(File):
@@ -125,7 +126,7 @@ class Arena(File):
         except OSError as error:
             raise shortage(size, self.purpose, error.strerror) from error
         mapping = Mapping(extent, mmap.MAP_SHARED | _MAP_POPULATE, self)
-        _allocations[mapping.address] = mapping
+        _allocations[mapping.address] = _by_place[extent[:2]] = mapping
         return np.asarray(mapping)
 
     def _reserve(self, length: int) -> int:
@@ -154,6 +155,9 @@ def locate(buffer: Any) -> tuple[Extent, Mapping] | None:
 
 
 def read_into(target: np.ndarray, extent: Extent) -> np.ndarray:
+    if (mapping := _by_place.get(extent[:2])) is not None:  # Twice as fast as through the kernel.
+        target[:] = np.asarray(mapping)[: extent.size]
+        return target
     done = 0
     while done < extent.size:
         count = os.preadv(extent.fd, [target[done:].data], extent.offset + done)

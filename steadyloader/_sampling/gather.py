@@ -16,7 +16,7 @@ from steadyloader._sampling.jit import (
 
 # The start of a row is prefetched this many rows ahead, which covers the walk of the page tables.
 # The hardware follows the rest by itself, and asking for it as well only fills the queues.
-ROWS_AHEAD = 32
+ROWS_AHEAD, BYTES_AHEAD = 16, 4 * CACHE_LINE
 # A result this large will not stay in a cache. Writing past it saves reading each line first, which
 # halves the time. Short rows have too few whole lines for that.
 STREAM_FROM_BYTES, STREAM_FROM_ROW = 1 << 22, 4 * CACHE_LINE
@@ -44,9 +44,8 @@ def _gather(tasks: np.ndarray) -> int:
         for i in range(count):
             if i + ROWS_AHEAD < count:
                 coming = source + int64_at(index + 8 * (i + ROWS_AHEAD)) * stride
-                prefetch(coming)
-                if size > CACHE_LINE:
-                    prefetch(coming + CACHE_LINE)
+                for offset in range(0, min(size, BYTES_AHEAD), CACHE_LINE):
+                    prefetch(coming + offset)
             row = int64_at(index + 8 * i)
             if not 0 <= row < num_rows:
                 return t

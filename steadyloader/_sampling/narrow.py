@@ -4,7 +4,7 @@ A banned edge must not use up fan-out. So windows are renumbered as if the banne
 exist, edges are chosen as ever, and the choices are numbered back.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -69,7 +69,7 @@ def drop_old(
 
 
 @step
-def count_to(values: np.ndarray, limit: int) -> int:
+def count_to(values: np.ndarray, limit: Any) -> int:
     """How many of the sorted values are at most `limit`."""
     return first_above(values, ZERO, len(values), limit)
 

@@ -174,7 +174,7 @@ class Negatives:
                 left := left[self.real.has(sources[left], targets[left])]
             ):
                 return sources, targets
-        for i in left:
+        for i in left.tolist():
             when = None if times is None else times[i : i + 1]
             sources[i], targets[i] = self._search(sources[i], when, derive(key, "search", i))
         return sources, targets

@@ -53,13 +53,13 @@ def starting(rounds: int) -> Iterator[Row]:
         data, options = mag(workload.scale), {**workload.options(), "num_workers": 2}
         kinds = {"ours": SteadyLoader, "peer, 2 workers": NeighborLoader}
         makers: Any = {
-            label: functools.partial(kind, data, **options) for label, kind in kinds.items()
+            label: functools.partial(kind, data.clone(), **options) for label, kind in kinds.items()
         }
         if name == "large":
             times = interleave(
                 {k: functools.partial(_to_first_batch, m) for k, m in makers.items()}, rounds
             )
-            yield ratio("large, constructor to first batch", *times.values(), 1)  # type: ignore[call-arg]
+            yield ratio("large, constructor to first batch", times["ours"], best(times, "peer"), 1)
         later: dict[str, Callable[[], Result]] = {}
         for label, make in makers.items():
             consume(loader := make(), count=30)
@@ -82,7 +82,7 @@ def training(rounds: int) -> Iterator[Row]:
         return Result(time.perf_counter() - started)
 
     loaders = {
-        "ours": SteadyLoader(data, num_workers=2, **options),
+        "ours": SteadyLoader(data.clone(), num_workers=2, **options),
         "peer, no workers": NeighborLoader(data, **options),
         "peer, 2 workers": NeighborLoader(data, num_workers=2, persistent_workers=True, **options),
     }

@@ -48,9 +48,10 @@ def _peers(
 
 
 def _ours(data: Any, options: dict[str, Any], stretch: dict[str, int], *counts: int) -> Contenders:
+    data = data.clone()  # The peer must not gain from the huge pages that SteadyLoader asks for.
     loaders = {count: SteadyLoader(data, num_workers=count, **options) for count in counts}
     for loader in loaders.values():
-        next(iter(loader))
+        consume(loader, count=12)
     return {f"ours {n}": functools.partial(consume, x, **stretch) for n, x in loaders.items()}
 
 
@@ -66,7 +67,7 @@ def _measure_tuned(label: str) -> Result:
 def large(rounds: int) -> Iterator[Row]:
     data, options = mag(), WORKLOADS["large"].options()
     contenders = _peers(data, options, STRETCH) | _ours(data, options, STRETCH, 0, 2)
-    batch = next(iter(SteadyLoader(data, **options)))
+    batch = next(iter(SteadyLoader(data.clone(), **options)))
     size = sum(getattr(value, "nbytes", 0) for store in batch.stores for value in store.values())
     source, target = np.ones(size, np.uint8), np.ones(size, np.uint8)
 

@@ -33,7 +33,7 @@ def _added(stock: bool, count: int, workers: int) -> int:
     data = mag()
     settle()
     before, held = tree_size(), []
-    options = {"multiprocessing_context": "fork"} if stock else {}
+    options: dict[str, Any] = {"multiprocessing_context": "fork"} if stock else {}
     for _ in range(count):
         kind = NeighborLoader if stock else SteadyLoader
         held.append(_run(kind(data, num_workers=workers, **SMALL_BATCHES, **options), 300, 0))

@@ -63,6 +63,8 @@ def soak(plan: Plan, out: Path) -> int:
     from stress.soak.report import page
     from stress.soak.summary import headline, summarize
 
+    saved = time.monotonic()
+
     def show_and_save() -> None:
         nonlocal saved
         show()
@@ -78,7 +80,6 @@ def soak(plan: Plan, out: Path) -> int:
                 before = signal.signal(number, lambda *_: setattr(observer, "interrupted", True))
                 stack.callback(signal.signal, number, before)
         with display(observer) as show:
-            saved = time.monotonic()
             observer.run(show_and_save)
         summary = summarize(observer)
         _save(out / "summary.json", json.dumps(summary, indent=2))

@@ -58,7 +58,7 @@ class Footprint:
         self._due = elapsed + max(self._interval, min(elapsed / 100, 2.0))
         trainer = usage_of([tree.root.process.pid], shared=False)
         whole = usage_of(tree.living(), shared=True) if calm else None
-        sizes = (whole.memory / MB, *whole[1:]) if whole else (None, None, None)
+        sizes = (whole.memory / MB, whole.descriptors, whole.threads) if whole else (None,) * 3
         counts = elapsed, batches, faults, self._longest_wait
         memory = trainer.memory / MB if trainer and trainer.memory else None
         self.samples.append(Sample(*counts, memory, *sizes, self._log_size()))

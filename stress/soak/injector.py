@@ -55,8 +55,8 @@ class Injector:
         for fault in list(self.open):
             self._follow(fault, now, batches)
         entry = self._next if self._next and now - self._started >= self._next.due else None
-        if entry and (fault := self._inject(entry, now, batches)):
-            self.open.append(fault)
+        if entry and (injected := self._inject(entry, now, batches)):
+            self.open.append(injected)
             self._next = next(self._entries)
         self.most_at_once = max(self.most_at_once, sum(f.fired_at is not None for f in self.open))
 

@@ -58,7 +58,10 @@ class Trainer:
         self._say(event="started")
         for name, asked, batch in _with_bug(plan, self._all_batches()):
             wait = time.monotonic() - asked
-            facts = {"positions": workload.positions(batch), "digest": digest(batch)}
+            facts: dict[str, Any] = {
+                "positions": workload.positions(batch),
+                "digest": digest(batch),
+            }
             if model is not None and name == TRAIN:
                 facts["loss"] = model.learn(batch)
             elif model is not None:
@@ -110,7 +113,8 @@ class Trainer:
 
 
 def _with_bug(plan: Plan, batches: Iterator[tuple[str, float, Any]]) -> Iterator[Any]:
-    hoard, started = [], time.monotonic()
+    hoard: list[bytes] = []
+    started = time.monotonic()
     for count, (name, asked, batch) in enumerate(batches):
         bug = plan.planted if count == PLANTED_AT else None
         if bug == "corrupt":

@@ -1,6 +1,10 @@
 """What is done for speed alone gives what the plain way gives."""
 
 import copy
+import mmap
+import os
+import subprocess
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,6 +12,7 @@ import torch
 from torch_geometric.data import HeteroData
 
 from steadyloader import SteadyLoader
+from steadyloader._memory import hugepages
 from steadyloader._sampling import gather as gathering
 from stress.faults import signal_pool
 from tests.graphs import assert_same, papers, ring, star
@@ -39,6 +44,30 @@ def test_a_hubs_edges_are_sorted_by_time_and_then_by_id():
     times = torch.randint(300, (5000,), generator=torch.Generator().manual_seed(0))
     loader = SteadyLoader(star(5000, edge_time=times), [-1], [0], [300], time_attr="edge_time")
     assert torch.equal(next(iter(loader)).e_id, times.argsort(stable=True))
+
+
+def test_only_pages_that_are_present_and_this_processs_own_are_made_huge(monkeypatch):
+    calls, huge = [], 1 << 21
+    monkeypatch.setattr(hugepages, "_huge_page", lambda: huge)
+    monkeypatch.setattr(hugepages, "libc", lambda: Mock(madvise=lambda *call: calls.append(call)))
+
+    def advised(array):
+        calls.clear()
+        collapser = hugepages.Collapser(len(array))
+        for _ in range(20):
+            collapser.advance(array.ctypes.data, 3 * huge)
+        assert all(0 <= at - array.ctypes.data <= len(array) - size for at, size, _ in calls)
+        return sum(size for _, size, _ in calls)
+
+    private, shared = (
+        np.frombuffer(mmap.mmap(-1, 20 * huge, flags), np.uint8)[1:]
+        for flags in (mmap.MAP_PRIVATE, mmap.MAP_SHARED)
+    )
+    assert advised(private) == 0
+    private[:] = shared[:] = 1
+    assert advised(private) == 19 * huge and advised(shared) == 0
+    with subprocess.Popen(["true"], preexec_fn=lambda: os._exit(int(advised(private) > 0))) as fork:
+        assert fork.wait() == 0
 
 
 class CopiesItself(HeteroData):

@@ -1,0 +1,61 @@
+"""Has the kernel back an array with huge pages, where that costs no memory.
+
+A random row of a large array misses the TLB, and on small pages that is half the time of a gather.
+The array keeps its address and its bytes. Linux 6.1 is needed; elsewhere nothing happens.
+"""
+
+import functools
+import os
+from pathlib import Path
+
+import numpy as np
+
+from steadyloader._memory.libc import libc
+from steadyloader._memory.shared import PAGE, File
+
+LEAST_ARRAY = 1 << 25  # The TLB covers smaller ones well enough.
+_MADV_COLLAPSE = 25
+_PRESENT, _OF_A_FILE, _EXCLUSIVE = (np.uint64(1 << bit) for bit in (63, 61, 56))
+
+
+@functools.cache
+def _huge_page() -> int:
+    """Its size, or 0 if the machine has them turned off."""
+    settings = Path("/sys/kernel/mm/transparent_hugepage")
+    try:
+        allowed = "[never]" not in (settings / "enabled").read_text()
+        return int((settings / "hpage_pmd_size").read_text()) if allowed else 0
+    except (OSError, ValueError):
+        return 0
+
+
+class Collapser:
+    """Works through one array a stretch at a time, and gives up at the first refusal."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._done = size, 0 if size >= LEAST_ARRAY and _huge_page() else size
+
+    def advance(self, address: int, amount: int) -> None:
+        """Do up to `amount` more bytes, so that the cost is spread over the first batches."""
+        if self._done >= self._size or amount < (huge := _huge_page()):
+            return
+        start = -(-(address + self._done) // huge) * huge
+        length = min(amount, address + self._size - start) // huge * huge
+        self._done = start + length - address
+        if (
+            length <= 0
+            or not _is_own(start, length)
+            or libc().madvise(start, length, _MADV_COLLAPSE)
+        ):
+            self._done = self._size
+
+
+def _is_own(start: int, length: int) -> bool:
+    """A page that is absent, or shared with a forked process, would become a new one."""
+    try:
+        pagemap = File(os.open("/proc/self/pagemap", os.O_RDONLY))
+        entries = os.pread(pagemap.fd, 8 * (length // PAGE), 8 * (start // PAGE))
+    except OSError:
+        return False
+    flags = np.frombuffer(entries, np.uint64) & (_PRESENT | _OF_A_FILE | _EXCLUSIVE)
+    return len(flags) == length // PAGE and bool((flags == _PRESENT | _EXCLUSIVE).all())
