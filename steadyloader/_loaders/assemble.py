@@ -136,7 +136,8 @@ class Assembler:
         for part in self._parts:
             out, index = fields[part.kind], part.index(sample)
             if index is None:
-                out.update({column[0]: None for column in (*part.dense, *part.on_disk)})
+                out.update({name: None for name, _ in part.dense})
+                out.update({name: None for name, _, _ in part.on_disk})
             elif part.dense or part.on_disk:
                 count, at = index.numel(), index.data_ptr()
                 for name, d in part.dense:

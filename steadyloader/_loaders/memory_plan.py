@@ -24,7 +24,7 @@ MB = 10**6
 # Proportional set sizes, as `python -m stress memory` measures them.
 SUPERVISOR, TEMPLATE, WORKER = 16 * MB, 85 * MB, 6 * MB
 TEMPLATE_WITH_TORCH, WORKER_WITH_TORCH = 340 * MB, 20 * MB
-KERNELS_IN_THE_TRAINER = 10 * MB
+KERNELS_IN_THE_TRAINER = 55 * MB  # numba's compiler, which loading a kernel brings in
 TRIAL_BATCHES = 3
 
 
@@ -34,7 +34,7 @@ class MemoryPlan:
 
     topology: int  # the sorted edges and all tables derived from them, shared between loaders
     buffers: int  # batches under way, and the samplers' working space
-    processes: int  # the pool's interpreters
+    processes: int  # the pool's interpreters, and the kernels in the trainer
     limit: int  # what the machine or the job's cgroup allows
 
     @property

@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ from steadyloader import SteadyLoader
 from stress.bench.rows import Row
 from stress.graphs import WORKLOADS, mag
 from stress.memory.gauges import in_new_process, peak_during, settle, tree_size
+
+warnings.filterwarnings("ignore", "This DataLoader will create")
 
 MB = 1e6
 SMALL_BATCHES = WORKLOADS["small"].options()

@@ -58,10 +58,13 @@ class Footprint:
         self._due = elapsed + max(self._interval, min(elapsed / 100, 2.0))
         trainer = usage_of([tree.root.process.pid], shared=False)
         whole = usage_of(tree.living(), shared=True) if calm else None
-        sizes = (whole.memory / MB, whole.descriptors, whole.threads) if whole else (None,) * 3
-        counts = elapsed, batches, faults, self._longest_wait
+        sizes: tuple[float | None, int | None, int | None] = None, None, None
+        if whole is not None:
+            sizes = whole.memory / MB, whole.descriptors, whole.threads
         memory = trainer.memory / MB if trainer and trainer.memory else None
-        self.samples.append(Sample(*counts, memory, *sizes, self._log_size()))
+        self.samples.append(
+            Sample(elapsed, batches, faults, self._longest_wait, memory, *sizes, self._log_size())
+        )
         self._longest_wait = 0.0
         if len(self.samples) == MOST_SAMPLES:
             self._interval = 2 * elapsed / MOST_SAMPLES
