@@ -32,6 +32,8 @@ def kill() -> None:
 
 
 def segfault() -> None:
+    not_dumpable = 4, 0  # A day's core dumps would fill the disk.
+    ctypes.CDLL(None).prctl(*not_dumpable, 0, 0, 0)
     ctypes.string_at(0)
 
 

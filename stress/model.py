@@ -46,7 +46,7 @@ class Model(torch.nn.Module):
             sources, targets = seeds.edge_label_index
             products = hidden[self.target[0]][sources] * hidden[self.target[-1]][targets]
             return self.head(products), seeds.edge_label.long()
-        labels = seeds.y.view(-1).long() if self._labelled else seeds.n_id.long() % MADE_UP_CLASSES
+        labels = seeds.y.view(-1).long() if self._labelled else seeds.input_id % MADE_UP_CLASSES
         return self.head(hidden[self.target][: seeds.batch_size]), labels[: seeds.batch_size]
 
     def learn(self, batch: Any) -> float:

@@ -77,6 +77,7 @@ class Assembler:
         self._node_parts = [part for part in self._parts if not part.on_edges]
         self._edge_parts = [part for part in self._parts if part.on_edges]
         self._pads = any(part.number == ADDED_LATER for part in self._parts)
+        self.is_all_dense = not self._stores and not any(p.other or p.late for p in self._parts)
         self.widest_row = max([0, *(sum(d.row_bytes for _, d in p.dense) for p in self._parts)])
 
     def _plan(self, data: Any, store: Any, bare: Any, *, on_edges: bool) -> _Part:

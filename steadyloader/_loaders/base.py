@@ -18,6 +18,7 @@ from steadyloader._loaders.iterator import EpochIterator
 from steadyloader._loaders.memory_plan import MemoryPlan, plan_memory
 from steadyloader._loaders.order import EpochListener
 from steadyloader._loaders.outputs import from_output
+from steadyloader._loaders.ppr import PPRSampler
 from steadyloader._loaders.randomness import draw_key
 from steadyloader._loaders.ranks import rank_and_world
 from steadyloader._loaders.recipe import Recipe, Task
@@ -99,6 +100,8 @@ class SteadyBase(_PyGLoader):
                 raise ValueError("time_window cannot be used with neighbor_sampler")
             if is_native(sampler) and sampler.schema != schema:
                 raise ValueError(f"neighbor_sampler is for {sampler.schema}, but data has {schema}")
+            if isinstance(sampler, PPRSampler):
+                sampler.check_graph(data)
             return sampler
         options = {name: arguments[name] for name in _SAMPLING_OPTIONS}
         if not arguments["directed"]:

@@ -51,7 +51,7 @@ class EpochIterator:
         self._tickets: dict[int, Ticket] = {}
         self._loader, self._runtime, self._progress = loader, runtime, progress
         self._doorbell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._order = order_for(loader, progress)
+        self._order = order_for(loader, progress, progress.epoch)
         self._next_number = progress.done
         self._raised: Task | None = None
         self._begun = False
@@ -120,12 +120,12 @@ class EpochIterator:
         """
         progress, announced = self._progress, announced_epoch(self._loader)
         if announced > progress.epoch and not progress.has(0) and not progress.done_early:
-            progress.epoch = self._runtime.tally.epoch = announced
             if self._loader.seed is not None:
                 progress.key = derive(self._loader.seed, announced)
             self._cancel_all()
             self._tickets.clear()
-            self._order, self._next_number = order_for(self._loader, progress), 0
+            self._order, self._next_number = order_for(self._loader, progress, announced), 0
+            progress.epoch = self._runtime.tally.epoch = announced  # Last, in case of Ctrl-C.
 
     def _next_batch(self) -> Any:
         if not self._begun:
@@ -254,10 +254,12 @@ class EpochIterator:
 
     def _start_over(self, error: StrandedError) -> None:
         self._runtime.strand(self._loader, error)
-        self._cancel_all()
+        before = self._pipeline
         self._equip()
         for ticket in list(self._tickets.values()):
             self._issue([ticket.task])
+            if before is not None:  # Only now, or Ctrl-C could leave a ticket that nobody serves.
+                before.cancel(ticket)
 
     def _fail(self, task: Task, error: Exception) -> bool:
         """Log a batch's failure, and return whether to go on without the batch."""

@@ -19,6 +19,7 @@ class LinkOptions:
     hidden: tuple[tuple[int, bool], ...] | None = None  # as `LinkSampler` takes it
     real: RealEdges | None = None
     negative_nodes: dict[int, np.ndarray] = field(default_factory=dict)  # by the type's number
+    edge_type: Any = None  # that they were read for
 
     def described(self) -> dict[str, Any]:
         nodes = [f"type {kind}: {summary_of(ids)}" for kind, ids in self.negative_nodes.items()]
@@ -50,7 +51,7 @@ def read_link_options(
         relation = schema.edge_types.index(kind) if kind in schema.edge_types else None
         positives = inputs.row.numpy(), inputs.col.numpy()
         real = RealEdges(graph, relation, schema.ends(kind), positives, shareable_zeros)
-    return LinkOptions(hidden, real, nodes)
+    return LinkOptions(hidden, real, nodes, kind if given else None)
 
 
 def _hidden(value: Any, kind: Any, schema: Schema) -> tuple[tuple[int, bool], ...]:
@@ -66,18 +67,24 @@ def _hidden(value: Any, kind: Any, schema: Schema) -> tuple[tuple[int, bool], ..
     elif kind is None:
         reverses = [None]
     else:
-        reverses = [k for k in opposite if f"rev_{k[1]}" == kind[1] or k[1] == f"rev_{kind[1]}"]
-        if not reverses and kind[0] != kind[-1]:
-            reverses = opposite
-            if len(opposite) > 1:
+        reverses = [k for k in opposite if _are_named_alike(k, kind)]
+        if not reverses:
+            reverses = [
+                k for k in opposite if not any(_are_named_alike(k, other) for other in kinds)
+            ]
+            if len(reverses) > 1:
                 raise ValueError(
-                    f"exclude_target_edges=True cannot tell which of {opposite} is the reverse of "
+                    f"exclude_target_edges=True cannot tell which of {reverses} is the reverse of "
                     f"{kind}; give that edge type in place of True"
                 )
     if kind is not None and kind[0] == kind[-1]:  # Its reverses may be among its own edges.
         reverses.append(kind)
     pairs = [(kind, False), *((reverse, True) for reverse in reverses)]
     return tuple(dict.fromkeys((kinds.index(k), back) for k, back in pairs if k in kinds))
+
+
+def _are_named_alike(one: tuple[str, ...], other: tuple[str, ...]) -> bool:
+    return one[::2] == other[::-2] and (one[1] == f"rev_{other[1]}" or other[1] == f"rev_{one[1]}")
 
 
 def _negative_nodes(value: Any, kind: Any, schema: Schema, neg_sampling: Any) -> dict[int, Any]:

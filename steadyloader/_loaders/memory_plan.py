@@ -1,13 +1,16 @@
 """What a loader will add to memory, worked out before it starts. docs/memory.md has the formula."""
 
 import contextlib
+import copy
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from steadyloader._loaders.draws import KernelDraw
-from steadyloader._loaders.outputs import convert_arrays
 from steadyloader._loaders.recipe import Recipe, Task
 from steadyloader._loaders.sampler import KernelSampler
 from steadyloader._loaders.usercode import WholeBatch
@@ -108,13 +111,18 @@ def _plan(loader: "SteadyBase", recipe: Recipe, batch: _Batch, files: Any) -> Me
 
 
 def _batch_size(loader: "SteadyBase") -> int:
-    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
-    return int(min(size, len(loader.dataset)))
+    """A user's sampler is not iterated, since that might change it."""
+    count, batches = len(loader.dataset), loader._index_sampler
+    if size := getattr(batches, "batch_size", None):
+        return int(min(size, count))
+    if isinstance(batches, Sequence):
+        return max(map(np.size, batches), default=0)
+    return -(-count // max(len(batches), 1)) if isinstance(batches, Sized) else min(count, 1)
 
 
 def _largest_batch(loader: "SteadyBase", recipe: Recipe) -> _Batch:
     fanouts = loader._graph_sampler.options().get("num_neighbors")
-    if fanouts is None or np.min(fanouts, initial=0) < 0:
+    if fanouts is None or not recipe.assembler.is_all_dense or np.min(fanouts, initial=0) < 0:
         return _Batch(2.0**62)
     negatives = getattr(loader._neg_sampling, "amount", 0)
     seeds = _batch_size(loader) * (2 + 2 * negatives if loader._is_link else 1)
@@ -128,13 +136,21 @@ def _typical_batch(loader: "SteadyBase", recipe: Recipe) -> _Batch:
     for number in range(TRIAL_BATCHES if size else 0):
         positions = np.random.default_rng(number).integers(count, size=size)
         task = Task(0, 0, 0, number, positions)
-        if isinstance(recipe.draw, WholeBatch):
-            made = recipe.compute(task, Purse(Blocks(), 1))
-            values = (v for store in getattr(made, "stores", ()) for v in store.values())
-            trials.append((0, 0, sum(getattr(value, "nbytes", 0) for value in values)))
+        if isinstance(recipe.draw, WholeBatch) or not recipe.assembler.is_all_dense:
+            whole = copy.copy(recipe)
+            whole.transform = None
+            trials.append((0, 0, _size_of(whole.compute(task, Purse(Blocks(), 1)))))
             continue
         with recipe.trial(task) as sample:
-            sizes: list[int] = []
-            convert_arrays(sample, lambda array: sizes.append(array.nbytes))  # noqa: B023
-            trials.append((sum(sizes), *recipe.assembler.bytes_for(sample)))
+            trials.append((_size_of(sample), *recipe.assembler.bytes_for(sample)))
     return _Batch(*np.mean(trials, axis=0)) if trials else _Batch()
+
+
+def _size_of(value: Any) -> int:
+    if isinstance(value, Tensor | np.ndarray):
+        dense = isinstance(value, np.ndarray) or value.layout == torch.strided
+        return value.nbytes if dense else 3 * value.to_sparse_coo()._indices().nbytes // 2
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    parts = getattr(value, "stores", value)
+    return sum(map(_size_of, parts)) if isinstance(parts, list | tuple) else 0

@@ -15,10 +15,12 @@ from steadyloader._sampling.checks import check_ids
 from steadyloader._sampling.streams import derive, shuffle
 
 
-def order_for(loader: Any, progress: Progress) -> "PlainOrder | ShardOrder | SamplerOrder":
+def order_for(
+    loader: Any, progress: Progress, epoch: int
+) -> "PlainOrder | ShardOrder | SamplerOrder":
     batches, count = loader.batch_sampler, len(loader.dataset)
     if type(batches) is BatchSampler and type(batches.sampler) is ShardSampler:
-        return ShardOrder(batches.sampler, batches.batch_size, len(batches), progress.epoch)
+        return ShardOrder(batches.sampler, batches.batch_size, len(batches), epoch)
     if type(batches) is BatchSampler and _is_plain(batches.sampler, loader):
         key = derive(progress.key, "order") if type(batches.sampler) is RandomSampler else None  # type: ignore[arg-type]
         return PlainOrder(count, batches.batch_size, len(batches), key)
@@ -141,7 +143,9 @@ class SamplerOrder:
         progress = self._progress
         inner = getattr(self._sampler, "sampler", self._sampler)
         generator = getattr(inner, "generator", None)
-        if progress.sampler_epoch is not None:
+        if isinstance(inner, ShardSampler):
+            inner.drawing_epoch = progress.epoch
+        elif progress.sampler_epoch is not None:
             inner.set_epoch(progress.sampler_epoch)
         elif hasattr(inner, "set_epoch") and isinstance(getattr(inner, "epoch", None), int):
             progress.sampler_epoch = inner.epoch

@@ -54,7 +54,7 @@ class Pipeline:
         # Only the kernels may run further ahead than the user asked: nobody can tell that they do.
         draw = recipe.draw
         self._bundles = isinstance(draw, KernelDraw) and not draw.file_columns
-        self.bundle_size = 1  # It follows the size of the replies.
+        self.bundle_size, self._quick_enough = 1, BUNDLE_BATCHES  # They follow the replies.
 
     def start_bundle(self, tickets: "list[Ticket]") -> None:
         recipe = self._recipe
@@ -127,19 +127,24 @@ class Pipeline:
     def _bundle_answered(
         self, tickets: "list[Ticket]", inputs: list[Any], answer: Reply | Failed
     ) -> None:
-        """On the pool's thread. After any failure the batches go one by one, to find its own."""
+        """On the pool's thread. Batches that are left, or all after a failure, go one by one."""
         tickets[0].job, pickles = None, None
         if isinstance(answer, Reply):
             with contextlib.suppress(MemoryError):
                 pickles = fetch(answer.parcel, lambda e: read_into(private_block(e.size), e)).load()
             answer.release()
-        if not isinstance(pickles, list):
-            for ticket in tickets:
-                self._chores.put(functools.partial(self._start_alone, ticket))
-            return
-        self._size_bundles(sum(map(len, pickles)) // len(pickles))
-        for ticket, seeds, head in zip(tickets, inputs, pickles, strict=True):
+        if isinstance(pickles, list):
+            whole = len(pickles) == len(tickets)
+            self._quick_enough = (
+                min(2 * len(pickles), BUNDLE_BATCHES) if whole else max(len(pickles), 2)
+            )
+            self._size_bundles(sum(map(len, pickles)) // len(pickles))
+        else:
+            self._bundles, self.bundle_size, pickles = False, 1, []
+        for ticket, seeds, head in zip(tickets, inputs, pickles, strict=False):
             self._drawn(seeds, ticket, Contents(head, []), Purse(self._private, self._depth), False)
+        for ticket in tickets[len(pickles) :]:
+            self._chores.put(functools.partial(self._start_alone, ticket))
 
     def _start_alone(self, ticket: "Ticket") -> None:
         try:
@@ -149,7 +154,7 @@ class Pipeline:
 
     def _size_bundles(self, reply_bytes: int) -> None:
         if self._bundles:
-            size = min(BUNDLE_BYTES // reply_bytes, BUNDLE_BATCHES)
+            size = min(BUNDLE_BYTES // reply_bytes, self._quick_enough)
             self.bundle_size = 1 if self._is_heavy(reply_bytes) else max(size, 1)
 
     def _is_heavy(self, reply_bytes: int) -> bool:

@@ -25,7 +25,7 @@ class PPRSampler(KernelSampler):
         restart_probability: how often the walk returns to the seed. Higher stays closer.
         tolerance: the residual for each edge at which a node is left alone. A seed takes at most
             `1 / (restart_probability * tolerance)` steps, and nodes with more than `1 / tolerance`
-            edges are never reached.
+            edges are never taken.
     """
 
     __module__ = "steadyloader"
@@ -37,6 +37,16 @@ class PPRSampler(KernelSampler):
         self.top_k, self.restart_probability, self.tolerance = top_k, restart_probability, tolerance
         super().__init__(data, read_schema(data), num_neighbors=[])
         self._degrees = degree_table(self.topology.graph, shareable_zeros)
+
+    def check_graph(self, data: Any) -> None:
+        """A sampler over the whole graph would show a training split its held-out edges."""
+        known = self.topology.graph.num_edges
+        for store, count in zip(getattr(data, "edge_stores", ()), known, strict=False):
+            if "edge_index" in store and store.num_edges != count:
+                raise ValueError(
+                    f"neighbor_sampler was made for a graph with {count} edges where data has "
+                    f"{store.num_edges}; make a PPRSampler for each graph"
+                )
 
     def options(self) -> dict[str, Any]:
         check_count("top_k", self.top_k, least=1)

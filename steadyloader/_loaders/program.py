@@ -5,8 +5,9 @@ import errno
 import gc
 import os
 import pickle
+import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from steadyloader._memory.shared import map_private
 # The steps that need no user code: one batch, and several small ones. The others are the keys of
 # `UserCode.steps`.
 KERNELS, BUNDLE = "kernels", "bundle"
+BUNDLE_SECONDS = 0.02  # A bundle has the timeout of one batch, so it must take little longer.
 
 
 class Raised(NamedTuple):
@@ -82,7 +84,7 @@ class _Steps:
                 with self.draw(key, argument) as drawn:
                     return pack(drawn, put)
             if step == BUNDLE:
-                return pack([self._pickled(*pair) for pair in argument], put)
+                return pack(list(self._pickled(argument)), put)
             result = self.code.steps[step](key, argument)
         except Exception as error:
             _raise_if_exhausted(error)
@@ -92,10 +94,15 @@ class _Steps:
         except Exception as error:
             return _stranded(error, "its result cannot be pickled", put)
 
-    def _pickled(self, key: int, seeds: Any) -> bytes:
+    def _pickled(self, batches: list[tuple[int, Any]]) -> Iterator[bytes]:
+        """Do the first batches of a bundle, for as long as they are quick."""
         assert self.draw is not None
-        with self.draw(key, seeds) as drawn:
-            return pickle.dumps(drawn, 5)
+        until = time.monotonic() + BUNDLE_SECONDS
+        for key, seeds in batches:
+            with self.draw(key, seeds) as drawn:
+                yield pickle.dumps(drawn, 5)
+            if time.monotonic() > until:
+                return
 
     def _forms(self, error: Exception) -> tuple[bytes, ...]:
         forms = []

@@ -131,7 +131,7 @@ class Runtime:
             and crew.pool.files >= shipment.snapshots.files
         ):
             gatherers = crew.gatherers if crew is not None else None
-            if gatherers is None or gatherers.workers != limits.workers:
+            if not (gatherers and gatherers.close.alive and gatherers.workers == limits.workers):
                 gatherers = Gatherers(limits.workers)
             crew = self._crew = None  # The old one ends with its last iterator.
             _end_spare_pools()

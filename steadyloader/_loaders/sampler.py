@@ -132,6 +132,11 @@ class KernelSampler(BaseSampler):
             self._cached["sampler"] = options, sampler
         if not isinstance(inputs, EdgeSamplerInput):
             return KernelDraw(sampler)
+        if self.links.edge_type not in (None, inputs.input_type):
+            raise ValueError(
+                f"this sampler has link options for {self.links.edge_type}, "
+                f"but the seeds are of {inputs.input_type}"
+            )
         ends = self.schema.ends(inputs.input_type)
         negatives = self._negatives(neg_sampling, *ends)
         return KernelDraw(LinkSampler(sampler, *ends, negatives, self.links.hidden))

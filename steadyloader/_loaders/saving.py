@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData
 
 from steadyloader._loaders import opened
@@ -67,8 +69,9 @@ def open_graph(
         )
     if build is not None and is_free(folder):
         with turn_to_write(folder):
-            if is_free(folder):
-                _write(build(), folder, time_attr, weight_attr)
+            data = build() if is_free(folder) else None
+            if is_free(folder):  # `build` may have saved it itself.
+                _write(data, folder, time_attr, weight_attr)
     return _read(Folder(folder))
 
 
@@ -83,7 +86,7 @@ def _write(data: Any, folder: Path, time_attr: str | None, weight_attr: str | No
     stores = [
         {
             "type": store._key,
-            "attributes": [_entry(store._key, n, v, arrays) for n, v in store.items()],
+            "attributes": [_entry(store._key, n, v, arrays) for n, v in _plain_items(data, store)],
         }
         for store in data.stores
     ]
@@ -103,22 +106,44 @@ def _write(data: Any, folder: Path, time_attr: str | None, weight_attr: str | No
         draft.publish({"heterogeneous": hetero, "stores": stores, "tables": tables})
 
 
+def _plain_items(data: Any, store: Any) -> Iterator[tuple[str, Any]]:
+    """Yield what a plain `Data` or `HeteroData` needs to give the same batches."""
+    plain = HeteroData() if isinstance(data, HeteroData) else Data()
+    twin = plain.stores[0] if store._key is None else plain[store._key]
+    for name, value in store.items():
+        twin[name] = value = value.as_tensor() if isinstance(value, EdgeIndex) else value
+        if isinstance(value, Tensor | np.ndarray) and value.ndim:
+            dims = {
+                graph.__cat_dim__(name, value, s) % value.ndim
+                for graph, s in ((data, store), (plain, twin))
+            }
+            if len(dims) > 1:
+                raise TypeError(
+                    f"{name!r} of {name_of(store._key)} cannot be saved: {type(data).__name__} has "
+                    "its own __cat_dim__ for it, which an opened graph would lack. Transpose it."
+                )
+        yield name, value
+    if isinstance(store._key, str) or isinstance(data, Data):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # PyG's, that it is inferred from the edges
+            known, inferred = (store if store._key else data).num_nodes, twin.num_nodes
+        if known != inferred:
+            yield "num_nodes", known
+
+
 def _entry(kind: Any, name: str, value: Any, arrays: dict[str, Any]) -> dict[str, Any]:
     """Describe an attribute for the manifest. One that needs a file is added to `arrays`."""
     if isinstance(value, Tensor):
-        if dense := value.layout == torch.strided and not (value.is_quantized or value.is_nested):
-            value = value.as_tensor() if hasattr(value, "as_tensor") else value  # PyG's EdgeIndex
+        dense = value.layout == torch.strided and not (value.is_quantized or value.is_nested)
     else:
-        dense = (
-            isinstance(value, np.ndarray) and not value.dtype.hasobject and not value.dtype.names
-        )
+        dense = type(value) in (np.ndarray, np.memmap) and value.dtype.kind not in "OVT"
     if dense:
         label = ".".join([*([kind] if isinstance(kind, str) else kind or ()), name])
         file = f"{len(arrays):03}-{re.sub(r'[^A-Za-z0-9_.]', '_', label)[:100]}.npy"
         arrays[file] = value
         dtype = str(value.dtype).removeprefix("torch.") if isinstance(value, Tensor) else None
         return {"name": name, "file": file, "tensor": dtype}
-    plain = value.item() if isinstance(value, np.generic) else value
+    plain = value.item() if isinstance(value, np.generic) and value.dtype.kind in "biufU" else value
     try:
         faithful = json.loads(json.dumps(plain, allow_nan=False)) == plain
     except (TypeError, ValueError):

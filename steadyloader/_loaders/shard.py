@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, SequentialSampler
 
 from steadyloader._loaders.ranks import rank_and_world
 from steadyloader._sampling.shards import permute
@@ -22,6 +22,7 @@ class ShardSampler(DistributedSampler[int]):
     def __init__(self, count: int, *, shuffle: bool, padded: bool, seed: int | None) -> None:
         self.count, self.shuffle, self.padded = count, shuffle, padded
         self.seed, self.epoch = seed or 0, 0
+        self.drawing_epoch: int | None = None  # The loader's own count, once it has asked.
 
     @property
     def rank(self) -> int:  # type: ignore[override]
@@ -46,9 +47,13 @@ class ShardSampler(DistributedSampler[int]):
         return len(self.share())
 
     def __iter__(self) -> Iterator[int]:
-        share = self.share()
-        for part in chunks(len(share)):
-            yield from self.positions(share[part], self.epoch).tolist()
+        share, epoch = (
+            self.share(),
+            self.epoch if self.drawing_epoch is None else self.drawing_epoch,
+        )
+        return (
+            p for part in chunks(len(share)) for p in self.positions(share[part], epoch).tolist()
+        )
 
 
 def with_shard(kwargs: dict[str, Any], shard: Any, count: int, seed: int | None) -> dict[str, Any]:
@@ -57,6 +62,8 @@ def with_shard(kwargs: dict[str, Any], shard: Any, count: int, seed: int | None)
         return kwargs
     if shard is not True and shard != "unpadded":
         raise ValueError(f"shard must be False, True or 'unpadded', got {shard!r}")
+    if type(kwargs.get("sampler")) is SequentialSampler and len(kwargs["sampler"]) == count:
+        kwargs = {**kwargs, "sampler": None}  # Lightning's way to turn shuffling off.
     for name in "sampler", "batch_sampler":
         if (given := kwargs.get(name)) is not None:
             if isinstance(getattr(given, "sampler", given), ShardSampler):

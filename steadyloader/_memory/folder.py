@@ -50,6 +50,12 @@ def turn_to_write(path: Path) -> Iterator[None]:
     import fcntl
 
     path.parent.mkdir(parents=True, exist_ok=True)
+    fixed = os.path.ismount(path) or (path.is_dir() and path.samefile("."))
+    if is_free(path) and path.exists() and (fixed or not os.access(path.parent, os.W_OK)):
+        raise ValueError(
+            f"a graph is written beside {str(path)!r} and then takes its place, which this folder "
+            "does not allow; save into a new folder inside it"
+        )
     lock = path.with_name(f".{path.name}.lock")
     with _in_process[path], open(lock, "a") as file:
         try:
@@ -77,6 +83,8 @@ class Draft:
     def __enter__(self) -> "Draft":
         shutil.rmtree(self._draft, ignore_errors=True)  # what a writer that died has left
         self._draft.mkdir()
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(self._path, self._draft)  # An empty folder may be private.
         return self
 
     def __exit__(self, *error: object) -> None:

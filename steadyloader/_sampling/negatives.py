@@ -122,7 +122,7 @@ class RealEdges:
             if relation is None:
                 return np.empty(0, np.int64)
             codes = np.repeat(np.arange(width), np.diff(graph.indptr_of(relation)))
-            codes += graph.edges_of(relation)[:, 0] * np.int64(width)
+            codes += np.multiply(graph.edges_of(relation)[:, 0], width, dtype=np.int64)
             codes.sort()
             return codes
 

@@ -150,11 +150,13 @@ def _rank(
                         source = offset + edges[position, 0]
                         _add(source, share, degrees, tolerance, hashed, met, mass, queue, counts)
 
-        scores[seed, 0] = max(mass[0, SCORE], restart)  # True even of a hub that was never pushed.
         for node in range(counts[0]):
             hashed[met[node, ENTRY], 1] = 0
-            if node > 0 and mass[node, SCORE] > 0:
-                _insert(keys[seed], scores[seed], met[node, KEY], mass[node, SCORE])
+            score = mass[node, SCORE] + restart * mass[node, RESIDUAL]  # what a push would keep
+            if node == 0:
+                scores[seed, 0] = score
+            elif tolerance * met[node, DEGREE] <= 1:  # Finding a hub's edges would take too long.
+                _insert(keys[seed], scores[seed], met[node, KEY], score)
 
 
 @step

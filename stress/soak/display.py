@@ -33,12 +33,17 @@ def display(observer: Observer) -> Iterator[Callable[[], None]]:
                 due = now + REDRAW_INTERVAL
                 bar = ProgressBar(observer.plan.duration, observer.elapsed, width=72)
                 live.update(Group(bar, Text(), *map(Text, _lines(observer))), refresh=True)
-            elif observer.counts["batch"]:
+            else:
                 due = now + line_interval
                 print("; ".join(_lines(observer)[:3]), flush=True)
 
-    with live if animated else contextlib.nullcontext():
+    if animated:
+        live.start()
+    try:
         yield show
+    finally:
+        with contextlib.suppress(OSError):
+            live.stop()
 
 
 def _lines(observer: Observer) -> list[str]:

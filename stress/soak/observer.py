@@ -3,6 +3,7 @@
 import contextlib
 import tempfile
 import time
+import traceback
 from collections import Counter, deque
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +22,7 @@ LOOK_INTERVAL = 0.1
 NOTABLE_WAIT = 0.02
 # A silent trainer may be in a step of its model, which is no stall. This long past the limit it is.
 SILENCE = 10.0
-STOP_SECONDS = 60.0
+START_SECONDS, STOP_SECONDS = 1800.0, 60.0
 
 
 class Observer:
@@ -42,7 +43,7 @@ class Observer:
         self.left_behind: list[str] | None = None  # None until the run has ended
         self.output = ""
         self.interrupted = False  # A signal handler sets it.
-        self._started = self._heard = self._looked = 0.0
+        self._started = self._heard = self._looked = time.monotonic()
         self._waits: deque[tuple[float, float]] = deque()
 
     @property
@@ -59,6 +60,10 @@ class Observer:
                 self._stop(show)
             except Failure as failure:
                 self.failure = failure
+            except Exception as error:  # A day's figures are worth keeping all the same.
+                with contextlib.suppress(OSError):
+                    traceback.print_exc()
+                self.failure = Failure("trainer", f"the observer could not go on: {error!r}")
             finally:
                 if self.injector is not None:
                     self.injector.stop(time.monotonic())
@@ -113,6 +118,9 @@ class Observer:
     def _look(self, now: float) -> None:
         tree, injector = self._subject.tree, self.injector
         tree.scan(now)
+        if injector is None and now - self._started > START_SECONDS:
+            self._subject.print_stacks()
+            raise Failure("trainer", f"no first batch came in {START_SECONDS:.0f} s")
         if injector is None or self.restarts is None or self._subject.exit:
             return
         injector.step(now, self.counts["batch"])

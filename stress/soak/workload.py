@@ -44,7 +44,7 @@ class Workload:
         if plan.profile == "temporal":
             self._options["time_attr"] = "soak_time"
             for store in self.data.node_stores:
-                store.soak_time = torch.randint(1000, (store.num_nodes,), generator=generator)
+                store.soak_time = torch.randint(1000, (store.num_nodes or 0,), generator=generator)
         store = self.data[self.target]
         count = store.num_edges if plan.profile == "link" else store.num_nodes
         if count < 2:
@@ -125,13 +125,25 @@ def _load(path: str, lazily: bool) -> Any:
             f"--data {path!r} does not load with torch.load(weights_only=True). {advice}"
         ) from error
     if isinstance(data, Data):
-        data = data.to_heterogeneous()
+        data = _with_one_type(data)
     if not isinstance(data, HeteroData):
         raise ValueError(f"--data {path!r} holds a {type(data).__name__}. {advice}")
     bare = [kind for kind, store in data.edge_items() if "edge_index" not in store]
     if bare or not data.edge_types:
         raise ValueError(f"--data {path!r} has no edge_index{f' for {bare[0]}' if bare else ''}")
     return data
+
+
+def _with_one_type(data: Any) -> Any:
+    """Over the same tensors, which `to_heterogeneous()` would copy."""
+    typed = HeteroData()
+    typed["node"].num_nodes = data.num_nodes
+    for name, value in data.items():
+        if data.is_edge_attr(name):
+            typed["node", "to", "node"][name] = value
+        elif data.is_node_attr(name):
+            typed["node"][name] = value
+    return typed
 
 
 def _target(data: Any, plan: Plan) -> Any:

@@ -1,10 +1,12 @@
 """What is done for speed alone gives what the plain way gives."""
 
+import contextlib
 import copy
 import mmap
 import os
 import subprocess
-from unittest.mock import Mock
+import time
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ import torch
 from torch_geometric.data import HeteroData
 
 from steadyloader import SteadyLoader
+from steadyloader._loaders import program
 from steadyloader._memory import hugepages
 from steadyloader._sampling import gather as gathering
 from stress.faults import signal_pool
@@ -100,6 +103,28 @@ def test_small_batches_share_jobs_within_a_bound_and_survive_their_worker():
             assert signal_pool("kill_all_workers", loader.stats())
     assert 2 * 2 + 1 < max(ahead) <= 2 * 2 * 16 + 1 and loader.stats().restarts == 2
     assert_same(seen, list(SteadyLoader(papers(1000), [2, 2], **options)))
+
+
+def test_a_shared_job_ends_early_so_that_slow_batches_keep_their_own_timeout():
+    def slow_draw(key, _seeds):
+        time.sleep(1.5 * program.BUNDLE_SECONDS)
+        return contextlib.nullcontext(key)
+
+    assert len(list(program._Steps(slow_draw)._pickled([(0, ())] * 16))) == 1
+
+
+@pytest.mark.parametrize("step", ["order_for", "EpochIterator._fill"])
+def test_ctrl_c_while_catching_up_with_set_epoch_loses_no_batch(step):
+    loaders = [
+        SteadyLoader(ring(), [2], batch_size=5, shuffle=True, shard=True, seed=0) for _ in "ab"
+    ]
+    one, other = map(iter, loaders)
+    for loader in loaders:
+        loader.sampler.set_epoch(3)
+    interrupt = patch(f"steadyloader._loaders.iterator.{step}", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        next(one)
+    assert_same(list(one), list(other))
 
 
 def test_an_error_in_a_shared_job_is_raised_for_its_own_batch_alone():

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch_geometric.data import Data
+from torch_geometric.loader import LinkLoader
 from torch_geometric.sampler import NegativeSampling
 
 from steadyloader import SteadyLinkLoader
@@ -86,6 +87,25 @@ def test_a_reverse_that_cannot_be_told_by_name_must_be_given():
     by = "paper", "by", "author"
     batch = SteadyLinkLoader(data, [-1], WRITES, exclude_target_edges=by)([7])
     assert 7 not in batch[by].e_id and 7 not in batch[WRITES].e_id and 7 in batch["thanks"].e_id
+
+
+def test_the_reverse_is_never_guessed_among_one_type_or_taken_from_another_pair():
+    data = papers()
+    data["paper", "cited_by", "paper"].edge_index = data[CITES].edge_index.flip(0)
+    data["author", "reads", "paper"].edge_index = data[WRITES].edge_index
+    with pytest.raises(ValueError, match="cannot tell which of"):
+        SteadyLinkLoader(data, [-1], CITES, exclude_target_edges=True)
+    loader = SteadyLinkLoader(data, [-1], ("author", "reads", "paper"), exclude_target_edges=True)
+    assert 7 in loader([7])[WRITTEN].e_id and 7 not in loader([7])["reads"].e_id
+    with pytest.raises(ValueError, match="has link options for"):
+        LinkLoader(data, loader.link_sampler, CITES)([0])
+
+
+def test_pairs_of_large_ids_are_known_as_edges():
+    data = Data(edge_index=torch.tensor([[60_000], [7]]), num_nodes=100_000)
+    options = {"neg_sampling": "triplet", "true_negatives": True, "negative_nodes": [7, 8, 9]}
+    loader = SteadyLinkLoader(data, [1], torch.tensor([[60_000], [9]]), **options)
+    assert set(negative_pairs(loader([0] * 50))) == {(60_000, 8)}
 
 
 def negative_pairs(batch):

@@ -26,7 +26,7 @@ def exact(edges, count, seed, restart):
     return scores
 
 
-@given(cases(), st.sampled_from([0.1, 0.5]), st.sampled_from([1e-2, 1e-7]))
+@given(cases(), st.sampled_from([0.1, 0.5]), st.sampled_from([2e-3, 1e-7]))
 def test_scores_and_edges_agree_with_brute_force(case, restart, tolerance):
     data, flat = case.data, case.data.to_homogeneous()
     first = {
@@ -67,6 +67,13 @@ def test_on_an_undirected_graph_the_top_k_are_within_the_bound_for_each_node():
         truth[nodes] - scores < 1e-4 * degrees[nodes]
     ).all()
     assert np.delete(truth - 1e-4 * degrees, nodes).max() <= scores[-1]
+
+
+def test_neighbours_that_are_not_worth_a_push_are_still_taken():
+    data = Data(edge_index=torch.ones(120, 120).nonzero().T, num_nodes=120)
+    assert SteadyLoader(data, neighbor_sampler=PPRSampler(data, 32))([0]).num_nodes == 33
+    with pytest.raises(ValueError, match="graph with 14400 edges where data has 100"):
+        SteadyLoader(data.edge_subgraph(torch.arange(100)), neighbor_sampler=PPRSampler(data, 1))
 
 
 def test_a_hub_that_is_not_worth_a_push_gives_only_itself():

@@ -74,6 +74,14 @@ def test_the_plan_follows_the_batches_and_disturbs_nothing():
     assert "MiB of processes" in str(heavy)
 
 
+def test_the_plan_knows_a_users_batches_and_attributes_that_are_not_dense():
+    data, batches = papers(3000, 256), [list(range(n, n + 100)) for n in range(0, 3000, 100)]
+    expected = SteadyLoader(data, [5, 5], "paper", batch_size=100).memory_plan().buffers
+    data["paper"].x = data["paper"].x.T.contiguous().T
+    plan = SteadyLoader(data, [5, 5], "paper", batch_sampler=batches).memory_plan()
+    assert plan.buffers == pytest.approx(expected, rel=0.15)
+
+
 @pytest.mark.parametrize(
     ("membership", "file"),
     [("0::/job/step", "job/memory.max"), ("4:cpu,memory:/gone", "memory/memory.limit_in_bytes")],

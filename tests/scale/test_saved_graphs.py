@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from torch_geometric import EdgeIndex
+from torch_geometric.data import Data
 
 from steadyloader import SteadyLoader, open_graph, save_graph
 from steadyloader._memory import files, folder, limits
@@ -48,6 +49,34 @@ def test_every_kind_of_attribute_comes_back(tmp_path, monkeypatch):
     data[CITES].edge_index = EdgeIndex(data[CITES].edge_index)
     save_graph(data, tmp_path / "2")
     assert_same(open_graph(tmp_path / "2")[CITES].edge_index, papers()[CITES].edge_index)
+
+
+class Transposed(Data):
+    def __cat_dim__(self, key, *args):
+        return 1 if key == "x" else super().__cat_dim__(key, *args)
+
+
+def test_what_a_plain_graph_would_take_otherwise_is_kept_or_refused(tmp_path):
+    edges = ring().edge_index
+    save_graph(Data(edge_index=EdgeIndex(edges, sparse_size=(50, 50))), tmp_path / "graph")
+    assert open_graph(tmp_path / "graph").num_nodes == 50
+    for kind, x in (
+        (Transposed, torch.ones(3, 40)),
+        (Data, np.ma.ones(40)),
+        (Data, np.datetime64(5, "ns")),
+    ):
+        with pytest.raises(TypeError, match="'x' of the graph cannot be saved"):
+            save_graph(kind(x=x, edge_index=edges, num_nodes=40), tmp_path / "other")
+
+
+def test_an_empty_folder_keeps_its_mode_and_build_may_save_for_itself(tmp_path, monkeypatch):
+    (path := tmp_path / "graph").mkdir(mode=0o700)
+    monkeypatch.chdir(path)
+    with pytest.raises(ValueError, match="save into a new folder inside it"):
+        save_graph(ring(), ".")
+    monkeypatch.chdir(tmp_path)
+    assert_same(open_graph(path, build=lambda: save_graph(ring(), path)), ring())
+    assert path.stat().st_mode & 0o777 == 0o700
 
 
 @pytest.mark.parametrize("wide", [False, True])

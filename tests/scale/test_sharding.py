@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import SequentialSampler
 from torch_geometric.data import Data
 
 from steadyloader import SteadyLinkLoader, SteadyLoader
@@ -54,6 +55,14 @@ def test_the_ranks_share_the_seeds_and_reshuffle_each_epoch(monkeypatch, shard, 
         assert counts.total() == len(expected) + (-len(expected) % 3 if shard is True else 0)
         assert len(set(map(len, epoch))) == 1 or shard == "unpadded"
     assert len(expected) < 9 or set(shares[0][0]) != set(shares[1][0])
+
+
+def test_it_reshuffles_without_a_batch_sampler_and_takes_lightnings_sequential_one():
+    loader = SteadyLoader(ring(), [1], batch_size=None, shuffle=True, shard=True)
+    first, second = ([batch.n_id[0].item() for batch in loader] for _ in range(2))
+    assert first != second and sorted(first) == sorted(second) == list(range(40))
+    ordered = SteadyLoader(ring(), [1], sampler=SequentialSampler(range(40)), shard=True)
+    assert [batch.n_id[0] for batch in ordered] == list(range(40))
 
 
 def test_a_single_rank_gets_the_batches_of_a_loader_that_is_not_sharded():

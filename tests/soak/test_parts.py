@@ -142,6 +142,13 @@ def test_the_samples_stay_bounded_over_two_days(tmp_path, monkeypatch):
     assert record.samples[-1].time > 0.99 * second and record.samples[0].longest_wait == 9.0
 
 
+def test_an_error_of_the_observer_still_gives_a_report(tmp_path, monkeypatch):
+    monkeypatch.setattr("stress.soak.observer.Observer._look", lambda *_: 1 / 0)
+    monkeypatch.setattr(torch, "set_num_threads", int)
+    assert command.soak(Plan(), tmp_path) == 1
+    assert "could not go on: ZeroDivisionError" in (tmp_path / "report.html").read_text()
+
+
 def test_a_fault_that_never_fires_fails(tmp_path):
     subject = injector.Injector(Plan(faults="sleep"), Tree(os.getpid()), tmp_path, 0.0)
     subject.step(1000.0, 0)
