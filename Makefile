@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/python -m stress demo
 
 test: .venv/installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal --ignore tests/parity
+	$(BIN)/python -m pytest -q -n 3 --dist worksteal --ignore tests/parity
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -147,9 +147,11 @@ def _typical_batch(loader: "SteadyBase", recipe: Recipe) -> _Batch:
 
 
 def _size_of(value: Any) -> int:
+    if isinstance(value, Tensor) and value.layout != torch.strided:
+        coo = value.detach().to_sparse_coo()
+        return coo._indices().nbytes + coo._values().nbytes
     if isinstance(value, Tensor | np.ndarray):
-        dense = isinstance(value, np.ndarray) or value.layout == torch.strided
-        return value.nbytes if dense else 3 * value.to_sparse_coo()._indices().nbytes // 2
+        return value.nbytes
     if isinstance(value, Mapping):
         value = list(value.values())
     parts = getattr(value, "stores", value)

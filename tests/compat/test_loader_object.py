@@ -104,7 +104,7 @@ def test_a_loader_can_be_copied_mid_run(workers, clone, monkeypatch):
 
 def test_loaders_over_the_same_edges_share_one_sorted_copy():
     def graph(data):
-        return SteadyLoader(data, [1], "paper").node_sampler.topology.graph
+        return SteadyLoader(data, [1], "paper").node_sampler.topology.graph.tables.edges
 
     data = papers()
     first = graph(data)
