@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from steadyloader._pool.linux import examine
 from steadyloader._watchdog import logfile
 from stress.soak.tree import Tree, usage_of
 
@@ -56,12 +57,12 @@ class Footprint:
             return
         # Reading page tables is not free, so the quick pace lasts only while samples are few.
         self._due = elapsed + max(self._interval, min(elapsed / 100, 2.0))
-        trainer = usage_of([tree.root.process.pid], shared=False)
-        whole = usage_of(tree.living(), shared=True) if calm else None
+        whole = usage_of(tree.living()) if calm else None
         sizes: tuple[float | None, int | None, int | None] = None, None, None
         if whole is not None:
             sizes = whole.memory / MB, whole.descriptors, whole.threads
-        memory = trainer.memory / MB if trainer and trainer.memory else None
+        vitals = examine(0, tree.root.process.pid)
+        memory = vitals.usage.memory / MB if vitals and vitals.usage.memory else None
         self.samples.append(
             Sample(elapsed, batches, faults, self._longest_wait, memory, *sizes, self._log_size())
         )
@@ -72,6 +73,9 @@ class Footprint:
                 kept._replace(longest_wait=max(dropped.longest_wait, kept.longest_wait))
                 for dropped, kept in zip(self.samples[::2], self.samples[1::2], strict=True)
             ]
+
+    def cut_at(self, elapsed: float) -> None:
+        self.samples = [sample for sample in self.samples if sample.time <= elapsed]
 
     def _log_size(self) -> float:
         try:

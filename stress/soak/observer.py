@@ -132,7 +132,8 @@ class Observer:
             if message := self._subject.receive(0):  # It may be the observer that was held up.
                 self._heed(message)
                 return
-            self.worst_stall = silence
+            self.worst_stall, self.elapsed = silence, self._heard - self._started
+            self.footprint.cut_at(self.elapsed)  # It lasted until its last batch.
             injector.blame(self._heard, silence)
             self._subject.print_stacks()
             raise Failure("stalls", f"the trainer froze: no batch came for {silence:.0f} s")

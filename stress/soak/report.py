@@ -83,7 +83,7 @@ def _plots(samples: Sequence[Sample]) -> list[str]:
     def series(measure: str) -> list[tuple[float, float]]:
         return [(s.time, getattr(s, measure)) for s in samples if getattr(s, measure) is not None]
 
-    thinned = samples[:: math.ceil(len(samples) / COLUMNS)]
+    end, thinned = samples[-1].time, samples[:: math.ceil(len(samples) / COLUMNS)]
     rates = [
         (b.time, (b.batches - a.batches) / (b.time - a.time))
         for a, b in itertools.pairwise(thinned)
@@ -96,13 +96,13 @@ def _plots(samples: Sequence[Sample]) -> list[str]:
     ]
     return [
         f"<figure><figcaption><h3>{title}</h3><small>{unit}</small></figcaption>"
-        f'<img alt="{title} over the run" src="{_draw(points, samples[-1].time)}"></figure>'
+        f'<img alt="{title} over the run" src="{_draw(points, end, unit == "MB")}"></figure>'
         for title, unit, points in plots
         if any(value for _, value in points)
     ]
 
 
-def _draw(points: Iterable[tuple[float, float]], length: float) -> str:
+def _draw(points: Iterable[tuple[float, float]], length: float, close_up: bool) -> str:
     scale, unit = (3600, "h") if length > 3 * 3600 else (60, "min") if length > 180 else (1, "s")
     times, values = zip(*points, strict=True)
     with matplotlib.rc_context():
@@ -112,7 +112,9 @@ def _draw(points: Iterable[tuple[float, float]], length: float) -> str:
         axes = figure.add_axes((LEFT, 0.18, RIGHT - LEFT, 0.78))
         axes.axvspan(0, WARM_UP * length / scale, color="#f0f3f6")
         axes.plot([time / scale for time in times], values, color="#0072b2", linewidth=1)
-        axes.set(xlim=(0, length / scale), ylim=(0, 1.1 * max(values)))
+        axes.set_xlim(0, length / scale)
+        if not close_up:  # A leak of a few MB would not show on an axis from 0.
+            axes.set_ylim(0, 1.1 * max(values))
         axes.xaxis.set_major_formatter(f"{{x:g}} {unit}")
         axes.grid(axis="y", color="#eaeef2")
         stream = io.BytesIO()

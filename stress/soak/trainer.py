@@ -121,6 +121,8 @@ def _with_bug(plan: Plan, batches: Iterator[tuple[str, float, Any]]) -> Iterator
             batch.node_stores[0].x[-1, -1] += 1e-3
         elif bug == "stall":
             time.sleep(plan.stall_limit + 0.5)
+        elif bug == "freeze":
+            threading.Event().wait()
         elif bug == "crash":
             raise RuntimeError("a planted <crash>")
         while plan.planted == "leak" and len(hoard) < 20 * (time.monotonic() - started):

@@ -80,8 +80,8 @@ class Tree:
         return False
 
 
-def usage_of(pids: Iterable[int], *, shared: bool) -> Usage | None:
-    """Memory is each process's share of private pages, and with `shared` all that any has open.
+def usage_of(pids: Iterable[int]) -> Usage | None:
+    """Memory is each process's share of private pages, and all shared memory that any has open.
 
     Mapped files are left out: the kernel drops their pages when it likes. Return None if a
     process ended meanwhile.
@@ -96,7 +96,7 @@ def usage_of(pids: Iterable[int], *, shared: bool) -> Usage | None:
             for link in (home / "fd").iterdir():
                 descriptors += 1
                 with contextlib.suppress(FileNotFoundError):
-                    if shared and os.readlink(link).startswith(("/memfd:", "/dev/shm/")):
+                    if os.readlink(link).startswith(("/memfd:", "/dev/shm/")):
                         status = link.stat()
                         files[status.st_dev, status.st_ino] = 512 * status.st_blocks
     except OSError:

@@ -133,7 +133,7 @@ def test_flatness_is_judged_by_the_slope_after_warm_up():
 
 
 def test_the_samples_stay_bounded_over_two_days(tmp_path, monkeypatch):
-    monkeypatch.setattr(footprint, "usage_of", lambda *_, **__: None)
+    monkeypatch.setattr(footprint, "examine", lambda *_: None)
     record, tree = Footprint(tmp_path), Tree(os.getpid())
     for second in range(2 * 86_400):
         record.waited(9.0 if second == 5 else 0.1)

@@ -65,14 +65,16 @@ def test_a_short_soak_passes(tmp_path, capsys):
         ("drop", "seeds", "batch 50 of train epoch 1 has the wrong seeds"),
         ("corrupt", "digests", "batch 50 of train epoch 1 differs"),
         ("stall", "stalls", "and the limit is 2 s"),
+        ("freeze", "stalls", "the trainer froze"),
         ("crash", "trainer", "exited with status 1: RuntimeError: a planted <crash>"),
         ("leak", "trainer_memory", "an hour"),
     ],
 )
-def test_a_planted_bug_fails_the_soak(tmp_path, capsys, bug, check, detail):
+def test_a_planted_bug_fails_the_soak(tmp_path, capsys, monkeypatch, bug, check, detail):
+    monkeypatch.setattr("stress.soak.observer.SILENCE", 1.0 if bug == "freeze" else 60.0)
     plan = Plan(
         duration=12 if bug == "leak" else 200,
-        stall_limit=2 if bug == "stall" else 45,
+        stall_limit=2 if check == "stalls" else 45,
         seed=7,
         profile="sampling",
         faults="none",
