@@ -38,7 +38,7 @@ data["paper"].x = torch.from_numpy(words).float()
 data["paper"].y = torch.from_numpy(np.load(args.folder / "labels.npy")).long()
 for kind, name in ("author", "pa.txt"), ("subject", "ps.txt"):
     pairs = np.loadtxt(args.folder / name, dtype=np.int64, encoding="utf-8-sig", ndmin=2)
-    papers, others = edges = torch.from_numpy(pairs.T)
+    papers, others = edges = torch.from_numpy(pairs.T.copy())
     data["paper", "has", kind].edge_index = edges
     # An author or a subject is described by the mean of its papers.
     blank = torch.zeros(int(others.max()) + 1, words.shape[1])

@@ -158,6 +158,7 @@ AT_START = {"die_at_start": kill, "hang_at_start": sleep, "never_start": kill}
 REPEATS = {"poison": 3, "never_start": 5}
 # The seconds that a harmless fault takes, or that a repeating one may.
 LASTS = {"answer_late": 1.5, "hold_the_gil": 12.0, "poison": 15.0, "never_start": 15.0}
+PROOFS_KEPT = 300.0  # seconds
 WARM_AFTER = 3  # batches. What a worker gains in its first ones is rightly not taken for a leak.
 
 
@@ -165,7 +166,7 @@ class Saboteur:
     """A transform that changes no batch, and obeys orders only in a worker.
 
     An order is a file, NUMBER-FAULT.COPY. A worker takes it by moving it to another folder under a
-    name with its pid and the time, which is the proof.
+    name with the batch, its pid and the time, which is the proof.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -197,9 +198,12 @@ class Saboteur:
         for path in self._orders.glob(f"{order}.*"):
             path.unlink(missing_ok=True)
 
-    def forget(self, order: str) -> None:
-        for path in self._fired.glob(f"{order}.*"):
-            path.unlink()
+    def forget(self, in_use: list[str]) -> None:
+        """Delete the proofs of other orders, once their batches are long delivered."""
+        for path in self._fired.iterdir():
+            order, *_, nanoseconds = path.name.split(".")
+            if order not in in_use and time.monotonic() - int(nanoseconds) / 1e9 > PROOFS_KEPT:
+                path.unlink()
 
     def at_start(self, _worker_id: int) -> None:
         """A `worker_init_fn`."""
@@ -215,15 +219,20 @@ class Saboteur:
             habit()
         for name in sorted(os.listdir(self._orders)):
             fault, (order, copy, *victim) = _fault_of(name), name.split(".")
-            applies = victim == [digest(batch)] if victim else self._batches > WARM_AFTER
-            if fault in IN_A_WORKER and applies and self._take(name):
+            if fault not in IN_A_WORKER or not (victim or self._batches > WARM_AFTER):
+                continue
+            this = digest(batch)
+            # While the trainer waits for a batch, its retries are the only jobs, and would take
+            # every order. Each doubles the timeout, so that would stall any loader.
+            applies = victim == [this] if victim else not any(self._fired.glob(f"*.{this}.*"))
+            if applies and self._take(name, this):
                 if fault == "poison" and int(copy) + 1 < REPEATS[fault]:
-                    (self._orders / f"{order}.{int(copy) + 1}.{digest(batch)}").touch()
+                    (self._orders / f"{order}.{int(copy) + 1}.{this}").touch()
                 return IN_A_WORKER[fault]() or batch
         return batch
 
-    def _take(self, name: str) -> bool:
-        proof = self._fired / f"{name}.{os.getpid()}.{time.monotonic_ns()}"
+    def _take(self, name: str, batch: str = "") -> bool:
+        proof = self._fired / f"{name}.{batch}.{os.getpid()}.{time.monotonic_ns()}"
         try:
             os.rename(self._orders / name, proof)
         except FileNotFoundError:  # Another worker was quicker.

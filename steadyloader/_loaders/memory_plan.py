@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -116,7 +117,7 @@ def _batch_size(loader: "SteadyBase") -> int:
     if size := getattr(batches, "batch_size", None):
         return int(min(size, count))
     if isinstance(batches, Sequence):
-        return max(map(np.size, batches), default=0)
+        return max((math.prod(np.shape(batch)) for batch in batches), default=0)
     return -(-count // max(len(batches), 1)) if isinstance(batches, Sized) else min(count, 1)
 
 

@@ -3,6 +3,7 @@
 It has one thread and runs no user code, so a fork of it never copies a lock that is held.
 """
 
+import contextlib
 import faulthandler
 import gc
 import importlib
@@ -45,15 +46,14 @@ def main(config: tuple[Wiring, int, int, list[int]]) -> NoReturn:
     for fd in own_fds:
         poller.register(fd, select.POLLIN)
     children: dict[int, Any] = {}
-    channel.send(m.encode(m.Hello(m.TEMPLATE, os.getpid())))
+    _send(channel, m.Hello(m.TEMPLATE, os.getpid()))
     while True:
         ready = dict(poller.poll(1000 * BEAT_INTERVAL))
         news: list[object] = [m.Beat(m.TEMPLATE)]
         if child_exits.fileno() in ready:
             child_exits.recv(4096)
         if channel.fileno() in ready:
-            if (order := m.decode(channel.recv(4096))) is None:
-                os._exit(0)
+            order = _receive(channel)
             child = multiprocess.get_context("fork").Process(
                 target=worker.main, args=(wiring, order, os.getpid(), dumps[order.seat], own_fds)
             )
@@ -69,4 +69,19 @@ def main(config: tuple[Wiring, int, int, list[int]]) -> NoReturn:
                 children.pop(serial).close()
                 news.append(m.Exited(serial, linux.describe_exit(code)))
         for message in news:
-            channel.send(m.encode(message))
+            _send(channel, message)
+
+
+def _receive(channel: socket.socket) -> Any:
+    """Leave quietly once the supervisor is gone; this shares the trainer's terminal."""
+    with contextlib.suppress(ConnectionError):
+        if (order := m.decode(channel.recv(4096))) is not None:
+            return order
+    os._exit(0)
+
+
+def _send(channel: socket.socket, message: object) -> None:
+    try:
+        channel.send(m.encode(message))
+    except ConnectionError:
+        os._exit(0)

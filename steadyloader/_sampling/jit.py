@@ -65,10 +65,15 @@ class _Cache(FunctionCache):
             super().save_overload(sig, data)
 
 
-def step(function: F) -> F:
+def step(function: F, **options: Any) -> F:
     """Compile a function that only kernels call."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
     return cast(F, numba.njit(function, **options))
+
+
+def inner_step(function: F) -> F:
+    """For a step that runs for each edge. It allocates nothing, and so counts no references."""
+    return step(function, forceinline=True, _nrt=False)
 
 
 def kernel(function: F) -> F:

@@ -14,7 +14,7 @@ import numpy as np
 from steadyloader._sampling import store
 from steadyloader._sampling.checks import check_ids
 from steadyloader._sampling.graph import EDGES_AT, INDPTR_AT, SOURCE, TARGET, Graph, Tables
-from steadyloader._sampling.jit import AHEAD, kernel, prefetch_row, step
+from steadyloader._sampling.jit import AHEAD, inner_step, kernel, prefetch_row, step
 from steadyloader._sampling.label import entry_of, home_of
 from steadyloader._sampling.narrow import Narrowing, Pairs, count_to, narrowing_of
 from steadyloader._sampling.sampler import Sample, Sampler, Seeds
@@ -159,7 +159,7 @@ def _rank(
                 _insert(keys[seed], scores[seed], met[node, KEY], score)
 
 
-@step
+@inner_step
 def _window(graph: Tables, narrowing: Narrowing, r: int, key: int) -> tuple[int, int, int, int]:
     """Return a node's positions in a relation, and which of `narrowing.banned` are among them."""
     kind, start = graph.relations[r, TARGET], narrowing.starts[r]
@@ -171,7 +171,7 @@ def _window(graph: Tables, narrowing: Narrowing, r: int, key: int) -> tuple[int,
     return low, high, start + count_to(banned, low - 1), start + count_to(banned, high - 1)  # type: ignore
 
 
-@step
+@inner_step
 def _add(
     key: int,
     amount: float,

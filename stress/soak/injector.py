@@ -157,7 +157,7 @@ class Injector:
             if fault.order is not None:
                 self._saboteur.withdraw(fault.order)
                 self._note_firing(fault, now)
-                self._saboteur.forget(fault.order)
+                self._saboteur.forget([other.order for other in self.open if other.order])
         elif (
             now - fault.issued_at > PATIENCE_SECONDS
             and batches - fault.issued_after > PATIENCE_BATCHES_A_WORKER * self._plan.workers

@@ -97,7 +97,7 @@ def test_links_have_labels_and_their_hidden_edges_change_the_scores():
 
 def test_workers_share_one_degree_table_and_give_the_same_batches():
     data = papers()
-    one, other = PPRSampler(data, 8), PPRSampler(papers(), 3)
+    one, other = PPRSampler(data, 8, tolerance=0.01), PPRSampler(papers(), 3)
     assert one._degrees is other._degrees and one._degrees.dtype == np.int32
 
     def loader(sampler, **options):
@@ -108,7 +108,7 @@ def test_workers_share_one_degree_table_and_give_the_same_batches():
     expected = list(first := loader(one, neg_sampling="triplet"))
     assert_same(list(loader(one, neg_sampling="triplet", num_workers=2)), expected)
     assert_same(list(loader(pickle.loads(pickle.dumps(one)), neg_sampling="triplet")), expected)
-    with pytest.raises(ValueError, match=r"ppr was \[8, 0.15, 0.0001\] and is now \[3,"):
+    with pytest.raises(ValueError, match=r"ppr was \[8, 0.15, 0.01\] and is now \[3,"):
         loader(other, neg_sampling="triplet").load_state_dict(first.state_dict())
 
 

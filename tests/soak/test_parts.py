@@ -9,6 +9,7 @@ import shlex
 import subprocess
 import sys
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -147,6 +148,20 @@ def test_an_error_of_the_observer_still_gives_a_report(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", int)
     assert command.soak(Plan(), tmp_path) == 1
     assert "could not go on: ZeroDivisionError" in (tmp_path / "report.html").read_text()
+
+
+def test_a_batch_takes_one_order_however_often_it_is_retried(tmp_path):
+    saboteur, batches = faults.Saboteur(tmp_path), [ring(count) for count in range(5, 10)]
+    saboteur._trainer = None
+    with mock.patch.dict(faults.IN_A_WORKER, sleep=lambda: None):
+        orders = [saboteur.order("sleep") for _ in range(2)]
+        for batch in *batches[:4], batches[3], batches[3]:
+            saboteur(batch)
+        saboteur.forget([])
+        saboteur(batches[3])
+        assert [saboteur.fired_in(order) for order in orders] == [os.getpid(), None]
+        saboteur(batches[4])
+        assert saboteur.fired_in(orders[1]) == os.getpid()
 
 
 def test_a_fault_that_never_fires_fails(tmp_path):
