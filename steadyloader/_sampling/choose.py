@@ -8,11 +8,9 @@ writes positions from the window into `out`, whose length is the number wanted.
 
 import numpy as np
 
-from steadyloader._sampling.jit import AHEAD, ZERO, prefetch_row, step
+from steadyloader._sampling.jit import AHEAD, ZERO, inner_step, prefetch_row, step, unsigned
 from steadyloader._sampling.streams import State, below, fraction
 
-# Up to this fan-out, scanning the earlier draws is faster than marking them.
-SCAN_LIMIT = 32
 # Running sums cannot resolve what is left once it is this small a share of the total weight.
 RESOLUTION = 1e-9
 SEARCHES_AT_ONCE = 64
@@ -81,7 +79,7 @@ def quota(size: int, fanout: int, replace: bool) -> int:
     return fanout if replace else min(size, fanout)
 
 
-@step
+@inner_step
 def choose(
     windows: np.ndarray,
     count: int,
@@ -99,7 +97,7 @@ def choose(
         wanted = quota(high - low, fanout, replace)
         if wanted == high - low and (fanout < 0 or not replace):
             for j in range(wanted):
-                out[at + j] = low + j
+                out[unsigned(at + j)] = low + j
         elif wanted == 0:
             continue
         elif len(weights) and weights[high - 1, 1] > 0:
@@ -115,32 +113,23 @@ def choose(
             for j in range(wanted):
                 state, offset = below(state, high - low)
                 out[at + j] = low + offset
-        elif wanted <= SCAN_LIMIT:
-            # Floyd's algorithm: every subset is equally likely, in `wanted` draws.
-            for j in range(wanted):
-                top = high - wanted + j
-                state, offset = below(state, top - low + 1)
-                taken = False
-                for earlier in range(j):
-                    taken |= out[at + earlier] == low + offset
-                out[at + j] = top if taken else low + offset
         else:
-            state = _many_distinct(low, high, marks, state, out[at : at + wanted])
+            state = _distinct(low, high, marks, state, out[at : at + wanted])
         at += wanted
     return state
 
 
-@step
-def _many_distinct(low: int, high: int, marks: np.ndarray, state: State, out: np.ndarray) -> State:
-    """Floyd's algorithm with marks, in time linear in the fan-out."""
+@inner_step
+def _distinct(low: int, high: int, marks: np.ndarray, state: State, out: np.ndarray) -> State:
+    """Floyd's algorithm: every subset is equally likely, in one draw for each edge wanted."""
     for j in range(len(out)):
         top = high - low - len(out) + j
         state, offset = below(state, top + 1)
-        offset = top if marks[offset] else offset
-        marks[offset] = 1
+        offset += marks[unsigned(offset)] * (top - offset)
+        marks[unsigned(offset)] = 1
         out[j] = low + offset
-    for position in out:
-        marks[position - low] = 0
+    for j in range(len(out)):
+        marks[unsigned(out[j] - low)] = 0
     return state
 
 

@@ -19,7 +19,7 @@ from steadyloader._sampling.graph import (
     WEIGHTS_AT,
     Tables,
 )
-from steadyloader._sampling.jit import AHEAD, ZERO, copy_bytes, kernel, prefetch_row, step
+from steadyloader._sampling.jit import AHEAD, ZERO, copy_bytes, kernel, prefetch_row, step, unsigned
 from steadyloader._sampling.label import label_dense, label_hashed, remember, row_of
 from steadyloader._sampling.narrow import (
     Narrowing,
@@ -133,7 +133,7 @@ def expand(
                 num_runs += 1
             edge_counts[r, hop] = num_edges - first_edge
 
-    _forget(graph, dense, nodes, runs[:num_runs])
+    _forget(graph, dense, nodes, runs[:num_runs], num_nodes)
     result = _grown(result, 2 * num_nodes + 3 * num_edges, ZERO)
     at = _regroup_nodes(nodes, runs[:num_runs], len(node_counts), 1 + disjoint, result[0])
     _regroup_edges(edges, edge_counts, result[0][at:])
@@ -199,9 +199,14 @@ def _enter_all(
 
 
 @step
-def _forget(graph: Tables, dense: np.ndarray, nodes: np.ndarray, runs: np.ndarray) -> None:
+def _forget(
+    graph: Tables, dense: np.ndarray, nodes: np.ndarray, runs: np.ndarray, num_nodes: Any
+) -> None:
     """Leave the dense table zero again, at a cost that follows the batch."""
-    if len(dense):
+    if len(dense) <= 32 * num_nodes:  # Sweeping it all is then faster than seeking.
+        for i in range(len(dense)):
+            dense[i] = 0
+    else:
         for run in runs:
             offset = graph.node_offsets[run[TYPE]]
             for node in nodes[ID][run[START] : run[STOP]]:
@@ -270,7 +275,7 @@ def _note_targets(
     for i in range(run[STOP] - run[START]):
         row, root = run[FIRST_ROW] + i, nodes[ROOT, run[START] + i]
         for _ in range(quota(windows[1, i] - windows[0, i], fanout, replace)):
-            cols[at], roots[at] = row, root
+            cols[unsigned(at)], roots[unsigned(at)] = row, root
             at += 1
 
 
@@ -278,10 +283,10 @@ def _note_targets(
 def _fetch(table: np.ndarray, positions: np.ndarray, edge_ids: np.ndarray) -> None:
     """Replace each position by its edge's source node, and note the edge's id."""
     for i in range(len(positions)):
-        if i + AHEAD < len(positions):
-            prefetch_row(table, positions[i + AHEAD])
-        edge_ids[i] = table[positions[i], 1]
-        positions[i] = table[positions[i], 0]
+        if i + 3 * AHEAD < len(positions):  # Further than elsewhere: a node's edges share a page.
+            prefetch_row(table, positions[unsigned(i + 3 * AHEAD)])
+        row = unsigned(positions[i])
+        positions[i], edge_ids[i] = table[row, 0], table[row, 1]
 
 
 @step

@@ -18,9 +18,11 @@ from numba.extending import intrinsic
 F = TypeVar("F", bound=Callable[..., Any])
 
 # How many items ahead of a random read its address is prefetched. The figure covers one trip to
-# memory; the speed is flat from about 12 to 48.
-AHEAD = 24
+# memory with a miss of the TLB.
+AHEAD = 48
 CACHE_LINE = 64
+# numba tests each signed index for being negative, which slows a tight loop.
+unsigned: Any = np.uint64
 ZERO: Any = np.int64(0)  # numba would compile a step once more for a literal 0.
 
 _SOURCES = hashlib.sha256(

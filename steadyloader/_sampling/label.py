@@ -9,7 +9,7 @@ maps a key to its row plus one, with zero for a node not seen yet. It has two fo
 
 import numpy as np
 
-from steadyloader._sampling.jit import AHEAD, high_product, prefetch_row, step
+from steadyloader._sampling.jit import AHEAD, high_product, prefetch_row, step, unsigned
 from steadyloader._sampling.streams import GOLDEN
 
 
@@ -22,7 +22,7 @@ def home_of(hashed: np.ndarray, key: int) -> int:
 def entry_of(hashed: np.ndarray, key: int) -> int:
     """Return where `key` is, or the empty entry where it belongs. The table is never full."""
     at = home_of(hashed, key)
-    while (hashed[at, 1] != 0) & (hashed[at, 0] != key):
+    while (hashed[unsigned(at), 1] != 0) & (hashed[unsigned(at), 0] != key):
         at = at + 1 if at + 1 < len(hashed) else 0
     return at
 
@@ -62,13 +62,13 @@ def label_dense(dense: np.ndarray, ids: np.ndarray, first_row: int, new_ids: np.
     found = 0
     for i in range(len(ids)):
         if i + AHEAD < len(ids):
-            prefetch_row(dense, ids[i + AHEAD])
-        node = ids[i]
+            prefetch_row(dense, ids[unsigned(i + AHEAD)])
+        node = unsigned(ids[i])
         known = np.int64(dense[node])
         is_new = np.int64(known == 0)
         known += is_new * (first_row + found + 1)
         dense[node] = known
-        new_ids[found] = node
+        new_ids[unsigned(found)] = node
         found += is_new  # type: ignore[assignment]
         ids[i] = known - 1
     return found
@@ -93,9 +93,9 @@ def label_hashed(
                 hashed, home_of(hashed, roots[i + AHEAD] * stride + offset + ids[i + AHEAD])
             )
         key = roots[i] * stride + offset + ids[i]
-        at = entry_of(hashed, key)
+        at = unsigned(entry_of(hashed, key))
         if hashed[at, 1] == 0:
-            new_ids[found], new_roots[found] = ids[i], roots[i]
+            new_ids[unsigned(found)], new_roots[unsigned(found)] = ids[i], roots[i]
             found += 1
             hashed[at, 0], hashed[at, 1] = key, first_row + found
         ids[i] = hashed[at, 1] - 1

@@ -140,8 +140,8 @@ def _rank(
                 edges = graph.edges[graph.relations[r, EDGES_AT] :]
                 offset = graph.node_offsets[graph.relations[r, SOURCE]]
                 for position in range(low, high):
-                    if position + AHEAD // 3 < high:
-                        coming = offset + edges[position + AHEAD // 3, 0]
+                    if position + AHEAD // 6 < high:
+                        coming = offset + edges[position + AHEAD // 6, 0]
                         prefetch_row(degrees, coming)
                         prefetch_row(hashed, home_of(hashed, coming))
                     if first < last and narrowing.banned[first] == position:

@@ -43,6 +43,14 @@ def test_streamed_rows_of_any_size_and_alignment_are_exact(size, skew):
     assert not space[:start].any() and not space[start + len(index) * size :].any()
 
 
+@pytest.mark.parametrize("nodes", [40, 40_000], ids=["swept", "cleared-node-by-node"])
+def test_a_batch_leaves_no_labels_for_the_next(nodes):
+    batches = SteadyLoader(ring(nodes), [-1], [5, 0, 5, 4])
+    assert [batch.n_id.tolist() for batch in batches] == [
+        [seed, seed + 1, seed + 2, seed + 3] for seed in (5, 0, 5, 4)
+    ]
+
+
 def test_a_hubs_edges_are_sorted_by_time_and_then_by_id():
     times = torch.randint(300, (5000,), generator=torch.Generator().manual_seed(0))
     loader = SteadyLoader(star(5000, edge_time=times), [-1], [0], [300], time_attr="edge_time")
