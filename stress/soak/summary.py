@@ -8,7 +8,7 @@ from typing import Any
 
 import steadyloader
 from steadyloader._cli.words import count, duration, listing
-from stress.soak.footprint import LOG_BOUND, fit, is_flat
+from stress.soak.footprint import HOUR, LOG_BOUND, fit, is_flat
 from stress.soak.observer import Observer
 
 VERSION = 1
@@ -114,7 +114,10 @@ def _flatness(observer: Observer, measure: str) -> Check:
             is_flat(samples, measure),
             f"{detail}; bound {LOG_BOUND:.0f} MB",
         )
-    return f"{title}: flat", is_flat(samples, measure), detail
+    flat = is_flat(samples, measure)
+    if flat and line and line.rises(1.0, 0.0):
+        detail += f"; {line.slope * line.span / HOUR:+.1f} in all is allowed in a run this short"
+    return f"{title}: flat", flat, detail
 
 
 def headline(summary: dict[str, Any]) -> str:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections import Counter
 from unittest import mock
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ import torch
 from stress import faults
 from stress.digest import digest
 from stress.model import Model
-from stress.soak import command, footprint, injector
+from stress.soak import command, footprint, injector, summary
 from stress.soak.batches import BatchCheck
 from stress.soak.footprint import Footprint, Sample, fit, is_flat
 from stress.soak.plan import Plan, read_duration
@@ -131,6 +132,16 @@ def test_flatness_is_judged_by_the_slope_after_warm_up():
     assert is_flat(samples(24, "threads", lambda h: 50 + h // 2), "threads") is False
     assert is_flat(samples(24, "log_size", lambda h: 3 * h), "log_size")
     assert is_flat(samples(24, "log_size", lambda h: 4 * h), "log_size") is False
+
+
+def test_a_steep_slope_that_passes_in_a_short_run_says_why():
+    def check(slope):
+        points = [Sample(t, 0, 0, 0.0, 300 + slope * t / 3600, 0, 0, 0, 0) for t in range(81)]
+        return summary._flatness(Mock(footprint=Mock(samples=points)), "trainer_memory")[1:]
+
+    assert check(0) == (True, "300.0 MB, +0.00 ± 0.00 an hour")
+    passed, detail = check(360)
+    assert passed and detail.endswith("an hour; +6.0 in all is allowed in a run this short")
 
 
 def test_the_samples_stay_bounded_over_two_days(tmp_path, monkeypatch):
