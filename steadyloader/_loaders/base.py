@@ -27,6 +27,7 @@ from steadyloader._loaders.sampler import KernelSampler, is_native
 from steadyloader._loaders.schema import Schema
 from steadyloader._loaders.state import Progress
 from steadyloader._loaders.tally import Stats
+from steadyloader._loaders.usercode import SamplingPart
 from steadyloader._memory.blocks import Purse
 from steadyloader._sampling.checks import check_ids
 from steadyloader._sampling.streams import derive
@@ -195,8 +196,10 @@ class SteadyBase(_PyGLoader):
             return self.transform_sampler_output is not None
         return self._stores_travel and not isinstance(self.data, Data | HeteroData)
 
-    def _stand_in(self: Self) -> Self:
+    def _stand_in(self: Self) -> Self | SamplingPart:
         """Return a copy for the workers, without what changes from epoch to epoch."""
+        if not self.filter_per_worker and not self._overrides("collate_fn"):
+            return SamplingPart(self._graph_sampler, self._neg_sampling, self.input_data)
         if self.num_workers == 0:
             return self
         twin = copy.copy(self)
@@ -204,8 +207,6 @@ class SteadyBase(_PyGLoader):
         twin.__dict__.update(changes, _progress=Progress(0), _pending=True)
         with contextlib.suppress(TypeError):
             twin.__dict__["batch_sampler"] = range(len(self))  # So that `len()` still works.
-        if not self.filter_per_worker and not self._overrides("collate_fn"):
-            twin.__dict__.update(data=None, transform=None, transform_sampler_output=None)
         return twin
 
     def _user_code(self) -> tuple[Any, ...]:

@@ -31,14 +31,26 @@ class SamplerDraw:
 
     def __call__(self, key: int, inputs: Any) -> Drawn:
         seed_all(derive(key, "sample"))
-        keyed = {"key": key} if is_native(self.sampler) else {}
-        if isinstance(inputs, EdgeSamplerInput):
-            out = self.sampler.sample_from_edges(inputs, neg_sampling=self.neg_sampling, **keyed)
-        else:
-            out = self.sampler.sample_from_nodes(inputs, **keyed)
+        out = _sample(self.sampler, self.neg_sampling, key, inputs)
         if self.transform is not None:
             out = self.transform(out)
         return from_output(out, self.schema, self.sampler.edge_permutation)
+
+
+def _sample(sampler: Any, neg_sampling: Any, key: int, inputs: Any) -> Any:
+    keyed = {"key": key} if is_native(sampler) else {}
+    if isinstance(inputs, EdgeSamplerInput):
+        return sampler.sample_from_edges(inputs, neg_sampling=neg_sampling, **keyed)
+    return sampler.sample_from_nodes(inputs, **keyed)
+
+
+@dataclass(frozen=True)
+class SamplingPart:
+    """All that workers need of a loader whose `collate_fn` only samples."""
+
+    sampler: Any
+    neg_sampling: Any
+    input_data: Any
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,8 @@ class WholeBatch:
 
     def __call__(self, key: int, index: Any) -> Any:
         seed_all(derive(key, "sample"))
+        if isinstance(part := self.loader, SamplingPart):
+            return _sample(part.sampler, part.neg_sampling, key, part.input_data[index.tolist()])
         return self.loader.collate_fn(index.tolist())
 
 

@@ -124,14 +124,14 @@ def set_name(name: str) -> None:
     _prctl(_PR_SET_NAME, name.encode())
 
 
-def wake_on_child_exit() -> socket.socket:
-    """Return a socket that becomes readable when a child exits."""
+def wake_on_child_exit() -> tuple[socket.socket, int]:
+    """Return a socket that becomes readable when a child exits, and its other end."""
     reader, writer = socket.socketpair()
     writer.setblocking(False)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.set_wakeup_fd(writer.detach(), warn_on_full_buffer=False)
-    return reader
+    signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+    return reader, writer.detach()
 
 
 def describe_exit(code: int) -> str:

@@ -49,7 +49,7 @@ class _Shell:
         )  # Never drop: the trainer's credits bound what is sent.
         self._router.setsockopt(zmq.USE_FD, listener)
         self._router.bind(linux.address(wiring.socket_handle))
-        self._child_exits = linux.wake_on_child_exit()
+        self._child_exits, _ = linux.wake_on_child_exit()
         self._poller = zmq.Poller()
         for source in (self._router, self._child_exits.fileno(), lifeline):
             self._poller.register(source, zmq.POLLIN)

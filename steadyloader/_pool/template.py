@@ -40,11 +40,11 @@ def main(config: tuple[Wiring, int, int, list[int]]) -> NoReturn:
     gc.freeze()  # A worker's collector would otherwise touch, and so copy, every inherited page.
     gc.enable()
 
-    child_exits = linux.wake_on_child_exit()
-    own_fds = [channel.fileno(), child_exits.fileno()]
+    child_exits, wakeup_fd = linux.wake_on_child_exit()
+    own_fds = [channel.fileno(), child_exits.fileno(), wakeup_fd]
     poller = select.poll()
-    for fd in own_fds:
-        poller.register(fd, select.POLLIN)
+    for source in channel, child_exits:
+        poller.register(source, select.POLLIN)
     children: dict[int, Any] = {}
     _send(channel, m.Hello(m.TEMPLATE, os.getpid()))
     while True:

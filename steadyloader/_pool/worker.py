@@ -28,7 +28,8 @@ def main(
     linux.die_with(parent)
     linux.set_name(f"steady-worker{order.seat}")
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for fd in (*template_only, signal.set_wakeup_fd(-1)):
+    signal.set_wakeup_fd(-1)
+    for fd in template_only:
         os.close(fd)
     faulthandler.enable(dump)
     faulthandler.register(linux.STACK_SIGNAL, dump)

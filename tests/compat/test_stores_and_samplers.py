@@ -170,8 +170,8 @@ def test_a_subclass_overrides_collate_fn_and_filter_fn(filter_per_worker):
 def test_filter_per_worker_false_keeps_transform_sampler_output_in_the_trainer():
     seen = []
     options = {"transform_sampler_output": lambda out: seen.append(1) or out, "batch_size": 10}
-    for batch in SteadyLoader(ring(), [2], filter_per_worker=False, num_workers=2, **options):
-        assert_faithful(batch, ring())
+    loader = SteadyLoader(ring(), [2], filter_per_worker=False, num_workers=2, seed=0, **options)
+    assert_same(list(loader), list(SteadyLoader(ring(), [2], batch_size=10, seed=0)))
     assert len(seen) == 4
 
 

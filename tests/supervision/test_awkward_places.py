@@ -13,9 +13,9 @@ from steadyloader import BatchFailedError, SteadyLoader
 from steadyloader._loaders import topology
 from steadyloader._memory.shared import Arena
 from stress.faults import pool_pids, signal_pool
-from tests.graphs import papers
+from tests.graphs import papers, ring
 from tests.supervision.rig import Rig
-from tests.support import ROOT, run_script
+from tests.support import ROOT, incidents, run_script
 
 
 def with_mounts(*commands):
@@ -165,3 +165,15 @@ def test_shared_memory_that_comes_and_goes_does_not_grow_its_file(files_of_at_mo
         block = arena.allocate(size)
         assert not block.any()
         block[:] = 1
+
+
+def test_a_fork_hook_that_resets_signal_handling(tmp_path, monkeypatch):
+    """asyncio has such a hook from Python 3.12, and PyG imports it."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, signal\n"
+        f"def reset(): signal.set_wakeup_fd(-1); open({str(tmp_path / 'fired')!r}, 'w').close()\n"
+        "os.register_at_fork(after_in_child=reset)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    loader = SteadyLoader(ring(), [1], batch_size=10, num_workers=1)
+    assert len(list(loader)) == 4 and not incidents(loader) and (tmp_path / "fired").exists()
