@@ -11,6 +11,7 @@ import os
 import select
 import socket
 import traceback
+import warnings
 from typing import Any, NoReturn
 
 from steadyloader._pool import linux
@@ -27,6 +28,8 @@ def main(config: tuple[Wiring, int, int, list[int]]) -> NoReturn:
     channel = socket.socket(fileno=channel_fd)
     faulthandler.enable(dumps[-1])
     gc.disable()  # Collecting takes a good part of torch's import, and finds little.
+    # The trainer has shown what these imports warn of. Filters that they install must stay.
+    show, warnings.showwarning = warnings.showwarning, lambda *_, **__: None
     try:  # Imported here, so that a failure is reported with its cause.
         import multiprocess
 
@@ -39,6 +42,7 @@ def main(config: tuple[Wiring, int, int, list[int]]) -> NoReturn:
         os._exit(1)
     gc.freeze()  # A worker's collector would otherwise touch, and so copy, every inherited page.
     gc.enable()
+    warnings.showwarning = show
 
     child_exits, wakeup_fd = linux.wake_on_child_exit()
     own_fds = [channel.fileno(), child_exits.fileno(), wakeup_fd]

@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from torch_geometric.data import Data
 from torch_geometric.sampler import BaseSampler, HeteroSamplerOutput, SamplerOutput
 from torch_geometric.testing import MyFeatureStore, MyGraphStore
 from torch_geometric.utils import to_torch_csc_tensor, to_torch_csr_tensor
@@ -87,7 +88,7 @@ class OneRandomEdge(BaseSampler):
 
     def sample_from_nodes(self, index):
         if self.saboteur:
-            self.saboteur(None)
+            self.saboteur(Data(n_id=index.node))
         edge, seeds = torch.randint(self.edges.size(1), (1,)), len(index.node)
         nodes = torch.cat([index.node, self.edges[:, -1 - edge].flatten()])
         parts = nodes, torch.tensor([seeds]), torch.tensor([seeds + 1]), edge
