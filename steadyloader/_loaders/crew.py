@@ -79,6 +79,7 @@ class Crew:
 def _close(owner: int, monitor: "_Monitor") -> None:
     if owner != os.getpid() or monitor.pool is None:
         return
+    monitor.recorder.sampling = False  # The last sample must not be of a pool that is half gone.
     if monitor.pool.running:
         monitor.recorder.record("sample", **monitor.sample())
     monitor.pool.close()

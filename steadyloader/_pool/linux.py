@@ -134,6 +134,15 @@ def wake_on_child_exit() -> tuple[socket.socket, int]:
     return reader, writer.detach()
 
 
+def remove_openmp_marker() -> None:
+    """LLVM's and Intel's OpenMP, which conda's torch has, note each process in /dev/shm.
+
+    That only detects a second copy of themselves, and a process that is killed leaves the file.
+    """
+    with contextlib.suppress(OSError):
+        os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}")
+
+
 def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"

@@ -43,6 +43,7 @@ def main(config: tuple[Wiring, int, int, list[int]]) -> NoReturn:
     gc.freeze()  # A worker's collector would otherwise touch, and so copy, every inherited page.
     gc.enable()
     warnings.showwarning = show
+    linux.remove_openmp_marker()
 
     child_exits, wakeup_fd = linux.wake_on_child_exit()
     own_fds = [channel.fileno(), child_exits.fileno(), wakeup_fd]

@@ -88,6 +88,7 @@ class _Worker:
             self._job_function = None
             contents = fetch(order.program.parcel, lambda extent: np.asarray(map_private(extent)))
             self._job_function = contents.load().load(self._seat)
+            linux.remove_openmp_marker()
             return m.Loaded(self._serial, order.program.id)
         if isinstance(order, m.Run) and self._job_function is not None:
             self._wiring.note_begun(order.slot, order.attempt)

@@ -17,21 +17,19 @@ BACKLOG = 1000  # Records beyond this many unwritten ones are dropped.
 FLUSH_SECONDS = 2.0
 LONGEST_TEXT = 1 << 15
 
-_ROUTINE = {
-    "hedged",
-    "ignored",
-    "ended",
-}  # Logged at INFO: nothing was lost and nobody was replaced.
+# Logged at INFO: nothing was lost and nobody was replaced.
+_ROUTINE = {"hedged", "ignored", "ended"}
 
 
 class Recorder:
-    """Logs events as they come, and `take_sample()` now and then and at the end."""
+    """Logs events as they come, and `take_sample()` now and then while `sampling`."""
 
     def __init__(
         self, file: LogFile, loader: str, rank: int, take_sample: Callable[[], dict[str, Any]]
     ) -> None:
         self._file, self._take_sample = file, take_sample
         self._origin = {"loader": loader, "rank": rank}
+        self.sampling = True
         self._queue: queue.SimpleQueue[dict[str, Any] | threading.Event] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="steadyloader-log", daemon=True)
         self._thread.start()
@@ -68,7 +66,8 @@ class Recorder:
                     if item["event"] == "pool_closed":
                         return
             if (now := time.monotonic()) >= due:
-                self._write(self._stamped("sample", self._take_sample()))
+                if self.sampling:
+                    self._write(self._stamped("sample", self._take_sample()))
                 due = now + min(max((now - started) / 30, SHORTEST_INTERVAL), LONGEST_INTERVAL)
 
     def _write(self, record: dict[str, Any]) -> None:

@@ -1,6 +1,8 @@
 """Against the real pyg-lib and torch-sparse. `make parity` runs these where both are installed."""
 
+import os
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -227,3 +229,17 @@ def test_pygs_own_sampler_runs_under_supervision():
     options["num_workers"] = 1  # Not 0: on several threads, pyg-lib does not repeat itself.
     assert_same(batches, list(SteadyLoader(data, [], **options)))
     assert_faithful(batches[0], data)
+
+
+def test_condas_openmp_leaves_no_file_for_a_process_of_the_pool():
+    def markers(pid):
+        return list(Path("/dev/shm").glob(f"__KMP_REGISTERED_LIB_{pid}_*"))
+
+    def multiply(batch):
+        return batch.x @ batch.x.T
+
+    assert markers(os.getpid()), "this OpenMP makes no such files"
+    with SteadyLoader(ring(), [2], transform=multiply, num_workers=1) as loader:
+        list(loader)
+        stats = loader.stats()
+    assert not [*markers(stats.template_pid), *markers(*stats.worker_pids)]

@@ -3,10 +3,12 @@ import logging
 import os
 import stat
 import threading
+import time
 
 import pytest
 
 from steadyloader import SteadyLoader, Watchdog
+from steadyloader._pool.client import Pool
 from steadyloader._watchdog import logfile
 from steadyloader._watchdog.settings import parse_size
 from steadyloader._watchdog.text import incident_line, user_line
@@ -16,7 +18,12 @@ from tests.supervision.rig import Rig
 from tests.support import records
 
 
-def test_samples_cover_throughput_waiting_queues_and_every_process():
+def test_samples_cover_throughput_waiting_queues_and_every_process(monkeypatch):
+    def close_until_a_sample_is_due(pool, close=Pool.close):
+        close(pool)
+        time.sleep(1.5)
+
+    monkeypatch.setattr(Pool, "close", close_until_a_sample_is_due)
     rig = Rig()
     rig.take(30)
     stats = rig.loader.stats()
