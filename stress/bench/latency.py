@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import os
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from stress.bench.rows import Result, Row, Times, best, consume, interleave, rat
 from stress.graphs import WORKLOADS, mag
 from stress.model import Model
 
+TURN = 8  # batches
 TINY = """
 import time, torch, torch_geometric
 data = torch_geometric.data.Data(torch.rand(100, 8), torch.randint(100, (2, 500)))
@@ -72,20 +74,30 @@ def starting(rounds: int) -> Iterator[Row]:
 
 
 def training(rounds: int) -> Iterator[Row]:
+    """The model takes most of the time, and a machine's speed can drift by more from one epoch to
+    the next than the loaders differ. So their epochs run side by side, in short turns."""
     data, options = mag(0.1), WORKLOADS["large"].options()
-    model = Model(data, "paper")
-
-    def epoch(loader: Any) -> Result:
-        started = time.perf_counter()
-        for batch in loader:
-            model.learn(batch)
-        return Result(time.perf_counter() - started)
-
-    loaders = {
-        "ours": SteadyLoader(data.clone(), num_workers=2, **options),
+    model, ours = Model(data, "paper"), SteadyLoader(data.clone(), num_workers=2, **options)
+    loaders: dict[str, Any] = {
+        "ours": ours,
         "peer, no workers": NeighborLoader(data, **options),
         "peer, 2 workers": NeighborLoader(data, num_workers=2, persistent_workers=True, **options),
+        "no loader": [next(iter(ours))] * len(ours),
     }
-    model.learn(next(iter(loaders["ours"])))
-    times = interleave({k: functools.partial(epoch, x) for k, x in loaders.items()}, rounds)
+    # Twice: once the peer has forked its workers, all others must copy the pages that they write.
+    for loader in 2 * list(loaders.values()):
+        for batch in itertools.islice(loader, TURN):
+            model.learn(batch)
+    times = {label: Times(label, []) for label in loaders}
+    for _ in range(rounds):
+        epochs = {label: itertools.chain(loader) for label, loader in loaders.items()}  # lazy
+        seconds = dict.fromkeys(loaders, 0.0)
+        for _, label in itertools.product(range(len(ours) // TURN + 1), loaders):
+            started = time.perf_counter()
+            for batch in itertools.islice(epochs[label], TURN):
+                model.learn(batch)
+            seconds[label] += time.perf_counter() - started
+        for label in loaders:
+            times[label].rounds.append(Result(seconds[label]))
     yield ratio("a training epoch, large at 10%", times["ours"], best(times, "peer"), 1)
+    yield Row("a training epoch, the floor", f"{times['no loader']} for the model alone")
