@@ -11,18 +11,19 @@ from typing import Any
 
 import psutil
 
-from steadyloader._loaders.gatherers import Gatherers
 from steadyloader._loaders.preload import Preload
 from steadyloader._loaders.tally import Tally
 from steadyloader._memory.shared import Arena, File
 from steadyloader._pool import linux
 from steadyloader._pool.client import Pool
 from steadyloader._pool.messages import Incident, Limits
+from steadyloader._pool.threads import Threads
 from steadyloader._watchdog.logfile import LogFile
 from steadyloader._watchdog.recorder import Recorder
 from steadyloader._watchdog.settings import Watchdog, parse_size
 
 MOST_LEAKED_DESCRIPTORS = 256
+MOST_GATHERERS = 8  # By then, memory bandwidth is the limit.
 
 
 def limits_for(watchdog: Watchdog, workers: int, timeout: float) -> Limits:
@@ -56,9 +57,13 @@ class Crew:
         description: str,
         tally: Tally,
         arena: Arena,
-        gatherers: Gatherers,
+        gatherers: Threads | None,
+        earlier: Pool | None,
     ) -> None:
         self.limits, self.preload, self.log = limits, preload, log
+        count = min(limits.workers, len(os.sched_getaffinity(0)), MOST_GATHERERS)
+        if not (gatherers and gatherers.close.alive and len(gatherers.members) == count):
+            gatherers = Threads("steadyloader-gather", count)
         self.gatherers = gatherers
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()  # live iterators
         self.used_at = time.monotonic()
@@ -72,6 +77,7 @@ class Crew:
             ("steadyloader._loaders.preload", "warm_up", tuple(preload)),
             files,
             monitor.report,
+            earlier,
         )
         self.close = weakref.finalize(self, _close, os.getpid(), monitor)
 

@@ -9,7 +9,6 @@ import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steadyloader._loaders.draws import KernelDraw
-from steadyloader._loaders.gatherers import Gatherers
 from steadyloader._loaders.memory_plan import warn_if_too_large
 from steadyloader._loaders.ranks import rank_and_world
 from steadyloader._loaders.recipe import Recipe
@@ -130,9 +129,7 @@ class Runtime:
             and crew.preload.covers(shipment.preload)
             and crew.pool.files >= shipment.snapshots.files
         ):
-            gatherers = crew.gatherers if crew is not None else None
-            if not (gatherers and gatherers.close.alive and gatherers.workers == limits.workers):
-                gatherers = Gatherers(limits.workers)
+            gatherers, earlier = (crew.gatherers, crew.pool) if crew else (None, None)
             crew = self._crew = None  # The old one ends with its last iterator.
             _end_spare_pools()
             crew = self._crew = Crew(
@@ -145,6 +142,7 @@ class Runtime:
                 tally=self.tally,
                 arena=arena,
                 gatherers=gatherers,
+                earlier=earlier,
             )
             self._crews.add(crew)
             if not loader.persistent_workers:
@@ -170,6 +168,7 @@ class Runtime:
             crew.close()
         for crew in crews:
             crew.gatherers.close()
+            crew.pool.thread.close()
         if self._memory is not None:
             self._memory[1].clear()
         self._crew = self._memory = self._shipment = None

@@ -24,9 +24,11 @@ from steadyloader._pool import messages as m
 from steadyloader._pool.judgement import AwakeClock
 from steadyloader._pool.link import Link
 from steadyloader._pool.policy import backoff
+from steadyloader._pool.threads import Threads
 
 CHECK_INTERVAL = 0.2
 _RING = (1).to_bytes(8, sys.byteorder)
+SECONDS_TO_END = 5.0
 MAX_LOST_SUPERVISORS = 5  # in a row, with work waiting and none finished
 
 
@@ -50,7 +52,8 @@ class Job:
 
 
 class Pool:
-    """Starts at once, in the background. `report` is called on the pool's thread."""
+    """Starts at once, in the background. `report` is called on the pool's thread, which it takes
+    over from an `earlier` pool if that has ended."""
 
     def __init__(
         self,
@@ -58,6 +61,7 @@ class Pool:
         warm_up: tuple[str, str, tuple[object, ...]],
         files: frozenset[File],
         report: Callable[[m.Incident], None],
+        earlier: "Pool | None" = None,
     ) -> None:
         self._limits, self._warm_up, self.files, self._report = limits, warm_up, files, report
         self.status = m.Status()
@@ -70,9 +74,10 @@ class Pool:
         self._waiting: dict[int, Job] = {}
         self._unsettled: dict[int, Job] = {}  # answered or cancelled, but perhaps still running
         self._losses, self._restart_at = 0, 0.0
-        self._closed = False
-        self._thread = threading.Thread(target=self._run, name="steadyloader-pool", daemon=True)
-        self._thread.start()
+        self._closed, self._ended = False, threading.Event()
+        spare = earlier._spare_thread() if earlier else None
+        self.thread: Threads = spare or Threads("steadyloader-pool", 1)
+        self.thread.chores.put(self._run)
 
     @property
     def running(self) -> bool:
@@ -92,8 +97,12 @@ class Pool:
     def close(self) -> None:
         self._post("close", None)
         self._closed = True
-        if self._owner == os.getpid() and self._thread is not threading.current_thread():
-            self._thread.join(5.0)
+        if self._owner == os.getpid() and threading.current_thread() not in self.thread.members:
+            self._ended.wait(SECONDS_TO_END)
+
+    def _spare_thread(self) -> Threads | None:
+        idle = not self.running and self._ended.wait(SECONDS_TO_END)
+        return self.thread if idle and self.thread.close.alive else None
 
     def _post(self, request: str, subject: Any) -> None:
         if self.running:
@@ -117,6 +126,7 @@ class Pool:
                 self._inbox.get()
             if context is not None:
                 context.term()
+            self._ended.set()
 
     def _serve(self, context: Any) -> None:
         clock, check_at = AwakeClock(time.monotonic()), 0.0

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import sys
+import threading
 import traceback
 
 import pytest
@@ -115,6 +116,29 @@ def test_workers_that_die_while_starting_fail_the_pool_with_the_cause(init, caus
     assert len(incidents(loader, "pool_failed")) == 1
     loader.worker_init_fn = None
     assert len(list(loader)) == 40
+
+
+def test_new_pools_keep_the_threads_whose_memory_malloc_would_keep():
+    def threads():
+        names = "steadyloader-pool", "steadyloader-gather"
+        return {thread for thread in threading.enumerate() if thread.name in names}
+
+    loader = SteadyLoader(ring(), [1], worker_init_fn=connect, num_workers=1)
+    failed, first = iter(loader), threads()
+    assert len(first) == 2
+    with pytest.raises(PoolFailedError):
+        next(failed)
+    loader.worker_init_fn, supervisors = None, set()
+    for loader.timeout in 50, 60:  # Another limit takes another pool.
+        assert len(list(loader)) == 40 and threads() == first
+        supervisors.add(loader.stats().supervisor_pid)
+    assert len(supervisors) == 2
+
+    busy = iter(loader)
+    loader.timeout = 70
+    assert len(list(loader)) == len(list(busy)) == 40
+    loader.close()
+    assert not threads()
 
 
 def test_a_worker_that_hangs_while_starting_has_its_own_deadline(tmp_path):

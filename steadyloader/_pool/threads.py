@@ -1,4 +1,4 @@
-"""A loader's threads for gathering, which outlive its pools.
+"""Threads in the trainer that one pool of a loader hands on to the next.
 
 malloc gives each thread an arena, and an arena keeps what its busiest thread once needed. New
 threads for each new pool would, in time, leave that much in every arena.
@@ -10,25 +10,21 @@ import threading
 import weakref
 from collections.abc import Callable
 
-MOST_THREADS = 8  # By then, memory bandwidth is the limit.
-
 Chores = queue.SimpleQueue[Callable[[], None] | None]
 
 
-class Gatherers:
+class Threads:
     """They end when closed, or when nothing refers to this any more."""
 
-    def __init__(self, workers: int) -> None:
-        self.workers, self.chores = workers, Chores()
-        threads = [
-            threading.Thread(
-                target=_work, args=[self.chores], name="steadyloader-gather", daemon=True
-            )
-            for _ in range(min(workers, len(os.sched_getaffinity(0)), MOST_THREADS))
+    def __init__(self, name: str, count: int) -> None:
+        self.chores = Chores()
+        self.members = [
+            threading.Thread(target=_work, args=[self.chores], name=name, daemon=True)
+            for _ in range(count)
         ]
-        for thread in threads:
+        for thread in self.members:
             thread.start()
-        self.close = weakref.finalize(self, _close, os.getpid(), self.chores, threads)
+        self.close = weakref.finalize(self, _close, os.getpid(), self.chores, self.members)
 
 
 def _work(chores: Chores) -> None:
