@@ -134,6 +134,18 @@ def wake_on_child_exit() -> tuple[socket.socket, int]:
     return reader, writer.detach()
 
 
+def ask_for_stacks(pid: int) -> None:
+    """A stopped process handles no signal, so it is continued. Its main thread must then be the one
+    to get the signal, or it runs on, away from where it was, while another thread wakes up."""
+    with contextlib.suppress(psutil.Error, ProcessLookupError):
+        stopped = psutil.Process(pid).status() == psutil.STATUS_STOPPED
+        if stopped and hasattr(libc(), "tgkill"):  # glibc 2.30 and newer
+            libc().tgkill(pid, pid, int(STACK_SIGNAL))
+        else:
+            os.kill(pid, STACK_SIGNAL)
+        os.kill(pid, signal.SIGCONT)
+
+
 def remove_openmp_marker() -> None:
     """LLVM's and Intel's OpenMP, which conda's torch has, note each process in /dev/shm.
 

@@ -174,8 +174,8 @@ class _Shell:
             case e.Examine(serial):
                 return linux.examine(serial, self._pids[serial]) if serial in self._pids else None
             case e.Dump(serial):
-                self._signal(serial, linux.STACK_SIGNAL)
-                self._signal(serial, signal.SIGCONT)  # A stopped process handles no signal.
+                if serial in self._pids:
+                    linux.ask_for_stacks(self._pids[serial])
             case e.Kill(serial):
                 self._signal(serial, signal.SIGKILL)
             case m.Fork(serial, seat):

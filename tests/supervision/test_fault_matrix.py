@@ -2,10 +2,13 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
 
+from steadyloader._pool import linux
 from stress.faults import MIB, pool_pids, signal_pool
 from tests.supervision.rig import Rig
 from tests.support import alive, incidents, records, wait_for
@@ -77,6 +80,28 @@ def test_a_worker_hangs_and_is_hedged_then_replaced(tmp_path, fault, cause, stat
     assert hedges[-1]["batch"] == incident["batch"] and hedges[-1]["time"] < incident["time"]
     rig.assert_recovers()
     assert rig.loader.stats().restarts == 1 and not psutil.pid_exists(pid)
+
+
+STOPS_AMONG_THREADS = f"""
+import faulthandler, os, signal, threading
+faulthandler.register({int(linux.STACK_SIGNAL)})
+for _ in range(8):
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+def stop():
+    os.kill(os.getpid(), signal.SIGSTOP)
+stop()
+input()
+"""
+
+
+def test_a_stopped_process_shows_its_stacks_before_it_runs_on():
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    for _ in range(40):
+        with subprocess.Popen([sys.executable, "-c", STOPS_AMONG_THREADS], **pipes) as process:
+            os.waitpid(process.pid, os.WUNTRACED)
+            linux.ask_for_stacks(process.pid)
+            stacks = process.communicate("\n")[1]
+        assert stacks.partition("Current thread")[2].splitlines()[1].endswith(" in stop"), stacks
 
 
 @pytest.mark.parametrize(("workers", "hedge"), [(1, True), (2, False)])
