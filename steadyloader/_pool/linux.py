@@ -1,6 +1,7 @@
 """What the pool asks of the Linux kernel: sockets without a path, chained death, and /proc."""
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import signal
@@ -20,6 +21,7 @@ from steadyloader._pool.events import Vitals
 from steadyloader._pool.messages import Usage, encode
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_TGKILL = {"x86_64": 234, "aarch64": 131}  # By number: glibc has named it only since 2.30.
 STACK_SIGNAL = signal.SIGRTMIN + 7  # Unlike SIGUSR1, no scheduler or user code is likely to use it.
 
 
@@ -139,8 +141,8 @@ def ask_for_stacks(pid: int) -> None:
     to get the signal, or it runs on, away from where it was, while another thread wakes up."""
     with contextlib.suppress(psutil.Error, ProcessLookupError):
         stopped = psutil.Process(pid).status() == psutil.STATUS_STOPPED
-        if stopped and hasattr(libc(), "tgkill"):  # glibc 2.30 and newer
-            libc().tgkill(pid, pid, int(STACK_SIGNAL))
+        if stopped and (tgkill := _TGKILL.get(os.uname().machine)):
+            libc().syscall(*map(ctypes.c_long, (tgkill, pid, pid, STACK_SIGNAL)))
         else:
             os.kill(pid, STACK_SIGNAL)
         os.kill(pid, signal.SIGCONT)

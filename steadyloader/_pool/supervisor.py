@@ -177,7 +177,7 @@ class _Shell:
                 if serial in self._pids:
                     linux.ask_for_stacks(self._pids[serial])
             case e.Kill(serial):
-                self._signal(serial, signal.SIGKILL)
+                self._kill(serial)
             case m.Fork(serial, seat):
                 self._take_seat(serial, seat)
                 if self._channel is not None:
@@ -193,9 +193,9 @@ class _Shell:
         self._router.send(to, zmq.SNDMORE)
         self._router.send(m.encode(message))
 
-    def _signal(self, serial: int, number: int) -> None:
+    def _kill(self, serial: int) -> None:
         with contextlib.suppress(KeyError, ProcessLookupError):
-            os.kill(self._pids[serial], number)
+            os.kill(self._pids[serial], signal.SIGKILL)
 
     def _take_seat(self, serial: int, seat: int) -> None:
         self._seats[serial] = seat
@@ -236,7 +236,7 @@ class _Shell:
     def _stop(self) -> NoReturn:
         """Reap the pool before leaving: a container's init often reaps nothing."""
         for serial in self._pids:
-            self._signal(serial, signal.SIGKILL)
+            self._kill(serial)
         give_up_at = time.monotonic() + 0.5
         with contextlib.suppress(ChildProcessError):
             while time.monotonic() < give_up_at:
