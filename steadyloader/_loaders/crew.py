@@ -43,6 +43,20 @@ def limits_for(watchdog: Watchdog, workers: int, timeout: float) -> Limits:
     )
 
 
+class Staff:
+    """The threads that a crew with this many workers needs. They can serve a later crew too."""
+
+    def __init__(self, workers: int) -> None:
+        self.workers = workers
+        gatherers = min(workers, len(os.sched_getaffinity(0)), MOST_GATHERERS)
+        self.gatherers = Threads("steadyloader-gather", gatherers)
+        self.pool = Threads("steadyloader-pool", 1)
+
+    def close(self) -> None:
+        self.gatherers.close()
+        self.pool.close()
+
+
 class Crew:
     """Ends when it is closed, when nothing refers to it any more, or with the trainer."""
 
@@ -57,14 +71,9 @@ class Crew:
         description: str,
         tally: Tally,
         arena: Arena,
-        gatherers: Threads | None,
-        earlier: Pool | None,
+        staff: Staff,
     ) -> None:
-        self.limits, self.preload, self.log = limits, preload, log
-        count = min(limits.workers, len(os.sched_getaffinity(0)), MOST_GATHERERS)
-        if not (gatherers and gatherers.close.alive and len(gatherers.members) == count):
-            gatherers = Threads("steadyloader-gather", count)
-        self.gatherers = gatherers
+        self.limits, self.preload, self.log, self.staff = limits, preload, log, staff
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()  # live iterators
         self.used_at = time.monotonic()
         monitor = _Monitor(tally, arena)
@@ -77,7 +86,7 @@ class Crew:
             ("steadyloader._loaders.preload", "warm_up", tuple(preload)),
             files,
             monitor.report,
-            earlier,
+            staff.pool,
         )
         self.close = weakref.finalize(self, _close, os.getpid(), monitor)
 

@@ -49,7 +49,8 @@ class Pipeline:
         doorbell: "queue.SimpleQueue[None]",
     ) -> None:
         self._recipe, self._shipment, self._doorbell = recipe, shipment, doorbell
-        self._pool, self._chores, self._log = crew.pool, crew.gatherers.chores, crew.log.path
+        self._pool, self._log = crew.pool, crew.log.path
+        self._chores = crew.staff.gatherers.chores
         self._private, self._shared, self._depth = private, shared, depth
         # Only the kernels may run further ahead than the user asked: nobody can tell that they do.
         draw = recipe.draw

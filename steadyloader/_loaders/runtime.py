@@ -25,7 +25,7 @@ from steadyloader._watchdog.text import printable
 
 if TYPE_CHECKING:
     from steadyloader._loaders.base import SteadyBase
-    from steadyloader._loaders.crew import Crew
+    from steadyloader._loaders.crew import Crew, Staff
 
 # NeighborLoader's workers end with the epoch, so a script may keep hundreds of loaders. Beyond this
 # many idle pools, the one unused for longest ends, unless it has `persistent_workers=True`.
@@ -115,7 +115,7 @@ class Runtime:
             )
 
     def _crew_for(self, loader: "SteadyBase", shipment: Shipment, arena: Arena) -> "Crew":
-        from steadyloader._loaders.crew import Crew, limits_for  # It imports on Linux only.
+        from steadyloader._loaders.crew import Crew, Staff, limits_for  # It imports on Linux only.
 
         watchdog = loader.watchdog or Watchdog()
         limits = limits_for(watchdog, loader.num_workers, loader.timeout)
@@ -129,8 +129,8 @@ class Runtime:
             and crew.preload.covers(shipment.preload)
             and crew.pool.files >= shipment.snapshots.files
         ):
-            gatherers, earlier = (crew.gatherers, crew.pool) if crew else (None, None)
-            crew = self._crew = None  # The old one ends with its last iterator.
+            del crew
+            staff = self._dismiss_crew(limits.workers) or Staff(limits.workers)
             _end_spare_pools()
             crew = self._crew = Crew(
                 limits=limits,
@@ -141,14 +141,20 @@ class Runtime:
                 description=loader._describe(),
                 tally=self.tally,
                 arena=arena,
-                gatherers=gatherers,
-                earlier=earlier,
+                staff=staff,
             )
             self._crews.add(crew)
             if not loader.persistent_workers:
                 _dispensable.add(self)
         crew.used_at = time.monotonic()
         return crew
+
+    def _dismiss_crew(self, workers: int) -> "Staff | None":
+        """Let the crew end with its last iterator. Return its staff, if that is free and fits."""
+        if self._crew is None:
+            return None
+        pool, staff, self._crew = self._crew.pool, self._crew.staff, None
+        return staff if staff.workers == workers and pool.has_ended() else None
 
     def stats(self) -> Stats:
         supervisor = template = None
@@ -163,15 +169,14 @@ class Runtime:
         return Stats(supervisor, template, workers, *counts, self._log.path if self._log else None)
 
     def close(self) -> None:
-        crews = list(self._crews)
+        crews, self._crew = list(self._crews), None  # First, so that no closed staff is reused.
         for crew in crews:
             crew.close()
         for crew in crews:
-            crew.gatherers.close()
-            crew.pool.thread.close()
+            crew.staff.close()
         if self._memory is not None:
             self._memory[1].clear()
-        self._crew = self._memory = self._shipment = None
+        self._memory = self._shipment = None
         self.blocks.clear()
 
 

@@ -24,11 +24,10 @@ from steadyloader._pool import messages as m
 from steadyloader._pool.judgement import AwakeClock
 from steadyloader._pool.link import Link
 from steadyloader._pool.policy import backoff
-from steadyloader._pool.threads import Threads
+from steadyloader._pool.threads import SECONDS_TO_END, Threads
 
 CHECK_INTERVAL = 0.2
 _RING = (1).to_bytes(8, sys.byteorder)
-SECONDS_TO_END = 5.0
 MAX_LOST_SUPERVISORS = 5  # in a row, with work waiting and none finished
 
 
@@ -52,8 +51,7 @@ class Job:
 
 
 class Pool:
-    """Starts at once, in the background. `report` is called on the pool's thread, which it takes
-    over from an `earlier` pool if that has ended."""
+    """Starts at once, on the idle `thread`, which also calls `report`."""
 
     def __init__(
         self,
@@ -61,7 +59,7 @@ class Pool:
         warm_up: tuple[str, str, tuple[object, ...]],
         files: frozenset[File],
         report: Callable[[m.Incident], None],
-        earlier: "Pool | None" = None,
+        thread: Threads,
     ) -> None:
         self._limits, self._warm_up, self.files, self._report = limits, warm_up, files, report
         self.status = m.Status()
@@ -75,9 +73,8 @@ class Pool:
         self._unsettled: dict[int, Job] = {}  # answered or cancelled, but perhaps still running
         self._losses, self._restart_at = 0, 0.0
         self._closed, self._ended = False, threading.Event()
-        spare = earlier._spare_thread() if earlier else None
-        self.thread: Threads = spare or Threads("steadyloader-pool", 1)
-        self.thread.chores.put(self._run)
+        self._thread = thread
+        thread.chores.put(self._run)
 
     @property
     def running(self) -> bool:
@@ -97,12 +94,12 @@ class Pool:
     def close(self) -> None:
         self._post("close", None)
         self._closed = True
-        if self._owner == os.getpid() and threading.current_thread() not in self.thread.members:
+        if self._owner == os.getpid() and threading.current_thread() not in self._thread.members:
             self._ended.wait(SECONDS_TO_END)
 
-    def _spare_thread(self) -> Threads | None:
-        idle = not self.running and self._ended.wait(SECONDS_TO_END)
-        return self.thread if idle and self.thread.close.alive else None
+    def has_ended(self) -> bool:
+        """Whether its thread is free again. A pool that is ending gets a moment to do so."""
+        return not self.running and self._ended.wait(SECONDS_TO_END)
 
     def _post(self, request: str, subject: Any) -> None:
         if self.running:

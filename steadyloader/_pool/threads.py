@@ -10,6 +10,8 @@ import threading
 import weakref
 from collections.abc import Callable
 
+SECONDS_TO_END = 5.0
+
 Chores = queue.SimpleQueue[Callable[[], None] | None]
 
 
@@ -39,4 +41,4 @@ def _close(owner: int, chores: Chores, threads: list[threading.Thread]) -> None:
             chores.put(None)
         for thread in threads:
             if thread is not threading.current_thread():
-                thread.join(5.0)
+                thread.join(SECONDS_TO_END)

@@ -14,6 +14,7 @@ from steadyloader._loaders.crew import limits_for
 from steadyloader._memory.parcel import Parcel
 from steadyloader._pool.client import Job, Pool
 from steadyloader._pool.messages import Program
+from steadyloader._pool.threads import Threads
 from stress.bench.empty import Empty
 from stress.bench.rows import Row
 from stress.faults import pool_pids
@@ -39,7 +40,8 @@ def supervision(rounds: int) -> Iterator[Row]:
     text = f"{share:.2%} of a core, with its threads in the trainer (target 1%)"
     yield Row("an idle pool of 2 workers", text, share < 0.01)
 
-    pool = Pool(limits_for(Watchdog(), WORKERS, 0), ("builtins", "int", ()), frozenset(), print)
+    limits, thread = limits_for(Watchdog(), WORKERS, 0), Threads("pool", 1)
+    pool = Pool(limits, ("builtins", "int", ()), frozenset(), print, thread)
     try:
         _run_jobs(pool, 100)
         assert pool.supervisor_pid is not None

@@ -134,9 +134,11 @@ def test_new_pools_keep_the_threads_whose_memory_malloc_would_keep():
         supervisors.add(loader.stats().supervisor_pid)
     assert len(supervisors) == 2
 
+    del failed
     busy = iter(loader)
     loader.timeout = 70
     assert len(list(loader)) == len(list(busy)) == 40
+    assert threads() and not threads() & first  # Those ended with the older iterator.
     loader.close()
     assert not threads()
 
