@@ -40,7 +40,7 @@ class Fit(NamedTuple):
     span: float  # seconds
 
     def rises(self, an_hour: float, in_all: float) -> bool:
-        return self.slope - self.margin > an_hour and self.slope * self.span / HOUR > in_all
+        return self.slope > max(an_hour, self.margin) and self.slope * self.span / HOUR > in_all
 
 
 class Footprint:

@@ -134,6 +134,14 @@ def test_flatness_is_judged_by_the_slope_after_warm_up():
     assert is_flat(samples(24, "log_size", lambda h: 4 * h), "log_size") is False
 
 
+@pytest.mark.parametrize(
+    ("slope", "margin", "rises"),
+    [(0.9, 0.1, False), (1.3, 0.4, True), (1.3, 1.4, False), (-3.0, 0.1, False)],
+)
+def test_a_slope_passes_only_under_the_limit_or_within_its_noise(slope, margin, rises):
+    assert footprint.Fit(900, slope, margin, 3600).rises(1.0, 0.0) is rises
+
+
 def test_a_steep_slope_that_passes_in_a_short_run_says_why():
     def check(slope):
         points = [Sample(t, 0, 0, 0.0, 300 + slope * t / 3600, 0, 0, 0, 0) for t in range(81)]
