@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from steadyloader._cli.words import count, duration, listing
+from steadyloader._cli.words import count, duration, figure, listing
 from stress.soak.observer import Observer
 
 REDRAW_INTERVAL = 0.5
@@ -56,7 +56,7 @@ def _lines(observer: Observer) -> list[str]:
     active = [fault.kind for fault in injector.open if fault.fired_at is not None]
     return [
         f"{duration(elapsed)} done, {duration(left)} left",
-        f"{count(batches, 'batch')} checked, {batches / max(elapsed, 1):,.0f} a second",
+        f"{count(batches, 'batch')} checked, {figure(batches / max(elapsed, 1))} a second",
         f"{count(observer.faults, 'fault')}, {count(observer.restarts.causes.total(), 'restart')}, "
         f"longest stall {observer.worst_stall:.1f} s, memory {next(known, 0):,.0f} MB",
         ", ".join([count(observer.counts["epoch"], "epoch"), *scores]),

@@ -18,7 +18,7 @@ import torch
 from stress import faults
 from stress.digest import digest
 from stress.model import Model
-from stress.soak import command, footprint, injector, summary
+from stress.soak import command, display, footprint, injector, summary
 from stress.soak.batches import BatchCheck
 from stress.soak.footprint import Footprint, Sample, fit, is_flat
 from stress.soak.plan import Plan, read_duration
@@ -140,6 +140,13 @@ def test_flatness_is_judged_by_the_slope_after_warm_up():
 )
 def test_a_slope_passes_only_under_the_limit_or_within_its_noise(slope, margin, rises):
     assert footprint.Fit(900, slope, margin, 3600).rises(1.0, 0.0) is rises
+
+
+def test_progress_gives_the_rate_of_slow_batches():
+    observer = Mock(plan=Plan(), counts=Counter(batch=13), elapsed=52, faults=0, worst_stall=0)
+    observer.injector.open, observer.footprint.samples, observer.scores = [], [], {}
+    observer.restarts.causes = Counter()
+    assert "13 batches checked, 0.25 a second" in display._lines(observer)
 
 
 def test_a_steep_slope_that_passes_in_a_short_run_says_why():
