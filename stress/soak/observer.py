@@ -78,11 +78,13 @@ class Observer:
         now = time.monotonic()
         if self.injector is not None:
             self.elapsed = now - self._started
-        if ended and not message:
+        if self.counts["ending"] and not ended:
+            self._await_exit(show)
+        elif ended and not message:
             subject.receive(LOOK_INTERVAL)
             last = subject.output.strip().rpartition("\n")[2]
             raise Failure("trainer", f"the trainer {ended}{f': {last}' if last else ''}")
-        if now - self._looked >= LOOK_INTERVAL:
+        elif now - self._looked >= LOOK_INTERVAL:
             self._looked = now
             self._look(now)
             show()
@@ -148,8 +150,18 @@ class Observer:
         if self.interrupted:
             return
         subject.ask_to_stop()
-        until = now + self.plan.stall_limit + STOP_SECONDS
-        while not (ended := subject.exit) and not self.interrupted:
+        self._await_exit(show)
+        if (ended := subject.exit) and not subject.succeeded:
+            raise Failure("trainer", f"at its end, the trainer {ended}")
+
+    def _await_exit(self, show: Callable[[], None]) -> None:
+        """Hear out a trainer that is ending. Its pools end too, so restarts are not judged."""
+        subject, now = self._subject, time.monotonic()
+        if self.injector is not None:
+            self.injector.stop(now)
+        patience = self.plan.stall_limit + STOP_SECONDS
+        until = now + patience
+        while not subject.exit and not self.interrupted:
             while message := subject.receive(LOOK_INTERVAL):
                 self._heed(message)
                 if time.monotonic() > until or self.interrupted:
@@ -158,6 +170,4 @@ class Observer:
             show()
             if time.monotonic() > until:
                 subject.print_stacks()
-                raise Failure("trainer", "the trainer did not end when it was asked to")
-        if ended and not subject.succeeded:
-            raise Failure("trainer", f"at its end, the trainer {ended}")
+                raise Failure("trainer", f"the trainer was to end, but had not in {patience:g} s")

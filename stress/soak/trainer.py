@@ -36,6 +36,12 @@ class Trainer:
         self._loaders: dict[str, Any] = {}
 
     def run(self) -> None:
+        try:
+            self._train()
+        finally:
+            self._say(event="ending")  # Its pools close next, and its exit may take seconds more.
+
+    def _train(self) -> None:
         signal.signal(signal.SIGUSR2, lambda *_: setattr(self, "_stopping", True))
         faulthandler.register(signal.SIGUSR1)
         warnings.filterwarnings("ignore", "This DataLoader will create")

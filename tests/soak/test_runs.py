@@ -72,6 +72,8 @@ def test_a_short_soak_passes(tmp_path, capsys):
 )
 def test_a_planted_bug_fails_the_soak(tmp_path, capsys, monkeypatch, bug, check, detail):
     monkeypatch.setattr("stress.soak.observer.SILENCE", 1.0 if bug == "freeze" else 60.0)
+    # A crashed trainer closes its pools before it exits. However long before, that is no restart.
+    monkeypatch.setattr("stress.soak.restarts.GRACE", 0.0)
     plan = Plan(
         duration=12 if bug == "leak" else 200,
         stall_limit=2 if check == "stalls" else 45,
