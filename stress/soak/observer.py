@@ -78,7 +78,7 @@ class Observer:
         now = time.monotonic()
         if self.injector is not None:
             self.elapsed = now - self._started
-        if self.counts["ending"] and not ended:
+        if not ended and subject.ending:
             self._await_exit(show)
         elif ended and not message:
             subject.receive(LOOK_INTERVAL)
@@ -123,7 +123,7 @@ class Observer:
         if injector is None and now - self._started > START_SECONDS:
             self._subject.print_stacks()
             raise Failure("trainer", f"no first batch came in {START_SECONDS:.0f} s")
-        if injector is None or self.restarts is None or self._subject.exit:
+        if injector is None or self.restarts is None or self._subject.ending:
             return
         injector.step(now, self.counts["batch"])
         self.restarts.step(now)
@@ -146,7 +146,8 @@ class Observer:
         if self.injector is None or self.restarts is None:
             return
         self.injector.stop(now)
-        self.restarts.step(now, last=True)
+        if not subject.ending:
+            self.restarts.step(now, last=True)
         if self.interrupted:
             return
         subject.ask_to_stop()

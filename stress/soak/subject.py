@@ -20,6 +20,8 @@ from stress.soak.tree import Tree
 
 KEPT_OUTPUT = 1 << 14
 LEFTOVER_GRACE = 5.0
+# The trainer makes this file before its pools close. A message would wait behind unread batches.
+ENDING = "ending"
 # Before any slow import, so that the trainer cannot outlive an observer that is killed.
 _START = (
     "from steadyloader._pool.linux import die_with; die_with({}); "
@@ -29,7 +31,7 @@ _START = (
 
 class Subject:
     def __init__(self, plan: Plan, out: Path, scratch: Path) -> None:
-        self._temporary = scratch / "tmp"
+        self._temporary, self._ending = scratch / "tmp", scratch / ENDING
         self._temporary.mkdir()
         self._channel, theirs = os.pipe()
         arguments = json.dumps(dataclasses.asdict(plan)), str(theirs), str(out), str(scratch)
@@ -64,6 +66,11 @@ class Subject:
     def exit(self) -> str | None:
         code = self._process.poll()
         return None if code is None else describe_exit(code)
+
+    @property
+    def ending(self) -> bool:
+        """Whether it has ended or begun to. Its exit may come seconds after that of its pools."""
+        return self.exit is not None or self._ending.exists()
 
     @property
     def succeeded(self) -> bool:

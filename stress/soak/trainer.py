@@ -21,6 +21,7 @@ from stress.digest import digest
 from stress.faults import MIB, Saboteur
 from stress.model import Model
 from stress.soak.plan import Plan
+from stress.soak.subject import ENDING
 from stress.soak.workload import TEST, TRAIN, Workload
 
 LOG_LINES_A_SECOND = 200
@@ -39,7 +40,7 @@ class Trainer:
         try:
             self._train()
         finally:
-            self._say(event="ending")  # Its pools close next, and its exit may take seconds more.
+            (self._scratch / ENDING).touch()
 
     def _train(self) -> None:
         signal.signal(signal.SIGUSR2, lambda *_: setattr(self, "_stopping", True))

@@ -4,10 +4,12 @@ import json
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
 
+from stress.soak.batches import BatchCheck
 from stress.soak.command import soak
 from stress.soak.plan import Plan
 from tests.graphs import papers
@@ -72,8 +74,12 @@ def test_a_short_soak_passes(tmp_path, capsys):
 )
 def test_a_planted_bug_fails_the_soak(tmp_path, capsys, monkeypatch, bug, check, detail):
     monkeypatch.setattr("stress.soak.observer.SILENCE", 1.0 if bug == "freeze" else 60.0)
-    # A crashed trainer closes its pools before it exits. However long before, that is no restart.
-    monkeypatch.setattr("stress.soak.restarts.GRACE", 0.0)
+    if bug == "crash":
+        # It closes its pools before it exits. That is no restart, however long before, and
+        # however many of its batches the observer has yet to hear of.
+        monkeypatch.setattr("stress.soak.restarts.GRACE", 0.0)
+        judge = BatchCheck.batch
+        monkeypatch.setattr(BatchCheck, "batch", lambda *args: time.sleep(0.1) or judge(*args))
     plan = Plan(
         duration=12 if bug == "leak" else 200,
         stall_limit=2 if check == "stalls" else 45,
