@@ -26,10 +26,10 @@ Check = tuple[str, bool | None, str]  # title; whether it passed, or None if not
 def summarize(observer: Observer) -> dict[str, Any]:
     plan, injector, samples = observer.plan, observer.injector, observer.footprint.samples
     checks = _checks(observer)
-    if any(passed is False for _, passed, _ in checks.values()):
-        verdict = "failed"
-    elif observer.left_behind is None:
+    if observer.left_behind is None:  # A slope that is too steep now may yet level off.
         verdict = "running"
+    elif any(passed is False for _, passed, _ in checks.values()):
+        verdict = "failed"
     else:
         verdict = "interrupted" if observer.interrupted else "passed"
     fits = {measure: fit(samples, measure) for measure in MEASURES}

@@ -21,6 +21,7 @@ from stress.model import Model
 from stress.soak import command, display, footprint, injector, summary
 from stress.soak.batches import BatchCheck
 from stress.soak.footprint import Footprint, Sample, fit, is_flat
+from stress.soak.observer import Observer
 from stress.soak.plan import Plan, read_duration
 from stress.soak.restarts import RestartCheck
 from stress.soak.schedule import KINDS, Way, schedule
@@ -157,6 +158,15 @@ def test_a_steep_slope_that_passes_in_a_short_run_says_why():
     assert check(0) == (True, "300.0 MB, +0.00 ± 0.00 an hour")
     passed, detail = check(360)
     assert passed and detail.endswith("an hour; +6.0 in all is allowed in a run this short")
+
+
+def test_a_steep_slope_is_no_verdict_until_the_run_has_ended(tmp_path):
+    plan = Plan(profile="sampling")
+    observer = Observer(plan, Workload(plan), tmp_path)
+    observer.footprint.samples = samples(2, "trainer_memory", lambda h: 300 + 5 * h)
+    assert summary.summarize(observer)["verdict"] == "running"
+    observer.left_behind = []
+    assert summary.summarize(observer)["verdict"] == "failed"
 
 
 def test_the_samples_stay_bounded_over_two_days(tmp_path, monkeypatch):
