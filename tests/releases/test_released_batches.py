@@ -1,0 +1,32 @@
+"""What a seed and a saved state gave in the first release, they give for good."""
+
+import gzip
+import json
+import pickle
+
+import pytest
+
+from steadyloader import SteadyLoader
+from tests.releases.modes import DONE, FIXTURE, MODES, digests, run
+
+STORED = json.loads(FIXTURE.read_text())
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_seed_gives_the_released_batches_and_state(mode):
+    assert run(MODES[mode]()) == STORED[mode]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_released_state_gives_the_rest_of_its_epoch(mode):
+    loader = MODES[mode]()
+    loader.load_state_dict(STORED[mode]["state"])
+    assert digests(loader) == STORED[mode]["epochs"][1][DONE:]
+
+
+def test_loaders_and_snapshots_that_the_release_pickled():
+    stored = pickle.loads(gzip.decompress(FIXTURE.with_name("loaders-v1.pickle.gz").read_bytes()))
+    assert len(stored["loaders"]) == 5 and stored["stats"].batches == 5
+    assert type(stored["plan"]) is type(SteadyLoader.memory_plan(stored["loaders"]["uniform"]))
+    for mode, loader in stored["loaders"].items():
+        assert digests(loader) == STORED[mode]["epochs"][1], mode
