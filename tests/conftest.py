@@ -20,8 +20,8 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
 def pytest_sessionstart(session):
     """Compile the kernels once, before tests that count a script's output or share the cores."""
     if not hasattr(session.config, "workerinput"):
-        from steadyloader._loaders.preload import warm_up
         from steadyloader._sampling import graph, streams
+        from steadyloader._worker.preload import warm_up
 
         for variants in ["negatives"], ["narrowing", "pagerank"]:
             warm_up("int32", False, frozenset(variants))

@@ -4,7 +4,7 @@ from enum import Enum
 
 from steadyloader._cli.records import Incident
 from steadyloader._cli.words import clipped
-from steadyloader._watchdog.text import incident_line
+from steadyloader._log.text import incident_line
 
 
 class Kind(Enum):

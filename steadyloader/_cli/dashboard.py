@@ -14,10 +14,10 @@ from steadyloader._cli.liveness import on_this_host
 from steadyloader._cli.records import Process
 from steadyloader._cli.vitals import Probe, Vitals
 from steadyloader._cli.words import count, duration, figure, listing, numbered
-from steadyloader._watchdog.text import short_line, size_text
+from steadyloader._log.text import short_line, size_text
 
-MOST_INCIDENTS = 4
-MOST_CLOSED = 4  # loaders of a trainer; a script may go through hundreds
+MAX_INCIDENTS = 4
+MAX_CLOSED = 4  # loaders of a trainer; a script may go through hundreds
 SPARKS, SPARK_WIDTH = "▁▂▃▄▅▆▇█", 12
 
 _STYLES = {State.RUNNING: "green", State.CLEAN: "green", State.SILENT: "yellow"}
@@ -81,7 +81,7 @@ class Dashboard:
         table = self._table(["loader", "state"], names + ["pace"] * self._sparks)
         for trainer, state in states.items():
             closed = [loader for loader in trainer.loaders.values() if not loader.open_pools]
-            for loader in trainer.open_loaders + closed[-MOST_CLOSED:]:
+            for loader in trainer.open_loaders + closed[-MAX_CLOSED:]:
                 counts, sample = loader.counts, loader.sample
                 live = [""] * 5
                 if loader.open_pools and sample is not None:
@@ -105,9 +105,9 @@ class Dashboard:
     def _incidents(self, now: float) -> Table:
         incidents = [i for i in self._history.incidents if i.rank in self._ranks or not self._ranks]
         table = Table(box=None, pad_edge=False, header_style="bold", expand=True)
-        latest = "; the latest:" if len(incidents) > MOST_INCIDENTS else ""
+        latest = "; the latest:" if len(incidents) > MAX_INCIDENTS else ""
         table.add_column(count(len(incidents), "incident") + latest, no_wrap=True, ratio=1)
-        for incident in incidents[-MOST_INCIDENTS:]:
+        for incident in incidents[-MAX_INCIDENTS:]:
             who = f"rank {incident.rank}, " * self._history.distributed + incident.loader
             who += "" if incident.worker is None else f", worker {incident.worker}"
             # The line comes before the detail, which a narrow screen cuts off.

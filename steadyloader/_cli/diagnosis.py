@@ -14,9 +14,9 @@ from steadyloader._cli.logs import counts_text, trainer_text
 from steadyloader._cli.records import PoolStarted
 from steadyloader._cli.waiting import find_waiting
 from steadyloader._cli.words import clipped, count, duration, listing, moment
-from steadyloader._watchdog.text import printable
+from steadyloader._log.text import printable
 
-MOST_LOADERS = 12
+MAX_LOADERS = 12
 
 
 def diagnose(history: History, files: list[Path], now: float) -> Diagnosis:
@@ -71,7 +71,7 @@ def _loaders(history: History) -> list[tuple[str, str, str]]:
     for loader in history.loaders:
         named[loader.name].append(loader)
     rows = []
-    for name, loaders in list(named.items())[:MOST_LOADERS]:
+    for name, loaders in list(named.items())[:MAX_LOADERS]:
         text = "no batch yet"
         if counts := [loader.counts for loader in loaders if loader.counts]:
             fields = "batches", "skipped", "restarts", "retries", "hedges"
@@ -80,6 +80,6 @@ def _loaders(history: History) -> list[tuple[str, str, str]]:
         if len(loaders) > 1:
             text += f", over {len(loaders)} ranks"
         rows.append((clipped(name, 40), clipped(loaders[0].description), text))
-    if len(named) > MOST_LOADERS:
-        rows.append(("...", "", f"and {count(len(named) - MOST_LOADERS, 'more loader')}"))
+    if len(named) > MAX_LOADERS:
+        rows.append(("...", "", f"and {count(len(named) - MAX_LOADERS, 'more loader')}"))
     return rows

@@ -10,7 +10,7 @@ from steadyloader._cli.history import History, Trainer
 from steadyloader._cli.liveness import on_this_host, seems_alive
 from steadyloader._cli.records import Incident
 from steadyloader._cli.words import clipped, duration, moment, numbered, sentence
-from steadyloader._watchdog.logfile import LIVE_SECONDS
+from steadyloader._log.logfile import LIVE_SECONDS
 
 LONG_WAIT = 10.0
 LONG_IDLE = 60.0  # A checkpoint or an evaluation without a loader often takes less.

@@ -2,7 +2,7 @@
 
 import sys
 
-from steadyloader._watchdog.text import printable
+from steadyloader._log.text import printable
 
 
 class CommandError(Exception):

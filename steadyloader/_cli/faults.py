@@ -10,7 +10,7 @@ from steadyloader._cli.findings import Finding, Level, whose
 from steadyloader._cli.history import History
 from steadyloader._cli.records import Incident
 from steadyloader._cli.words import clipped, count, duration, listing, sentence
-from steadyloader._watchdog.text import short_line
+from steadyloader._log.text import short_line
 
 _UNPLACED = {
     "hang": "The worker wrote no stacks, so the line is unknown.",

@@ -7,7 +7,7 @@ from enum import Enum
 from steadyloader._cli.records import Incident
 from steadyloader._cli.words import clipped, count, listing, numbered
 
-MOST_FINDINGS = 6  # in a section
+MAX_FINDINGS = 6  # in a section
 
 
 class Level(Enum):
@@ -35,11 +35,11 @@ class Diagnosis:
 
 def bounded(findings: list[Finding]) -> list[Finding]:
     """Keep the first few, which the caller has made the weightiest."""
-    if len(findings) <= MOST_FINDINGS:
+    if len(findings) <= MAX_FINDINGS:
         return findings
-    rest = count(len(findings) - MOST_FINDINGS, "more finding")
+    rest = count(len(findings) - MAX_FINDINGS, "more finding")
     advice = "Give the file of one rank to see its own, or list them with `steadyloader logs`."
-    return [*findings[:MOST_FINDINGS], Finding(Level.NOTE, f"And {rest} of this kind.", [advice])]
+    return [*findings[:MAX_FINDINGS], Finding(Level.NOTE, f"And {rest} of this kind.", [advice])]
 
 
 def whose(origins: Iterable[tuple[str, int]], distributed: bool) -> str:

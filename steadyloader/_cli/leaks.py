@@ -10,9 +10,9 @@ from typing import NamedTuple
 from steadyloader._cli.findings import Finding, Level, on_ranks, whose
 from steadyloader._cli.history import History, Trace
 from steadyloader._cli.records import Incident
-from steadyloader._cli.trend import LEAST_BATCHES, LEAST_SAMPLES, Shape, Trend, judge
+from steadyloader._cli.trend import MIN_BATCHES, MIN_SAMPLES, Shape, Trend, judge
 from steadyloader._cli.words import clipped, count, figure, listing, sentence
-from steadyloader._watchdog.text import size_text
+from steadyloader._log.text import size_text
 
 AT_ONCE = 3  # Growth within this many batches shows no trend.
 
@@ -92,8 +92,8 @@ def find_leaks(history: History) -> list[Finding]:
                 Level.NOTE,
                 f"Too little data to judge {listing(unknown) or 'any process'}.",
                 [
-                    f"That takes {LEAST_SAMPLES} samples of a process at work, over at least "
-                    f"{LEAST_BATCHES} batches."
+                    f"That takes {MIN_SAMPLES} samples of a process at work, over at least "
+                    f"{MIN_BATCHES} batches."
                 ],
             )
         )

@@ -6,7 +6,7 @@ import socket
 import psutil
 
 from steadyloader._cli.records import Header
-from steadyloader._watchdog.logfile import LIVE_SECONDS
+from steadyloader._log.logfile import LIVE_SECONDS
 
 CLOCK_SLACK = 5.0  # The kernel's start times shift a little as the clock is corrected.
 

@@ -24,7 +24,7 @@ from steadyloader._cli.records import (
 )
 from steadyloader._cli.stacks import essential_lines, is_at
 from steadyloader._cli.words import count, duration, figure, listing, moment, percent
-from steadyloader._watchdog.text import printable, size_text
+from steadyloader._log.text import printable, size_text
 
 POLL_SECONDS = 0.2
 POLLS_A_SEARCH = 10  # Looking for new runs opens every log in the directory.

@@ -10,10 +10,10 @@ from steadyloader._cli.history import History
 from steadyloader._cli.plots import Plot, draw_plots
 from steadyloader._cli.stacks import essential_lines, is_at
 from steadyloader._cli.words import clipped, duration, moment
-from steadyloader._watchdog.text import printable
+from steadyloader._log.text import printable
 
-MOST_INCIDENTS = 100
-FEW_STACK_LINES, MOST_STACK_LINES = 8, 60
+MAX_INCIDENTS = 100
+FEW_STACK_LINES, MAX_STACK_LINES = 8, 60
 
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 CSS = """
@@ -89,8 +89,8 @@ def _finding(finding: Finding) -> str:
     parts += [f"<pre>{escape(printable(line))}</pre>" for line in finding.code]
     if (example := finding.example) is not None:
         lines = essential_lines(example.stacks)
-        if len(lines) > MOST_STACK_LINES:
-            half = MOST_STACK_LINES // 2
+        if len(lines) > MAX_STACK_LINES:
+            half = MAX_STACK_LINES // 2
             lines = [*lines[:half], "[...]", *lines[-half:]]
         text = "\n".join(
             ("<mark>{}</mark>" if is_at(line, example.where) else "{}").format(
@@ -116,8 +116,8 @@ def _figure(plot: Plot) -> str:
 
 
 def _incidents(history: History) -> str:
-    incidents, half = history.incidents, MOST_INCIDENTS // 2
-    left_out = len(incidents) - MOST_INCIDENTS
+    incidents, half = history.incidents, MAX_INCIDENTS // 2
+    left_out = len(incidents) - MAX_INCIDENTS
     rows = []
     for incident in incidents[:half] + incidents[-half:] if left_out > 0 else incidents:
         rank = f", rank {incident.rank}" if history.distributed else ""

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from steadyloader._watchdog.logfile import FILE_BYTES, OLD_FILES
+from steadyloader._log.logfile import FILE_BYTES, OLD_FILES
 
 CHUNK_BYTES = 1 << 18
 PART = re.compile(rf"(.+\.jsonl)(?:\.[1-{OLD_FILES}])?")

@@ -19,8 +19,8 @@ from steadyloader._cli.causes import Kind, kind_of
 from steadyloader._cli.history import History, Trace
 
 COLUMNS = 400  # A line has at most one point in each.
-MOST_LINES = 16  # in a plot; those that reach highest are drawn
-MOST_RULES = 40  # With more incidents, a line through the plots for each would hide the data.
+MAX_LINES = 16  # in a plot; those that reach highest are drawn
+MAX_RULES = 40  # With more incidents, a line through the plots for each would hide the data.
 WIDTH, LEFT, RIGHT = 9.6, 0.085, 0.985  # The same in all plots, so that their times line up.
 
 LOADER_COLORS = "#0072b2", "#009e73", "#8b5fbf", "#56b4e9", "#a6761d", "#cc79a7"
@@ -149,10 +149,10 @@ class _Plotter:
         if not (lines := [line for line in lines if line.points]):
             return None
         legend = {line.label: line.color for line in lines}
-        if len(lines) > MOST_LINES:
-            unit += f"; the highest {MOST_LINES} of {len(lines):,} lines"
+        if len(lines) > MAX_LINES:
+            unit += f"; the highest {MAX_LINES} of {len(lines):,} lines"
             lines.sort(key=lambda line: -max(value for _, value in line.points))
-            lines = lines[:MOST_LINES]
+            lines = lines[:MAX_LINES]
             legend = {line.label: line.color for line in lines}
         figure, axes = self._figure(1.9)
         rules = [
@@ -161,7 +161,7 @@ class _Plotter:
             if kind is not Kind.SLOW
             for time in marks.values()
         ]
-        for time, color in rules if len(rules) <= MOST_RULES else ():
+        for time, color in rules if len(rules) <= MAX_RULES else ():
             axes.axvline(time, color=color, lw=0.8, ls=(0, (2, 2)), alpha=0.55)
         for line in lines:
             marker = "." if len(line.points) == 1 else ""

@@ -14,7 +14,7 @@ from steadyloader._cli.parts import Parts
 from steadyloader._cli.records import Header, Record, parse
 from steadyloader._cli.runs import find_runs
 from steadyloader._cli.words import count
-from steadyloader._watchdog.logfile import VERSION, default_directory
+from steadyloader._log.logfile import VERSION, default_directory
 
 HOPELESS_LINES = 1000  # Do not read to its end a huge file that starts with this many strangers.
 

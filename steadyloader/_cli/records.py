@@ -12,7 +12,7 @@ import typing
 from dataclasses import dataclass, field
 from typing import Any
 
-from steadyloader._watchdog.text import printable
+from steadyloader._log.text import printable
 
 LAST_TIME = 1e11  # Any time before it is a date that `datetime` can write.
 LARGEST = 1 << 63

@@ -14,7 +14,7 @@ from steadyloader._cli.findings import Diagnosis, Level
 from steadyloader._cli.history import History
 from steadyloader._cli.parts import PART
 from steadyloader._cli.reader import Reader
-from steadyloader._watchdog.text import printable
+from steadyloader._log.text import printable
 
 WIDEST = 100
 MARGIN = 12

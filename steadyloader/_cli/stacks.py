@@ -6,7 +6,7 @@ import re
 _FRAME = re.compile(r' {2}File "(.+)", line (\d+),? in (.+)')
 _THREAD = re.compile(r"(Current thread|Thread) 0x[0-9a-f]+ .*\(most recent call first\):")
 # The log may come from another machine, so these go by the package and not by where it lies here.
-_OWN = re.compile(r"/steadyloader/_(pool|loaders|memory|sampling|watchdog)/")
+_OWN = re.compile(r"/steadyloader/_[a-z]+/")
 _LAUNCH = re.compile(r'/multiprocess/|/steadyloader/_pool/template\.py|File "<string>"')
 _HEARTBEAT = re.compile(r'/steadyloader/_pool/worker\.py", line \d+ in _beat$', re.MULTILINE)
 

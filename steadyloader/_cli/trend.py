@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 WARM_UP = 0.25  # the share of a process's samples that is not judged
 LATE_STARTS = 0.6, 0.8  # A leak may also begin hours into a run.
-WINDOWS, LEAST_IN_A_WINDOW = 5, 3
-LEAST_SAMPLES = round(WINDOWS * LEAST_IN_A_WINDOW / (1 - WARM_UP))
-LEAST_BATCHES = 50
-LEAST_SLOPE = 0.4  # of the median slope: leaks that come once an epoch are not smooth
+WINDOWS, MIN_IN_A_WINDOW = 5, 3
+MIN_SAMPLES = round(WINDOWS * MIN_IN_A_WINDOW / (1 - WARM_UP))
+MIN_BATCHES = 50
+MIN_SLOPE = 0.4  # of the median slope: leaks that come once an epoch are not smooth
 FADED = 0.6  # The last slope is below this share of the early ones.
 STEP = 3  # A slope this many times the median holds a step, which is no part of the rate.
 ABOVE_NOISE = 4  # times the typical jump between two samples, the trend aside
@@ -42,7 +42,7 @@ def judge(batches: Sequence[float], amounts: Sequence[float], least_growth: floa
     """Judge a process's samples. Of those between two batches only the last counts."""
     points = sorted(dict(zip(batches, amounts, strict=True)).items())
     points = [point for point in points if point[0] > 0]
-    if len(points) < LEAST_SAMPLES or points[-1][0] - points[0][0] < LEAST_BATCHES:
+    if len(points) < MIN_SAMPLES or points[-1][0] - points[0][0] < MIN_BATCHES:
         return Trend(Shape.UNKNOWN)
     warm = int(len(points) * WARM_UP)
     if leak := _leak(points[warm:], least_growth):
@@ -51,18 +51,18 @@ def judge(batches: Sequence[float], amounts: Sequence[float], least_growth: floa
         cut = int(len(points) * share)
         if (leak := _leak(points[cut:], least_growth)) and _is_new(points[warm:cut], leak, points):
             return leak
-    first, last = points[warm:][:LEAST_IN_A_WINDOW], points[-LEAST_IN_A_WINDOW:]
+    first, last = points[warm:][:MIN_IN_A_WINDOW], points[-MIN_IN_A_WINDOW:]
     growth = min(amount for _, amount in last) - max(amount for _, amount in first)
     shape = Shape.UNEVEN if growth >= least_growth else Shape.LEVEL
     return Trend(shape, growth, points[-1][0] - points[warm][0])
 
 
 def _leak(points: list[Point], least_growth: float) -> Trend | None:
-    if len(points) < WINDOWS * LEAST_IN_A_WINDOW:
+    if len(points) < WINDOWS * MIN_IN_A_WINDOW:
         return None
     slopes = [_slope(a, b) for a, b in itertools.pairwise(_medians(points))]
     typical = statistics.median(slopes)
-    if typical <= 0 or min(slopes) < LEAST_SLOPE * typical or slopes[-1] < FADED * min(slopes[:2]):
+    if typical <= 0 or min(slopes) < MIN_SLOPE * typical or slopes[-1] < FADED * min(slopes[:2]):
         return None
     rate = typical
     if max(slopes) < STEP * typical:

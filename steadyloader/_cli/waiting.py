@@ -17,9 +17,9 @@ from steadyloader._cli.records import Incident
 from steadyloader._cli.words import clipped, duration, figure, percent, sentence
 
 LITTLE, MUCH = 0.1, 0.25  # shares of the trainer's time
-LEAST_SECONDS = 3.0  # of steady work, for a verdict
+MIN_SECONDS = 3.0  # of steady work, for a verdict
 WORTH_TELLING = 0.5  # seconds
-MOST_LOADERS = 4
+MAX_LOADERS = 4
 
 
 @dataclass
@@ -40,7 +40,7 @@ def find_waiting(history: History) -> list[Finding]:
         if incident.action in ("replaced", "restarted"):
             faults[incident.rank].append(incident)
     accounts = [_account(trainer, faults[rank]) for rank, trainer in history.trainers.items()]
-    judged = [account for account in accounts if account.seconds >= LEAST_SECONDS]
+    judged = [account for account in accounts if account.seconds >= MIN_SECONDS]
     if not judged:
         return [
             Finding(
@@ -56,7 +56,7 @@ def find_waiting(history: History) -> list[Finding]:
     if worst.share >= MUCH:
         level, verdict = Level.PROBLEM, "waits for data"
     loaders = sorted(worst.steady.items(), key=lambda pair: -sum(i.wait for i in pair[1]))
-    details = [_loader_text(*loader, worst.seconds) for loader in loaders[:MOST_LOADERS]]
+    details = [_loader_text(*loader, worst.seconds) for loader in loaders[:MAX_LOADERS]]
     if len(judged) > 1:
         median = percent(statistics.median(account.share for account in judged))
         details.append(f"No rank waits more. The median of {len(judged)} ranks is {median}.")

@@ -1,1 +1,5 @@
-"""The PyG-facing classes. They join `_sampling` to `_pool`, and alone need torch."""
+"""The classes that users see, and the plan of where each stage of their batches runs."""
+
+from steadyloader._loaders.old_pickles import add_old_module_names
+
+add_old_module_names()

@@ -11,27 +11,27 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch_geometric.data import Data, HeteroData
 
-from steadyloader._loaders import state
-from steadyloader._loaders.assemble import Assembler, Labels
+from steadyloader._engine import state
+from steadyloader._engine.counters import Stats
+from steadyloader._engine.iterator import EpochIterator
+from steadyloader._engine.order import EpochListener
+from steadyloader._engine.ranks import rank_and_world
+from steadyloader._engine.runtime import Runtime
+from steadyloader._engine.state import Progress
+from steadyloader._features.assemble import Assembler, Labels
+from steadyloader._graph.schema import Schema
 from steadyloader._loaders.identity import describe_setup
-from steadyloader._loaders.iterator import EpochIterator
 from steadyloader._loaders.memory_plan import MemoryPlan, plan_memory
-from steadyloader._loaders.order import EpochListener
-from steadyloader._loaders.outputs import from_output
-from steadyloader._loaders.ppr import PPRSampler
-from steadyloader._loaders.randomness import draw_key
-from steadyloader._loaders.ranks import rank_and_world
 from steadyloader._loaders.recipe import Recipe, Task
-from steadyloader._loaders.runtime import Runtime
-from steadyloader._loaders.sampler import KernelSampler, is_native
-from steadyloader._loaders.schema import Schema
-from steadyloader._loaders.state import Progress
-from steadyloader._loaders.tally import Stats
 from steadyloader._loaders.usercode import SamplingPart
-from steadyloader._memory.blocks import Purse
+from steadyloader._memory.buffers import BatchAllocator
+from steadyloader._samplers.neighbors import KernelSampler, is_native
+from steadyloader._samplers.outputs import from_output
+from steadyloader._samplers.ppr import PPRSampler
 from steadyloader._sampling.checks import check_ids
 from steadyloader._sampling.streams import derive
-from steadyloader._watchdog.settings import Watchdog, check_count, check_seconds
+from steadyloader._settings import Watchdog, check_count, check_seconds
+from steadyloader._worker.randomness import draw_key
 
 if TYPE_CHECKING:
     from torch_geometric.loader import NodeLoader as _PyGLoader
@@ -179,7 +179,7 @@ class SteadyBase(_PyGLoader):
         assert drawn.metadata is not None
         assembler = Assembler(self.data, self._schema, self.custom_cls)
         labels = [*drawn.extras, *self._labeller()(drawn.metadata)]
-        fields = assembler.gather(drawn.sample, [], labels, Purse(self._runtime.blocks, 1))
+        fields = assembler.gather(drawn.sample, [], labels, BatchAllocator(self._runtime.blocks, 1))
         batch = assembler.complete(drawn.sample, fields)
         return batch if self.transform is None else self.transform(batch)
 
@@ -254,7 +254,7 @@ class SteadyBase(_PyGLoader):
         """
         task = Task.from_record(record)
         check_ids(task.positions, len(self.dataset), "the record's positions")
-        return Recipe(self).compute(task, Purse(self._runtime.blocks, 1))
+        return Recipe(self).compute(task, BatchAllocator(self._runtime.blocks, 1))
 
     # Resuming
 

@@ -5,10 +5,10 @@ from typing import Any
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 from torch_geometric.data import Data, HeteroData
 
-from steadyloader._loaders.reading import read_edges
-from steadyloader._loaders.sampler import KernelSampler
-from steadyloader._loaders.seeds import MixedSeeds, TypeSeeds, summary_of
-from steadyloader._loaders.shard import ShardSampler
+from steadyloader._engine.shard import ShardSampler
+from steadyloader._graph.reading import read_edges
+from steadyloader._samplers.neighbors import KernelSampler
+from steadyloader._samplers.seeds import MixedSeeds, TypeSeeds, summary_of
 from steadyloader._sampling.streams import derive
 from steadyloader._sampling.vectors import fingerprint
 

@@ -10,16 +10,17 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import LinkLoader, LinkNeighborLoader
 
-from steadyloader._loaders.assemble import Labels
+from steadyloader._compat.pyg import full_edge_type
+from steadyloader._engine.shard import with_shard
+from steadyloader._features.assemble import Labels
+from steadyloader._graph.reading import read_edges
+from steadyloader._graph.schema import Schema, read_schema
 from steadyloader._loaders.base import SteadyBase
-from steadyloader._loaders.link_options import LinkOptions, given_options, read_link_options
-from steadyloader._loaders.reading import read_edges
-from steadyloader._loaders.sampler import is_native
-from steadyloader._loaders.schema import Schema, read_schema
-from steadyloader._loaders.shard import with_shard
-from steadyloader._loaders.tensors import as_numpy, as_tensor
+from steadyloader._memory.tensors import as_numpy, as_tensor
+from steadyloader._samplers.link_options import LinkOptions, given_options, read_link_options
+from steadyloader._samplers.neighbors import is_native
 from steadyloader._sampling.checks import check_ids, check_times
-from steadyloader._watchdog.settings import Watchdog
+from steadyloader._settings import Watchdog
 
 
 class SteadyLinkLoader(SteadyBase, LinkNeighborLoader):
@@ -176,7 +177,7 @@ def _split_type(value: Any, data: Any, schema: Schema) -> tuple[Any, Any]:
         edge_type, pairs = value
     parts = [edge_type] if isinstance(edge_type, str) else edge_type
     if isinstance(parts, tuple | list) and parts and all(isinstance(part, str) for part in parts):
-        edge_type = data._to_canonical(*parts) if isinstance(data, HeteroData) else tuple(parts)
+        edge_type = full_edge_type(data, parts) if isinstance(data, HeteroData) else tuple(parts)
         if isinstance(edge_type, tuple) and len(edge_type) == 3:
             for end in edge_type[::2]:
                 schema.node_number(end, "edge_label_index")

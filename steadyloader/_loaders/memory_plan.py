@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steadyloader._loaders.draws import KernelDraw
 from steadyloader._loaders.recipe import Recipe, Task
-from steadyloader._loaders.sampler import KernelSampler
 from steadyloader._loaders.usercode import WholeBatch
-from steadyloader._memory.blocks import HELD_BY_THE_USER, Blocks, Purse
+from steadyloader._log.text import size_text
+from steadyloader._memory.buffers import HELD_BY_THE_USER, BatchAllocator, BufferPool
 from steadyloader._memory.files import MappedFiles
 from steadyloader._memory.limits import memory_limit, room, warn_unless_it_fits
+from steadyloader._samplers.kernel_step import KernelStep
+from steadyloader._samplers.neighbors import KernelSampler
 from steadyloader._sampling.sampler import DENSE_LIMIT
-from steadyloader._watchdog.text import size_text
 
 if TYPE_CHECKING:
     from steadyloader._loaders.base import SteadyBase
@@ -69,7 +69,7 @@ def plan_memory(loader: "SteadyBase") -> MemoryPlan:
 
 def warn_if_too_large(loader: "SteadyBase") -> None:
     """No batch is tried unless the largest conceivable ones would not fit."""
-    if not isinstance((recipe := Recipe(loader)).draw, KernelDraw):
+    if not isinstance((recipe := Recipe(loader)).draw, KernelStep):
         return
     if _plan(loader, recipe, _largest_batch(loader, recipe), None).total > room():
         with contextlib.suppress(ValueError):  # The batch itself will raise this, in its turn.
@@ -99,7 +99,7 @@ def _plan(loader: "SteadyBase", recipe: Recipe, batch: _Batch, files: Any) -> Me
         buffers += workers * (workspace + batch.from_files)
         if recipe.transform_can_travel:  # Each is also held in shared memory, for a retry.
             buffers += under_way * whole
-        plain = isinstance(recipe.draw, KernelDraw) and not recipe.transform_can_travel
+        plain = isinstance(recipe.draw, KernelStep) and not recipe.transform_can_travel
         with_torch = not plain or loader.worker_init_fn is not None
         template, worker = (
             (TEMPLATE_WITH_TORCH, WORKER_WITH_TORCH) if with_torch else (TEMPLATE, WORKER)
@@ -140,7 +140,7 @@ def _typical_batch(loader: "SteadyBase", recipe: Recipe) -> _Batch:
         if isinstance(recipe.draw, WholeBatch) or not recipe.assembler.is_all_dense:
             whole = copy.copy(recipe)
             whole.transform = None
-            trials.append((0, 0, _size_of(whole.compute(task, Purse(Blocks(), 1)))))
+            trials.append((0, 0, _size_of(whole.compute(task, BatchAllocator(BufferPool(), 1)))))
             continue
         with recipe.trial(task) as sample:
             trials.append((_size_of(sample), *recipe.assembler.bytes_for(sample)))

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch_geometric.loader import NeighborLoader, NodeLoader
 
-from steadyloader._loaders.assemble import Labels
+from steadyloader._engine.shard import with_shard
+from steadyloader._features.assemble import Labels
+from steadyloader._graph.schema import Schema, read_schema
 from steadyloader._loaders.base import SteadyBase
-from steadyloader._loaders.sampler import KernelSampler, is_native
-from steadyloader._loaders.schema import Schema, read_schema
-from steadyloader._loaders.seeds import MixedSeeds, TypeSeeds
-from steadyloader._loaders.shard import with_shard
-from steadyloader._watchdog.settings import Watchdog
+from steadyloader._samplers.neighbors import KernelSampler, is_native
+from steadyloader._samplers.seeds import MixedSeeds, TypeSeeds
+from steadyloader._settings import Watchdog
 
 
 class SteadyLoader(SteadyBase, NeighborLoader):

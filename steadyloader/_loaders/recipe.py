@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from steadyloader._loaders import tensors
-from steadyloader._loaders.assemble import Assembler, Labels
-from steadyloader._loaders.draws import Drawn, KernelDraw
-from steadyloader._loaders.outputs import convert_arrays
-from steadyloader._loaders.randomness import undisturbed
-from steadyloader._loaders.sampler import is_native, metadata_of, narrowed
-from steadyloader._loaders.seeds import MixedInput
-from steadyloader._loaders.skeleton import Fields
+from steadyloader._compat.pyg import Fields
+from steadyloader._features.assemble import Assembler, Labels
 from steadyloader._loaders.usercode import SamplerDraw, Transform, WholeBatch
-from steadyloader._memory.blocks import Purse
+from steadyloader._memory import tensors
+from steadyloader._memory.buffers import BatchAllocator
 from steadyloader._memory.files import MappedFiles
+from steadyloader._samplers.kernel_step import KernelStep, Sampled
+from steadyloader._samplers.neighbors import is_native, metadata_of, narrowed
+from steadyloader._samplers.outputs import convert_arrays
+from steadyloader._samplers.seeds import MixedInput
 from steadyloader._sampling.sampler import Sample
 from steadyloader._sampling.streams import derive
+from steadyloader._worker.randomness import undisturbed
 
 if TYPE_CHECKING:
     from steadyloader._loaders.base import SteadyBase
@@ -82,7 +82,7 @@ class Recipe:
         self._labels: Callable[[tuple[Any, ...]], Labels] = loader._labeller()
         self._sampler = sampler = loader._graph_sampler
         self.gathers_late = not loader.filter_per_worker
-        self.draw: KernelDraw | SamplerDraw | WholeBatch
+        self.draw: KernelStep | SamplerDraw | WholeBatch
         self.transform: Transform | None = None
         self._filter: Callable[[Any], Any] | None = None
         if loader._runs_whole():
@@ -119,11 +119,11 @@ class Recipe:
 
     def argument(self, task: Task, inputs: Any) -> Any:
         """What `draw` takes besides the key."""
-        if isinstance(self.draw, KernelDraw):
+        if isinstance(self.draw, KernelStep):
             return self._sampler.kernel_seeds(inputs)
         return inputs if isinstance(self.draw, SamplerDraw) else task.positions
 
-    def gather(self, inputs: Any, drawn: Drawn, purse: Purse) -> Gathered:
+    def gather(self, inputs: Any, drawn: Sampled, allocator: BatchAllocator) -> Gathered:
         """Any thread may call this. The batch takes over the arrays of `drawn`."""
         sample, metadata = drawn.sample, drawn.metadata
         if metadata is None:
@@ -131,7 +131,7 @@ class Recipe:
             sample = narrowed(sample, self._sampler.topology.index_dtype)
             metadata = metadata_of(inputs, sample, self._neg_sampling)
         labels = [*drawn.extras, *self._labels(metadata)]
-        return Gathered(sample, self.assembler.gather(sample, drawn.file_rows, labels, purse))
+        return Gathered(sample, self.assembler.gather(sample, drawn.file_rows, labels, allocator))
 
     def finish(self, task: Task, gathered: Gathered) -> Any:
         batch = self.assembler.complete(*gathered)
@@ -151,24 +151,24 @@ class Recipe:
         """Only sample the batch."""
         draw = self.draw
         argument = self.argument(task, self.inputs(task))
-        if isinstance(draw, KernelDraw):
-            with KernelDraw(draw.sampler)(task.key, argument) as borrowed:
+        if isinstance(draw, KernelStep):
+            with KernelStep(draw.sampler)(task.key, argument) as borrowed:
                 yield borrowed.sample
         else:
             with undisturbed():
                 yield draw(task.key, argument).sample
 
-    def compute(self, task: Task, purse: Purse) -> Any:
+    def compute(self, task: Task, allocator: BatchAllocator) -> Any:
         """Make the batch here and now."""
         inputs = self.inputs(task)
         argument = self.argument(task, inputs)
-        if isinstance(self.draw, KernelDraw):
+        if isinstance(self.draw, KernelStep):
             with self.draw(task.key, argument) as borrowed:
-                sample = convert_arrays(borrowed.sample, lambda a: tensors.copy_of(purse, a))
+                sample = convert_arrays(borrowed.sample, lambda a: tensors.copy_of(allocator, a))
                 drawn = borrowed._replace(sample=sample)
         else:
             with undisturbed():
                 drawn = self.draw(task.key, argument)
             if isinstance(self.draw, WholeBatch):
                 return self.finish_whole(task, drawn)
-        return self.finish(task, self.gather(inputs, drawn, purse))
+        return self.finish(task, self.gather(inputs, drawn, allocator))

@@ -11,13 +11,13 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 from torch_geometric.sampler import EdgeSamplerInput
 
-from steadyloader._loaders.draws import Drawn
-from steadyloader._loaders.outputs import from_output
-from steadyloader._loaders.randomness import seed_all
-from steadyloader._loaders.sampler import is_native
-from steadyloader._loaders.schema import Schema
-from steadyloader._loaders.skeleton import Fields, build
+from steadyloader._compat.pyg import Fields, build
+from steadyloader._graph.schema import Schema
+from steadyloader._samplers.kernel_step import Sampled
+from steadyloader._samplers.neighbors import is_native
+from steadyloader._samplers.outputs import from_output
 from steadyloader._sampling.streams import derive
+from steadyloader._worker.randomness import seed_all
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class SamplerDraw:
     neg_sampling: Any
     transform: Callable[[Any], Any] | None
 
-    def __call__(self, key: int, inputs: Any) -> Drawn:
+    def __call__(self, key: int, inputs: Any) -> Sampled:
         seed_all(derive(key, "sample"))
         out = _sample(self.sampler, self.neg_sampling, key, inputs)
         if self.transform is not None:

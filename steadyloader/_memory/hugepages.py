@@ -13,7 +13,7 @@ import numpy as np
 from steadyloader._memory.libc import libc
 from steadyloader._memory.shared import PAGE, File
 
-LEAST_ARRAY = 1 << 25  # The TLB covers smaller ones well enough.
+MIN_ARRAY = 1 << 25  # The TLB covers smaller ones well enough.
 _MADV_COLLAPSE = 25
 _PRESENT, _OF_A_FILE, _EXCLUSIVE = (np.uint64(1 << bit) for bit in (63, 61, 56))
 
@@ -33,7 +33,7 @@ class Collapser:
     """Works through one array a stretch at a time, and gives up at the first refusal."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._done = size, 0 if size >= LEAST_ARRAY and _huge_page() else size
+        self._size, self._done = size, 0 if size >= MIN_ARRAY and _huge_page() else size
 
     def advance(self, address: int, amount: int) -> None:
         """Do up to `amount` more bytes, so that the cost is spread over the first batches."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
-from steadyloader._watchdog.text import size_text
+from steadyloader._log.text import size_text
 
 MEMBERSHIP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 

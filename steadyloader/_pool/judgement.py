@@ -70,9 +70,9 @@ class Pace:
     # Before LEARNED jobs have finished, little is known: caches are cold and code compiles.
     LEARNED, FIRST_DEADLINE, FIRST_OVERDUE = 8, 300.0, 10.0
     # Hedging hides a hang, so the deadline can be far beyond any healthy batch.
-    LEAST_DEADLINE, TIMES_TYPICAL, TIMES_SLOWEST = 30.0, 100, 4
+    MIN_DEADLINE, TIMES_TYPICAL, TIMES_SLOWEST = 30.0, 100, 4
     # A needless hedge only takes an idle worker's time.
-    LEAST_OVERDUE, OVERDUE_TIMES_TYPICAL = 0.5, 5
+    MIN_OVERDUE, OVERDUE_TIMES_TYPICAL = 0.5, 5
 
     def __init__(self) -> None:
         self._recent: deque[float] = deque(maxlen=64)
@@ -83,14 +83,14 @@ class Pace:
         self._slowest = max(self._slowest, seconds)
 
     def overdue(self, elapsed: float) -> bool:
-        if elapsed < self.LEAST_OVERDUE:
+        if elapsed < self.MIN_OVERDUE:
             return False
         if not self._recent:
             return elapsed > self.FIRST_OVERDUE
         return elapsed > self.OVERDUE_TIMES_TYPICAL * statistics.median(self._recent)
 
     def deadline(self) -> float:
-        least = self.LEAST_DEADLINE if len(self._recent) >= self.LEARNED else self.FIRST_DEADLINE
+        least = self.MIN_DEADLINE if len(self._recent) >= self.LEARNED else self.FIRST_DEADLINE
         typical = statistics.median(self._recent or [0.0])
         return max(least, self.TIMES_TYPICAL * typical, self.TIMES_SLOWEST * self._slowest)
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from steadyloader._log.text import size_text
 from steadyloader._pool.judgement import WEDGED_AFTER, Footprint, Pulse
 from steadyloader._pool.ledger import Attempt, Ledger
 from steadyloader._pool.messages import Exited, Incident, Limits, Program
-from steadyloader._watchdog.text import size_text
 
 EXAMINE_AFTER = 0.1  # Shorter jobs are not worth a look into /proc.
 SLOW_START = 1.0  # A fork and a load take a few hundredths of this.

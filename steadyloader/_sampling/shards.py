@@ -6,7 +6,7 @@ from steadyloader._sampling.jit import kernel
 from steadyloader._sampling.streams import GOLDEN, mix
 from steadyloader._sampling.vectors import chunks
 
-ROUNDS, LEAST_HALF_BITS = 8, 4  # Narrower halves need more rounds to mix well.
+ROUNDS, MIN_HALF_BITS = 8, 4  # Narrower halves need more rounds to mix well.
 BLOCK = 256  # nodes of a mask for each running count
 
 
@@ -16,7 +16,7 @@ def permute(positions: np.ndarray, count: int, key: int) -> None:
 
     A Feistel network permutes the next power of 4, and is applied again until it lands in range.
     """
-    bits = np.uint64(LEAST_HALF_BITS)
+    bits = np.uint64(MIN_HALF_BITS)
     while np.uint64(count - 1) >> bits >> bits:
         bits += np.uint64(1)
     half = (np.uint64(1) << bits) - np.uint64(1)

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from steadyloader import SteadyLoader, Watchdog
-from steadyloader._loaders.crew import limits_for
+from steadyloader._engine.pool_handle import limits_for
 from steadyloader._memory.parcel import Parcel
 from steadyloader._pool.client import Job, Pool
 from steadyloader._pool.messages import Program

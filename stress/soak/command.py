@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from steadyloader._watchdog.text import printable
+from steadyloader._log.text import printable
 from stress.soak.plan import Plan, read_duration
 from stress.soak.profiles import PROFILES
 from stress.soak.schedule import chosen_kinds

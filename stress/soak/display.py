@@ -13,7 +13,7 @@ from steadyloader._cli.words import count, duration, figure, listing
 from stress.soak.observer import Observer
 
 REDRAW_INTERVAL = 0.5
-MOST_LINES, LEAST_LINE_INTERVAL = 300, 10.0
+MAX_LINES, MIN_LINE_INTERVAL = 300, 10.0
 
 
 @contextlib.contextmanager
@@ -22,7 +22,7 @@ def display(observer: Observer) -> Iterator[Callable[[], None]]:
     console, due = Console(highlight=False), 0.0
     live = Live(console=console, auto_refresh=False, transient=True)
     animated = console.is_terminal and not console.is_dumb_terminal
-    line_interval = observer.plan.duration / MOST_LINES
+    line_interval = observer.plan.duration / MAX_LINES
 
     def show() -> None:
         nonlocal due
@@ -34,7 +34,7 @@ def display(observer: Observer) -> Iterator[Callable[[], None]]:
                 bar = ProgressBar(observer.plan.duration, observer.elapsed, width=72)
                 live.update(Group(bar, Text(), *map(Text, _lines(observer))), refresh=True)
             else:
-                due = now + max(LEAST_LINE_INTERVAL, min(observer.elapsed / 4, line_interval))
+                due = now + max(MIN_LINE_INTERVAL, min(observer.elapsed / 4, line_interval))
                 print("; ".join(_lines(observer)[:3]), flush=True)
 
     if animated:

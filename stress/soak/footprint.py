@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from steadyloader._log import logfile
 from steadyloader._pool.linux import examine
-from steadyloader._watchdog import logfile
 from stress.soak.tree import Tree, usage_of
 
-MOST_SAMPLES = 2000  # Every other one is then dropped, and they are taken half as often.
+MAX_SAMPLES = 2000  # Every other one is then dropped, and they are taken half as often.
 WARM_UP = 0.25  # of the run
-WINDOWS, LEAST_WINDOWS, LEAST_IN_A_WINDOW = 20, 6, 3
+WINDOWS, MIN_WINDOWS, MIN_IN_A_WINDOW = 20, 6, 3
 STANDARD_ERRORS = 3
 MB, HOUR = 1e6, 3600
 # Allocators settle for minutes. So a short run may grow by this share, which is 0 at SETTLED.
@@ -67,8 +67,8 @@ class Footprint:
             Sample(elapsed, batches, faults, self._longest_wait, memory, *sizes, self._log_size())
         )
         self._longest_wait = 0.0
-        if len(self.samples) == MOST_SAMPLES:
-            self._interval = 2 * elapsed / MOST_SAMPLES
+        if len(self.samples) == MAX_SAMPLES:
+            self._interval = 2 * elapsed / MAX_SAMPLES
             self.samples = [
                 kept._replace(longest_wait=max(dropped.longest_wait, kept.longest_wait))
                 for dropped, kept in zip(self.samples[::2], self.samples[1::2], strict=True)
@@ -89,8 +89,8 @@ def fit(samples: Sequence[Sample], measure: str) -> Fit | None:
     warm = WARM_UP * samples[-1].time if samples else 0.0
     points = [(s.time, getattr(s, measure)) for s in samples if s.time >= warm]
     points = [point for point in points if point[1] is not None]
-    count = min(WINDOWS, len(points) // LEAST_IN_A_WINDOW)
-    if count < LEAST_WINDOWS:
+    count = min(WINDOWS, len(points) // MIN_IN_A_WINDOW)
+    if count < MIN_WINDOWS:
         return None
     cuts = [len(points) * n // count for n in range(count + 1)]
     windows = [zip(*points[cuts[n] : cuts[n + 1]], strict=True) for n in range(count)]

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from steadyloader._cli.page import CSS, POLICY
 from steadyloader._cli.plots import LEFT, RIGHT, STYLE, WIDTH
-from steadyloader._watchdog.text import printable
+from steadyloader._log.text import printable
 from stress.soak.footprint import WARM_UP, Sample
 from stress.soak.summary import MEASURES, headline
 

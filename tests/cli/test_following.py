@@ -3,7 +3,7 @@ import signal
 import time
 
 from steadyloader._cli.reader import Reader
-from steadyloader._watchdog import logfile
+from steadyloader._log import logfile
 from tests.cli.logbook import START, Logbook, started
 from tests.support import wait_for
 

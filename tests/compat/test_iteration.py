@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, WeightedRandomSam
 from torch_geometric.loader import ImbalancedSampler
 
 from steadyloader import SteadyLinkLoader, SteadyLoader, Watchdog
-from steadyloader._loaders import iterator
+from steadyloader._engine import iterator
 from tests.graphs import CITES, WRITES, assert_faithful, assert_same, papers, ring
 from tests.support import run_script, wait_for
 

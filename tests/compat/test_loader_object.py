@@ -21,7 +21,8 @@ from torch_geometric.nn import GraphSAGE
 
 import steadyloader
 from steadyloader import SteadyLinkLoader, SteadyLoader
-from steadyloader._loaders import runtime, topology
+from steadyloader._engine import runtime
+from steadyloader._graph import topology
 from steadyloader._memory import libc
 from tests.graphs import assert_faithful, assert_same, papers, ring
 from tests.support import alive, run_script
@@ -57,8 +58,8 @@ def test_the_package_exports_few_names_and_imports_torch_only_for_a_loader(tmp_p
     source = """
         import sys, steadyloader, steadyloader._pool.supervisor
         print([name for name in ("torch", "numpy") if name in sys.modules])
-        import steadyloader._loaders.preload
-        import steadyloader._loaders.program, steadyloader._pool.template
+        import steadyloader._worker.preload
+        import steadyloader._worker.program, steadyloader._pool.template
         print("torch" in sys.modules)
     """
     assert run_script(tmp_path, source)[0].split() == ["[]", "False"]
@@ -190,7 +191,7 @@ def test_close_ends_the_pool_and_the_next_epoch_starts_another():
 
 
 def test_hundreds_of_loaders_hold_no_descriptors_and_few_pools(monkeypatch):
-    monkeypatch.setattr(runtime, "MOST_IDLE_POOLS", 2)
+    monkeypatch.setattr(runtime, "MAX_IDLE_POOLS", 2)
     descriptors = psutil.Process().num_fds()
     loaders = [SteadyLoader(ring(4 + i), [1], batch_size=400, num_workers=1) for i in range(300)]
     assert psutil.Process().num_fds() == descriptors

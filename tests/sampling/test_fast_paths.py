@@ -14,9 +14,9 @@ import torch
 from torch_geometric.data import HeteroData
 
 from steadyloader import SteadyLoader
-from steadyloader._loaders import program
 from steadyloader._memory import hugepages
 from steadyloader._sampling import gather as gathering
+from steadyloader._worker import program
 from stress.faults import signal_pool
 from tests.graphs import assert_same, papers, ring, star
 
@@ -129,7 +129,7 @@ def test_ctrl_c_while_catching_up_with_set_epoch_loses_no_batch(step):
     one, other = map(iter, loaders)
     for loader in loaders:
         loader.sampler.set_epoch(3)
-    interrupt = patch(f"steadyloader._loaders.iterator.{step}", side_effect=KeyboardInterrupt)
+    interrupt = patch(f"steadyloader._engine.iterator.{step}", side_effect=KeyboardInterrupt)
     with interrupt, pytest.raises(KeyboardInterrupt):
         next(one)
     assert_same(list(one), list(other))

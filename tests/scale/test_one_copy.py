@@ -7,7 +7,7 @@ import torch
 from torch_geometric.sampler import NegativeSampling
 
 from steadyloader import SteadyLinkLoader, SteadyLoader
-from steadyloader._loaders import topology
+from steadyloader._graph import topology
 from steadyloader._memory import limits
 from tests.graphs import CITES, WRITES, assert_same, papers
 

@@ -32,7 +32,7 @@ def mapped_file(array):
 
 
 def test_every_kind_of_attribute_comes_back(tmp_path, monkeypatch):
-    monkeypatch.setattr("steadyloader._loaders.saving.PIECE", 64)
+    monkeypatch.setattr("steadyloader._graph.saving.PIECE", 64)
     data = papers()
     data["../ü type"].update(
         {"num_nodes": 3, "names": ["a", "b", "<c>"], "none": torch.empty(3, 0)}
@@ -237,8 +237,8 @@ with turn_to_write(path), Draft(path) as draft:
 
 
 def test_long_steps_show_progress(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("steadyloader._watchdog.progress.LEAST_BYTES", 1)
-    monkeypatch.setattr("steadyloader._watchdog.progress.DELAY", 0)
+    monkeypatch.setattr("steadyloader._log.progress.MIN_BYTES", 1)
+    monkeypatch.setattr("steadyloader._log.progress.DELAY", 0)
     save_graph(papers(201), tmp_path)
     SteadyLoader(open_graph(tmp_path), [2], "paper", time_attr="year")
     shown = capsys.readouterr().err

@@ -175,7 +175,7 @@ def test_the_samples_stay_bounded_over_two_days(tmp_path, monkeypatch):
     for second in range(2 * 86_400):
         record.waited(9.0 if second == 5 else 0.1)
         record.step(tree, second, second, 0, calm=False)
-    assert footprint.MOST_SAMPLES / 2 <= len(record.samples) < footprint.MOST_SAMPLES
+    assert footprint.MAX_SAMPLES / 2 <= len(record.samples) < footprint.MAX_SAMPLES
     assert record.samples[-1].time > 0.99 * second and record.samples[0].longest_wait == 9.0
 
 

@@ -10,7 +10,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from steadyloader import BatchFailedError, SteadyLoader
-from steadyloader._loaders import topology
+from steadyloader._graph import topology
 from steadyloader._memory.shared import Arena
 from stress.faults import pool_pids, signal_pool
 from tests.graphs import papers, ring

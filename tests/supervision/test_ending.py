@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from steadyloader import SteadyLoader
-from steadyloader._loaders import iterator, order, pipeline, state
+from steadyloader._engine import iterator, order, state
+from steadyloader._engine import pool_executor as pipeline
 from tests.graphs import assert_same, ring
 from tests.support import alive, finish, run_script, start_script, wait_for
 

@@ -8,10 +8,10 @@ import time
 import pytest
 
 from steadyloader import SteadyLoader, Watchdog
+from steadyloader._log import logfile
+from steadyloader._log.text import incident_line, user_line
 from steadyloader._pool.client import Pool
-from steadyloader._watchdog import logfile
-from steadyloader._watchdog.settings import parse_size
-from steadyloader._watchdog.text import incident_line, user_line
+from steadyloader._settings import parse_size
 from stress.faults import signal_pool
 from tests.graphs import ring
 from tests.supervision.rig import Rig

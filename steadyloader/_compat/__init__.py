@@ -1,0 +1,1 @@
+"""Every use of a private API of PyG or torch. numba's are in `_sampling/jit.py`."""

@@ -1,0 +1,86 @@
+"""Every use of PyG's private API. tests/compat/test_private_apis.py checks each by name."""
+
+import copy
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from torch_geometric.data import Data, HeteroData
+from torch_geometric.data.storage import BaseStorage
+
+Fields = dict[Any, dict[str, Any]]  # A value of None removes the attribute.
+
+_NOTHING: dict[str, Any] = {}
+
+
+def key_of(store: BaseStorage) -> Any:
+    """Return a store's node or edge type, or None for a graph's own store."""
+    return store._key
+
+
+def mappings_of(data: Data | HeteroData) -> list[dict[str, Any]]:
+    """Return the dict that holds each store's attributes."""
+    return [store._mapping for store in data.stores]
+
+
+def full_edge_type(data: HeteroData, parts: Sequence[str]) -> Any:
+    """Expand a short name, such as "cites", as indexing the graph would, but add no store."""
+    return data._to_canonical(*parts)
+
+
+def build(skeleton: Any, fields: Fields) -> Any:
+    """Put a batch's fields into a copy of the skeleton, which is the user's graph without them.
+
+    For a small batch, `copy.copy` and PyG's setters would take longer than sampling does. So where
+    a graph copies itself as PyG's classes do, the same copy is made directly.
+    """
+    kind, own = type(skeleton), skeleton.__dict__
+    if kind.__copy__ is HeteroData.__copy__:
+        batch = object.__new__(kind)
+        parent = weakref.ref(batch)
+        nodes, edges = (
+            {
+                key: _filled(store, fields.get(key, _NOTHING), parent)
+                for key, store in own[name].items()
+            }
+            for name in ("_node_store_dict", "_edge_store_dict")
+        )
+        whole = _filled(own["_global_store"], _NOTHING, parent)
+        batch.__dict__.update(
+            own, _global_store=whole, _node_store_dict=nodes, _edge_store_dict=edges
+        )
+        missing = fields.keys() - nodes.keys() - edges.keys()  # such as a link's own type
+    elif kind.__copy__ is Data.__copy__:
+        batch = object.__new__(kind)
+        batch.__dict__.update(own, _store=_filled(own["_store"], fields[None], weakref.ref(batch)))
+        return batch
+    else:
+        batch, missing = copy.copy(skeleton), set(fields)
+    for key in filter(missing.__contains__, fields) if missing else ():
+        if key is None:
+            store = batch._store
+        else:
+            store = (
+                batch.get_node_store(key) if isinstance(key, str) else batch.get_edge_store(*key)
+            )
+        store.__dict__.update(_filled(store, fields[key], store._parent).__dict__)
+    return batch
+
+
+def _filled(store: Any, values: dict[str, Any], parent: Any) -> Any:
+    kind = type(store)
+    if kind.__copy__ is BaseStorage.__copy__:
+        out = object.__new__(kind)
+        own = out.__dict__
+        own.update(store.__dict__)
+        own.pop("_cached_attr", None)
+    else:
+        own = (out := copy.copy(store)).__dict__
+    mapping = own["_mapping"] = {**own["_mapping"], **values}
+    own["_parent"] = parent
+    for name, value in values.items():
+        if value is None:
+            del mapping[name]
+    if "_orig_edge_index" in mapping:
+        own["_orig_edge_index"] = mapping.pop("_orig_edge_index")
+    return out

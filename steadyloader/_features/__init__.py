@@ -1,0 +1,1 @@
+"""Gathering a sample's attributes, and building the batch."""

@@ -1,0 +1,267 @@
+"""From a sample to a batch with PyG's keys, in PyG's order.
+
+The work is split so that each part can run where it is best. `gather` runs on any thread and gives
+fields: for each type, the attributes that differ from batch to batch. `complete` adds what only the
+calling thread may read, and builds the batch.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data, HeteroData
+from torch_geometric.loader.utils import filter_custom_hetero_store, filter_custom_store
+
+from steadyloader._compat.pyg import Fields, build, key_of
+from steadyloader._features import columns
+from steadyloader._features.columns import Dense
+from steadyloader._features.file_columns import FileColumn
+from steadyloader._graph.schema import Schema, name_of
+from steadyloader._memory import tensors
+from steadyloader._memory.buffers import BatchAllocator
+from steadyloader._memory.files import MappedFiles
+from steadyloader._sampling.gather import gather
+from steadyloader._sampling.sampler import Sample
+
+Labels = Iterable[tuple[Any, str, Any]]  # type, name, value
+ADDED_LATER = -1  # The number of a type that the sampler does not know. It is empty in a batch.
+
+
+@dataclass
+class _Part:
+    """What to do for one node or edge type."""
+
+    kind: Any
+    on_edges: bool
+    number: int  # in the schema, or ADDED_LATER
+    adds_ids: bool = True  # The user's own `n_id` or `e_id` is gathered instead.
+    count_name: str | None = None
+    has_edge_index: bool = False
+    dense: list[tuple[str, Dense]] = field(default_factory=list)
+    on_disk: list[tuple[str, Dense, int]] = field(default_factory=list)
+    # (name, function of the sample and the index), for `gather` and for the calling thread
+    other: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
+    late: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
+
+    def index(self, sample: Sample) -> Tensor | None:
+        ids = (sample.edge_ids if self.on_edges else sample.nodes)[self.number]
+        if ids is None or (ids.dtype is torch.int64 and ids.is_cpu and ids.is_contiguous()):
+            return ids
+        return ids.to("cpu", torch.int64).contiguous()
+
+
+class Assembler:
+    """Reads the user's graph as it is now. With `files`, attributes on disk are left to workers.
+
+    After an edit to the graph, `still_on_disk` has the numbers of the file columns that workers are
+    reading already and that are still right, by type and name.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        schema: Schema,
+        custom_cls: Any,
+        files: MappedFiles | None = None,
+        still_on_disk: Mapping[tuple[Any, str], int] | None = None,
+    ) -> None:
+        self._schema, self._files, self._custom_cls = schema, files, custom_cls
+        self.file_columns: list[FileColumn] = []
+        self.on_disk = dict(still_on_disk or {})
+        self.item_types: list[type] = []  # of attributes that are lists
+        self._stores = None if isinstance(data, Data | HeteroData) else data
+        self.skeleton: Any = None if self._stores else copy.copy(data)
+        self.needs_calling_thread = self._stores is not None
+        if self.skeleton is None:
+            self._parts = [_Part(k, False, n) for n, k in enumerate(schema.node_types)]
+            self._parts += [_Part(k, True, n) for n, k in enumerate(schema.edge_types)]
+        else:
+            nodes = zip(data.node_stores, self.skeleton.node_stores, strict=True)
+            edges = zip(data.edge_stores, self.skeleton.edge_stores, strict=True)
+            self._parts = [self._plan(data, *pair, on_edges=False) for pair in nodes]
+            self._parts += [self._plan(data, *pair, on_edges=True) for pair in edges]
+            values = (value for store in data.stores for value in store.values())
+            self.needs_calling_thread = any(map(columns.needs_calling_thread, values))
+        self._node_parts = [part for part in self._parts if not part.on_edges]
+        self._edge_parts = [part for part in self._parts if part.on_edges]
+        self._pads = any(part.number == ADDED_LATER for part in self._parts)
+        self.is_all_dense = not self._stores and not any(p.other or p.late for p in self._parts)
+        self.widest_row = max([0, *(sum(d.row_bytes for _, d in p.dense) for p in self._parts)])
+
+    def _plan(self, data: Any, store: Any, bare: Any, *, on_edges: bool) -> _Part:
+        kinds = self._schema.edge_types if on_edges else self._schema.node_types
+        number = kinds.index(key_of(store)) if key_of(store) in kinds else ADDED_LATER
+        part = _Part(key_of(store), on_edges, number, ("e_id" if on_edges else "n_id") not in store)
+        for name, value in store.items():
+            late = columns.needs_calling_thread(value)
+            steps = part.late if late else part.other
+            if name == ("num_edges" if on_edges else "num_nodes"):
+                part.count_name = name
+            elif name in ("edge_index", "adj", "adj_t"):
+                if not on_edges:
+                    continue
+                if name != "edge_index":
+                    steps.append((name, self._adjacency_step(part, name, value)))
+                elif late:
+                    steps.append((name, _edges_step(part, value.device)))
+                else:
+                    part.has_edge_index = True
+            elif store.is_edge_attr(name) if on_edges else store.is_node_attr(name):
+                dim = data.__cat_dim__(name, value, store)
+                if not late and (dense := columns.as_dense(value, dim)):
+                    self._add_dense(part, name, dense)
+                else:
+                    steps.append((name, _rows_step(columns.selector(value, dim))))
+                if isinstance(value, list | tuple):
+                    self.item_types += map(type, value[:1])
+            else:
+                continue
+            bare[name] = 0  # Keeps the attribute's place in the order.
+        return part
+
+    def _add_dense(self, part: _Part, name: str, dense: Dense) -> None:
+        if self._files is not None and part.number != ADDED_LATER:
+            rows = dense.as_rows()
+            if rows is not None and self._files.locate(rows):
+                self.on_disk[part.kind, name] = len(self.file_columns)
+                self.file_columns.append(FileColumn(part.on_edges, part.number, rows))
+        if (column := self.on_disk.get((part.kind, name))) is None:
+            part.dense.append((name, dense))
+        else:
+            part.on_disk.append((name, dense, column))
+
+    def _adjacency_step(self, part: _Part, name: str, matrix: Any) -> Callable[..., Any]:
+        build = columns.adjacency_builder(matrix, name)
+        source, target = self._schema.ends(part.kind)
+        edges_of = _edges_step(part, "cpu")
+        return lambda sample, index: build(
+            edges_of(sample, index),
+            index,
+            (len(sample.nodes[source]), len(sample.nodes[target])),
+        )
+
+    def gather(
+        self, sample: Sample, file_rows: list[Any], labels: Labels, allocator: BatchAllocator
+    ) -> Fields:
+        sample = self._padded(sample)
+        fields: Fields = {part.kind: {} for part in self._parts}
+        tasks, sources = [], []
+        for part in self._parts:
+            out, index = fields[part.kind], part.index(sample)
+            if index is None:
+                out.update({name: None for name, _ in part.dense})
+                out.update({name: None for name, _, _ in part.on_disk})
+            elif part.dense or part.on_disk:
+                count, at = index.numel(), index.data_ptr()
+                for name, d in part.dense:
+                    rows = out[name] = tensors.empty(allocator, (count, *d.row_shape), d.dtype)
+                    source = d.address(), d.num_rows, d.stride, d.row_bytes
+                    d.pages.advance(source[0], count * d.row_bytes)
+                    tasks.append((*source, at, count, rows.data_ptr()))
+                    sources.append((part.kind, name, d.num_rows, index))
+                for name, d, column in part.on_disk:
+                    out[name] = tensors.over(file_rows[column], (count, *d.row_shape), d.dtype)
+            for name, step in part.other:
+                out[name] = step(sample, index)
+            if part.on_edges:
+                if part.has_edge_index:
+                    out["edge_index"] = sample.edge_index[part.number]
+                if part.count_name:
+                    out[part.count_name] = sample.edge_index[part.number].size(1)
+                if part.adds_ids:
+                    out["e_id"] = index
+            else:
+                if part.count_name:
+                    out[part.count_name] = sample.nodes[part.number].numel()
+                if part.adds_ids:
+                    out["n_id"] = sample.nodes[part.number]
+        if (failed := gather(tasks)) is not None:
+            kind, name, num_rows, index = sources[failed]
+            raise IndexError(
+                f"{name!r} of {name_of(kind)} has {num_rows} rows, but the batch needs rows "
+                f"{int(index.min())} to {int(index.max())}. Edges are read once, at construction."
+            )
+
+        for name, parts, values in (
+            ("batch", self._node_parts, sample.roots),
+            ("num_sampled_nodes", self._node_parts, sample.node_counts),
+            ("num_sampled_edges", self._edge_parts, sample.edge_counts),
+        ):
+            if not self._schema.hetero:  # Like PyG, drop its own `batch`, and keep a node type's.
+                fields[None][name] = values and values[0]
+            elif values is not None:
+                for part in parts:
+                    if (value := values[part.number]) is not None:
+                        fields[part.kind][name] = value
+        for name, values in sample.attributes:
+            for kind, value in zip(self._schema.node_types, values, strict=True):
+                fields.setdefault(kind, {})[name] = value
+        for kind, name, value in labels:
+            fields.setdefault(kind, {})[name] = value
+        return fields
+
+    def bytes_for(self, sample: Sample) -> tuple[int, int]:
+        """Return what a sample's rows take: of the dense attributes on disk, and of the others."""
+        on_disk = in_memory = 0
+        for part in self._parts:
+            ids = [*(sample.edge_ids if part.on_edges else sample.nodes), None][part.number]
+            count = 0 if ids is None else len(ids)
+            on_disk += count * sum(dense.row_bytes for _, dense, _ in part.on_disk)
+            in_memory += count * sum(dense.row_bytes for _, dense in part.dense)
+        return on_disk, in_memory
+
+    def _padded(self, sample: Sample) -> Sample:
+        if not self._pads:
+            return sample
+        ids, edges = torch.empty(0, dtype=torch.long), torch.empty(2, 0, dtype=torch.long)
+        ends = ids, None, edges, ids, None, None
+        lists = (
+            None if old is None else [*old, end] for old, end in zip(sample, ends, strict=False)
+        )
+        return Sample._make([*lists, *sample[len(ends) :]])
+
+    def complete(self, sample: Sample, fields: Fields) -> Any:
+        """Finish a batch on the calling thread."""
+        if self._stores is not None:
+            return self._from_stores(sample, fields)
+        sample = self._padded(sample)
+        for part in self._parts if self.needs_calling_thread else ():
+            for name, step in part.late:
+                if name not in fields[part.kind]:  # A label of the same name wins.
+                    fields[part.kind][name] = step(sample, part.index(sample))
+        return build(self.skeleton, fields)
+
+    def _from_stores(self, sample: Sample, fields: Fields) -> Any:
+        schema = self._schema
+        groups = (
+            dict(zip(schema.node_types, sample.nodes, strict=True)),
+            *(
+                dict(zip(schema.edge_types, values, strict=True))
+                for values in (
+                    [index[0] for index in sample.edge_index],
+                    [index[1] for index in sample.edge_index],
+                    sample.edge_ids,
+                )
+            ),
+        )
+        assert self._stores is not None
+        if schema.hetero:
+            batch = filter_custom_hetero_store(*self._stores, *groups, self._custom_cls)
+        else:
+            batch = filter_custom_store(*self._stores, *(g[None] for g in groups), self._custom_cls)
+        for store in batch.node_stores:
+            if "n_id" in store:
+                del fields[key_of(store)]["n_id"]
+        return build(batch, fields)
+
+
+def _rows_step(select: Callable[[Tensor], Any]) -> Callable[..., Any]:
+    return lambda _sample, index: None if index is None else select(index)
+
+
+def _edges_step(part: _Part, device: torch.device | str) -> Callable[..., Any]:
+    number = part.number  # `part` will hold the step: no cycle.
+    return lambda sample, _index: sample.edge_index[number].to(device)

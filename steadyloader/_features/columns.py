@@ -1,0 +1,146 @@
+"""One attribute of the user's graph, and how a batch's rows of it are selected."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+from torch_geometric.typing import SparseTensor, TensorFrame
+
+from steadyloader._compat.torch import version_of
+from steadyloader._memory.hugepages import Collapser
+from steadyloader._memory.tensors import bytes_of, is_plain
+
+
+class Dense(NamedTuple):
+    """CPU rows, each contiguous in itself: the case that the gather kernel takes."""
+
+    value: Any
+    address: Callable[[], int]  # Asked each time, since `share_memory_()` moves a tensor.
+    num_rows: int
+    stride: int
+    row_bytes: int
+    row_shape: tuple[int, ...]
+    dtype: torch.dtype
+    pages: Collapser
+
+    def as_rows(self) -> np.ndarray | None:
+        """View as uint8 [rows, bytes], if the rows are adjacent and might be a file's."""
+        if self.stride != self.row_bytes or not self.num_rows * self.row_bytes:
+            return None
+        if isinstance(self.value, np.ndarray):
+            flat = np.asarray(self.value).reshape(-1).view(np.uint8)
+        elif self.value.untyped_storage().resizable():  # torch allocated it.
+            return None
+        else:
+            flat = bytes_of(self.value)
+        return flat.reshape(self.num_rows, self.row_bytes)
+
+
+def as_dense(value: Any, dim: int) -> Dense | None:
+    if isinstance(value, np.ndarray):
+        dtype = _torch_dtype(value.dtype)
+        if dtype is None or dim % value.ndim or not value[:1].flags.c_contiguous:
+            return None
+        start = value.ctypes.data
+        address, stride = (lambda: start), value.strides[0]
+    elif type(value) in (Tensor, torch.nn.Parameter) and is_plain(value):
+        if dim % value.ndim or value.is_conj() or value.is_neg() or not value[:1].is_contiguous():
+            return None
+        value = value.detach()
+        address, stride, dtype = value.data_ptr, value.stride(0) * value.itemsize, value.dtype
+    else:
+        return None
+    shape = tuple(value.shape[1:])
+    row_bytes, pages = math.prod(shape) * dtype.itemsize, Collapser(len(value) * stride)
+    return Dense(value, address, len(value), stride, row_bytes, shape, dtype, pages)
+
+
+def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype | None:
+    try:
+        return torch.from_numpy(np.empty(0, dtype)).dtype
+    except (TypeError, ValueError):
+        return None
+
+
+def needs_calling_thread(value: Any) -> bool:
+    """Whether a value is on a device or takes gradients, and so must be read at `next()`."""
+    if isinstance(value, Tensor):
+        return value.requires_grad or not value.is_cpu
+    if isinstance(value, SparseTensor):
+        return bool(value.requires_grad() or value.device().type != "cpu")
+    if isinstance(value, TensorFrame):
+        return value.device is not None and value.device.type != "cpu"
+    return False
+
+
+def selector(value: Any, dim: int) -> Callable[[Tensor], Any]:
+    """Return a function from an int64 index to those rows, for any kind of attribute."""
+    if isinstance(value, list | tuple):
+        kind = tuple if isinstance(value, tuple) else list
+        return lambda index: kind(map(value.__getitem__, index.tolist()))
+    if isinstance(value, np.ndarray):
+        native = value.dtype.newbyteorder("=") if value.dtype.byteorder in "<>" else value.dtype
+
+        def take(index: Tensor) -> Any:
+            # Unlike np.take, indexing does not first copy an array that is not contiguous.
+            rows = np.asarray(value[(slice(None),) * (dim % value.ndim) + (index.numpy(),)])
+            rows = np.ascontiguousarray(rows, native)
+            return rows if _torch_dtype(native) is None else torch.from_numpy(rows)
+
+        return take
+    if isinstance(value, TensorFrame):
+        return lambda index: value[index.to(value.device)]
+    if value.layout in (torch.strided, torch.sparse_coo):
+        return lambda index: torch.index_select(value, dim, index.to(value.device))
+    rows = selector(_coalesced(value), dim)  # Compressed layouts have no index_select.
+    return lambda index: rows(index).to_sparse(layout=value.layout)
+
+
+_conversions = WeakTensorKeyDictionary()
+
+
+def _coalesced(matrix: Tensor) -> Tensor:
+    """Remembered, because `collate_fn` reads the graph anew for each batch."""
+    if matrix.layout == torch.sparse_coo and matrix.is_coalesced():
+        return matrix
+    version, converted = _conversions.get(matrix, (None, None))
+    if converted is None or version != version_of(matrix) or matrix.requires_grad:
+        converted = matrix.to_sparse_coo().coalesce()
+        if not matrix.requires_grad:
+            _conversions[matrix] = version_of(matrix), converted
+    return converted
+
+
+def adjacency_builder(matrix: Any, name: str) -> Callable[[Tensor, Any, tuple[int, int]], Any]:
+    """Return a function that makes a batch's `adj_t` or `adj`, in the format of the user's."""
+    if isinstance(matrix, SparseTensor):
+        values, device = matrix.storage.value(), matrix.device()
+    else:
+        values = (matrix if matrix.layout == torch.sparse_csr else _coalesced(matrix)).values()
+        device = matrix.device
+
+    def build(edge_index: Tensor, edge_ids: Tensor | None, size: tuple[int, int]) -> Any:
+        edge_index = edge_index.to(device).long()
+        if name == "adj_t":
+            edge_index, size = edge_index.flip(0), (size[1], size[0])
+        chosen = None if values is None or edge_ids is None else values[edge_ids.to(device)]
+        if isinstance(matrix, SparseTensor):
+            row, col = edge_index
+            return SparseTensor(row=row, col=col, value=chosen, sparse_sizes=size, trust_data=True)
+        if chosen is None:
+            chosen = values.new_ones((edge_index.size(1), *values.shape[1:]))
+        shape = (*size, *values.shape[1:])
+        if matrix.layout != torch.sparse_csr:
+            coo = torch.sparse_coo_tensor(edge_index, chosen, shape, check_invariants=False)
+            return coo.coalesce().to_sparse(layout=matrix.layout)
+        # Built by hand, because a conversion would merge parallel edges.
+        order = torch.argsort(edge_index[0] * size[1] + edge_index[1], stable=True)
+        row, col = edge_index[:, order]
+        pointers = torch.searchsorted(row.contiguous(), torch.arange(size[0] + 1, device=device))
+        return torch.sparse_csr_tensor(pointers, col, chosen[order], shape, check_invariants=False)
+
+    return build

@@ -1,0 +1,211 @@
+"""save_graph and open_graph: a graph on disk that all processes of a machine share."""
+
+import functools
+import json
+import math
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric import EdgeIndex
+from torch_geometric.data import Data, HeteroData
+
+from steadyloader._compat.pyg import key_of
+from steadyloader._graph import opened
+from steadyloader._graph.schema import name_of, read_schema
+from steadyloader._graph.topology import read_blueprint
+from steadyloader._log.progress import progress
+from steadyloader._memory.folder import PIECE, Advance, Draft, Folder, is_free, turn_to_write
+from steadyloader._memory.tensors import bytes_of
+
+AnyPath = str | os.PathLike[str]
+
+
+def save_graph(
+    data: Any, path: AnyPath, *, time_attr: str | None = None, weight_attr: str | None = None
+) -> None:
+    """Write a `Data` or `HeteroData`, with its sorted edges, to a new folder for `open_graph`.
+
+    The folder appears whole or not at all. One that exists is never overwritten.
+
+    Args:
+        time_attr, weight_attr: as the loaders will have them. The tables for those are then saved
+            too; otherwise each process builds its own.
+    """
+    folder = _resolved(path)
+    with turn_to_write(folder):
+        if not is_free(folder):
+            raise FileExistsError(f"{str(folder)!r} exists; delete it, or save under another name")
+        _write(data, folder, time_attr, weight_attr)
+
+
+def open_graph(
+    path: AnyPath,
+    *,
+    build: Callable[[], Any] | None = None,
+    time_attr: str | None = None,
+    weight_attr: str | None = None,
+) -> Any:
+    """Map a folder from `save_graph`, and return its `Data` or `HeteroData`.
+
+    Nothing is read until it is used, and edits change only this process's copy.
+
+    Args:
+        build: returns the graph, if the folder does not exist yet. One process calls it and saves
+            the result while the others wait; if that one dies, the next takes over.
+        time_attr, weight_attr: for saving what `build` returns.
+    """
+    folder = _resolved(path)
+    if build is None and (time_attr, weight_attr) != (None, None):
+        raise ValueError("time_attr and weight_attr are for saving, so they need build=")
+    if build is not None and not callable(build):
+        raise TypeError(
+            f"build must be a function that returns a graph, got {type(build).__name__}"
+        )
+    if build is not None and is_free(folder):
+        with turn_to_write(folder):
+            data = build() if is_free(folder) else None
+            if is_free(folder):  # `build` may have saved it itself.
+                _write(data, folder, time_attr, weight_attr)
+    return _read(Folder(folder))
+
+
+def _resolved(path: AnyPath) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+def _write(data: Any, folder: Path, time_attr: str | None, weight_attr: str | None) -> None:
+    if not isinstance(data, Data | HeteroData):
+        raise TypeError(f"only a Data or a HeteroData can be saved, got {type(data).__name__}")
+    arrays: dict[str, Any] = {}
+    stores = [
+        {
+            "type": key_of(store),
+            "attributes": [
+                _entry(key_of(store), n, v, arrays) for n, v in _plain_items(data, store)
+            ],
+        }
+        for store in data.stores
+    ]
+    blueprint = read_blueprint(data, read_schema(data), time_attr, weight_attr)[0]
+    total = sum(math.prod(a.shape) * a.itemsize for a in arrays.values())
+    total += sum(need.size for need in blueprint.needs)
+    with Draft(folder) as draft, progress("saving the graph", total) as advance:
+        for name, array in arrays.items():
+            draft.write(name, _numpy_dtype(array), tuple(array.shape), _pieces(array, advance))
+        blueprint.build(
+            lambda need: draft.allocate(f"{need.name}.npy", need.dtype, need.shape),
+            advance,
+            anew=True,
+        )
+        tables = {need.name: f"{need.name}.npy" for need in blueprint.needs}
+        hetero = isinstance(data, HeteroData)
+        draft.publish({"heterogeneous": hetero, "stores": stores, "tables": tables})
+
+
+def _plain_items(data: Any, store: Any) -> Iterator[tuple[str, Any]]:
+    """Yield what a plain `Data` or `HeteroData` needs to give the same batches."""
+    plain = HeteroData() if isinstance(data, HeteroData) else Data()
+    twin = plain.stores[0] if key_of(store) is None else plain[key_of(store)]
+    for name, value in store.items():
+        twin[name] = value = value.as_tensor() if isinstance(value, EdgeIndex) else value
+        if isinstance(value, Tensor | np.ndarray) and value.ndim:
+            dims = {
+                graph.__cat_dim__(name, value, s) % value.ndim
+                for graph, s in ((data, store), (plain, twin))
+            }
+            if len(dims) > 1:
+                raise TypeError(
+                    f"{name!r} of {name_of(key_of(store))} cannot be saved: "
+                    f"{type(data).__name__} has its own __cat_dim__ for it, which an opened graph "
+                    "would lack. Transpose it."
+                )
+        yield name, value
+    if isinstance(key_of(store), str) or isinstance(data, Data):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # PyG's, that it is inferred from the edges
+            known, inferred = (store if key_of(store) else data).num_nodes, twin.num_nodes
+        if known != inferred:
+            yield "num_nodes", known
+
+
+def _entry(kind: Any, name: str, value: Any, arrays: dict[str, Any]) -> dict[str, Any]:
+    """Describe an attribute for the manifest. One that needs a file is added to `arrays`."""
+    if isinstance(value, Tensor):
+        dense = value.layout == torch.strided and not (value.is_quantized or value.is_nested)
+    else:
+        dense = type(value) in (np.ndarray, np.memmap) and value.dtype.kind not in "OVT"
+    if dense:
+        label = ".".join([*([kind] if isinstance(kind, str) else kind or ()), name])
+        file = f"{len(arrays):03}-{re.sub(r'[^A-Za-z0-9_.]', '_', label)[:100]}.npy"
+        arrays[file] = value
+        dtype = str(value.dtype).removeprefix("torch.") if isinstance(value, Tensor) else None
+        return {"name": name, "file": file, "tensor": dtype}
+    plain = value.item() if isinstance(value, np.generic) and value.dtype.kind in "biufU" else value
+    try:
+        faithful = json.loads(json.dumps(plain, allow_nan=False)) == plain
+    except (TypeError, ValueError):
+        faithful = False
+    if not faithful:
+        what = f"{value.layout} tensor" if isinstance(value, Tensor) else type(value).__name__
+        raise TypeError(
+            f"{name!r} of {name_of(kind)} cannot be saved: it is a {what}, and a saved graph holds "
+            "dense tensors, arrays, and values that JSON keeps as they are. Convert or delete it."
+        )
+    return {"name": name, "value": plain}
+
+
+def _numpy_dtype(array: Any) -> Any:
+    """A type that NumPy lacks, such as bfloat16, is stored as unsigned integers of its size."""
+    if isinstance(array, np.ndarray):
+        return array.dtype
+    try:
+        return torch.empty(0, dtype=array.dtype, device="cpu").numpy().dtype
+    except TypeError:
+        return np.dtype(f"u{array.itemsize}")
+
+
+def _pieces(array: Any, advance: Advance) -> Iterator[np.ndarray]:
+    """Whatever its strides or its device, no more than a piece of it is copied at a time."""
+    size = math.prod(array.shape) * array.itemsize
+    if size <= PIECE or not array.ndim:
+        on_cpu = array.cpu() if isinstance(array, Tensor) else None
+        yield np.ascontiguousarray(array) if on_cpu is None else bytes_of(on_cpu)
+        advance(size)
+    elif (rows := PIECE * len(array) // size) > 1:
+        for start in range(0, len(array), rows):
+            yield from _pieces(array[start : start + rows], advance)
+    else:
+        for row in range(len(array)):
+            yield from _pieces(array[row, ...], advance)
+
+
+def _read(folder: Folder) -> Any:
+    manifest = folder.manifest
+    data = HeteroData() if manifest["heterogeneous"] else Data()
+    edges = []
+    for entry in manifest["stores"]:
+        kind = entry["type"]
+        store = data.stores[0]
+        if kind is not None:
+            store = (
+                data.get_node_store(kind) if isinstance(kind, str) else data.get_edge_store(*kind)
+            )
+        for attribute in entry["attributes"]:
+            name, value = attribute["name"], attribute.get("value")
+            if "file" in attribute:
+                value = folder.array(attribute["file"], to_verify=name == "edge_index")
+                edges += [value] * (name == "edge_index")
+                if attribute["tensor"] is not None:
+                    value = torch.from_numpy(value).view(getattr(torch, attribute["tensor"]))
+            store[name] = value
+    table = functools.partial(folder.array, to_verify=True)
+    opened.remember(folder, edges, {name: table(file) for name, file in manifest["tables"].items()})
+    folder.spare_readahead()
+    return data

@@ -1,0 +1,1 @@
+"""The samplers behind PyG's interface, with their seeds and options."""

@@ -1,0 +1,105 @@
+"""Reads the options that SteadyLinkLoader adds: hidden target edges, and better negatives."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from steadyloader._graph.schema import Schema
+from steadyloader._graph.topology import shareable_zeros
+from steadyloader._samplers.seeds import read_nodes, summary_of
+from steadyloader._sampling.graph import Graph
+from steadyloader._sampling.negatives import RealEdges
+
+NAMES = "exclude_target_edges", "true_negatives", "negative_nodes"
+
+
+@dataclass(frozen=True)
+class LinkOptions:
+    hidden: tuple[tuple[int, bool], ...] | None = None  # as `LinkSampler` takes it
+    real: RealEdges | None = None
+    negative_nodes: dict[int, np.ndarray] = field(default_factory=dict)  # by the type's number
+    edge_type: Any = None  # that they were read for
+
+    def described(self) -> dict[str, Any]:
+        nodes = [f"type {kind}: {summary_of(ids)}" for kind, ids in self.negative_nodes.items()]
+        hidden = self.hidden and [list(pair) for pair in self.hidden]
+        values = hidden, self.real is not None, ", ".join(nodes)
+        return {name: value or None for name, value in zip(NAMES, values, strict=True)}
+
+
+def given_options(arguments: dict[str, Any]) -> list[str]:
+    return [name for name in NAMES if arguments[name] is not None and arguments[name] is not False]
+
+
+def read_link_options(
+    arguments: dict[str, Any], schema: Schema, graph: Graph, inputs: Any, neg_sampling: Any
+) -> LinkOptions:
+    kind, given = inputs.input_type, given_options(arguments)
+    for name in set(given) & set(NAMES[1:]):
+        if neg_sampling is None:
+            raise ValueError(f"{name} is given, but there are no negatives; give neg_sampling too")
+    if not isinstance(arguments["true_negatives"], bool):
+        raise TypeError(f"true_negatives must be a bool, got {arguments['true_negatives']!r:.80}")
+    hidden = real = None
+    if "exclude_target_edges" in given:
+        hidden = _hidden(arguments["exclude_target_edges"], kind, schema)
+    nodes = {}
+    if "negative_nodes" in given:
+        nodes = _negative_nodes(arguments["negative_nodes"], kind, schema, neg_sampling)
+    if "true_negatives" in given:
+        relation = schema.edge_types.index(kind) if kind in schema.edge_types else None
+        positives = inputs.row.numpy(), inputs.col.numpy()
+        real = RealEdges(graph, relation, schema.ends(kind), positives, shareable_zeros)
+    return LinkOptions(hidden, real, nodes, kind if given else None)
+
+
+def _hidden(value: Any, kind: Any, schema: Schema) -> tuple[tuple[int, bool], ...]:
+    kinds = schema.edge_types
+    opposite = [k for k in kinds if kind is not None and k[::2] == kind[::-2]]
+    if value is not True:
+        if not isinstance(value, tuple | list) or tuple(value) not in opposite:
+            raise ValueError(
+                "exclude_target_edges must be True, False, or the edge type that is the reverse of "
+                f"the seeds'{f', one of {opposite}' if opposite else ''}; got {value!r:.80}"
+            )
+        reverses: list[Any] = [tuple(value)]
+    elif kind is None:
+        reverses = [None]
+    else:
+        reverses = [k for k in opposite if _are_named_alike(k, kind)]
+        if not reverses:
+            reverses = [
+                k for k in opposite if not any(_are_named_alike(k, other) for other in kinds)
+            ]
+            if len(reverses) > 1:
+                raise ValueError(
+                    f"exclude_target_edges=True cannot tell which of {reverses} is the reverse of "
+                    f"{kind}; give that edge type in place of True"
+                )
+    if kind is not None and kind[0] == kind[-1]:  # Its reverses may be among its own edges.
+        reverses.append(kind)
+    pairs = [(kind, False), *((reverse, True) for reverse in reverses)]
+    return tuple(dict.fromkeys((kinds.index(k), back) for k, back in pairs if k in kinds))
+
+
+def _are_named_alike(one: tuple[str, ...], other: tuple[str, ...]) -> bool:
+    return one[::2] == other[::-2] and (one[1] == f"rev_{other[1]}" or other[1] == f"rev_{one[1]}")
+
+
+def _negative_nodes(value: Any, kind: Any, schema: Schema, neg_sampling: Any) -> dict[int, Any]:
+    ends = (None, None) if kind is None else kind[::2]
+    drawn = ends[1:] if neg_sampling.is_triplet() else ends
+    if isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], str):
+        value = dict([value])
+    nodes = {}
+    for end, given in value.items() if isinstance(value, dict) else [(ends[1], value)]:
+        number = schema.node_number(end, "negative_nodes")
+        if end not in drawn:
+            raise ValueError(f"negative_nodes names {end!r}, but negatives are of {list(drawn)}")
+        what = "negative_nodes" if end is None else f"negative_nodes of {end!r}"
+        ids = np.asarray(read_nodes(given, schema.num_nodes[number], what))
+        nodes[number] = np.flatnonzero(ids) if ids.dtype == bool else np.unique(ids)
+        if not len(nodes[number]):
+            raise ValueError(f"{what} is empty, so no negative can be drawn")
+    return nodes

@@ -1,0 +1,87 @@
+"""Converting between a `Sample` and PyG's sampler outputs, for user code that wants those."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch_geometric.sampler import HeteroSamplerOutput, SamplerOutput
+
+from steadyloader._graph.schema import Schema
+from steadyloader._samplers.kernel_step import Sampled
+from steadyloader._sampling.sampler import Sample
+
+
+def convert_arrays(sample: Sample, convert: Callable[[Any], Any]) -> Sample:
+    def each(arrays: Any) -> Any:
+        return [None if array is None else convert(array) for array in arrays]
+
+    return Sample(
+        each(sample.nodes),
+        None if sample.roots is None else each(sample.roots),
+        each(sample.edge_index),
+        each(sample.edge_ids),
+        sample.node_counts,
+        sample.edge_counts,
+        tuple(each(sample.labels)),
+        tuple((name, each(values)) for name, values in sample.attributes),
+    )
+
+
+def to_output(sample: Sample, schema: Schema, metadata: tuple[Any, ...]) -> Any:
+    def by(kinds: tuple[Any, ...], values: Any) -> Any:
+        if values is None:
+            return None
+        return dict(zip(kinds, values, strict=True)) if schema.hetero else values[0]
+
+    nodes, edges = schema.node_types, schema.edge_types
+    out = (HeteroSamplerOutput if schema.hetero else SamplerOutput)(
+        node=by(nodes, sample.nodes),
+        row=by(edges, [index[0] for index in sample.edge_index]),
+        col=by(edges, [index[1] for index in sample.edge_index]),
+        edge=by(edges, sample.edge_ids),
+        batch=by(nodes, sample.roots),
+        num_sampled_nodes=by(nodes, sample.node_counts),
+        num_sampled_edges=by(edges, sample.edge_counts),
+        metadata=metadata,
+    )
+    if sample.attributes:
+        out._node_attributes = sample.attributes
+    return out
+
+
+def from_output(out: Any, schema: Schema, permutation: Any) -> Sampled:
+    """A type that the output leaves out is empty, as in PyG. Edge ids go through `permutation`."""
+    expected = HeteroSamplerOutput if schema.hetero else SamplerOutput
+    if not isinstance(out, expected):
+        raise TypeError(f"the sampler must give a {expected.__name__}, got {type(out).__name__}")
+    if out.metadata is None:
+        raise ValueError("the sampler's output has no metadata; it must start with the input ids")
+
+    def listed(kinds: tuple[Any, ...], values: Any, missing: Any = None) -> list[Any]:
+        if not schema.hetero:
+            return [values]
+        if unknown := [kind for kind in values or () if kind not in kinds]:
+            raise ValueError(f"the sampler's output has {unknown[0]!r}, but the graph has {kinds}")
+        return [(values or {}).get(kind, missing) for kind in kinds]
+
+    nodes, edges = schema.node_types, schema.edge_types
+    nothing = torch.empty(0, dtype=torch.long)
+    ends = zip(listed(edges, out.row, nothing), listed(edges, out.col, nothing), strict=True)
+    edge_ids = listed(edges, out.edge, nothing if out.edge is not None else None)
+    for r, order in enumerate(listed(edges, permutation)):
+        if edge_ids[r] is not None:
+            edge_ids[r] = edge_ids[r].long() if order is None else order[edge_ids[r].long()]
+    originals = zip(edges, listed(edges, out.orig_row), listed(edges, out.orig_col), strict=True)
+    sample = Sample(
+        listed(nodes, out.node, nothing),
+        listed(nodes, out.batch),
+        [torch.stack(pair) for pair in ends],
+        edge_ids,
+        listed(nodes, out.num_sampled_nodes),
+        listed(edges, out.num_sampled_edges),
+        attributes=getattr(out, "_node_attributes", ()),
+    )
+    extras = [
+        (k, "_orig_edge_index", torch.stack([r, c])) for k, r, c in originals if r is not None
+    ]
+    return Sampled(sample, [], tuple(out.metadata[:5]), tuple(extras))

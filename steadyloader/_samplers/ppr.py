@@ -1,0 +1,69 @@
+"""PPRSampler: each seed's most relevant nodes, in place of its random neighbours."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from steadyloader._graph.schema import read_schema
+from steadyloader._graph.topology import shareable_zeros
+from steadyloader._samplers.neighbors import KernelSampler
+from steadyloader._sampling.pagerank import PageRank, degree_table
+from steadyloader._sampling.sampler import Sampler
+from steadyloader._settings import check_count
+
+
+class PPRSampler(KernelSampler):
+    """Takes the nodes with the highest personalised PageRank. Pass it as `neighbor_sampler=`.
+
+    Each seed gets its own subgraph: itself, up to `top_k` other nodes, and the edges among them.
+    Every node of a batch has a `ppr_score`, and in `ppr_seed` the number of its seed.
+
+    Args:
+        data: the graph that the loader has.
+        top_k: the most nodes for each seed, besides the seed.
+        restart_probability: how often the walk returns to the seed. Higher stays closer.
+        tolerance: the residual for each edge at which a node is left alone. A seed takes at most
+            `1 / (restart_probability * tolerance)` steps, and nodes with more than `1 / tolerance`
+            edges are never taken.
+    """
+
+    __module__ = "steadyloader"
+    _runs_in_the_kernels = True
+
+    def __init__(
+        self, data: Any, top_k: int, *, restart_probability: float = 0.15, tolerance: float = 1e-4
+    ) -> None:
+        self.top_k, self.restart_probability, self.tolerance = top_k, restart_probability, tolerance
+        super().__init__(data, read_schema(data), num_neighbors=[])
+        self._degrees = degree_table(self.topology.graph, shareable_zeros)
+
+    def check_graph(self, data: Any) -> None:
+        """A sampler over the whole graph would show a training split its held-out edges."""
+        known = self.topology.graph.num_edges
+        for store, count in zip(getattr(data, "edge_stores", ()), known, strict=False):
+            if "edge_index" in store and store.num_edges != count:
+                raise ValueError(
+                    f"neighbor_sampler was made for a graph with {count} edges where data has "
+                    f"{store.num_edges}; make a PPRSampler for each graph"
+                )
+
+    def options(self) -> dict[str, Any]:
+        check_count("top_k", self.top_k, least=1)
+        for name in "restart_probability", "tolerance":
+            if not isinstance(value := getattr(self, name), numbers.Real):
+                raise TypeError(f"{name} must be a number, got {value!r}")
+            if not 0 < float(value) < 1:
+                raise ValueError(f"{name} must be between 0 and 1, got {value!r}")
+        settings = [int(self.top_k), float(self.restart_probability), float(self.tolerance)]
+        return {"ppr": settings}
+
+    def _frozen(self, options: dict[str, Any]) -> PageRank:
+        graph = self.topology.graph
+        no_hops = np.empty((len(graph.num_edges), 0), np.int64)
+        inducer = Sampler(graph, no_hops, disjoint=True, induced=True)
+        return PageRank(inducer, self._degrees, *options["ppr"])
+
+    @property
+    def variants(self) -> frozenset[str]:
+        return super().variants | {"pagerank"}

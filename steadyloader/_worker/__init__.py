@@ -1,0 +1,1 @@
+"""User code on its way to a worker, and running it there."""
