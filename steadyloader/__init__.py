@@ -7,16 +7,20 @@ from steadyloader._errors import BatchFailedError, PoolFailedError
 from steadyloader._settings import Watchdog
 
 if TYPE_CHECKING:
+    from steadyloader._engine.counters import Stats
     from steadyloader._graph.saving import open_graph, save_graph
     from steadyloader._loaders.link import SteadyLinkLoader
+    from steadyloader._loaders.memory_plan import MemoryPlan
     from steadyloader._loaders.node import SteadyLoader
     from steadyloader._samplers.ppr import PPRSampler
 
 __version__ = "0.1.0"
 __all__ = [
     "BatchFailedError",
+    "MemoryPlan",
     "PPRSampler",
     "PoolFailedError",
+    "Stats",
     "SteadyLinkLoader",
     "SteadyLoader",
     "Watchdog",
@@ -30,6 +34,8 @@ _NEED_TORCH = {
     "SteadyLoader": "_loaders.node",
     "SteadyLinkLoader": "_loaders.link",
     "PPRSampler": "_samplers.ppr",
+    "MemoryPlan": "_loaders.memory_plan",
+    "Stats": "_engine.counters",
     "open_graph": "_graph.saving",
     "save_graph": "_graph.saving",
 }
@@ -38,6 +44,7 @@ _NEED_TORCH = {
 def __getattr__(name: str) -> Any:
     if name not in _NEED_TORCH:
         raise AttributeError(f"module 'steadyloader' has no attribute {name!r}")
+    import_module("steadyloader._loaders")  # An old pickle may name a moved module next.
     return getattr(import_module(f"steadyloader.{_NEED_TORCH[name]}"), name)
 
 

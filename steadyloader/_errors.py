@@ -1,7 +1,16 @@
-"""The errors that `next()` raises when supervision gives up."""
+"""The public errors, and how the package words, raises and warns."""
 
+import inspect
+import itertools
+import os
+import signal
+import sys
+import traceback
+import warnings
 from collections.abc import Sequence
 from typing import Any
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class BatchFailedError(RuntimeError):
@@ -32,3 +41,29 @@ class PoolFailedError(RuntimeError):
     """The pool cannot be kept running. The loader's next `iter()` starts a new one."""
 
     __module__ = "steadyloader"
+
+
+def warn(message: str) -> None:
+    """Issue a warning at the caller's line outside this package, however deep the call is."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    own = itertools.takewhile(lambda frame: frame.f_code.co_filename.startswith(_PACKAGE), frames)
+    warnings.warn(message, stacklevel=1 + len(list(own)))
+
+
+def summary(error: BaseException) -> str:
+    return traceback.format_exception_only(error)[0].strip()
+
+
+def raise_if_interrupt(error: Exception) -> None:
+    """Raise again what a signal handler raised. Like Ctrl-C, it is no fault of the code it hit.
+
+    A handler is known by the interrupted frame among its arguments, or by still being installed.
+    """
+    installed = [getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()]
+    for (caller, _), (frame, _) in itertools.pairwise(traceback.walk_tb(error.__traceback__)):
+        spec = inspect.getargvalues(frame)
+        arguments = [spec.locals.get(name) for name in spec.args]
+        if spec.varargs and isinstance(more := spec.locals.get(spec.varargs), tuple):
+            arguments += more
+        if any(argument is caller for argument in arguments) or frame.f_code in installed:
+            raise error

@@ -20,11 +20,11 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
 def pytest_sessionstart(session):
     """Compile the kernels once, before tests that count a script's output or share the cores."""
     if not hasattr(session.config, "workerinput"):
+        from steadyloader._samplers import kernel_step
         from steadyloader._sampling import graph, streams
-        from steadyloader._worker.preload import warm_up
 
         for variants in ["negatives"], ["narrowing", "pagerank"]:
-            warm_up("int32", False, frozenset(variants))
+            kernel_step.load("int32", variants)
         one = np.zeros(1, np.int64)
         graph.Blueprint([1], [graph.Relation("", 0, 0, one, one, one, one)]).build()
         streams.shuffle(one.astype(np.int32), 0)

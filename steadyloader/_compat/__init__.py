@@ -1,1 +1,1 @@
-"""Every use of a private API of PyG or torch. numba's are in `_sampling/jit.py`."""
+"""The private APIs of other libraries, one module for each. numba's are in `_sampling/jit.py`."""

@@ -1,8 +1,89 @@
 """Every use of torch's private API. tests/compat/test_private_apis.py checks each by name."""
 
+import contextlib
+import mmap
+import operator
+import os
+from collections.abc import Callable, Iterator, Sized
+from typing import Any
+
+import torch
+import torch.distributed
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data._utils import pin_memory, worker
+
+# A function of a tensor that changes with each edit in place. Inference tensors have no counter.
+edit_state: Callable[[Tensor], tuple[int, bool]] = operator.attrgetter("_version", "requires_grad")
 
 
 def version_of(value: object) -> int | None:
     """Return how often a tensor has been edited in place, if torch counts that."""
     return value._version if isinstance(value, Tensor) and not value.is_inference() else None
+
+
+def pinned(batch: object) -> object:
+    return pin_memory.pin_memory(batch)
+
+
+def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: Sized) -> None:
+    """Set what `get_worker_info()` returns."""
+    info: dict[str, Any] = {"num_workers": num_workers, "seed": seed, "dataset": dataset}
+    worker._worker_info = worker.WorkerInfo(id=worker_id, **info)
+
+
+def open_shared_memory(tensor: Tensor) -> tuple[int, int] | None:
+    """After `share_memory_()`, return a new descriptor of the storage's file and its offset."""
+    storage: Any = tensor.untyped_storage()
+    try:
+        fd = storage._get_shared_fd()
+    except RuntimeError:  # Under the "file_system" strategy it has a name instead, and a header.
+        name = os.fsdecode(storage._share_filename_cpu_()[1])
+        return os.open(f"/dev/shm{name}", os.O_RDWR), storage.data_ptr() % mmap.PAGESIZE
+    return (os.dup(fd), 0) if fd >= 0 else None
+
+
+def process_group_store() -> "torch.distributed.Store":
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def replace_default_generator(stand_in: object) -> None:
+    """Have `torch.manual_seed`, `get_rng_state` and their kin use `stand_in`."""
+    vars(torch.random)["default_generator"] = stand_in
+
+
+@contextlib.contextmanager
+def drawing_from(generator: torch.Generator) -> Iterator[None]:
+    """On this thread alone, have CPU operations draw from `generator` instead of the global one."""
+    # Entering the mode with `with` would also set flags that torch.compile reads on other threads.
+    torch._C._push_on_torch_dispatch_stack(_GeneratorMode(generator))
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+class _GeneratorMode(TorchDispatchMode):
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self._generator = generator
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded in op.tags and _is_on_cpu(args, kwargs):
+            names = [argument.name for argument in op._schema.arguments]
+            composite = torch._C.DispatchKey.CompositeExplicitAutograd
+            if "generator" in names:
+                if names.index("generator") >= len(args) and kwargs.get("generator") is None:
+                    kwargs = {**kwargs, "generator": self._generator}
+            elif op.has_kernel_for_dispatch_key(composite):
+                # Such as `rand_like`, which takes no generator but calls `uniform_`, which does.
+                with drawing_from(self._generator):
+                    return op._op_dk(composite, *args, **kwargs)
+        return op(*args, **kwargs)
+
+
+def _is_on_cpu(args: tuple[object, ...], kwargs: dict[str, Any]) -> bool:
+    if (device := kwargs.get("device")) is not None:
+        return bool(device.type == "cpu")
+    return all(argument.is_cpu for argument in args if isinstance(argument, Tensor))

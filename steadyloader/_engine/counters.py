@@ -8,6 +8,8 @@ from pathlib import Path
 class Stats:
     """The pids are those of the running pool. The counts cover the loader's whole life."""
 
+    __module__ = "steadyloader"
+
     supervisor_pid: int | None
     template_pid: int | None
     worker_pids: tuple[int, ...]

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from steadyloader._errors import BatchFailedError, PoolFailedError
+from steadyloader._errors import BatchFailedError, PoolFailedError, summary
 from steadyloader._log.text import incident_line, printable, short_line, user_line
 from steadyloader._memory.parcel import Contents
 from steadyloader._pool.messages import Incident
-from steadyloader._worker.program import Raised, summary
+from steadyloader._worker.program import Raised
 
 _ADVICE = (
     ". Reproduce it in this process with loader.replay(error.record), or go on without it with "

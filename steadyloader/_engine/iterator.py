@@ -1,218 +1,158 @@
-"""One epoch: keeps the pool fed, and hands over each batch exactly once.
+"""One epoch: keeps an executor fed, and hands over each batch exactly once.
 
 Ctrl-C can end `next()` between any two lines, and a signal handler can call it again from there.
 So it takes no lock, and a batch counts as delivered only when its ticket has been removed.
 """
 
 import contextlib
-import functools
-import queue
 import time
-import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
-import torch
-from torch.utils.data._utils.pin_memory import pin_memory
-
-from steadyloader._engine import failures
-from steadyloader._engine.order import announced_epoch, checksum, order_for
-from steadyloader._engine.packed_program import NotPicklableError
+from steadyloader._compat.lightning import load_overlooked_states
+from steadyloader._engine.order import OrderConfig, order_for
+from steadyloader._engine.packed_program import NeedsGlobalsError, NotPicklableError
 from steadyloader._engine.ranks import rank_and_world
 from steadyloader._engine.runtime import Runtime
-from steadyloader._engine.state import Progress
-from steadyloader._loaders.recipe import Task
-from steadyloader._memory.buffers import HELD_BY_THE_USER, BatchAllocator
-from steadyloader._sampling.streams import derive
+from steadyloader._engine.stages import BatchSource, PoolConfig
+from steadyloader._engine.state import Epochs
+from steadyloader._engine.tickets import FROM_THE_START, Executor, Task, Ticket
+from steadyloader._errors import raise_if_interrupt, warn
 
-if TYPE_CHECKING:
-    from steadyloader._engine.pool_executor import Pipeline
-    from steadyloader._loaders.base import SteadyBase
-
-CHECK_INTERVAL = 0.1
 MAX_SKIPS_IN_A_ROW = 20  # Beyond that the fault is in the code, and not in some batches.
 
 
-@dataclass(eq=False)
-class Ticket:
-    task: Task
-    outcome: Callable[[], Any] | None = None  # Once set, it returns the batch or raises.
-    job: Any = None
-    cancelled: bool = False
-
-
 class EpochIterator:
-    _pipeline: "Pipeline | None" = None
+    _executor: Executor
 
-    def __init__(self, loader: "SteadyBase", runtime: Runtime, progress: Progress) -> None:
+    def __init__(
+        self,
+        source: BatchSource,
+        order: OrderConfig,
+        pool: PoolConfig,
+        runtime: Runtime,
+        epochs: Epochs,
+    ) -> None:
         self._tickets: dict[int, Ticket] = {}
-        self._loader, self._runtime, self._progress = loader, runtime, progress
-        self._doorbell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._order = order_for(loader, progress, progress.epoch)
-        self._next_number = progress.done
+        self._source, self._config, self._pool_config = source, order, pool
+        self._runtime, self._counters, self._epochs = runtime, runtime.counters, epochs
         self._raised: Task | None = None
-        self._begun = False
+        self._calls = 0  # of `next()`
         self._length: int | None = None
         with contextlib.suppress(TypeError):  # A sampler need not have a length.
-            self._length = len(loader)
-        self._skips = loader.watchdog is not None and loader.watchdog.on_failure == "skip"
+            self._length = len(source)
+        self._skips = pool.watchdog.on_failure == "skip"
         if self._skips and rank_and_world()[1] > 1:
-            warnings.warn(
+            warn(
                 'on_failure="skip" can desynchronise DDP: a rank that skips a batch takes one '
-                "step fewer, and the others wait for it. Wrap the loop in model.join().",
-                stacklevel=3,
+                "step fewer, and the others wait for it. Wrap the loop in model.join()."
             )
-        self._pins = loader.pin_memory and torch.accelerator.is_available()
-        if loader.pin_memory and not self._pins:
-            warnings.warn("pin_memory=True has no effect without an accelerator", stacklevel=3)
-        self._equip()
+        self._progress = order.begin(epochs.upcoming())
+        self._order, self._next_number = order_for(order, self._progress), self._progress.done
+        self._executor = runtime.executor(source, pool, self._key)
+        # The trainer waits for an epoch's first batch, so that one gets the cores to itself.
+        self._alone = self._executor.starts_alone and self._order.is_pure and order.in_order
         # A user's sampler is first asked at `next()`: Lightning calls `set_epoch` after `iter()`.
         if self._order.is_pure:
-            self._fill(self._window, spare=0)
-
-    def _equip(self) -> None:
-        loader, runtime = self._loader, self._runtime
-        assert self._progress.key is not None
-        self._recipe, shipment, self._crew, shared = runtime.prepare(loader, self._progress.key)
-        self._pipeline, self._window, self._alone = None, 0, False
-        if self._crew is not None and shipment is not None and shared is not None:
-            from steadyloader._engine.pool_executor import Pipeline  # It imports on Linux only.
-
-            self._window = (loader.prefetch_factor or 2) * loader.num_workers
-            depth = self._window + HELD_BY_THE_USER
-            # The trainer waits for an epoch's first batch, so that one gets the cores to itself.
-            self._alone = (
-                self._order.is_pure and loader.in_order and not shipment.preload.with_torch
-            )
-            self._pipeline = Pipeline(
-                self._recipe, shipment, self._crew, runtime.blocks, shared, depth, self._doorbell
-            )
-            self._crew.users.add(self)
+            self._fill(self._executor.window, spare=0)
+        self._take_turn()
 
     def __iter__(self) -> "EpochIterator":
         return self
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self._source)
 
     def __getstate__(self) -> None:
         raise TypeError("an iterator cannot be pickled; save loader.state_dict() instead")
 
     def __del__(self) -> None:
-        self._cancel_all()
+        if hasattr(self, "_executor"):
+            self._executor.cancel(list(self._tickets.values()))
+            self._executor.close()
 
-    def __next__(self) -> Any:
-        tally = self._runtime.tally
-        started = tally.waiting_since = time.monotonic()
+    @property
+    def _key(self) -> int:
+        assert self._progress.key is not None
+        return self._progress.key
+
+    def __next__(self) -> object:
+        counters = self._counters
+        started = counters.waiting_since = time.monotonic()
         try:
             return self._next_batch()
         finally:
-            tally.waiting_since = None
-            tally.wait_seconds += time.monotonic() - started
+            counters.waiting_since = None
+            counters.wait_seconds += time.monotonic() - started
 
-    def _catch_up(self) -> None:
-        """Take the epoch's number from a later `set_epoch()`, which Lightning calls after `iter()`.
-
-        It is all that tells a loader of a run that Lightning resumed between two epochs.
-        """
-        progress, announced = self._progress, announced_epoch(self._loader)
-        if announced > progress.epoch and not progress.has(0) and not progress.done_early:
-            if self._loader.seed is not None:
-                progress.key = derive(self._loader.seed, announced)
-            self._cancel_all()
-            self._tickets.clear()
-            self._order, self._next_number = order_for(self._loader, progress, announced), 0
-            progress.epoch = self._runtime.tally.epoch = announced  # Last, in case of Ctrl-C.
-
-    def _next_batch(self) -> Any:
-        if not self._begun:
-            self._catch_up()
-            self._begun = True
+    def _next_batch(self) -> object:
+        if self._calls < 2:
+            if self._calls == 0:
+                self._catch_up()
+            else:
+                self._config.epoch_is_under_way(self._progress.epoch)
+            self._calls += 1
         if (passed_over := self._raised) is not None:  # Until now, resuming would try it again.
             self._raised = None
             self._note(passed_over)
+        if not self._progress.finished and not self._source.is_current(self._executor.plan):
+            self._start_over()
         while (ticket := self._await_ticket()) is not None:
             # Should this be interrupted, the half-finished batch is not used again.
-            outcome, ticket.outcome = ticket.outcome, self._in_process(ticket.task)
-            assert outcome is not None
+            handoff, ticket.handoff = ticket.handoff, FROM_THE_START
+            assert handoff is not None
             try:
-                batch = outcome()
-                if self._pins:
-                    batch = pin_memory(batch)
-                if self._alone:
-                    self._alone = False
-                    if self._pipeline and self._pipeline.bundle_size == 1:  # Small ones can wait.
-                        self._fill(self._window, spare=1)
-            except NotPicklableError as error:
+                batch = self._executor.finish(ticket.task, handoff)
+            except (NotPicklableError, NeedsGlobalsError) as error:
                 self._start_over(error)
                 continue
             except Exception as error:
-                if self._tickets.pop(ticket.task.number, None) and not self._fail(
-                    ticket.task, error
-                ):
+                raise_if_interrupt(error)
+                if self._tickets.pop(ticket.task.number, None) and not self._skip(ticket, error):
                     if isinstance(error, StopIteration):  # It must not pass for the epoch's end.
                         raise RuntimeError("user code raised StopIteration") from error
                     raise
                 continue
             finally:
-                del outcome
+                del handoff
+            if self._alone:
+                self._alone = False
+                if self._executor.bundle_size == 1:  # Small ones can wait.
+                    self._fill(self._executor.window, spare=1)
             if self._tickets.pop(ticket.task.number, None):
                 self._note(ticket.task)
-                self._runtime.tally.batches += 1
-                self._runtime.tally.skipped_in_a_row = 0
+                self._counters.batches += 1
+                self._counters.skipped_in_a_row = 0
                 return batch
         self._progress.finished = True
-        if self._crew is not None:
-            self._crew.users.discard(self)
-        self._crew = self._pipeline = None
+        self._executor.close()
         raise StopIteration
 
-    def _note(self, task: Task) -> None:
-        self._progress.note(task.number, checksum(task.number, task.positions))
-        if self._progress.done == self._length:
-            self._progress.finished = True
-
     def _await_ticket(self) -> Ticket | None:
+        """Return the next ticket that is ready for the calling thread, or None at the end."""
         tickets = self._tickets
         while True:
-            issued = self._fill(self._window, spare=1)
+            issued = self._fill(self._executor.window, spare=1)
             due = tickets.get(self._progress.done)
-            if not issued and due is not None and due.outcome is not None:
+            if not issued and due is not None and due.handoff is not None:
                 return due
             for number in filter(self._progress.has, list(tickets)):
                 tickets.pop(number, None)
-            ready = sorted(n for n, ticket in list(tickets.items()) if ticket.outcome is not None)
-            self._runtime.tally.ready = len(ready)
+            ready = sorted(n for n, ticket in list(tickets.items()) if ticket.handoff is not None)
+            self._counters.ready = len(ready)
             if (first := min(tickets, default=None)) is None:
                 if self._fill(1, spare=0):
                     continue
                 return None
-            if ready and (ready[0] == first or not self._loader.in_order):
+            if ready and (ready[0] == first or not self._config.in_order):
                 if ticket := tickets.get(ready[0]):
                     return ticket
                 continue
-            self._check_pool()
-            with contextlib.suppress(queue.Empty):
-                self._doorbell.get(timeout=CHECK_INTERVAL)
-
-    def _check_pool(self) -> None:
-        if (crew := self._crew) is None or crew.pool.running:
-            return
-        if crew.pool.failure is not None:
-            crew.monitor.flush()
-            raise failures.pool_failed(crew.pool.failure, crew.log.path)
-        raise RuntimeError(
-            "this iterator's pool is gone: the loader was closed, or this is a forked copy of the "
-            "process that called iter(). Call iter() again."
-        )
+            self._executor.wait()
 
     def _fill(self, jobs: int, *, spare: int) -> bool:
         """Issue tickets for this many jobs, and `spare` batches more. Return whether any was."""
         progress, issued = self._progress, False
-        assert progress.key is not None
         # A user's sampler is asked no further ahead than DataLoader would ask it.
-        size = self._pipeline.bundle_size if self._pipeline and self._order.is_pure else 1
+        size = self._executor.bundle_size if self._order.is_pure else 1
         while len(self._tickets) + size <= (size if self._alone else jobs * size + spare):
             tasks, end = [], self._next_number
             for number in range(end, end + size):
@@ -220,58 +160,64 @@ class EpochIterator:
                     break
                 end = number + 1
                 if not progress.has(number):
-                    tasks.append(
-                        Task(progress.epoch, progress.key, progress.rank, number, positions)
-                    )
+                    tasks.append(Task(progress.epoch, self._key, progress.rank, number, positions))
             if tasks:
-                self._issue(tasks)
+                self._issue(self._executor, tasks)
                 issued = True
             self._next_number = max(self._next_number, end)
             if positions is None:
                 break
         return issued
 
-    def _issue(self, tasks: list[Task]) -> None:
+    def _issue(self, executor: Executor, tasks: list[Task]) -> None:
         tickets = [Ticket(task) for task in tasks]
-        if self._pipeline is None:
-            tickets[0].outcome = self._in_process(tasks[0])
-        elif len(tickets) == 1:
-            self._pipeline.start(tickets[0])
-        else:
-            self._pipeline.start_bundle(tickets)
+        executor.submit(tickets)
         self._tickets.update({ticket.task.number: ticket for ticket in tickets})
 
-    def _in_process(self, task: Task) -> Callable[[], Any]:
-        allocator = BatchAllocator(self._runtime.blocks, HELD_BY_THE_USER)
-        return functools.partial(self._recipe.compute, task, allocator)
+    def _note(self, task: Task) -> None:
+        self._progress.note(task.number, task.positions)
+        if self._progress.done == self._length:
+            self._progress.finished = True
 
-    def _cancel_all(self) -> None:
-        if self._pipeline is not None:
-            for ticket in list(self._tickets.values()):
-                self._pipeline.cancel(ticket)
-
-    def _start_over(self, error: NotPicklableError) -> None:
-        self._runtime.strand(self._loader, error)
-        before = self._pipeline
-        self._equip()
-        for ticket in list(self._tickets.values()):
-            self._issue([ticket.task])
-            if before is not None:  # Only now, or Ctrl-C could leave a ticket that nobody serves.
-                before.cancel(ticket)
-
-    def _fail(self, task: Task, error: Exception) -> bool:
+    def _skip(self, ticket: Ticket, error: Exception) -> bool:
         """Log a batch's failure, and return whether to go on without the batch."""
-        tally = self._runtime.tally
-        skip = self._skips and tally.skipped_in_a_row < MAX_SKIPS_IN_A_ROW
-        incident = failures.incident_of(error, task.record(), skip)
-        if self._crew is not None:
-            self._crew.monitor.batch_failed(incident)
-        elif skip:
-            failures.warn_of_skip(incident)
+        skip = self._skips and self._counters.skipped_in_a_row < MAX_SKIPS_IN_A_ROW
+        self._executor.report(ticket.task, error, skipped=skip)
         if skip:
-            tally.skipped += 1
-            tally.skipped_in_a_row += 1
-            self._note(task)
+            self._counters.skipped += 1
+            self._counters.skipped_in_a_row += 1
+            self._note(ticket.task)
         else:
-            self._raised = task
+            self._raised = ticket.task
         return skip
+
+    def _start_over(self, cause: NotPicklableError | NeedsGlobalsError | None = None) -> None:
+        """Have a new plan make the batches that are under way."""
+        old, tickets = self._executor, list(self._tickets.values())
+        new = self._runtime.executor(self._source, self._pool_config, self._key, cause)
+        for ticket in tickets:  # Should this be interrupted, either executor can take them up.
+            ticket.handoff = FROM_THE_START
+        old.cancel(tickets)
+        self._executor = new
+        old.close()
+        for ticket in tickets:
+            self._issue(new, [ticket.task])
+
+    def _catch_up(self) -> None:
+        """Follow a `set_epoch()` or `load_state_dict()` since `iter()`, as Lightning makes them."""
+        load_overlooked_states()
+        loaded = self._epochs.is_pending
+        progress = self._config.begin(self._epochs.upcoming() if loaded else self._progress)
+        if progress is not self._progress:
+            self._executor.cancel(list(self._tickets.values()))
+            self._tickets.clear()
+            self._order, self._next_number = order_for(self._config, progress), progress.done
+            is_latest = loaded or self._epochs.progress is self._progress
+            self._progress = progress
+            if is_latest:
+                self._take_turn()
+
+    def _take_turn(self) -> None:
+        """Become the iterator that `state_dict()` and the log speak of."""
+        self._epochs.progress, self._epochs.is_pending = self._progress, False
+        self._counters.epoch = self._progress.epoch

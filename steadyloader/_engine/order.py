@@ -1,38 +1,23 @@
 """Which seeds are in which batch of an epoch. The epoch's key decides, so it can be done again."""
 
-import zlib
-from typing import Any
+import copy
+import dataclasses
+from collections.abc import Iterable, Sized
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
+from steadyloader._engine.ranks import rank_and_world
 from steadyloader._engine.shard import ShardSampler
-from steadyloader._engine.state import Progress
+from steadyloader._engine.state import Progress, checksum
+from steadyloader._keys import derive
 from steadyloader._memory.tensors import as_numpy
 from steadyloader._sampling.checks import check_ids
-from steadyloader._sampling.streams import derive, shuffle
+from steadyloader._sampling.streams import shuffle
 from steadyloader._worker import randomness
-
-
-def order_for(
-    loader: Any, progress: Progress, epoch: int
-) -> "PlainOrder | ShardOrder | SamplerOrder":
-    batches, count = loader.batch_sampler, len(loader.dataset)
-    if type(batches) is BatchSampler and type(batches.sampler) is ShardSampler:
-        return ShardOrder(batches.sampler, batches.batch_size, len(batches), epoch)
-    if type(batches) is BatchSampler and _is_plain(batches.sampler, loader):
-        key = derive(progress.key, "order") if type(batches.sampler) is RandomSampler else None  # type: ignore[arg-type]
-        return PlainOrder(count, batches.batch_size, len(batches), key)
-    return SamplerOrder(loader._index_sampler, count, progress)
-
-
-def _is_plain(sampler: Any, loader: Any) -> bool:
-    count = len(loader.dataset)
-    if type(sampler) is RandomSampler:
-        whole = not sampler.replacement and len(sampler) == len(sampler.data_source) == count
-        return whole and sampler.generator is loader.generator
-    return type(sampler) is SequentialSampler and len(sampler) == count
 
 
 class EpochListener:
@@ -44,22 +29,90 @@ class EpochListener:
         self.epoch = epoch
 
 
-def announced_epoch(loader: Any) -> int:
-    """Return what the sampler's `set_epoch()` was last given, or 0."""
-    sampler = getattr(loader._index_sampler, "sampler", loader._index_sampler)
-    listener = getattr(sampler, "set_epoch", None)
-    epoch = getattr(listener if isinstance(listener, EpochListener) else sampler, "epoch", 0)
-    return epoch if listener is not None and isinstance(epoch, int) else 0
+@dataclass(frozen=True)
+class OrderConfig:
+    batches: Iterable[object]  # DataLoader's batch sampler, or without one its sampler
+    count: int  # of the dataset
+    seed: int | None
+    generator: torch.Generator | None
+    in_order: bool
+
+    @property
+    def sampler(self) -> Any:
+        return getattr(self.batches, "sampler", self.batches)
+
+    @property
+    def fixed_length(self) -> int | None:
+        """The number of batches, unless a sampler of the user's decides it anew in each epoch."""
+        stock = ("builtins", "torch", "torch_geometric", "steadyloader")
+        packages = {type(s).__module__.partition(".")[0] for s in (self.batches, self.sampler)}
+        known = packages.issubset(stock) and isinstance(self.sampler, Sized)
+        return len(self.batches) if known and isinstance(self.batches, Sized) else None
+
+    def begin(self, progress: Progress) -> Progress:
+        """Give an epoch its key and rank. After a `set_epoch()`, return that epoch in its place."""
+        untouched = not progress.done and not progress.done_early
+        if untouched and (epoch := self._announced(progress.epoch)) != progress.epoch:
+            key = progress.key if self.seed is None else None
+            progress = dataclasses.replace(copy.deepcopy(progress), epoch=epoch, key=key)
+        rank = rank_and_world()[0]
+        if progress.key is None and self.seed is None:
+            progress.key = randomness.draw_key(self.generator)
+        elif progress.key is None and self.seed is not None:
+            progress.key = derive(self.seed, progress.epoch)
+        elif progress.rank != rank:  # All ranks resume from one's state, but have other seeds.
+            progress.checksum = None
+        progress.rank = rank
+        return progress
+
+    def _announced(self, counted: int) -> int:
+        """Ranks that share out the seeds must agree, so there `set_epoch()` may also go back.
+
+        Elsewhere it only moves the count forward, as for a run that is resumed between epochs.
+        """
+        if isinstance(sampler := self.sampler, ShardSampler):
+            return sampler.epoch if sampler.is_announced else counted
+        if (listener := getattr(sampler, "set_epoch", None)) is None:
+            return counted
+        epoch = getattr(listener if isinstance(listener, EpochListener) else sampler, "epoch", 0)
+        return max(epoch, counted) if isinstance(epoch, int) else counted
+
+    def epoch_is_under_way(self, epoch: int) -> None:
+        """An iterator has been asked for a second batch, so it is more than a peek."""
+        if isinstance(self.sampler, ShardSampler):
+            self.sampler.epoch_is_under_way(epoch)
 
 
-def checksum(number: int, positions: np.ndarray) -> int:
-    return zlib.crc32(positions.data, number % 2**32)
+class Order(Protocol):
+    is_pure: bool  # whether asking it early changes nothing
+
+    def positions(self, number: int) -> np.ndarray | None:
+        """Return a batch's positions in the dataset, or None past the epoch's end."""
+
+
+def order_for(config: OrderConfig, progress: Progress) -> Order:
+    batches, sampler = config.batches, config.sampler
+    assert progress.key is not None
+    key = derive(progress.key, "order")
+    if type(batches) is BatchSampler and type(sampler) is ShardSampler:
+        return ShardOrder(sampler, batches.batch_size, len(batches), progress.epoch)
+    if type(batches) is BatchSampler and _is_plain(sampler, config):
+        shuffles = type(sampler) is RandomSampler
+        return PlainOrder(config.count, batches.batch_size, len(batches), key if shuffles else None)
+    return SamplerOrder(config, progress, key)
+
+
+def _is_plain(sampler: object, config: OrderConfig) -> bool:
+    if type(sampler) is RandomSampler:
+        whole = len(sampler) == len(sampler.data_source) == config.count
+        return whole and not sampler.replacement and sampler.generator is config.generator
+    return type(sampler) is SequentialSampler and len(sampler) == config.count
 
 
 class PlainOrder:
     """`shuffle=True` or False, without a Python list of all the seeds."""
 
-    is_pure = True  # Asking it early changes nothing.
+    is_pure = True
 
     def __init__(self, count: int, batch_size: int, length: int, key: int | None) -> None:
         self._count, self._batch_size, self._length = count, batch_size, length
@@ -102,8 +155,8 @@ class SamplerOrder:
 
     is_pure = False
 
-    def __init__(self, sampler: Any, count: int, progress: Progress) -> None:
-        self._sampler, self._count, self._progress = sampler, count, progress
+    def __init__(self, config: OrderConfig, progress: Progress, key: int) -> None:
+        self._config, self._progress, self._key = config, progress, key
         self._iterator: Any = None
         self._random_state: Any = None
         self._latest: tuple[int, np.ndarray | None] = -1, None
@@ -135,13 +188,12 @@ class SamplerOrder:
         if batch is not None:
             what = "the positions from the loader's sampler"
             positions = np.atleast_1d(as_numpy(batch, what))
-            check_ids(positions, self._count, what)
+            check_ids(positions, self._config.count, what)
             positions = positions.astype(np.int64)
         self._latest = self._latest[0] + 1, positions
 
     def _begin(self) -> None:
-        progress = self._progress
-        inner = getattr(self._sampler, "sampler", self._sampler)
+        progress, inner = self._progress, self._config.sampler
         generator = getattr(inner, "generator", None)
         if isinstance(inner, ShardSampler):
             inner.drawing_epoch = progress.epoch
@@ -153,15 +205,19 @@ class SamplerOrder:
             if progress.sampler_generator is not None:
                 generator.set_state(progress.sampler_generator.cpu())
             progress.sampler_generator = generator.get_state()
-        randomness.seed_all(derive(progress.key, "order"))  # type: ignore[arg-type]
-        self._iterator = iter(self._sampler)
+        randomness.seed_all(self._key)
+        self._iterator = iter(self._config.batches)
 
         # On resuming, pass over the batches that are done, and see that they are the same ones.
         expected, total = progress.checksum, 0
         for number in range(progress.done):
             self._advance()
-            if self._latest[1] is not None:
-                total ^= checksum(number, self._latest[1])
+            if self._latest[1] is None:
+                raise ValueError(
+                    f"cannot resume: the state has {progress.done} batches done, but "
+                    f"{type(inner).__name__} gives only {number}"
+                )
+            total ^= checksum(number, self._latest[1])
         if expected is not None and total != expected:
             raise ValueError(
                 f"cannot resume: the first {progress.done} batches from {type(inner).__name__} "

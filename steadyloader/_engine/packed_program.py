@@ -1,90 +1,118 @@
-"""Packs an epoch's program for the workers, with large tensors as shared snapshots."""
+"""Packs a plan's worker stages for the pool, with large tensors as shared snapshots."""
 
 import itertools
-import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from typing import NamedTuple
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from steadyloader._loaders.recipe import Recipe
-from steadyloader._loaders.usercode import UserCode
-from steadyloader._memory.parcel import INLINE_BYTES, Parcel, pack
+from steadyloader._engine.stages import Place, Plan, PoolConfig, Stage
+from steadyloader._errors import raise_if_interrupt, summary
+from steadyloader._memory.files import MappedFiles
+from steadyloader._memory.parcel import Parcel, pack
+from steadyloader._memory.shared import Arena
 from steadyloader._memory.snapshots import Snapshots
 from steadyloader._pool import messages
-from steadyloader._samplers.kernel_step import KernelStep
-from steadyloader._samplers.neighbors import KernelSampler
-from steadyloader._worker.codec import Codec, pack_code
+from steadyloader._worker.code_pickler import Findings, pack_code
+from steadyloader._worker.codec import Codec
+from steadyloader._worker.context import StageFunction
 from steadyloader._worker.environment import WorkerEnvironment
-from steadyloader._worker.preload import Preload
-from steadyloader._worker.program import Program, summary
+from steadyloader._worker.modules import Global, outline_of
+from steadyloader._worker.origins import own_modules
+from steadyloader._worker.preload import FOR_JOBS, FOR_USER_CODE
+from steadyloader._worker.program import WorkerProgram, WorkerSetup
+from steadyloader._worker.user_code import UserCode
 
-if TYPE_CHECKING:
-    from steadyloader._loaders.base import SteadyBase
-
-DRAW, TRANSFORM = "draw", "transform"
 _ids = itertools.count()
 
 
 class NotPicklableError(Exception):
-    """User code cannot run in a worker. The iterator catches this and runs it in the trainer."""
+    """User code cannot get to a worker. The iterator catches this, and runs it in the trainer."""
+
+
+class NeedsGlobalsError(Exception):
+    """A worker lacks the globals in `args`. The iterator catches this, and has them sent."""
+
+
+class Segment(NamedTuple):
+    """Neighbouring stages with one place. In a worker they are one job."""
+
+    place: Place
+    stages: tuple[Stage, ...]
+    functions: tuple[StageFunction, ...]
+    is_user_code: bool
+
+    @property
+    def name(self) -> str:
+        """What the log calls the job: the user's stage if there is one, else the first."""
+        return max(self.stages, key=lambda stage: stage.is_user_code).name
+
+
+def segments_of(plan: Plan) -> list[Segment]:
+    """The first and the last are the calling thread's, and may be empty."""
+    groups = [(p, tuple(group)) for p, group in itertools.groupby(plan.stages, lambda s: s.place)]
+    ends: list[tuple[Place, tuple[Stage, ...]]] = [(Place.CALLER, ())]
+    before, after = (ends * (groups[end][0] is not Place.CALLER) for end in (0, -1))
+    return [
+        Segment(place, group, tuple(s.function for s in group), any(s.is_user_code for s in group))
+        for place, group in before + groups + after
+    ]
 
 
 class PackedProgram:
     """While it lives, the memory that `program` refers to stays valid.
 
-    Without a `worker_seed`, user code stays in the trainer and workers only run the kernels.
+    What is the same as in the `earlier` one keeps its id, so that workers need not load it again.
+    `asked` are the globals that workers have asked for.
     """
 
     def __init__(
-        self, loader: "SteadyBase", recipe: Recipe, worker_seed: int | None, snapshots: Snapshots
+        self,
+        plan: Plan,
+        config: PoolConfig,
+        seed: int,
+        asked: Collection[Global],
+        arena: Arena,
+        earlier: "PackedProgram | None",
     ) -> None:
-        self.snapshots = snapshots
-        self.transforms = worker_seed is not None and recipe.transform_can_travel
-        known = _constants(recipe) if self.transforms else []
-        code = None if worker_seed is None else self._pack_code(loader, recipe, worker_seed, known)
-        self.codec = Codec(known)
+        files = plan.files or MappedFiles()
+        self.snapshots: Snapshots = Snapshots(arena, files, earlier and earlier.snapshots)
+        self.segments, self.asked = segments_of(plan), frozenset(asked)
+        jobs = [segment for segment in self.segments if segment.place is Place.WORKER]
+        user_jobs = {job.name: job.functions for job in jobs if job.is_user_code}
+        plain_jobs = {job.name: job.functions for job in jobs if not job.is_user_code}
 
-        draw = recipe.draw if isinstance(recipe.draw, KernelStep) else None
-        surroundings = WorkerEnvironment.of_this_process() if code else None
-        parcel = pack(Program(draw, code, surroundings, loader._worker_cores), snapshots.put)
-        snapshots.seal()
-        self.program = messages.Program(next(_ids), parcel)
-        index_type, variants = None, frozenset[str]()
-        if isinstance(sampler := loader._graph_sampler, KernelSampler):
-            index_type, variants = sampler.topology.graph.tables.edges.dtype.name, sampler.variants
-            variants |= {"negatives"} if loader._neg_sampling is not None else set()
-        self.preload = Preload(index_type, code is not None, variants)
+        code, environment, outlines, self.findings = None, None, {}, Findings([])
+        self.preloads = plan.preloads | {FOR_JOBS}
+        if user_jobs or config.worker_init_fn is not None:
+            user_code = UserCode(
+                user_jobs, config.worker_init_fn, config.num_workers, config.dataset, config.threads
+            )
+            code = self._pack_code(user_code, plan, asked)
+            environment = WorkerEnvironment.of_this_process()
+            outlines = {name: outline_of(module) for name, module in own_modules().items()}
+            self.preloads |= {FOR_USER_CODE}
+        self.has_user_code = code is not None
+        self.codec = Codec(self.findings.known)
 
-    def _pack_code(
-        self, loader: "SteadyBase", recipe: Recipe, worker_seed: int, known: list[Any]
-    ) -> Parcel | None:
-        steps: dict[str, Any] = {} if isinstance(recipe.draw, KernelStep) else {DRAW: recipe.draw}
-        if self.transforms:
-            steps[TRANSFORM] = recipe.transform
-        if not steps and loader.worker_init_fn is None:
-            return None
-        code = UserCode(
-            steps=steps,
-            worker_init_fn=loader.worker_init_fn,
-            num_workers=loader.num_workers,
-            seed=worker_seed,
-            dataset=loader.dataset,
-            threads=loader._worker_threads,
-            default_dtype=torch.get_default_dtype(),
+        setup = pack(WorkerSetup(plain_jobs, code, environment, config.cores), self.snapshots.put)
+        self._contents: WorkerProgram = WorkerProgram(next(_ids), setup, seed, outlines)
+        if earlier is not None and earlier._contents.setup == setup:
+            # Workers that replace others in a later epoch must not seed their generators alike.
+            seed = seed if config.worker_init_fn else earlier._contents.seed
+            self._contents = WorkerProgram(earlier._contents.setup_id, setup, seed, outlines)
+        parcel = pack(self._contents, self.snapshots.put)
+        self.snapshots.seal()
+        self.program: messages.Program = (
+            earlier.program
+            if earlier is not None and earlier.program.parcel == parcel
+            else messages.Program(next(_ids), parcel)
         )
+
+    def _pack_code(self, code: UserCode, plan: Plan, asked: Collection[Global]) -> Parcel:
         try:
-            return pack_code(code, known, self.snapshots)
+            parcel, self.findings = pack_code(code, plan.constants, asked, self.snapshots)
         except MemoryError:
             raise
         except Exception as error:
+            raise_if_interrupt(error)
             raise NotPicklableError(f"it cannot be pickled: {summary(error)}") from error
-
-
-def _constants(recipe: Recipe) -> list[Any]:
-    """Return what would otherwise be pickled with every batch."""
-    values = (value for store in recipe.assembler.skeleton.stores for value in store.values())
-    arrays = (value for value in values if isinstance(value, Tensor | np.ndarray))
-    large = (array for array in arrays if math.prod(array.shape) * array.itemsize > INLINE_BYTES)
-    return [*recipe.assembler.item_types, *large]
+        return parcel

@@ -1,258 +1,346 @@
-"""Moves a batch through the pool: a worker draws, a thread gathers, a worker transforms.
+"""Runs each stage in its place. The methods are in the order in which a batch meets them.
 
-Whatever runs the user's code, unpickling included, is left in the ticket for the calling thread.
-A finished batch is always in the trainer's private memory, out of every worker's reach.
+Whatever is left at the end, and the unpickling of user code's results, is the calling thread's. A
+finished batch is always in the trainer's private memory, out of every worker's reach.
 """
 
 import contextlib
 import functools
 import queue
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from steadyloader._engine import failures
-from steadyloader._engine.packed_program import DRAW, TRANSFORM, NotPicklableError, PackedProgram
-from steadyloader._loaders.recipe import Recipe, Task
-from steadyloader._loaders.usercode import WholeBatch
-from steadyloader._memory.buffers import BatchAllocator, BufferPool, private_buffer
-from steadyloader._memory.parcel import Contents, Extent, fetch, pack
+from steadyloader._engine.inline_executor import InlineExecutor
+from steadyloader._engine.packed_program import NeedsGlobalsError, NotPicklableError, PackedProgram
+from steadyloader._engine.pool_handle import PoolHandle
+from steadyloader._engine.stages import Place, Plan
+from steadyloader._engine.tickets import Handoff, Task, Ticket
+from steadyloader._errors import raise_if_interrupt, summary
+from steadyloader._memory.buffers import HELD_BY_THE_USER, BatchAllocator, BufferPool
+from steadyloader._memory.parcel import Contents, Extent, fetch
 from steadyloader._memory.shared import locate, read_into
 from steadyloader._pool.client import Job, Reply
 from steadyloader._pool.messages import Failed
-from steadyloader._samplers.kernel_step import KernelStep
-from steadyloader._worker.program import BUNDLE, KERNELS, NotPicklable, Raised, summary
+from steadyloader._worker.context import BatchContext, run_in_turn
+from steadyloader._worker.program import NeedsGlobals, NotPicklable, PlainPickle, Raised, Request
 
-if TYPE_CHECKING:
-    from steadyloader._engine.iterator import Ticket
-    from steadyloader._engine.pool_handle import PoolHandle
-
-# A batch below this size is gathered at `next()`: passing the GIL to and fro would cost more.
-WORTH_A_THREAD = 1 << 20
-BYTES_PER_SAMPLED_NODE = 32  # its id, and the edge that found it
+CHECK_INTERVAL = 0.1
+# A thread's stage that writes less is left to `next()`: passing the GIL to and fro would cost more.
+MIN_THREAD_BYTES = 1 << 20
 # A job costs about a millisecond in messages, so small batches share one, up to these limits.
-BUNDLE_BYTES, BUNDLE_BATCHES = 1 << 18, 16
+MAX_BUNDLE_BYTES, MAX_BUNDLE_BATCHES = 1 << 18, 16
+
+_PLAIN = PlainPickle()
 
 
-class Pipeline:
-    """Serves one iterator. It does not keep the crew alive."""
+class _BatchNotPicklableError(Exception):
+    """One batch's input or result cannot pass between processes."""
 
+
+@dataclass(eq=False)
+class _Batch:
+    ticket: Ticket
+    context: BatchContext  # with an allocator of private memory
+
+
+class PoolExecutor:
     def __init__(
         self,
-        recipe: Recipe,
-        shipment: PackedProgram,
-        crew: "PoolHandle",
-        private: BufferPool,
-        shared: BufferPool,
-        depth: int,
-        doorbell: "queue.SimpleQueue[None]",
+        plan: Plan,
+        packed: PackedProgram,
+        handle: PoolHandle,
+        buffers: tuple[BufferPool, BufferPool],
+        window: int,
+        warn: Callable[[str], None],
     ) -> None:
-        self._recipe, self._shipment, self._doorbell = recipe, shipment, doorbell
-        self._pool, self._log = crew.pool, crew.log.path
-        self._chores = crew.staff.gatherers.chores
-        self._private, self._shared, self._depth = private, shared, depth
-        # Only the kernels may run further ahead than the user asked: nobody can tell that they do.
-        draw = recipe.draw
-        self._bundles = isinstance(draw, KernelStep) and not draw.file_columns
-        self.bundle_size, self._quick_enough = 1, BUNDLE_BATCHES  # They follow the replies.
+        self.plan, self.window, self._packed, self._warn = plan, window, packed, warn
+        self._private, self._shared = buffers
+        self._segments = packed.segments
+        self._handle: PoolHandle | None = handle
+        self._pool, self._monitor, self._log = handle.pool, handle.monitor, handle.log.path
+        self._thread_work = handle.threads.for_stages.chores
+        self._jobs: dict[Ticket, Job] = {}
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._bundles = all(stage.is_instant for stage in self._segments[1].stages)
+        self.bundle_size, self._quick_enough = 1, MAX_BUNDLE_BATCHES  # They follow the replies.
+        self.starts_alone = not packed.has_user_code
+        self._finished, self._watches = 0, packed.has_user_code
+        handle.users.add(self)
 
-    def start_bundle(self, tickets: "list[Ticket]") -> None:
-        recipe = self._recipe
-        inputs = [recipe.inputs(ticket.task) for ticket in tickets]
-        pairs = [
-            (t.task.key, recipe.argument(t.task, i)) for t, i in zip(tickets, inputs, strict=True)
-        ]
-        done = functools.partial(self._bundle_answered, tickets, inputs)
-        self._submit(tickets[0], BUNDLE, pairs, BatchAllocator(self._shared, self._depth), done)
+    # On the calling thread, when a batch is queued
 
-    def start(self, ticket: "Ticket") -> None:
-        inputs = self._recipe.inputs(ticket.task)
-        argument = self._recipe.argument(ticket.task, inputs)
-        step = KERNELS if isinstance(self._recipe.draw, KernelStep) else DRAW
-        allocator = BatchAllocator(self._shared, self._depth)
+    def submit(self, tickets: list[Ticket]) -> None:
+        batches = [self._begin(ticket) for ticket in tickets]
+        values = [self._run(batch, 0, batch.context.inputs) for batch in batches]
+        if len(batches) == 1:
+            self._send(batches[0], 1, values[0])
+        else:
+            pairs = [(b.context.key, value) for b, value in zip(batches, values, strict=True)]
+            done = functools.partial(self._on_bundle_reply, batches, values)
+            self._submit_job(tickets[0], 1, pairs, self._allocator(self._shared), done)
+
+    def _begin(self, ticket: Ticket) -> _Batch:
+        inputs = self.plan.select(ticket.task.positions)
+        return _Batch(ticket, BatchContext(ticket.task.key, inputs, self._allocator(self._private)))
+
+    def _allocator(self, buffers: BufferPool) -> BatchAllocator:
+        return BatchAllocator(buffers, self.window + HELD_BY_THE_USER)
+
+    def _run(
+        self, batch: _Batch, segment: int, value: object, into: BatchAllocator | None = None
+    ) -> object:
+        context = batch.context if into is None else batch.context._replace(allocator=into)
+        return run_in_turn(self._segments[segment].functions, value, context)
+
+    def _send(
+        self, batch: _Batch, segment: int, value: object, shared: BatchAllocator | None = None
+    ) -> None:
+        done = functools.partial(self._on_reply, batch, segment + 1)
         try:
-            done = functools.partial(self._answered, ticket, functools.partial(self._drawn, inputs))
-            self._submit(ticket, step, argument, allocator, done)
-        except NotPicklableError as error:
-            self._leave(ticket, _raise, error)
+            pairs = [(batch.context.key, value)]
+            shared = shared or self._allocator(self._shared)
+            self._submit_job(batch.ticket, segment, pairs, shared, done)
+        except _BatchNotPicklableError as error:
+            self._hand_over(batch, segment, error=error)
 
-    def cancel(self, ticket: "Ticket") -> None:
-        ticket.cancelled = True
-        if (job := ticket.job) is not None:
-            ticket.job = None
-            self._pool.cancel(job)
-
-    def _submit(
+    def _submit_job(
         self,
-        ticket: "Ticket",
-        step: str,
-        argument: Any,
-        allocator: BatchAllocator,
-        done: Callable[..., None],
+        ticket: Ticket,
+        segment: int,
+        batches: list[tuple[int, object]],
+        shared: BatchAllocator,
+        done: Callable[[Reply | Failed], None],
     ) -> None:
-        holds = [self._shipment]
+        holds: list[object] = [self._packed]
 
         def put(buffer: memoryview) -> Extent:
             if (found := locate(buffer)) is None:
-                copy = allocator.take(buffer.nbytes)
+                copy = shared.take(buffer.nbytes)
                 copy[:] = np.frombuffer(buffer, np.uint8)
                 buffer, found = copy.data, locate(copy)
             assert found is not None
-            holds.append(buffer)  # type: ignore[arg-type]
+            holds.append(buffer)
             return found[0]
 
-        task = ticket.task
+        name, is_user_code = self._segments[segment].name, self._segments[segment].is_user_code
         try:
-            packer = pack if step in (KERNELS, BUNDLE) else self._shipment.codec.pack
-            payload = packer((step, task.key, argument), put)
+            payload = (self._packed.codec if is_user_code else _PLAIN).pack(
+                Request(name, batches), put
+            )
         except MemoryError:
             raise
         except Exception as error:
-            raise NotPicklableError(f"its input cannot be pickled: {summary(error)}") from error
-        label = task.epoch, task.number, TRANSFORM if step == TRANSFORM else "sample"
-        job = ticket.job = Job(self._shipment.program, step, label, payload, done, holds)
+            raise_if_interrupt(error)
+            raise _BatchNotPicklableError(
+                f"its input cannot be pickled: {summary(error)}"
+            ) from error
+        kind = name if len(batches) == 1 else f"{name}, bundled"
+        label = ticket.task.epoch, ticket.task.number, name
+        job = self._jobs[ticket] = Job(self._packed.program, kind, label, payload, done, holds)
         self._pool.submit(job)
         if ticket.cancelled:
-            self.cancel(ticket)
+            self.cancel([ticket])
 
-    def _answered(
-        self, ticket: "Ticket", then: Callable[..., None], answer: Reply | Failed
-    ) -> None:
-        """On the pool's thread."""
-        ticket.job = None
+    # On the pool's thread, when a worker has answered
+
+    def _on_reply(self, batch: _Batch, segment: int, answer: Reply | Failed) -> None:
+        self._jobs.pop(batch.ticket, None)
         if isinstance(answer, Failed):
-            self._leave(ticket, self._raise_failed, ticket.task, answer)
-        elif answer.parcel.extents or self._is_heavy(len(answer.parcel.head)):
+            task = batch.ticket.task
+            seeds = self.plan.seeds(batch.context.inputs)
+            error = failures.batch_failed(answer.incidents, task.record(), seeds, self._log)
+            self._hand_over(batch, segment, error=error)
+        elif answer.parcel.extents or self._is_worth_a_thread(segment, len(answer.parcel.head)):
             self.bundle_size = 1
-            self._chores.put(functools.partial(self._unload, ticket, then, answer, True))
+            self._thread_work.put(functools.partial(self._on_thread, batch, segment, answer))
         else:
             self._size_bundles(len(answer.parcel.head))
-            self._unload(ticket, then, answer, False)
+            answer.release()
+            self._hand_over(batch, segment, pickled=Contents(answer.parcel.head, []))
 
-    def _bundle_answered(
-        self, tickets: "list[Ticket]", inputs: list[Any], answer: Reply | Failed
+    def _on_bundle_reply(
+        self, batches: list[_Batch], values: list[object], answer: Reply | Failed
     ) -> None:
-        """On the pool's thread. Batches that are left, or all after a failure, go one by one."""
-        tickets[0].job, pickles = None, None
+        """Batches that the worker had no time for, or all after a failure, go one by one."""
+        self._jobs.pop(batches[0].ticket, None)
+        pickles = None
         if isinstance(answer, Reply):
             with contextlib.suppress(MemoryError):
-                pickles = fetch(
-                    answer.parcel, lambda e: read_into(private_buffer(e.size), e)
-                ).load()
-            answer.release()
+                pickles = _copy_out(answer, BatchAllocator(self._private, 1)).load()
         if isinstance(pickles, list):
-            whole = len(pickles) == len(tickets)
+            whole = len(pickles) == len(batches)
             self._quick_enough = (
-                min(2 * len(pickles), BUNDLE_BATCHES) if whole else max(len(pickles), 2)
+                min(2 * len(pickles), MAX_BUNDLE_BATCHES) if whole else max(len(pickles), 2)
             )
             self._size_bundles(sum(map(len, pickles)) // len(pickles))
         else:
             self._bundles, self.bundle_size, pickles = False, 1, []
-        for ticket, seeds, head in zip(tickets, inputs, pickles, strict=False):
-            self._drawn(
-                seeds, ticket, Contents(head, []), BatchAllocator(self._private, self._depth), False
-            )
-        for ticket in tickets[len(pickles) :]:
-            self._chores.put(functools.partial(self._start_alone, ticket))
+        for batch, head in zip(batches, pickles, strict=False):
+            self._hand_over(batch, 2, pickled=Contents(head, []))
+        for batch, value in list(zip(batches, values, strict=True))[len(pickles) :]:
+            self._thread_work.put(functools.partial(self._send_alone, batch, value))
 
-    def _start_alone(self, ticket: "Ticket") -> None:
-        try:
-            self.start(ticket)
-        except Exception as error:
-            self._leave(ticket, _raise, error)
+    def _is_worth_a_thread(self, segment: int, reply_bytes: int) -> bool:
+        if self._segments[segment].place is not Place.THREAD:
+            return False
+        expansion = sum(stage.expansion for stage in self._segments[segment].stages)
+        feeds_a_worker = self._segments[segment + 1].place is Place.WORKER
+        return feeds_a_worker or reply_bytes * expansion > MIN_THREAD_BYTES
 
     def _size_bundles(self, reply_bytes: int) -> None:
         if self._bundles:
-            size = min(BUNDLE_BYTES // reply_bytes, self._quick_enough)
-            self.bundle_size = 1 if self._is_heavy(reply_bytes) else max(size, 1)
+            size = max(min(MAX_BUNDLE_BYTES // reply_bytes, self._quick_enough), 1)
+            self.bundle_size = 1 if self._is_worth_a_thread(2, reply_bytes) else size
 
-    def _is_heavy(self, reply_bytes: int) -> bool:
-        if isinstance(self._recipe.draw, WholeBatch):
-            return False
-        nodes = reply_bytes // BYTES_PER_SAMPLED_NODE
-        return (
-            self._shipment.transforms or nodes * self._recipe.assembler.widest_row > WORTH_A_THREAD
-        )
+    # On a thread of the trainer
 
-    def _unload(self, ticket: "Ticket", then: Callable[..., None], reply: Reply, now: bool) -> None:
-        """Copy the reply out of its slot and go on: `now`, or else on the calling thread."""
+    def _on_thread(self, batch: _Batch, segment: int, reply: Reply) -> None:
         try:
-            allocator = BatchAllocator(self._private, self._depth)
-            try:
-                if ticket.cancelled:
-                    return
-                contents = fetch(reply.parcel, lambda e: read_into(allocator.take(e.size), e))
-            finally:
+            if batch.ticket.cancelled:
                 reply.release()
-            then(ticket, contents, allocator, now)
-        except Exception as error:
-            self._leave(ticket, _raise, error)
-
-    def _drawn(
-        self,
-        inputs: Any,
-        ticket: "Ticket",
-        contents: Contents,
-        allocator: BatchAllocator,
-        now: bool,
-    ) -> None:
-        recipe, task = self._recipe, ticket.task
-        if isinstance(recipe.draw, WholeBatch):
-            self._leave(ticket, lambda: recipe.finish_whole(task, self._open(contents)))
-        elif not now or recipe.gathers_late:
-
-            def at_next() -> Any:
-                return recipe.finish(task, recipe.gather(inputs, self._open(contents), allocator))
-
-            self._leave(ticket, at_next)
-        else:
-            drawn = self._load(contents)
-            if isinstance(drawn, Raised):
-                self._leave(ticket, self._checked, drawn)
-            elif self._shipment.transforms:
-                shared = BatchAllocator(self._shared, self._depth)
-                fields = recipe.gather(inputs, drawn, shared).fields
-                done = functools.partial(self._answered, ticket, self._transformed)
-                self._submit(ticket, TRANSFORM, fields, shared, done)
+                return
+            assert batch.context.allocator is not None
+            pickled = _copy_out(reply, batch.context.allocator)
+            if self._segments[segment].place is not Place.THREAD:
+                self._hand_over(batch, segment, pickled=pickled)
+            elif self._segments[segment + 1].place is Place.WORKER:
+                shared = self._allocator(self._shared)  # So the worker needs no copy of it.
+                value = self._run(batch, segment, self._unpickle(segment, pickled), shared)
+                self._send(batch, segment + 1, value, shared)
             else:
-                self._leave(ticket, recipe.finish, task, recipe.gather(inputs, drawn, allocator))
-
-    def _transformed(
-        self, ticket: "Ticket", contents: Contents, _allocator: BatchAllocator, _now: bool
-    ) -> None:
-        self._leave(ticket, self._open, contents)
-
-    def _load(self, contents: Contents) -> Any:
-        try:
-            value = (
-                self._shipment.codec.load(contents)
-                if self._shipment.preload.with_torch
-                else contents.load()
-            )
+                value = self._run(batch, segment, self._unpickle(segment, pickled))
+                self._hand_over(batch, segment + 1, value=value)
         except Exception as error:
-            raise NotPicklableError(f"its result cannot be unpickled: {summary(error)}") from error
-        if isinstance(value, NotPicklable):
-            raise NotPicklableError(value.reason)
-        return value
+            self._hand_over(batch, segment, error=error)
 
-    def _open(self, contents: Contents) -> Any:
-        return self._checked(self._load(contents))
+    def _send_alone(self, batch: _Batch, value: object) -> None:
+        try:
+            self._send(batch, 1, value)
+        except Exception as error:
+            self._hand_over(batch, 1, error=error)
 
-    def _checked(self, value: Any) -> Any:
+    def _hand_over(
+        self,
+        batch: _Batch,
+        segment: int,
+        value: object = None,
+        pickled: Contents | None = None,
+        error: Exception | None = None,
+    ) -> None:
+        if not batch.ticket.cancelled:
+            batch.ticket.handoff = Handoff(segment, batch.context, value, pickled, error)
+        if self._wakeups.empty():
+            self._wakeups.put(None)
+
+    # On the calling thread, at `next()`
+
+    def wait(self) -> None:
+        if (failure := self._pool.failure) is not None:
+            self._monitor.flush()
+            raise failures.pool_failed(failure, self._log)
+        if not self._pool.running:
+            raise RuntimeError(
+                "this iterator's pool is gone: the loader was closed, or this is a forked copy of "
+                "the process that called iter(). Call iter() again."
+            )
+        with contextlib.suppress(queue.Empty):
+            self._wakeups.get(timeout=CHECK_INTERVAL)
+
+    def finish(self, task: Task, handoff: Handoff) -> object:
+        self._warn_of_changes()
+        try:
+            return self._finish(task, handoff)
+        except _BatchNotPicklableError as error:
+            self._warn(
+                "For some batches this loader's transform, sampler or other code runs in the "
+                f"trainer, without supervision, because {error}. The batches are the same."
+            )
+        self._watches = False  # The code may change its own state here.
+        return InlineExecutor(self.plan, self._private).finish(task)
+
+    def _finish(self, task: Task, handoff: Handoff) -> object:
+        while True:
+            segment, context, value, pickled, error = handoff
+            if error is not None:
+                raise error
+            if context is None:
+                context = self._begin(Ticket(task)).context
+                value = context.inputs
+            elif pickled is not None:
+                value = self._unpickle(segment, pickled)
+            for place, _, functions, _ in self._segments[segment:]:
+                if place is Place.WORKER:
+                    break
+                value, segment = run_in_turn(functions, value, context), segment + 1
+            else:
+                return value
+            handoff = self._ask_worker_now(_Batch(Ticket(task), context), segment, value)
+
+    def _ask_worker_now(self, batch: _Batch, segment: int, value: object) -> Handoff:
+        """For a worker's stage that follows one at `next()`."""
+        try:
+            self._send(batch, segment, value)
+            while batch.ticket.handoff is None:
+                self.wait()
+        finally:
+            self.cancel([batch.ticket])
+        return batch.ticket.handoff
+
+    def _unpickle(self, segment: int, pickled: Contents) -> object:
+        """Return the result of the job before `segment`, or raise what the worker replied."""
+        serializer = self._packed.codec if self._segments[segment - 1].is_user_code else _PLAIN
+        try:
+            value = serializer.load(pickled)
+        except Exception as error:
+            raise_if_interrupt(error)
+            reason = f"its result cannot be unpickled: {summary(error)}"
+            raise _BatchNotPicklableError(reason) from error
         if isinstance(value, Raised):
-            raise failures.rebuilt(value, self._shipment.codec.load)
+            raise failures.rebuilt(value, self._packed.codec.load)
+        if isinstance(value, NeedsGlobals):
+            if self._packed.asked.issuperset(value.names):
+                raise NotPicklableError(f"{'.'.join(value.names[0])} is pickled only as its name")
+            raise NeedsGlobalsError(*value.names)
+        if isinstance(value, NotPicklable):
+            raise (NotPicklableError if value.is_the_code else _BatchNotPicklableError)(
+                value.reason
+            )
         return value
 
-    def _raise_failed(self, task: Task, failed: Failed) -> None:
-        seeds = self._recipe.seeds(task)
-        raise failures.batch_failed(failed.incidents, task.record(), seeds, self._log)
+    def _warn_of_changes(self) -> None:
+        """It looks ever more rarely, up to every 64th batch, so that it costs nothing."""
+        count = self._finished = self._finished + 1
+        due = self._watches and (count <= 8 or count % min(1 << count.bit_length() - 3, 64) == 0)
+        if due and (changed := self._packed.findings.changes.first()):
+            self._watches = False
+            self._warn(
+                f"The script has changed {changed} in mid-epoch, but workers have the transform's "
+                "state as it was at iter(), and see the change from the next epoch. For a value "
+                "that changes at each step use a tensor with share_memory_(), or pass "
+                "filter_per_worker=False to run the transform in the trainer."
+            )
 
-    def _leave(self, ticket: "Ticket", function: Callable[..., Any], *args: Any) -> None:
-        ticket.outcome = functools.partial(function, *args)
-        if self._doorbell.empty():
-            self._doorbell.put(None)
+    def report(self, task: Task, error: Exception, *, skipped: bool) -> None:
+        self._monitor.batch_failed(failures.incident_of(error, task.record(), skipped))
+
+    def cancel(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
+            ticket.cancelled = True
+            if (job := self._jobs.pop(ticket, None)) is not None:
+                self._pool.cancel(job)
+
+    def close(self) -> None:
+        """Jobs refer to this object, so it has to let go of the handle for the pool to end."""
+        if (handle := self._handle) is not None:
+            self._handle = None
+            handle.users.discard(self)
 
 
-def _raise(error: Exception) -> None:
-    raise error
+def _copy_out(reply: Reply, allocator: BatchAllocator) -> Contents:
+    try:
+        return fetch(reply.parcel, lambda extent: read_into(allocator.take(extent.size), extent))
+    finally:
+        reply.release()

@@ -1,15 +1,13 @@
-"""What runs for a loader with workers: its pool, its gather threads, and its writer of the log."""
+"""What runs for a loader with workers: its pool, its threads, and its writer of the log."""
 
 import os
 import resource
 import time
 import weakref
-from typing import Any
 
-from steadyloader._engine.counters import Counters
 from steadyloader._engine.monitor import Monitor
 from steadyloader._log.logfile import LogFile
-from steadyloader._memory.shared import Arena, File
+from steadyloader._memory.shared import File
 from steadyloader._pool.client import Pool
 from steadyloader._pool.messages import Limits
 from steadyloader._pool.threads import Threads
@@ -17,7 +15,7 @@ from steadyloader._settings import Watchdog, parse_size
 from steadyloader._worker.preload import Preload
 
 MAX_LEAKED_DESCRIPTORS = 256
-MAX_GATHERERS = 8  # By then, memory bandwidth is the limit.
+MAX_STAGE_THREADS = 8  # By then, memory bandwidth is the limit.
 
 
 def limits_for(watchdog: Watchdog, workers: int, timeout: float) -> Limits:
@@ -38,46 +36,38 @@ def limits_for(watchdog: Watchdog, workers: int, timeout: float) -> Limits:
 
 
 class TrainerThreads:
-    """The threads that a crew with this many workers needs. They can serve a later crew too."""
+    """The threads that a pool with this many workers needs. They can serve a later pool too."""
 
     def __init__(self, workers: int) -> None:
         self.workers = workers
-        gatherers = min(workers, len(os.sched_getaffinity(0)), MAX_GATHERERS)
-        self.gatherers = Threads("steadyloader-gather", gatherers)
-        self.pool = Threads("steadyloader-pool", 1)
+        count = min(workers, len(os.sched_getaffinity(0)), MAX_STAGE_THREADS)
+        self.for_stages = Threads("steadyloader-gather", count)
+        self.for_pool = Threads("steadyloader-pool", 1)
 
     def close(self) -> None:
-        self.gatherers.close()
-        self.pool.close()
+        self.for_stages.close()
+        self.for_pool.close()
 
 
 class PoolHandle:
-    """Ends when it is closed, when nothing refers to it any more, or with the trainer."""
+    """The pool ends when this is closed, when nothing refers to it, or with the trainer."""
 
     def __init__(
         self,
-        *,
         limits: Limits,
-        preload: Preload,
+        preloads: frozenset[Preload],
         files: frozenset[File],
         log: LogFile,
-        origin: tuple[str, int],
-        description: str,
-        tally: Counters,
-        arena: Arena,
-        staff: TrainerThreads,
+        monitor: Monitor,
+        threads: TrainerThreads,
     ) -> None:
-        self.limits, self.preload, self.log, self.staff = limits, preload, log, staff
-        self.users: weakref.WeakSet[Any] = weakref.WeakSet()  # live iterators
+        self.limits, self.preloads, self.log = limits, preloads, log
+        self.monitor, self.threads = monitor, threads
+        self.users: weakref.WeakSet[object] = weakref.WeakSet()  # the executors of live iterators
         self.used_at = time.monotonic()
-        monitor = self.monitor = Monitor(log, *origin, description, limits, tally, arena)
-        self.pool = monitor.pool = Pool(
-            limits,
-            ("steadyloader._worker.preload", "warm_up", tuple(preload)),
-            files,
-            monitor.report,
-            staff.pool,
-        )
+        calls = sorted(map(tuple, preloads), key=str)
+        warm_up = "steadyloader._worker.preload", "warm_up", (calls,)
+        self.pool = monitor.pool = Pool(limits, warm_up, files, monitor.report, threads.for_pool)
         self.close = weakref.finalize(self, _close, os.getpid(), monitor)
 
 

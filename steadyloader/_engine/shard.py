@@ -1,15 +1,23 @@
 """`shard=`: each rank's share of the seeds, worked out a batch at a time."""
 
+import contextlib
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from torch.utils.data import DistributedSampler, SequentialSampler
 
-from steadyloader._engine.ranks import rank_and_world
+from steadyloader._compat.torch import process_group_store
+from steadyloader._engine.ranks import has_process_group, rank_and_world
+from steadyloader._errors import warn
+from steadyloader._keys import derive
 from steadyloader._sampling.shards import permute
-from steadyloader._sampling.streams import derive
 from steadyloader._sampling.vectors import chunks
+
+# Tells samplers with the same count and seed apart, by the order of their first passes.
+_alike: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 
 
 class ShardSampler(DistributedSampler[int]):
@@ -19,10 +27,37 @@ class ShardSampler(DistributedSampler[int]):
     is needed, because a loader may be made before the process group.
     """
 
+    is_announced = False  # whether `epoch` is from a `set_epoch()` that no pass has used up
+    _passes = 0
+    _name = ""
+
     def __init__(self, count: int, *, shuffle: bool, padded: bool, seed: int | None) -> None:
         self.count, self.shuffle, self.padded = count, shuffle, padded
         self.seed, self.epoch = seed or 0, 0
         self.drawing_epoch: int | None = None  # The loader's own count, once it has asked.
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch, self.is_announced = int(epoch), True
+
+    def epoch_is_under_way(self, epoch: int) -> None:
+        """Later epochs count on from here. Warn if another rank's same pass is another epoch."""
+        self.is_announced = self.is_announced and epoch != self.epoch
+        self._passes += 1
+        if not (self.shuffle and has_process_group()):
+            return
+        setup = f"{self.count}/{self.seed}"
+        self._name = self._name or f"steadyloader/{setup}/{next(_alike[setup])}"
+        # The first rank to get here leaves its epoch in the group's store. None waits for another.
+        with contextlib.suppress(RuntimeError):
+            store = process_group_store()
+            first = int(store.compare_set(f"{self._name}/{self._passes}", "", str(epoch)))
+            store.delete_key(f"{self._name}/{self._passes - 2}")
+            if first != epoch:
+                warn(
+                    f"With shard=, rank {self.rank} is in epoch {epoch} where another rank is in "
+                    f"epoch {first}, so some seeds come twice and others not at all. Each iter() "
+                    "counts, also a peek. Call loader.sampler.set_epoch(epoch) on every rank."
+                )
 
     @property
     def rank(self) -> int:  # type: ignore[override]
@@ -56,7 +91,9 @@ class ShardSampler(DistributedSampler[int]):
         )
 
 
-def with_shard(kwargs: dict[str, Any], shard: Any, count: int, seed: int | None) -> dict[str, Any]:
+def with_shard(
+    kwargs: dict[str, Any], shard: object, count: int, seed: int | None
+) -> dict[str, Any]:
     """Return DataLoader's arguments, with the sampler that `shard` stands for."""
     if shard is False:
         return kwargs

@@ -1,11 +1,20 @@
 """How far an epoch has come, and its stored form. docs/resuming.md describes the format."""
 
 import copy
+import math
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import torch
+
 VERSION = 1
+
+
+def checksum(number: int, positions: np.ndarray) -> int:
+    return zlib.crc32(positions.data, number % 2**32)
 
 
 @dataclass
@@ -18,15 +27,15 @@ class Progress:
     finished: bool = False
     # For a user's own sampler: its state at the start, and a check on the first `done` batches.
     sampler_epoch: int | None = None
-    sampler_generator: Any = None
+    sampler_generator: torch.Tensor | None = None
     checksum: int | None = None
     _early_checksums: dict[int, int] = field(default_factory=dict)
 
     def has(self, number: int) -> bool:
         return number < self.done or number in self.done_early
 
-    def note(self, number: int, checksum: int) -> None:
-        self._early_checksums[number] = checksum
+    def note(self, number: int, positions: np.ndarray) -> None:
+        self._early_checksums[number] = checksum(number, positions)
         self.done_early.add(number)
         while (reached := self.done) in self.done_early:
             # One that was done before resuming has left no checksum, which ends the check.
@@ -34,6 +43,20 @@ class Progress:
             total = None if part is None or self.checksum is None else self.checksum ^ part
             self.done, self.checksum = reached + 1, total
             self.done_early.discard(reached)
+
+
+@dataclass
+class Epochs:
+    """A loader's place in its run: the latest iterator's progress, or a state that is pending."""
+
+    progress: Progress = field(default_factory=lambda: Progress(0))
+    is_pending: bool = True
+
+    def upcoming(self) -> Progress:
+        """Return where the next iterator starts."""
+        if self.is_pending:
+            return copy.deepcopy(self.progress)
+        return Progress(self.progress.epoch + 1)
 
 
 def dump(progress: Progress, setup: dict[str, Any]) -> dict[str, Any]:
@@ -61,13 +84,14 @@ _FIELDS: dict[str, Any] = {
     "done": int,
     "done_early": list,
     "sampler_epoch": int | None,
-    "sampler_generator": object,
+    "sampler_generator": torch.Tensor | None,
     "checksum": int | None,
     "setup": Mapping,
 }
 
 
-def load(state: Any, setup: dict[str, Any]) -> Progress:
+def load(state: Any, setup: dict[str, Any], length: int | None) -> Progress:
+    """`length` is the number of batches in an epoch, if all epochs have the same."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError(f"state must come from a loader's state_dict(), got {state!r:.200}")
     if state["version"] != VERSION:
@@ -89,6 +113,12 @@ def load(state: Any, setup: dict[str, Any]) -> Progress:
             f"state is from a different loader: {'; '.join(differences)}. To go on all the same, "
             "leave the state out; in a Lightning checkpoint it is "
             "['loops']['fit_loop']['state_dict']['combined_loader']."
+        )
+    limit, early = math.inf if length is None else length, state["done_early"]
+    if state["done"] > limit or not all(type(n) is int and 0 <= n < limit for n in early):
+        raise ValueError(
+            f"state is damaged: its 'done' is {state['done']} and its 'done_early' is "
+            f"{early!r:.80}, but an epoch has {length} batches"
         )
     fields = {name: state[name] for name in _FIELDS if name != "setup"}
     return Progress(**{**fields, "done_early": set(state["done_early"])})

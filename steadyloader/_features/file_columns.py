@@ -17,6 +17,8 @@ class FileColumn(NamedTuple):
         index = (sample.edge_ids if self.on_edges else sample.nodes)[self.kind]
         if index is None:
             return None
+        # A user's sampler gives tensors, of any width and on any device.
+        index = np.ascontiguousarray(index.cpu() if hasattr(index, "cpu") else index, np.int64)
         count, size = self.rows.shape
         out = np.empty(len(index) * size, np.uint8)
         source = self.rows.ctypes.data, count, size, size

@@ -2,36 +2,46 @@
 
 import contextlib
 import copy
-import numbers
+import dataclasses
 import os
-import warnings
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.sampler import BaseSampler, NegativeSampling
 
 from steadyloader._engine import state
 from steadyloader._engine.counters import Stats
+from steadyloader._engine.inline_executor import InlineExecutor
 from steadyloader._engine.iterator import EpochIterator
-from steadyloader._engine.order import EpochListener
-from steadyloader._engine.ranks import rank_and_world
+from steadyloader._engine.order import EpochListener, OrderConfig
 from steadyloader._engine.runtime import Runtime
-from steadyloader._engine.state import Progress
+from steadyloader._engine.shard import ShardSampler
+from steadyloader._engine.stages import PoolConfig
+from steadyloader._engine.state import Epochs
+from steadyloader._engine.tickets import Task
+from steadyloader._errors import warn
 from steadyloader._features.assemble import Assembler, Labels
 from steadyloader._graph.schema import Schema
+from steadyloader._loaders.arguments import (
+    check_arguments,
+    filters_early,
+    follow_assignment,
+    make_sampler,
+)
+from steadyloader._loaders.config import LoaderConfig
 from steadyloader._loaders.identity import describe_setup
-from steadyloader._loaders.memory_plan import MemoryPlan, plan_memory
-from steadyloader._loaders.recipe import Recipe, Task
-from steadyloader._loaders.usercode import SamplingPart
+from steadyloader._loaders.memory_plan import MemoryPlan, MemoryPlanner
+from steadyloader._loaders.source import GraphSource
+from steadyloader._loaders.steps import Collate, CollateSample
 from steadyloader._memory.buffers import BatchAllocator
 from steadyloader._samplers.neighbors import KernelSampler, is_native
 from steadyloader._samplers.outputs import from_output
-from steadyloader._samplers.ppr import PPRSampler
+from steadyloader._samplers.protocol import CallSampler, epoch_sampler
 from steadyloader._sampling.checks import check_ids
-from steadyloader._sampling.streams import derive
-from steadyloader._settings import Watchdog, check_count, check_seconds
-from steadyloader._worker.randomness import draw_key
+from steadyloader._settings import Watchdog, check_count
 
 if TYPE_CHECKING:
     from torch_geometric.loader import NodeLoader as _PyGLoader
@@ -39,18 +49,6 @@ else:
     _PyGLoader = object
 
 Self = TypeVar("Self", bound="SteadyBase")
-
-_SAMPLING_OPTIONS = (
-    "num_neighbors",
-    "replace",
-    "subgraph_type",
-    "disjoint",
-    "temporal_strategy",
-    "time_attr",
-    "weight_attr",
-    "is_sorted",
-    "time_window",
-)
 
 
 class SteadyBase(_PyGLoader):
@@ -61,13 +59,14 @@ class SteadyBase(_PyGLoader):
     _schema: Schema
     _worker_cores: tuple[tuple[int, ...], ...] | None = None
     _worker_threads = 1
+    _maybe_runtime: Runtime | None = None
 
     @property
-    def _graph_sampler(self) -> Any:
+    def _graph_sampler(self) -> BaseSampler:
         return self.link_sampler if self._is_link else self.node_sampler
 
     @property
-    def _neg_sampling(self) -> Any:
+    def _neg_sampling(self) -> NegativeSampling | None:
         return self.neg_sampling if self._is_link else None
 
     def _labeller(self) -> Callable[[tuple[Any, ...]], Labels]:
@@ -76,45 +75,9 @@ class SteadyBase(_PyGLoader):
 
     # Construction
 
-    @staticmethod
-    def _check_arguments(arguments: dict[str, Any], kwargs: dict[str, Any]) -> None:
-        if (seed := arguments["seed"]) is not None and not isinstance(seed, numbers.Integral):
-            raise TypeError(f"seed must be an integer or None, got {seed!r}")
-        if not isinstance(watchdog := arguments["watchdog"], Watchdog | None):
-            raise TypeError(f"watchdog must be a Watchdog or None, got {watchdog!r}")
-        check_count("num_workers", kwargs.get("num_workers", 0), least=0)
-        if kwargs.get("prefetch_factor") is not None:
-            check_count("prefetch_factor", kwargs["prefetch_factor"], least=1)
-        if kwargs.get("timeout", 0) != 0:
-            check_seconds("timeout", kwargs["timeout"])
-        given = {**arguments, **kwargs}
-        for name in ("transform", "transform_sampler_output", "worker_init_fn"):
-            if given.get(name) is not None and not callable(given[name]):
-                raise TypeError(f"{name} must be callable, got {given[name]!r:.80}")
-
-    @staticmethod
-    def _make_sampler(data: Any, schema: Schema, arguments: dict[str, Any]) -> Any:
-        if (sampler := arguments["neighbor_sampler"]) is not None:
-            if not hasattr(sampler, "edge_permutation"):
-                raise TypeError(f"neighbor_sampler must be a PyG sampler, got {sampler!r:.80}")
-            if arguments["time_window"] is not None:
-                raise ValueError("time_window cannot be used with neighbor_sampler")
-            if is_native(sampler) and sampler.schema != schema:
-                raise ValueError(f"neighbor_sampler is for {sampler.schema}, but data has {schema}")
-            if isinstance(sampler, PPRSampler):
-                sampler.check_graph(data)
-            return sampler
-        options = {name: arguments[name] for name in _SAMPLING_OPTIONS}
-        if not arguments["directed"]:
-            warnings.warn("directed=False is deprecated; use subgraph_type='induced'", stacklevel=3)
-            options["subgraph_type"] = "induced"
-        return KernelSampler(data, schema, **options)
-
-    @staticmethod
-    def _filters_early(data: Any, given: bool | None) -> bool:
-        """As PyG infers it, but without its call of `logging.debug`, which configures logging."""
-        on_gpu = isinstance(data, Data | HeteroData) and data.is_cuda
-        return not on_gpu if given is None else given
+    _check_arguments = staticmethod(check_arguments)
+    _make_sampler = staticmethod(make_sampler)
+    _filters_early = staticmethod(filters_early)
 
     def _finish_init(
         self, schema: Schema, arguments: dict[str, Any], kwargs: dict[str, Any]
@@ -128,45 +91,47 @@ class SteadyBase(_PyGLoader):
         if kwargs.get("sampler") is None:
             self.sampler.set_epoch = EpochListener()
         self._stores_travel = arguments["filter_per_worker"] is True
-        self._progress = Progress(0)  # of the latest iterator, or of the next one if `_pending`
-        self._pending = True
-        self._maybe_runtime: Runtime | None = None
-        if is_native(sampler := self._graph_sampler):
-            sampler.kernel_draw(self.input_data, self._neg_sampling)
+        self._epochs = Epochs()
+        if is_native(sampler := self._graph_sampler):  # Bad negatives should not wait for `iter()`.
+            sampler.kernel_step(self.input_data, self._neg_sampling)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "num_neighbors" and "_schema" in self.__dict__:
-            self._graph_sampler.num_neighbors = value
+        if "_epochs" in self.__dict__:
+            follow_assignment(self._graph_sampler, self.__dict__, name, value)
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_maybe_runtime": None, "_progress": copy.deepcopy(self._progress)}
+        return {**self.__dict__, "_maybe_runtime": None, "_epochs": copy.deepcopy(self._epochs)}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        self.__dict__.update(attributes)
+        if "_progress" in attributes:  # It was pickled by version 0.1.0.
+            self.__dict__["_epochs"] = Epochs(*map(self.__dict__.pop, ["_progress", "_pending"]))
 
     @property
     def _runtime(self) -> Runtime:
-        if self._maybe_runtime is None or self._maybe_runtime.owner != os.getpid():
-            self.__dict__["_maybe_runtime"] = (
-                Runtime()
-            )  # Past Lightning, which replays assignments.
-        assert self._maybe_runtime is not None
-        return self._maybe_runtime
+        if (runtime := self._maybe_runtime) is None or runtime.owner != os.getpid():
+            # Lightning records assignments and replays them on its copy of the loader, so this and
+            # others like it bypass `__setattr__`.
+            runtime = self.__dict__["_maybe_runtime"] = Runtime()
+        return runtime
 
     # Iteration
 
     def __iter__(self) -> EpochIterator:
-        progress = self._progress
-        progress = copy.deepcopy(progress) if self._pending else Progress(progress.epoch + 1)
-        rank = rank_and_world()[0]
-        if progress.key is None:
-            seeded = self.seed is not None
-            progress.key = derive(self.seed, progress.epoch) if seeded else draw_key(self.generator)
-        elif progress.rank != rank:  # All ranks resume from one's state, but have other seeds.
-            progress.checksum = None
-        progress.rank = rank
-        iterator = EpochIterator(self, self._runtime, progress)
-        self.__dict__.update(_progress=progress, _pending=False)
-        self._runtime.tally.epoch = progress.epoch
-        return iterator
+        runtime = self._runtime
+        if self.num_workers and sys.platform != "linux":
+            runtime.warn_once(
+                f"SteadyLoader's workers need Linux. On {sys.platform} the same batches are "
+                "computed in this process, without supervision."
+            )
+        source = GraphSource(self, self._config())
+        if self.pin_memory and not source.config.pins:
+            warn("pin_memory=True has no effect without an accelerator")
+        if not runtime.has_checked_memory:
+            runtime.has_checked_memory = True
+            self._memory_planner(source).warn_if_too_large()
+        return EpochIterator(source, self._order(), self._pool_config(), runtime, self._epochs)
 
     def _get_iterator(self) -> EpochIterator:
         return SteadyBase.__iter__(self)
@@ -175,56 +140,88 @@ class SteadyBase(_PyGLoader):
         """Turn a sampler's output into a batch, in this process."""
         if self.transform_sampler_output is not None:
             out = self.transform_sampler_output(out)
-        drawn = from_output(out, self._schema, self._graph_sampler.edge_permutation)
-        assert drawn.metadata is not None
+        sampled = from_output(out, self._schema, self._graph_sampler.edge_permutation)
+        assert sampled.metadata is not None
         assembler = Assembler(self.data, self._schema, self.custom_cls)
-        labels = [*drawn.extras, *self._labeller()(drawn.metadata)]
-        fields = assembler.gather(drawn.sample, [], labels, BatchAllocator(self._runtime.blocks, 1))
-        batch = assembler.complete(drawn.sample, fields)
+        labels = [*sampled.extras, *self._labeller()(sampled.metadata)]
+        fields = assembler.gather(
+            sampled.sample, [], labels, BatchAllocator(self._runtime.buffers, 1)
+        )
+        batch = assembler.complete(sampled.sample, fields)
         return batch if self.transform is None else self.transform(batch)
+
+    # The loader as it is now, frozen for an epoch
+
+    def _config(self) -> LoaderConfig:
+        sampler, hook = self._graph_sampler, self.transform_sampler_output
+        collate = self._collate_step()
+        return LoaderConfig(
+            schema=self._schema,
+            seeds=self.input_data,
+            sampler=epoch_sampler(sampler, self._schema, self.input_data, self._neg_sampling, hook),
+            labels=self._labeller(),
+            custom_cls=self.custom_cls,
+            transform=self.transform,
+            filter_per_worker=self.filter_per_worker,
+            has_workers=self.num_workers > 0 and sys.platform == "linux",
+            pins=bool(self.pin_memory) and torch.accelerator.is_available(),
+            collate=collate,
+            filter_fn=None if collate is None or self.filter_per_worker else self.filter_fn,
+        )
+
+    def _collate_step(self) -> Collate | CollateSample | None:
+        """Return None unless batches have to pass through `collate_fn` and `filter_fn`."""
+        own_collate, own_filter = self._overrides("collate_fn"), self._overrides("filter_fn")
+        if not (own_collate or self.filter_per_worker):
+            # Then `transform_sampler_output` is the trainer's too, as a part of `filter_fn`.
+            needed = own_filter or self.transform_sampler_output is not None
+            sample = CallSampler(self._graph_sampler, self._neg_sampling)
+            return CollateSample(self.input_data, sample) if needed else None
+        sends_stores = self._stores_travel and not isinstance(self.data, Data | HeteroData)
+        if not (own_collate or own_filter or sends_stores):
+            return None
+        return Collate(self._copy_for_workers() if self.num_workers else self)
 
     def _overrides(self, name: str) -> bool:
         owner = next(cls for cls in type(self).__mro__ if name in vars(cls))
         built_in = owner is SteadyBase or owner.__module__.startswith("torch_geometric.")
         return name in self.__dict__ or not built_in
 
-    def _runs_whole(self) -> bool:
-        """Whether workers must have the loader itself, and call `collate_fn` as PyG's do."""
-        if self._overrides("collate_fn") or self._overrides("filter_fn"):
-            return True
-        if not self.filter_per_worker:  # Then this hook, like all of `filter_fn`, is the trainer's.
-            return self.transform_sampler_output is not None
-        return self._stores_travel and not isinstance(self.data, Data | HeteroData)
-
-    def _stand_in(self: Self) -> Self | SamplingPart:
-        """Return a copy for the workers, without what changes from epoch to epoch."""
-        if not self.filter_per_worker and not self._overrides("collate_fn"):
-            return SamplingPart(self._graph_sampler, self._neg_sampling, self.input_data)
-        if self.num_workers == 0:
-            return self
+    def _copy_for_workers(self: Self) -> Self:
+        """It lacks what changes from epoch to epoch, which would make workers load it again."""
         twin = copy.copy(self)
-        changes = {"sampler": None, "batch_sampler": None, "generator": None}
-        twin.__dict__.update(changes, _progress=Progress(0), _pending=True)
+        twin.__dict__.update(sampler=None, batch_sampler=None, generator=None, _epochs=Epochs())
         with contextlib.suppress(TypeError):
             twin.__dict__["batch_sampler"] = range(len(self))  # So that `len()` still works.
         return twin
 
-    def _user_code(self) -> tuple[Any, ...]:
-        hooks = self.transform, self.transform_sampler_output, self.worker_init_fn
-        return (
-            *hooks,
-            self._graph_sampler,
-            self.__dict__.get("collate_fn"),
-            self.__dict__.get("filter_fn"),
-        )
+    def _order(self) -> OrderConfig:
+        batches = self.sampler if self.batch_sampler is None else self.batch_sampler
+        return OrderConfig(batches, len(self.dataset), self.seed, self.generator, self.in_order)
 
-    def _describe(self) -> str:
+    def _pool_config(self) -> PoolConfig:
         kind = self.input_data.input_type
         seeds = f"{len(self.dataset):,} {'edges' if self._is_link else 'nodes'}"
-        return (
-            f"{type(self).__name__} over {seeds}{'' if kind is None else f' of {kind!r}'}, "
-            f"batch_size={self.batch_size}, num_workers={self.num_workers}"
+        seeds += "" if kind is None else f" of {kind!r}"
+        return PoolConfig(
+            num_workers=self.num_workers,
+            watchdog=self.watchdog or Watchdog(),
+            description=f"{type(self).__name__} over {seeds}, "
+            f"batch_size={self.batch_size}, num_workers={self.num_workers}",
+            dataset=self.dataset,
+            timeout=self.timeout,
+            prefetch_factor=self.prefetch_factor or 2,
+            persistent=self.persistent_workers,
+            worker_init_fn=self.worker_init_fn,
+            cores=self._worker_cores,
+            threads=self._worker_threads,
         )
+
+    def _memory_planner(self, source: GraphSource) -> MemoryPlanner:
+        sampler, tables = self._graph_sampler, []
+        if isinstance(sampler, KernelSampler):
+            tables = sampler.tables(self.input_data, self._neg_sampling)
+        return MemoryPlanner(source, self._order(), self._pool_config(), tables)
 
     # Supervision
 
@@ -234,7 +231,7 @@ class SteadyBase(_PyGLoader):
 
     def memory_plan(self) -> MemoryPlan:
         """Return the bytes that this loader is expected to add to memory. It starts no process."""
-        return plan_memory(self)
+        return self._memory_planner(GraphSource(self, self._config())).plan()
 
     def close(self) -> None:
         """End the pool and free its memory. Never required, and the next `iter()` starts anew."""
@@ -254,17 +251,25 @@ class SteadyBase(_PyGLoader):
         """
         task = Task.from_record(record)
         check_ids(task.positions, len(self.dataset), "the record's positions")
-        return Recipe(self).compute(task, BatchAllocator(self._runtime.blocks, 1))
+        config = dataclasses.replace(self._config(), has_workers=False, pins=False)
+        return InlineExecutor(GraphSource(self, config).plan(), self._runtime.buffers).finish(task)
 
     # Resuming
 
     def state_dict(self) -> dict[str, Any]:
         """Return where the latest iterator is. Its "epoch" is the one that a resumed run is in."""
-        return state.dump(self._progress, describe_setup(self))
+        return state.dump(self._epochs.progress, self._setup())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `iter()` go on from where `state_dict()` was called."""
-        self.__dict__.update(_progress=state.load(state_dict, describe_setup(self)), _pending=True)
+        order = self._order()
+        self._epochs.progress = state.load(state_dict, self._setup(), order.fixed_length)
+        self._epochs.is_pending = True
+        if isinstance(order.sampler, ShardSampler):  # The state is newer than any `set_epoch()`.
+            order.sampler.is_announced = False
+
+    def _setup(self) -> dict[str, Any]:
+        return describe_setup(self, self._graph_sampler, self._schema)
 
     # PyG's own versions of these set `worker_init_fn` to a method, which would send every worker
     # the whole loader.

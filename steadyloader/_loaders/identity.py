@@ -4,17 +4,22 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.loader import LinkLoader, NodeLoader
+from torch_geometric.sampler import BaseSampler
 
 from steadyloader._engine.shard import ShardSampler
 from steadyloader._graph.reading import read_edges
+from steadyloader._graph.schema import Schema
+from steadyloader._keys import derive
 from steadyloader._samplers.neighbors import KernelSampler
 from steadyloader._samplers.seeds import MixedSeeds, TypeSeeds, summary_of
-from steadyloader._sampling.streams import derive
 from steadyloader._sampling.vectors import fingerprint
 
 
-def describe_setup(loader: Any) -> dict[str, Any]:
-    sampler, schema, inputs = loader._graph_sampler, loader._schema, loader.input_data
+def describe_setup(
+    loader: NodeLoader | LinkLoader, sampler: BaseSampler, schema: Schema
+) -> dict[str, Any]:
+    inputs = loader.input_data
     setup: dict[str, Any] = {}
     content = 0
     if isinstance(sampler, KernelSampler):
@@ -29,7 +34,7 @@ def describe_setup(loader: Any) -> dict[str, Any]:
     setup["graph"] = f"{sum(schema.num_nodes)} nodes, edges with hash {content:016x}"
 
     of_type = "" if inputs.input_type is None else f" of {inputs.input_type!r}"
-    if loader._is_link:
+    if isinstance(loader, LinkLoader):
         setup["edge_label_index"] = summary_of(inputs.row, inputs.col) + of_type
         setup["edge_label_time"] = inputs.time if inputs.time is None else summary_of(inputs.time)
         if (negatives := loader.neg_sampling) is not None:
@@ -44,9 +49,9 @@ def describe_setup(loader: Any) -> dict[str, Any]:
         setup["input_nodes"] = summary_of(inputs.node) + of_type
         setup["input_time"] = inputs.time if inputs.time is None else summary_of(inputs.time)
 
-    batches = loader.batch_sampler
-    plain = type(batches) is BatchSampler
-    order = batches.sampler if plain else loader._index_sampler
+    batches = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    plain = type(loader.batch_sampler) is BatchSampler
+    order = batches.sampler if plain else batches
     standard = type(order) in (RandomSampler, SequentialSampler, ShardSampler)
     setup["batch_size"] = batches.batch_size if plain else None
     setup["drop_last"] = plain and batches.drop_last

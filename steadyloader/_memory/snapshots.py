@@ -1,11 +1,10 @@
 """The large buffers of something that workers load, in a form that they can all map."""
 
-import os
 from typing import Any
 
 import numpy as np
 
-from steadyloader._memory.files import MappedFiles, one_per_inode
+from steadyloader._memory.files import MappedFiles
 from steadyloader._memory.parcel import Extent
 from steadyloader._memory.shared import Arena, File, locate, same_bytes
 
@@ -44,9 +43,9 @@ class Snapshots:
         self._copies[extent] = copy
         return extent
 
-    def inherit(self, fd: int) -> int:
+    def inherit(self, file: File) -> int:
         """Return the number under which workers will have this open file."""
-        self.files.add(file := one_per_inode(File(os.dup(fd))))
+        self.files.add(file)
         return file.fd
 
     def seal(self) -> None:

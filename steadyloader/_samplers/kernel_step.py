@@ -1,38 +1,106 @@
-"""The first step of a batch, when it is the kernels' alone. Workers run it without torch."""
+"""The stages that the kernels do alone. Workers run them without torch."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from steadyloader._features.file_columns import FileColumn
+from steadyloader._memory.buffers import BatchAllocator
+from steadyloader._memory.files import spare_readahead
+from steadyloader._sampling.gather import gather
+from steadyloader._sampling.graph import Graph, Tables
 from steadyloader._sampling.links import LinkSampler
+from steadyloader._sampling.negatives import load_kernels
 from steadyloader._sampling.pagerank import PageRank
 from steadyloader._sampling.sampler import Sample, Sampler, Seeds
+from steadyloader._worker.context import BatchContext
+
+# (sources, targets, times) for links, else (type, nodes, times) for each type
+KernelSeeds = tuple[Any, ...]
 
 
 class Sampled(NamedTuple):
+    """What any sampler gives."""
+
     sample: Sample
-    file_rows: list[Any]  # for each `FileColumn`, the batch's rows
+    file_rows: list[np.ndarray | None]  # for each `FileColumn`, the batch's rows
     metadata: tuple[Any, ...] | None = None  # as in PyG's sampler output, if a sampler gave one
-    extras: tuple[tuple[Any, str, Any], ...] = ()  # (type, name, value) to set on the batch
+    extras: tuple[tuple[Any, str, object], ...] = ()  # (type, name, value) to set on the batch
 
 
 @dataclass(frozen=True)
 class KernelStep:
     sampler: Sampler | PageRank | LinkSampler
-    file_columns: tuple[FileColumn, ...] = ()
 
-    @contextmanager
-    def __call__(self, key: int, seeds: tuple[Any, ...]) -> Iterator[Sampled]:
-        """`seeds` is (sources, targets, times) for links, else each type's (type, nodes, times).
-
-        The result is valid inside the block only.
-        """
+    def __call__(self, seeds: KernelSeeds, context: BatchContext) -> Sampled:
         sampling: AbstractContextManager[Sample]
         if isinstance(self.sampler, LinkSampler):
-            sampling = self.sampler.sample(seeds[0], seeds[1], seeds[2], key)
+            sampling = self.sampler.sample(seeds[0], seeds[1], seeds[2], context.key)
         else:
-            sampling = self.sampler.sample([Seeds(*group) for group in seeds], key)
-        with sampling as sample:
-            yield Sampled(sample, [column.read(sample) for column in self.file_columns])
+            sampling = self.sampler.sample([Seeds(*group) for group in seeds], context.key)
+        with sampling as sample:  # Its arrays are the sampler's workspace.
+            if (allocator := context.allocator) is not None:
+                sample = convert_arrays(sample, lambda array: _copy_of(allocator, array))
+            return Sampled(sample, [])
+
+
+def _copy_of(allocator: BatchAllocator, array: np.ndarray) -> np.ndarray:
+    if array.nbytes < allocator.smallest:
+        return array.copy()
+    copy = allocator.take(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def convert_arrays(sample: Sample, convert: Callable[[Any], Any]) -> Sample:
+    def each(arrays: Any) -> Any:
+        return [None if array is None else convert(array) for array in arrays]
+
+    return Sample(
+        each(sample.nodes),
+        None if sample.roots is None else each(sample.roots),
+        each(sample.edge_index),
+        each(sample.edge_ids),
+        sample.node_counts,
+        sample.edge_counts,
+        tuple(each(sample.labels)),
+        tuple((name, each(values)) for name, values in sample.attributes),
+    )
+
+
+@dataclass(frozen=True)
+class ReadFiles:
+    columns: tuple[FileColumn, ...]
+
+    def __call__(self, sampled: Sampled, _context: BatchContext) -> Sampled:
+        return sampled._replace(file_rows=[column.read(sampled.sample) for column in self.columns])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A worker has just mapped the files."""
+        vars(self).update(state)
+        spare_readahead([column.rows for column in self.columns])
+
+
+def load(index_type: str, variants: tuple[str, ...]) -> None:
+    """Compile the kernels, or load them. `variants` are of "narrowing", "negatives", "pagerank"."""
+    tables = Tables(  # one node, and one relation without edges
+        np.array([0, 1]),
+        np.array([[0, 0, 0, 0, -1, -1]]),
+        np.zeros(2, index_type),
+        np.empty((0, 2), index_type),
+        np.empty(0, np.int64),
+        np.empty((0, 2)),
+    )
+    graph, node = Graph(tables, (1,), (0,), 0, 0, False), np.zeros(1, np.int64)
+    neighbors = Sampler(graph, np.empty((1, 0)), disjoint="pagerank" in variants)
+    sampler: Sampler | PageRank = neighbors
+    if "pagerank" in variants:
+        sampler = PageRank(neighbors, np.zeros(1, np.int32), 1, 0.5, 0.5)
+    bans = [(0, node, node)] if "narrowing" in variants else None
+    with sampler.sample([Seeds(0, node)], 0, bans):
+        gather([(0, 0, 0, 0, 0, 0, 0)])
+    if "negatives" in variants:
+        load_kernels()

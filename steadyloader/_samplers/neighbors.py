@@ -12,8 +12,8 @@ from steadyloader._compat.torch import version_of
 from steadyloader._graph.schema import Schema, name_of
 from steadyloader._graph.topology import read_topology, shareable_zeros
 from steadyloader._memory.buffers import HELD_BY_THE_USER, BatchAllocator, private_buffers
-from steadyloader._memory.tensors import as_numpy, copy_of
-from steadyloader._samplers.kernel_step import KernelStep
+from steadyloader._memory.tensors import as_numpy
+from steadyloader._samplers.kernel_step import KernelSeeds, KernelStep, convert_arrays
 from steadyloader._samplers.link_options import LinkOptions
 from steadyloader._samplers.options import (
     as_num_neighbors,
@@ -21,13 +21,14 @@ from steadyloader._samplers.options import (
     read_fanouts,
     read_time_window,
 )
-from steadyloader._samplers.outputs import convert_arrays, to_output
+from steadyloader._samplers.outputs import to_output
 from steadyloader._samplers.seeds import MixedInput
 from steadyloader._sampling.checks import check_weights
 from steadyloader._sampling.links import LinkSampler
 from steadyloader._sampling.negatives import Candidates, Negatives
 from steadyloader._sampling.pagerank import PageRank
 from steadyloader._sampling.sampler import Sample, Sampler
+from steadyloader._worker.context import BatchContext
 from steadyloader._worker.randomness import draw_key
 
 
@@ -114,7 +115,7 @@ class KernelSampler(BaseSampler):
 
     def tables(self, inputs: Any, neg_sampling: Any) -> list[np.ndarray]:
         """Return all that was derived from the graph for these seeds."""
-        sampler = self.kernel_draw(inputs, neg_sampling).sampler
+        sampler = self.kernel_step(inputs, neg_sampling).sampler
         tables = [
             *self.topology.graph.tables,
             *(t for t in self.topology.node_times if t is not None),
@@ -124,7 +125,7 @@ class KernelSampler(BaseSampler):
             sampler = sampler.sampler
         return [*tables, sampler.degrees] if isinstance(sampler, PageRank) else tables
 
-    def kernel_draw(self, inputs: Any, neg_sampling: Any) -> KernelStep:
+    def kernel_step(self, inputs: Any, neg_sampling: Any) -> KernelStep:
         """Freeze the options as they are now, for seeds of the kind of `inputs`."""
         options = self.options()
         known, sampler = self._cached.get("sampler", (None, None))
@@ -182,7 +183,7 @@ class KernelSampler(BaseSampler):
             self._cached[argument] = version, (candidates, given)  # Held, so its id stays its own.
         return candidates
 
-    def kernel_seeds(self, inputs: Any) -> tuple[Any, ...]:
+    def kernel_seeds(self, inputs: Any) -> KernelSeeds:
         """Return what a `KernelStep` takes for PyG's sampler input."""
         if isinstance(inputs, MixedInput):
             return tuple(self.kernel_seeds(part)[0] for part in inputs.parts)
@@ -213,11 +214,11 @@ class KernelSampler(BaseSampler):
         return self._output(index, neg_sampling, key)
 
     def _output(self, inputs: Any, neg_sampling: Any, key: int | None) -> Any:
-        draw = self.kernel_draw(inputs, neg_sampling)
-        self._cached["blocks"] = None, (blocks := private_buffers())  # Held, to be used again.
-        with draw(draw_key() if key is None else key, self.kernel_seeds(inputs)) as drawn:
-            allocator = BatchAllocator(blocks, HELD_BY_THE_USER)
-            sample = convert_arrays(drawn.sample, lambda a: torch.from_numpy(copy_of(allocator, a)))
+        step, buffers = self.kernel_step(inputs, neg_sampling), private_buffers()
+        self._cached["buffers"] = None, buffers  # Held, so that the next call can reuse them.
+        allocator = BatchAllocator(buffers, HELD_BY_THE_USER)
+        context = BatchContext(draw_key() if key is None else key, inputs, allocator)
+        sample = convert_arrays(step(self.kernel_seeds(inputs), context).sample, torch.from_numpy)
         sample = narrowed(sample, self.topology.index_dtype)
         return to_output(sample, self.schema, metadata_of(inputs, sample, neg_sampling))
 

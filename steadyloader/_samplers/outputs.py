@@ -1,6 +1,5 @@
 """Converting between a `Sample` and PyG's sampler outputs, for user code that wants those."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,22 +8,6 @@ from torch_geometric.sampler import HeteroSamplerOutput, SamplerOutput
 from steadyloader._graph.schema import Schema
 from steadyloader._samplers.kernel_step import Sampled
 from steadyloader._sampling.sampler import Sample
-
-
-def convert_arrays(sample: Sample, convert: Callable[[Any], Any]) -> Sample:
-    def each(arrays: Any) -> Any:
-        return [None if array is None else convert(array) for array in arrays]
-
-    return Sample(
-        each(sample.nodes),
-        None if sample.roots is None else each(sample.roots),
-        each(sample.edge_index),
-        each(sample.edge_ids),
-        sample.node_counts,
-        sample.edge_counts,
-        tuple(each(sample.labels)),
-        tuple((name, each(values)) for name, values in sample.attributes),
-    )
 
 
 def to_output(sample: Sample, schema: Schema, metadata: tuple[Any, ...]) -> Any:

@@ -1,9 +1,10 @@
-"""Pickling for user code and for batches: cloudpickle, with tensors as plain buffers."""
+"""Pickles batches on their way to and from user code: cloudpickle, with tensors as buffers."""
 
 import functools
 import marshal
 import pickle
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
@@ -12,7 +13,6 @@ import torch
 from torch import Tensor
 
 from steadyloader._memory.parcel import Contents, Parcel, Put, pack
-from steadyloader._memory.snapshots import Snapshots
 from steadyloader._memory.tensors import bytes_of, is_plain, over
 
 
@@ -23,23 +23,12 @@ def _tensor(buffer: Any, shape: tuple[int, ...], dtype: torch.dtype, requires_gr
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def _shared_tensor(fd: int, size: int, dtype: torch.dtype, *geometry: Any) -> Tensor:
-    storage = torch.UntypedStorage._new_shared_fd_cpu(fd, size)  # type: ignore[attr-defined]
-    return torch.empty(0, dtype=dtype).set_(storage, *geometry)
-
-
-def _known(_position: int) -> Any:
+def _known(_position: int) -> object:
     raise pickle.UnpicklingError("only a Codec can resolve this reference")
 
 
-class _Pickler(cloudpickle.Pickler):
-    def __init__(self, *args: Any, positions: dict[int, int], **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._positions = positions
-
+class TensorPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if (position := self._positions.get(id(value))) is not None:
-            return _known, (position,)
         if isinstance(value, Tensor):
             if not value.is_cpu:
                 raise pickle.PicklingError(f"it holds a tensor on {value.device}")
@@ -57,27 +46,19 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-class _CodePickler(_Pickler):
-    def __init__(self, *args: Any, met: list[Any], snapshots: Snapshots, **kwargs: Any) -> None:
-        super().__init__(*args, positions={}, **kwargs)
-        self._met, self._snapshots = met, snapshots
+class _BatchPickler(TensorPickler):
+    def __init__(self, *args: Any, positions: dict[int, int], **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._positions = positions
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type):
-            if value.__module__ == "__main__" or "<locals>" in value.__qualname__:
-                self._met.append(value)
-        elif type(value) is Tensor and is_plain(value) and value.is_shared() and value.numel():
-            # After `share_memory_()`, each side expects to see what the other writes.
-            storage: Any = value.untyped_storage()
-            if not value.requires_grad and (fd := storage._get_shared_fd()) >= 0:
-                geometry = value.storage_offset(), tuple(value.shape), value.stride()
-                fd = self._snapshots.inherit(fd)
-                return _shared_tensor, (fd, storage.nbytes(), value.dtype, *geometry)
+        if (position := self._positions.get(id(value))) is not None:
+            return _known, (position,)
         return super().reducer_override(value)
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, *args: Any, known: list[Any], **kwargs: Any) -> None:
+class _BatchUnpickler(pickle.Unpickler):
+    def __init__(self, *args: Any, known: Sequence[object], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._known = known
 
@@ -87,24 +68,18 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def pack_code(code: Any, known: list[Any], snapshots: Snapshots) -> Parcel:
-    """Pack `(code, known)`, adding to `known` each class of the script that goes along."""
-    pickler = functools.partial(_CodePickler, met=known, snapshots=snapshots)
-    return pack((code, known), snapshots.put, pickler)
-
-
 class Codec:
-    """For batches. Both sides have the `known` objects, so those travel as a position.
+    """The trainer and its workers both have the `known` objects, so those are sent as a position.
 
-    That is quicker, and a script's class that came back by value would overwrite its own methods.
+    That is quicker, and an instance of the user's class comes back with the class itself.
     """
 
-    def __init__(self, known: list[Any]) -> None:
+    def __init__(self, known: Sequence[object]) -> None:
         positions = {id(value): position for position, value in enumerate(known)}
-        self._pickler = functools.partial(_Pickler, positions=positions)
-        self._unpickler = functools.partial(_Unpickler, known=known)
+        self._pickler = functools.partial(_BatchPickler, positions=positions)
+        self._unpickler = functools.partial(_BatchUnpickler, known=known)
 
-    def pack(self, value: Any, put: Put) -> Parcel:
+    def pack(self, value: object, put: Put) -> Parcel:
         return pack(value, put, self._pickler)
 
     def load(self, contents: Contents) -> Any:

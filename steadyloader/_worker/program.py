@@ -1,4 +1,4 @@
-"""What a worker is given to run. It imports torch only if there is user code."""
+"""What a worker loads, and how it runs a job. It imports torch only if there is user code."""
 
 import contextlib
 import errno
@@ -9,24 +9,30 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from steadyloader._memory.files import spare_readahead
+from steadyloader._errors import summary
+from steadyloader._memory.buffers import BatchAllocator, BufferPool
 from steadyloader._memory.parcel import Contents, Parcel, Put, fetch, pack
 from steadyloader._memory.shared import map_private
-from steadyloader._samplers.kernel_step import KernelStep
+from steadyloader._worker import modules
+from steadyloader._worker.context import BatchContext, StageFunction, run_in_turn
 from steadyloader._worker.environment import WorkerEnvironment
 
-# The steps that need no user code: one batch, and several small ones. The others are the keys of
-# `UserCode.steps`.
-KERNELS, BUNDLE = "kernels", "bundle"
 BUNDLE_SECONDS = 0.02  # A bundle has the timeout of one batch, so it must take little longer.
 
 
+class Request(NamedTuple):
+    """A job's payload. The reply is the result, or for a bundle a list of pickled results."""
+
+    job: str
+    batches: list[tuple[int, object]]  # Each has its key, and the input of the job's first stage.
+
+
 class Raised(NamedTuple):
-    """A reply: user code raised. `forms` are pickles of the error, the most faithful first."""
+    """A reply: a stage raised. `forms` are pickles of the error, the most faithful first."""
 
     summary: str
     traceback: str
@@ -34,95 +40,145 @@ class Raised(NamedTuple):
 
 
 class NotPicklable(NamedTuple):
-    """A reply: user code, or its input or result, cannot pass between processes."""
+    """A reply: this batch's input or result, or else the code, cannot pass between processes."""
 
     reason: str
+    is_the_code: bool = False
+
+
+class NeedsGlobals(NamedTuple):
+    """A reply: user code reached for globals that were not sent."""
+
+    names: tuple[modules.Global, ...]
+
+
+class Serializer(Protocol):
+    def pack(self, value: object, put: Put) -> Parcel: ...
+    def load(self, contents: Contents) -> Any: ...
+
+
+class PlainPickle:
+    def pack(self, value: object, put: Put) -> Parcel:
+        return pack(value, put)
+
+    def load(self, contents: Contents) -> Any:
+        return contents.load()
 
 
 @dataclass(frozen=True)
-class Program:
-    draw: KernelStep | None
-    code: Parcel | None  # `UserCode`. Packed apart, because unpickling it needs the next.
-    surroundings: WorkerEnvironment | None
+class WorkerSetup:
+    """A worker loads user code, and calls `worker_init_fn`, again only when this has changed."""
+
+    jobs: dict[str, tuple[StageFunction, ...]]  # those without user code
+    code: Parcel | None  # from `pack_code`. It is unpickled once the environment is in place.
+    environment: WorkerEnvironment | None
     cores: tuple[tuple[int, ...], ...] | None  # for each worker
 
-    def load(self, worker_id: int) -> Callable[[Contents, Put], Parcel]:
-        inherited = os.sched_getaffinity(os.getppid())
-        os.sched_setaffinity(0, self.cores[worker_id] if self.cores else inherited)
-        if self.draw is not None:
-            spare_readahead([column.rows for column in self.draw.file_columns])
-        if self.code is None or self.surroundings is None:
-            return _Steps(self.draw).run
-        from steadyloader._worker.codec import Codec
 
-        self.surroundings.adopt()
-        gc.collect()  # The program before this one may hold large snapshots in a cycle.
-        try:
-            code, known = fetch(self.code, lambda extent: np.asarray(map_private(extent))).load()
-        except MemoryError:
-            raise
-        except Exception as error:
-            reply = NotPicklable(f"it cannot be unpickled in a worker: {summary(error)}")
-            return lambda _payload, put: pack(reply, put)
-        code.start(worker_id)
-        return _Steps(self.draw, code, Codec(known)).run
+@dataclass(frozen=True)
+class WorkerProgram:
+    """The pool's `Program`."""
+
+    setup_id: int
+    setup: Parcel
+    seed: int  # for a worker that loads the setup now
+    outlines: dict[str, modules.Outline]
+
+    _loaded: ClassVar[dict[int, "_JobRunner"]] = {}
+
+    def load(self, worker_id: int) -> Callable[[Contents, Put], Parcel]:
+        if self.setup_id in self._loaded and not modules.imported_any(self.outlines):
+            modules.update_outlines(self.outlines)
+            return self._loaded[self.setup_id].run
+        self._loaded.clear()
+        setup: WorkerSetup = _mapped(self.setup)
+        inherited = os.sched_getaffinity(os.getppid())
+        os.sched_setaffinity(0, setup.cores[worker_id] if setup.cores else inherited)
+        runner = _JobRunner(setup.jobs, {}, PlainPickle())
+        if setup.code is not None and setup.environment is not None:
+            from steadyloader._worker.codec import Codec
+
+            setup.environment.adopt()
+            modules.start_afresh(self.outlines)
+            gc.collect()  # The program before this one may hold large snapshots in a cycle.
+            refusal: object = None
+            with contextlib.suppress(modules.MissingGlobal):
+                try:
+                    code, *_, known = _mapped(setup.code)
+                except Exception as error:
+                    refusal = _not_picklable(error, "it cannot be unpickled in a worker", True)
+                else:
+                    code.start(worker_id, self.seed)
+                    runner = _JobRunner(setup.jobs, code.jobs, Codec(known))
+            if refusal := _needs_globals() or refusal:
+                return lambda _payload, put: pack(refusal, put)
+        self._loaded[self.setup_id] = runner
+        return runner.run
+
+
+def _mapped(parcel: Parcel) -> Any:
+    return fetch(parcel, lambda extent: np.asarray(map_private(extent))).load()
 
 
 @dataclass(frozen=True)
-class _Steps:
-    draw: KernelStep | None
-    code: Any = None
-    codec: Any = None
+class _JobRunner:
+    plain_jobs: dict[str, tuple[StageFunction, ...]]
+    user_jobs: dict[str, tuple[StageFunction, ...]]
+    serializer: Serializer
 
     def run(self, payload: Contents, put: Put) -> Parcel:
+        with contextlib.suppress(modules.MissingGlobal):
+            reply = self._answer(payload, put)
+        return pack(needs, put) if (needs := _needs_globals()) else reply
+
+    def _answer(self, payload: Contents, put: Put) -> Parcel:
         try:
-            step, key, argument = self.codec.load(payload) if self.codec else payload.load()
+            job, batches = self.serializer.load(payload)
         except Exception as error:
-            return _stranded(error, "its input cannot be unpickled in a worker", put)
+            return pack(_not_picklable(error, "its input cannot be unpickled in a worker"), put)
+        key, value = batches[0]
         try:
-            if step == KERNELS and self.draw is not None:
-                with self.draw(key, argument) as drawn:
-                    return pack(drawn, put)
-            if step == BUNDLE:
-                return pack(list(self._pickled(argument)), put)
-            result = self.code.steps[step](key, argument)
+            if len(batches) > 1:
+                return pack(list(self._bundle(job, batches)), put)
+            if job in self.plain_jobs:
+                return pack(run_in_turn(self.plain_jobs[job], value, BatchContext(key)), put)
+            context = BatchContext(key, None, BatchAllocator(BufferPool(), 0))
+            result = run_in_turn(self.user_jobs[job], value, context)
         except Exception as error:
             _raise_if_exhausted(error)
             return pack(Raised(summary(error), traceback.format_exc(), self._forms(error)), put)
         try:
-            return self.codec.pack(result, put)
+            return self.serializer.pack(result, put)
         except Exception as error:
-            return _stranded(error, "its result cannot be pickled", put)
+            return pack(_not_picklable(error, "its result cannot be pickled"), put)
 
-    def _pickled(self, batches: list[tuple[int, Any]]) -> Iterator[bytes]:
-        """Do the first batches of a bundle, for as long as they are quick."""
-        assert self.draw is not None
+    def _bundle(self, job: str, batches: list[tuple[int, object]]) -> Iterator[bytes]:
+        """Do the first batches, for as long as they are quick."""
         until = time.monotonic() + BUNDLE_SECONDS
-        for key, seeds in batches:
-            with self.draw(key, seeds) as drawn:
-                yield pickle.dumps(drawn, 5)
+        for key, value in batches:
+            yield pickle.dumps(run_in_turn(self.plain_jobs[job], value, BatchContext(key)), 5)
             if time.monotonic() > until:
                 return
 
     def _forms(self, error: Exception) -> tuple[bytes, ...]:
-        forms = []
-        for form in (
-            error,
-            (type(error), error.args, vars(error)),
-            (type(error), (str(error),), {}),
-        ):
-            with contextlib.suppress(Exception):  # Also for one too large to travel inline.
-                forms.append((self.codec.pack if self.codec else pack)(form, None).head)  # type: ignore[arg-type]
-        return tuple(forms)  # type: ignore[arg-type]
+        def refuse(_buffer: memoryview) -> Any:
+            raise pickle.PicklingError("it is too large for a message")
+
+        kind, forms = type(error), []
+        for form in error, (kind, error.args, vars(error)), (kind, (str(error),), {}):
+            with contextlib.suppress(Exception):
+                forms.append(self.serializer.pack(form, refuse).head)
+        return tuple(form for form in forms if isinstance(form, bytes))
 
 
-def summary(error: BaseException) -> str:
-    return traceback.format_exception_only(error)[0].strip()
+def _needs_globals() -> NeedsGlobals | None:
+    names, modules.missing[:] = tuple(modules.missing), []
+    return NeedsGlobals(names) if names else None
 
 
-def _stranded(error: Exception, what: str, put: Put) -> Parcel:
+def _not_picklable(error: Exception, what: str, is_the_code: bool = False) -> NotPicklable:
     _raise_if_exhausted(error)
-    return pack(NotPicklable(f"{what}: {summary(error)}"), put)
+    return NotPicklable(f"{what}: {summary(error)}", is_the_code)
 
 
 def _raise_if_exhausted(error: Exception) -> None:

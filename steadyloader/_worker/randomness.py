@@ -1,14 +1,28 @@
 """Makes user code's random numbers follow a key, and leaves the trainer's own as they were."""
 
+import contextlib
 import random
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-RandomState = tuple[Any, Any, Any]  # Python's, NumPy's and torch's global generators
+from steadyloader._worker.thread_generators import private_generators
+
+RandomState = tuple[Any, Any, torch.Tensor]  # Python's, NumPy's and torch's
+
+# The objects behind the functions of `random`, `numpy.random` and torch
+GLOBAL_GENERATORS = (
+    vars(random)["random"].__self__,
+    vars(np.random)["rand"].__self__,
+    torch.default_generator,
+)
+
+
+def global_generator(number: int) -> object:
+    return GLOBAL_GENERATORS[number]
 
 
 def draw_key(generator: torch.Generator | None = None) -> int:
@@ -19,23 +33,38 @@ def draw_key(generator: torch.Generator | None = None) -> int:
 def seed_all(key: int) -> None:
     random.seed(key)
     np.random.seed(key >> 31)
-    torch.default_generator.manual_seed(key)  # It takes the low 32 bits, so differs from NumPy.
+    # It takes the low 32 bits, so differs from NumPy. `torch.manual_seed` would seed the GPUs too.
+    torch.random.default_generator.manual_seed(key)
 
 
 def get_state() -> RandomState:
-    return random.getstate(), np.random.get_state(), torch.default_generator.get_state()
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()
 
 
 def set_state(state: RandomState) -> None:
     random.setstate(state[0])
     np.random.set_state(state[1])
-    torch.default_generator.set_state(state[2])
+    torch.set_rng_state(state[2])
 
 
-@contextmanager
+@contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    state = get_state()
-    try:
+    """Whatever the block seeds or draws, the trainer's random numbers go on as without it.
+
+    On the main thread the generators are put back afterwards. Another thread runs beside the
+    training, where that would make the trainer repeat its draws, so it gets generators of its own.
+    """
+    on_main = threading.current_thread() is threading.main_thread()
+    with contextlib.nullcontext() if on_main else private_generators():
+        state = get_state()
+        try:
+            yield
+        finally:
+            set_state(state)
+
+
+@contextlib.contextmanager
+def keyed(key: int) -> Iterator[None]:
+    with undisturbed():
+        seed_all(key)
         yield
-    finally:
-        set_state(state)

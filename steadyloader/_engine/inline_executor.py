@@ -1,0 +1,40 @@
+"""Runs all stages on the calling thread, at `next()`."""
+
+from steadyloader._engine import failures
+from steadyloader._engine.stages import Plan
+from steadyloader._engine.tickets import FROM_THE_START, Handoff, Task, Ticket
+from steadyloader._memory.buffers import HELD_BY_THE_USER, BatchAllocator, BufferPool
+from steadyloader._worker.context import BatchContext, run_in_turn
+
+
+class InlineExecutor:
+    window, bundle_size, starts_alone = 0, 1, False
+
+    def __init__(self, plan: Plan, buffers: BufferPool) -> None:
+        self.plan, self._buffers = plan, buffers
+        self._functions = [stage.function for stage in plan.stages]
+
+    def submit(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
+            ticket.handoff = FROM_THE_START
+
+    def finish(self, task: Task, handoff: Handoff = FROM_THE_START) -> object:
+        inputs = self.plan.select(task.positions)
+        context = BatchContext(task.key, inputs, BatchAllocator(self._buffers, HELD_BY_THE_USER))
+        return run_in_turn(self._functions, inputs, context)
+
+    def report(self, task: Task, error: Exception, *, skipped: bool) -> None:
+        incident = failures.incident_of(error, task.record(), skipped)
+        if skipped:
+            failures.warn_of_skip(incident)
+
+    # Nothing runs in the background, so there is nothing to wait for or to stop.
+
+    def wait(self) -> None:
+        pass
+
+    def cancel(self, tickets: list[Ticket]) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,73 @@
+"""What the engine is asked to do: a batch's stages, and how the pool is to be set up."""
+
+from collections.abc import Callable, Sized
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from steadyloader._memory.files import MappedFiles
+from steadyloader._settings import Watchdog
+from steadyloader._worker.context import StageFunction
+from steadyloader._worker.preload import Preload
+
+
+class Place(Enum):
+    WORKER = "a worker"  # supervised, and ahead of `next()`
+    THREAD = "a thread of the trainer"  # ahead of `next()`, unless the batch is too small to gain
+    CALLER = (
+        "the calling thread"  # before the first worker stage, when it is queued; else at `next()`
+    )
+
+
+class Stage(NamedTuple):
+    """One step of a batch. Its function must give the same result in any place."""
+
+    name: str
+    function: StageFunction
+    place: Place
+    reason: str  # why it runs there
+    is_user_code: bool = False  # A worker then needs torch, and the state that the script set up.
+    is_instant: bool = False  # It waits for nothing and has no effects, so batches may share a job.
+    expansion: float = 0.0  # for a thread: the bytes that it writes for each byte of its input
+
+
+@dataclass(frozen=True)
+class Plan:
+    select: Callable[[np.ndarray], object]  # from a batch's positions to its first stage's input
+    stages: tuple[Stage, ...]
+    seeds: Callable[[Any], list[object]] = list  # from that input to an error's `seeds`
+    preloads: frozenset[Preload] = frozenset()  # what the worker stages need loaded
+    constants: tuple[object, ...] = ()  # what every batch refers to, and is so sent only once
+    files: MappedFiles | None = None  # as they were when the stages were made
+    revision: int = 0  # for the `BatchSource` to know it by
+
+    @property
+    def uses_workers(self) -> bool:
+        return any(stage.place is Place.WORKER for stage in self.stages)
+
+
+class BatchSource(Protocol):
+    """A loader, as one epoch's iterator sees it."""
+
+    def plan(self, *, code_is_picklable: bool) -> Plan: ...
+
+    def is_current(self, plan: Plan) -> bool:
+        """Asked at each `next()`. If not, the batches under way are made again by a new plan."""
+
+    def __len__(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class PoolConfig:
+    num_workers: int
+    watchdog: Watchdog
+    description: str  # of the loader, for the log
+    dataset: Sized  # for `get_worker_info()`
+    timeout: float = 0
+    prefetch_factor: int = 2
+    persistent: bool = False
+    worker_init_fn: Callable[[int], None] | None = None
+    cores: tuple[tuple[int, ...], ...] | None = None  # for each worker
+    threads: int = 1  # of torch, in each worker

@@ -1,0 +1,99 @@
+"""A batch from when it is queued until it is delivered, and what an executor does with it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from steadyloader._engine.stages import Plan
+from steadyloader._keys import derive
+from steadyloader._memory.parcel import Contents
+from steadyloader._worker.context import BatchContext
+
+RECORD_VERSION = 1
+
+
+class Task(NamedTuple):
+    """All that tells one batch from another."""
+
+    epoch: int
+    epoch_key: int
+    rank: int
+    number: int
+    positions: np.ndarray  # in the loader's dataset
+
+    @property
+    def key(self) -> int:
+        return derive(self.epoch_key, self.rank, self.number)
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "version": RECORD_VERSION,
+            "epoch": self.epoch,
+            "key": f"{self.epoch_key:016x}",  # As a number, many JSON readers would round it.
+            "rank": self.rank,
+            "batch": self.number,
+            "positions": self.positions.tolist(),
+        }
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "Task":
+        try:
+            record = record.get("record", record)  # A log's incident holds one.
+            if (version := record["version"]) == RECORD_VERSION:
+                key, positions = int(record["key"], 16), np.asarray(record["positions"])
+                return cls(record["epoch"], key, record["rank"], record["batch"], positions)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise ValueError(
+                f"record must be an error's `record`, or a log's, got {record!r:.200}"
+            ) from None
+        raise ValueError(f"record has version {version!r}; this release reads {RECORD_VERSION}")
+
+
+class Handoff(NamedTuple):
+    """Where the calling thread takes a batch over, and with which one of the last three."""
+
+    segment: int
+    context: BatchContext | None = None
+    value: object = None
+    pickled: Contents | None = None
+    error: Exception | None = None
+
+
+FROM_THE_START = Handoff(0)
+
+
+@dataclass(eq=False)
+class Ticket:
+    """Any thread may set its fields. There is no lock, for Ctrl-C to leave held."""
+
+    task: Task
+    handoff: Handoff | None = None  # None while the pool has the batch
+    cancelled: bool = False
+
+
+class Executor(Protocol):
+    """Runs a plan's stages for one iterator."""
+
+    plan: Plan
+    window: int  # how many jobs may be under way
+    bundle_size: int  # how many batches should share the next one
+    starts_alone: bool  # whether an epoch's first batch comes sooner without others beside it
+
+    def submit(self, tickets: list[Ticket]) -> None:
+        """Start on the batches. Each ticket gets its `handoff`, now or later."""
+
+    def wait(self) -> None:
+        """Return when a ticket may have got its handoff, or raise if none ever will."""
+
+    def finish(self, task: Task, handoff: Handoff) -> object:
+        """On the calling thread, do what is left and return the batch."""
+
+    def report(self, task: Task, error: Exception, *, skipped: bool) -> None:
+        """Log that a batch has failed."""
+
+    def cancel(self, tickets: list[Ticket]) -> None: ...
+
+    def close(self) -> None:
+        """Let the pool end, once nothing else uses it."""

@@ -1,0 +1,89 @@
+"""The arguments that both loaders take: at construction, and when one is assigned later."""
+
+import numbers
+from typing import Any
+
+from torch_geometric.data import Data, HeteroData
+from torch_geometric.sampler import BaseSampler
+
+from steadyloader._errors import warn
+from steadyloader._graph.schema import Schema
+from steadyloader._samplers.neighbors import KernelSampler, is_native
+from steadyloader._samplers.ppr import PPRSampler
+from steadyloader._settings import Watchdog, check_count, check_seconds
+
+# The sampler reads these at each `iter()`, and the next ones once.
+_LIVE_OPTIONS = (
+    "num_neighbors",
+    "replace",
+    "subgraph_type",
+    "disjoint",
+    "temporal_strategy",
+    "time_window",
+)
+_SAMPLING_OPTIONS = (*_LIVE_OPTIONS, "time_attr", "weight_attr", "is_sorted")
+_READ_AT_CONSTRUCTION = {
+    *_SAMPLING_OPTIONS,
+    *("directed", "neighbor_sampler", "shard", "input_nodes", "input_time", "input_id"),
+    *("edge_label_index", "edge_label", "edge_label_time", "neg_sampling_ratio"),
+    *("exclude_target_edges", "true_negatives", "negative_nodes"),
+}
+
+
+def check_arguments(arguments: dict[str, Any], kwargs: dict[str, Any]) -> None:
+    if (seed := arguments["seed"]) is not None and not isinstance(seed, numbers.Integral):
+        raise TypeError(f"seed must be an integer or None, got {seed!r}")
+    if not isinstance(watchdog := arguments["watchdog"], Watchdog | None):
+        raise TypeError(f"watchdog must be a Watchdog or None, got {watchdog!r}")
+    check_count("num_workers", kwargs.get("num_workers", 0), least=0)
+    if kwargs.get("prefetch_factor") is not None:
+        check_count("prefetch_factor", kwargs["prefetch_factor"], least=1)
+    if kwargs.get("timeout", 0) != 0:
+        check_seconds("timeout", kwargs["timeout"])
+    given = {**arguments, **kwargs}
+    for name in ("transform", "transform_sampler_output", "worker_init_fn"):
+        if given.get(name) is not None and not callable(given[name]):
+            raise TypeError(f"{name} must be callable, got {given[name]!r:.80}")
+
+
+def make_sampler(data: object, schema: Schema, arguments: dict[str, Any]) -> BaseSampler:
+    if (sampler := arguments["neighbor_sampler"]) is not None:
+        if not hasattr(sampler, "edge_permutation"):
+            raise TypeError(f"neighbor_sampler must be a PyG sampler, got {sampler!r:.80}")
+        if arguments["time_window"] is not None:
+            raise ValueError("time_window cannot be used with neighbor_sampler")
+        if is_native(sampler) and sampler.schema != schema:
+            raise ValueError(f"neighbor_sampler is for {sampler.schema}, but data has {schema}")
+        if isinstance(sampler, PPRSampler):
+            sampler.check_graph(data)
+        return sampler
+    options = {name: arguments[name] for name in _SAMPLING_OPTIONS}
+    if not arguments["directed"]:
+        warn("directed=False is deprecated; use subgraph_type='induced'")
+        options["subgraph_type"] = "induced"
+    return KernelSampler(data, schema, **options)
+
+
+def filters_early(data: object, given: bool | None) -> bool:
+    """As PyG infers it, but without its call of `logging.debug`, which configures logging."""
+    on_gpu = isinstance(data, Data | HeteroData) and data.is_cuda
+    return not on_gpu if given is None else given
+
+
+def follow_assignment(
+    sampler: BaseSampler, arguments: dict[str, Any], name: str, value: object
+) -> None:
+    """Have `loader.name = value` take effect at the next `iter()`, or warn that it will not."""
+    is_ours = type(sampler) is KernelSampler and arguments["neighbor_sampler"] is None
+    if name == "num_neighbors" and not isinstance(sampler, PPRSampler):
+        sampler.num_neighbors = value
+    elif name in _LIVE_OPTIONS and is_ours:
+        before = getattr(sampler, name)
+        setattr(sampler, name, value)
+        try:
+            sampler.options()
+        except (TypeError, ValueError):
+            setattr(sampler, name, before)
+            raise
+    elif name in _READ_AT_CONSTRUCTION and name in arguments and value is not arguments[name]:
+        warn(f"Assigning loader.{name} changes no batch. Build a new loader with {name}= instead.")

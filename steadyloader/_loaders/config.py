@@ -1,0 +1,34 @@
+"""A loader as it is at `iter()`: all that the plan of an epoch's stages is made from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from steadyloader._features.assemble import Labels
+from steadyloader._graph.schema import Schema
+from steadyloader._samplers.protocol import EpochSampler, SamplerInput
+from steadyloader._worker.context import StageFunction
+
+
+class SeedTable(Protocol):
+    """A loader's `input_data`."""
+
+    def __getitem__(self, positions: Any) -> SamplerInput: ...
+
+
+@dataclass(frozen=True)
+class LoaderConfig:
+    schema: Schema
+    seeds: SeedTable
+    sampler: EpochSampler
+    labels: Callable[
+        [tuple[Any, ...]], Labels
+    ]  # the attributes that a sampler's metadata stands for
+    custom_cls: type | None
+    transform: Callable[[Any], object] | None
+    filter_per_worker: bool
+    has_workers: bool
+    pins: bool
+    # Where batches must pass through the loader's own methods, as they do in PyG:
+    collate: StageFunction | None  # from a batch's positions
+    filter_fn: Callable[[Any], object] | None  # after it, with `filter_per_worker=False`

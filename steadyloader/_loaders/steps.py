@@ -1,0 +1,116 @@
+"""The functions of a batch's stages, besides sampling. `plan.py` orders and places them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch_geometric.data import Data, HeteroData
+from torch_geometric.loader import LinkLoader, NodeLoader
+
+from steadyloader._compat.pyg import Fields, build
+from steadyloader._compat.torch import pinned
+from steadyloader._features.live_graph import LiveGraph
+from steadyloader._keys import derive
+from steadyloader._loaders.config import LoaderConfig, SeedTable
+from steadyloader._samplers.kernel_step import Sampled
+from steadyloader._samplers.protocol import CallSampler, SamplerInput
+from steadyloader._samplers.seeds import MixedInput
+from steadyloader._sampling.sampler import Sample
+from steadyloader._worker.context import BatchContext
+from steadyloader._worker.randomness import keyed
+
+
+@dataclass(frozen=True)
+class Select:
+    """From a batch's positions to the sampler's input."""
+
+    table: SeedTable
+
+    def __call__(self, positions: np.ndarray) -> SamplerInput:
+        return self.table[torch.from_numpy(positions.astype(np.int64))]
+
+    def seeds(self, inputs: SamplerInput | list[int]) -> list[object]:
+        """Return the seeds for an error, from that input or from a list of positions."""
+        if isinstance(inputs, list):
+            inputs = self(np.array(inputs))
+        if isinstance(inputs, MixedInput):
+            return [[part.input_type, node] for part in inputs.parts for node in part.node.tolist()]
+        ids = inputs.node if hasattr(inputs, "node") else torch.stack([inputs.row, inputs.col], 1)
+        return list(ids.tolist())
+
+
+class Gathered(NamedTuple):
+    fields: Fields
+    sample: Sample | None  # only if the calling thread has attributes left to read
+
+
+@dataclass(frozen=True)
+class Gather:
+    config: LoaderConfig
+    graph: LiveGraph
+
+    def __call__(self, sampled: Sampled, context: BatchContext) -> Gathered:
+        sample, file_rows, metadata, extras = self.config.sampler.as_tensors(
+            sampled, context.inputs
+        )
+        assert metadata is not None and context.allocator is not None
+        labels, assembler = [*extras, *self.config.labels(metadata)], self.graph.assembler
+        fields = assembler.gather(sample, file_rows, labels, context.allocator)
+        return Gathered(fields, sample if assembler.needs_calling_thread else None)
+
+
+@dataclass(frozen=True)
+class Build:
+    graph: LiveGraph
+
+    def __call__(self, gathered: Gathered, _context: BatchContext) -> Data | HeteroData:
+        if gathered.sample is None:
+            return build(self.graph.assembler.skeleton, gathered.fields)
+        return self.graph.assembler.complete(gathered.sample, gathered.fields)
+
+
+@dataclass(frozen=True)
+class BuildInWorker:
+    """It is pickled, so it holds the graph's skeleton and not the graph."""
+
+    skeleton: Data | HeteroData
+
+    def __call__(self, gathered: Gathered, _context: BatchContext) -> Data | HeteroData:
+        return build(self.skeleton, gathered.fields)
+
+
+@dataclass(frozen=True)
+class Transform:
+    function: Callable[[Any], object]
+
+    def __call__(self, batch: object, context: BatchContext) -> object:
+        with keyed(derive(context.key, "transform")):
+            return self.function(batch)
+
+
+def pin(batch: object, _context: BatchContext) -> object:
+    return pinned(batch)
+
+
+@dataclass(frozen=True)
+class Collate:
+    """Calls the loader's own `collate_fn`, as PyG's workers do."""
+
+    loader: NodeLoader | LinkLoader
+
+    def __call__(self, positions: list[int], context: BatchContext) -> object:
+        with keyed(derive(context.key, "sample")):
+            return self.loader.collate_fn(list(positions))
+
+
+@dataclass(frozen=True)
+class CollateSample:
+    """Stands in for a `collate_fn` that only samples, so workers need no copy of the graph."""
+
+    table: SeedTable
+    sample: CallSampler
+
+    def __call__(self, positions: list[int], context: BatchContext) -> object:
+        return self.sample(self.table[positions], context)

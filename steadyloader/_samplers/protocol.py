@@ -1,0 +1,149 @@
+"""What a loader needs of a sampler for one epoch, and its two implementations."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch_geometric.sampler import (
+    BaseSampler,
+    EdgeSamplerInput,
+    HeteroSamplerOutput,
+    NegativeSampling,
+    NodeSamplerInput,
+    SamplerOutput,
+)
+
+from steadyloader._graph.schema import Schema
+from steadyloader._keys import derive
+from steadyloader._samplers.kernel_step import KernelSeeds, Sampled, convert_arrays
+from steadyloader._samplers.neighbors import KernelSampler, is_native, metadata_of, narrowed
+from steadyloader._samplers.outputs import from_output
+from steadyloader._samplers.seeds import MixedInput
+from steadyloader._sampling.links import LinkSampler
+from steadyloader._worker.context import BatchContext, StageFunction
+from steadyloader._worker.preload import Preload
+from steadyloader._worker.randomness import keyed
+
+SamplerInput = NodeSamplerInput | EdgeSamplerInput | MixedInput
+Output = SamplerOutput | HeteroSamplerOutput
+
+
+class EpochSampler(Protocol):
+    """A batch passes through `seeds`, `sample` and `as_tensors`. Only `sample` is pickled."""
+
+    is_user_code: bool
+    preloads: frozenset[Preload]
+
+    def seeds(self, inputs: SamplerInput, context: BatchContext) -> object: ...
+
+    @property
+    def sample(self) -> StageFunction:
+        """From what `seeds` returns to a `Sampled`."""
+
+    def as_tensors(self, sampled: Sampled, inputs: SamplerInput) -> Sampled:
+        """Return it with tensors in its sample, and with PyG's metadata."""
+
+    def max_nodes_per_seed(self) -> float:
+        """An upper bound, or infinity."""
+
+
+def epoch_sampler(
+    sampler: BaseSampler,
+    schema: Schema,
+    all_inputs: object,
+    neg_sampling: NegativeSampling | None,
+    hook: Callable[[Output], Output] | None,
+) -> EpochSampler:
+    if is_native(sampler) and hook is None:
+        return CompiledSampler(sampler, all_inputs, neg_sampling)
+    return UserSampler(sampler, schema, neg_sampling, hook)
+
+
+def preloads_for(sampler: BaseSampler, neg_sampling: NegativeSampling | None) -> frozenset[Preload]:
+    if not isinstance(sampler, KernelSampler):
+        return frozenset()
+    variants = sorted(sampler.variants | (set() if neg_sampling is None else {"negatives"}))
+    index_type = sampler.topology.graph.tables.edges.dtype.name
+    arguments = index_type, tuple(variants)
+    return frozenset([Preload("steadyloader._samplers.kernel_step", "load", arguments)])
+
+
+class CompiledSampler:
+    """Neighbor sampling or PageRank in the kernels, with the options as they are now."""
+
+    is_user_code = False
+
+    def __init__(
+        self, sampler: KernelSampler, all_inputs: object, neg_sampling: NegativeSampling | None
+    ) -> None:
+        self._sampler, self._neg_sampling = sampler, neg_sampling
+        self.sample = sampler.kernel_step(all_inputs, neg_sampling)
+        self.preloads = preloads_for(sampler, neg_sampling)
+
+    def seeds(self, inputs: SamplerInput, context: BatchContext) -> KernelSeeds:
+        return self._sampler.kernel_seeds(inputs)
+
+    def as_tensors(self, sampled: Sampled, inputs: SamplerInput) -> Sampled:
+        sample = convert_arrays(sampled.sample, torch.from_numpy)
+        sample = narrowed(sample, self._sampler.topology.index_dtype)
+        return Sampled(sample, sampled.file_rows, metadata_of(inputs, sample, self._neg_sampling))
+
+    def max_nodes_per_seed(self) -> float:
+        fanouts = self._sampler.options().get("num_neighbors")
+        if fanouts is None or np.min(fanouts, initial=0) < 0:
+            return np.inf
+        negatives = 0 if self._neg_sampling is None else self._neg_sampling.amount
+        roots = 2 + 2 * negatives if isinstance(self.sample.sampler, LinkSampler) else 1
+        return float(roots * np.prod(1.0 + np.sum(fanouts, axis=0)))
+
+
+class UserSampler:
+    """Any sampler with PyG's interface, and `transform_sampler_output` after it."""
+
+    is_user_code = True
+
+    def __init__(
+        self,
+        sampler: BaseSampler,
+        schema: Schema,
+        neg_sampling: NegativeSampling | None,
+        hook: Callable[[Output], Output] | None,
+    ) -> None:
+        self.sample = CallSampler(sampler, neg_sampling, hook, schema)
+        self.preloads = preloads_for(sampler, neg_sampling)
+
+    def seeds(self, inputs: SamplerInput, context: BatchContext) -> SamplerInput:
+        return inputs
+
+    def as_tensors(self, sampled: Sampled, inputs: SamplerInput) -> Sampled:
+        return sampled
+
+    def max_nodes_per_seed(self) -> float:
+        return np.inf
+
+
+@dataclass(frozen=True)
+class CallSampler:
+    """Without a `schema`, it returns PyG's output as it is."""
+
+    sampler: BaseSampler
+    neg_sampling: NegativeSampling | None
+    hook: Callable[[Output], Output] | None = None
+    schema: Schema | None = None
+
+    def __call__(self, inputs: SamplerInput, context: BatchContext) -> Sampled | Output:
+        options = {"key": context.key} if is_native(self.sampler) else {}
+        with keyed(derive(context.key, "sample")):
+            if isinstance(inputs, EdgeSamplerInput):
+                out = self.sampler.sample_from_edges(
+                    inputs, neg_sampling=self.neg_sampling, **options
+                )
+            else:
+                out = self.sampler.sample_from_nodes(inputs, **options)
+            if self.hook is not None:
+                out = self.hook(out)
+        if self.schema is None:
+            return out
+        return from_output(out, self.schema, self.sampler.edge_permutation)

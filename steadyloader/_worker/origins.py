@@ -1,0 +1,49 @@
+"""Tells the user's own modules, which workers get by value, from libraries, which they import."""
+
+import functools
+import glob
+import os
+import sys
+import sysconfig
+from pathlib import PurePath
+from types import ModuleType
+
+_STDLIB = os.path.dirname(os.__file__), sysconfig.get_path("stdlib")
+# The template imports these, so they are libraries even where they are installed as editable.
+PRELOADED = frozenset(
+    {"steadyloader", "cloudpickle", "zmq", "numpy", "scipy", "numba", "pandas", "pyg_lib"}
+    | {"torch", "torch_geometric", "torch_sparse", "torch_scatter", "torch_cluster", "torch_frame"}
+)
+
+
+def is_own(name: object) -> bool:
+    """Whether a module of this name has been imported, and is the script or of its project."""
+    module = sys.modules.get(name) if isinstance(name, str) else None
+    if not issubclass(type(module), ModuleType):
+        return False
+    # Reading any attribute of a lazy module would import it.
+    file = object.__getattribute__(module, "__dict__").get("__file__")
+    return name == "__main__" or (isinstance(file, str) and _is_own_file(str(name), file))
+
+
+def own_modules() -> dict[str, ModuleType]:
+    return {name: module for name, module in sys.modules.copy().items() if is_own(name)}
+
+
+@functools.cache
+def _is_own_file(name: str, file: str) -> bool:
+    if not file.endswith(".py") or name.partition(".")[0] in PRELOADED:
+        return False
+    path = PurePath(os.path.abspath(file))
+    depth = name.count(".") + (path.name == "__init__.py")
+    # A module may be registered under another name than its path gives, so the entries of
+    # `sys.path` above it count too.
+    folders = [str(folder) for folder in path.parents]
+    roots = [f for n, f in enumerate(folders) if n == depth or f in sys.path or f in _STDLIB]
+    return not (roots and _holds_libraries(roots[0]))
+
+
+@functools.cache
+def _holds_libraries(folder: str) -> bool:
+    installed = os.path.basename(folder) in ("site-packages", "dist-packages")
+    return installed or folder in _STDLIB or bool(glob.glob("*.dist-info", root_dir=folder))

@@ -1,0 +1,37 @@
+"""The user's code for a worker, and how a worker gets ready to run it."""
+
+from collections.abc import Callable, Sized
+from dataclasses import dataclass, field
+
+import torch
+
+from steadyloader._compat.torch import set_worker_info
+from steadyloader._keys import derive
+from steadyloader._worker.context import StageFunction
+from steadyloader._worker.randomness import seed_all
+
+
+@dataclass(frozen=True)
+class UserCode:
+    """One pickle, so that the stages see a global that `worker_init_fn` sets."""
+
+    jobs: dict[str, tuple[StageFunction, ...]]
+    worker_init_fn: Callable[[int], None] | None
+    num_workers: int
+    dataset: Sized
+    threads: int
+    # torch's global settings that change results on the CPU
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    matmul_precision: str = field(default_factory=torch.get_float32_matmul_precision)
+    deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
+
+    def start(self, worker_id: int, base_seed: int) -> None:
+        torch.set_num_threads(self.threads)
+        torch.set_default_dtype(self.default_dtype)
+        torch.set_float32_matmul_precision(self.matmul_precision)
+        if self.deterministic != torch.are_deterministic_algorithms_enabled():  # It is slow.
+            torch.use_deterministic_algorithms(self.deterministic, warn_only=True)
+        set_worker_info(worker_id, self.num_workers, base_seed + worker_id, self.dataset)
+        seed_all(derive(base_seed + worker_id))
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(worker_id)
