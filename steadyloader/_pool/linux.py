@@ -21,6 +21,7 @@ from steadyloader._pool.events import Vitals
 from steadyloader._pool.messages import Usage, encode
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_O_PATH = 0o10000000  # By number: `os` lacks it in several of conda-forge's builds of Python.
 _TGKILL = {"x86_64": 234, "aarch64": 131}  # By number: glibc has named it only since 2.30.
 STACK_SIGNAL = signal.SIGRTMIN + 7  # Unlike SIGUSR1, no scheduler or user code is likely to use it.
 
@@ -48,12 +49,12 @@ def open_listener() -> tuple[int, int]:
         tempfile.TemporaryDirectory(prefix="steadyloader-") as folder,
         socket.socket(socket.AF_UNIX) as listener,
     ):
-        directory = os.open(folder, os.O_PATH)
+        directory = os.open(folder, _O_PATH)
         try:
             listener.bind(f"/proc/self/fd/{directory}/socket")
             listener.listen(1024)
             listener.setblocking(False)
-            handle = os.open("socket", os.O_PATH, dir_fd=directory)
+            handle = os.open("socket", _O_PATH, dir_fd=directory)
         finally:
             os.close(directory)
         return listener.detach(), handle
