@@ -45,7 +45,8 @@ class Link:
                 "steadyloader._pool.supervisor",
                 (wiring, listener.fd, self._lifeline.far_end),
                 (*wiring.fds, listener.fd, self._lifeline.far_end),
-                start_new_session=True,
+                env={},
+                new_session=True,
             )
             self._lifeline.arm(self.process.pid)
             undo.pop_all()

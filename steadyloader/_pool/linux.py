@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import fcntl
+import functools
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -26,8 +28,34 @@ _TGKILL = {"x86_64": 234, "aarch64": 131}  # By number: glibc has named it only 
 STACK_SIGNAL = signal.SIGRTMIN + 7  # Unlike SIGUSR1, no scheduler or user code is likely to use it.
 
 
-def start_python(module: str, config: object, fds: Iterable[int], **options: Any) -> Any:
-    """Run `module.main(config)` in a fresh interpreter, which never imports the user's script."""
+@functools.cache
+def _hash_seed() -> str:
+    """The PYTHONHASHSEED that this process was started with, or else a fixed one.
+
+    Scripts often set it in `os.environ`, too late to affect their own hashes. /proc has the
+    environment as it was at the start.
+    """
+    found = None
+    with contextlib.suppress(OSError):
+        found = re.search(
+            rb"(?:^|\0)PYTHONHASHSEED=(\d+)\0", Path("/proc/self/environ").read_bytes()
+        )
+    return found[1].decode() if found and not sys.flags.ignore_environment else "0"
+
+
+def start_python(
+    module: str,
+    config: object,
+    fds: Iterable[int],
+    env: dict[str, str],
+    *,
+    new_session: bool = False,
+) -> subprocess.Popen[bytes]:
+    """Run `module.main(config)` in a fresh interpreter, which never imports the user's script.
+
+    `env` is added to the environment. All such interpreters hash strings alike, so that user code
+    which loops over a set sees one order in every pool, also after a restart.
+    """
     code = (
         "import sys; sys.path[:] = sys.argv[2:]; "
         "from steadyloader._pool.messages import decode; "
@@ -36,7 +64,13 @@ def start_python(module: str, config: object, fds: Iterable[int], **options: Any
     home = str(Path(__file__).parents[2])
     path = [*(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)), home]
     command = [sys.executable, "-u", "-c", code, encode(config).hex(), *path]
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=tuple(fds), **options)
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        pass_fds=tuple(fds),
+        env={**os.environ, **env, "PYTHONHASHSEED": _hash_seed()},
+        start_new_session=new_session,
+    )
 
 
 def open_listener() -> tuple[int, int]:

@@ -9,9 +9,10 @@ import fcntl
 import os
 import signal
 import socket
+import subprocess
 import time
 from collections import deque
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import zmq
 
@@ -54,7 +55,7 @@ class _Shell:
         for source in (self._router, self._child_exits.fileno(), lifeline):
             self._poller.register(source, zmq.POLLIN)
 
-        self._template: Any = None
+        self._template: subprocess.Popen[bytes] | None = None
         self._channel: socket.socket | None = None
         self._pids: dict[int, int] = {}
         self._seats: dict[int, int] = {}  # of every process that has not been reaped
@@ -216,7 +217,7 @@ class _Shell:
                     "steadyloader._pool.template",
                     (self._wiring, os.getpid(), theirs.fileno(), self._dumps),
                     (*self._wiring.fds, theirs.fileno(), *self._dumps),
-                    env={**os.environ, **ONE_THREAD},
+                    env=ONE_THREAD,
                 )
             except OSError as error:
                 return m.Exited(m.TEMPLATE, f"could not be started ({error.strerror})")
