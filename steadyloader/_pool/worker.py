@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
@@ -16,7 +17,14 @@ import numpy as np
 import zmq
 
 from steadyloader._memory.parcel import Contents, Extent, Parcel, Put, fetch
-from steadyloader._memory.shared import Mapping, address_of, is_unwritten, map_private, shortage
+from steadyloader._memory.shared import (
+    PAGE,
+    Mapping,
+    address_of,
+    is_unwritten,
+    map_private,
+    shortage,
+)
 from steadyloader._pool import linux
 from steadyloader._pool import messages as m
 from steadyloader._pool.wiring import SLOT_HEADER, Wiring
@@ -94,7 +102,7 @@ class _Worker:
             self._wiring.note_begun(order.slot, order.attempt)
             desk = _Desk(self._wiring, order.slot, self._pagemap)
             reply = self._job_function(fetch(order.payload, desk.get), desk.put)
-            del desk
+            desk.release_inputs()
             return m.Done(self._serial, order.attempt, reply, *self._measure())
         raise ValueError("the supervisor's order was garbled")
 
@@ -121,6 +129,13 @@ class _Desk:
         self._inputs[mapping.address, extent.size] = mapping
         return np.asarray(mapping)
 
+    def release_inputs(self) -> None:
+        """Unmap the payload, which the trainer will overwrite. What user code has kept is copied."""
+        kept = weakref.WeakSet(self._inputs.values())
+        self._inputs.clear()
+        for mapping in kept:
+            copy_pages(mapping)
+
     def put(self, buffer: memoryview) -> Extent:
         """Copy a buffer to the slot, unless it is a part of the payload that is still as it was."""
         mapping = self._inputs.get((address_of(buffer), buffer.nbytes))
@@ -138,3 +153,10 @@ class _Desk:
         except OSError as error:
             raise shortage(self._used, "a worker's result", error.strerror) from error
         return extent
+
+
+def copy_pages(mapping: Mapping) -> None:
+    """Write to each page of a copy-on-write mapping. Until then, a page follows its file."""
+    array = np.asarray(mapping)
+    array[::PAGE] |= 0
+    array[-1:] |= 0  # The stride misses the last page if the mapping starts within its first.
