@@ -6,6 +6,7 @@ import fcntl
 import functools
 import os
 import re
+import resource
 import signal
 import socket
 import subprocess
@@ -24,6 +25,9 @@ from steadyloader._pool.messages import Usage, encode
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _O_PATH = 0o10000000  # By number: `os` lacks it in several of conda-forge's builds of Python.
+_RLIMIT_LOCKS, _TAG_BASE = 10, 1 << 40
+# These remove a dead process's files from /dev/shm, and then exit by themselves.
+_CLEANERS = re.compile(r"torch_shm_manager|multiprocess(ing)?\.resource_tracker")
 _TGKILL = {"x86_64": 234, "aarch64": 131}  # By number: glibc has named it only since 2.30.
 STACK_SIGNAL = signal.SIGRTMIN + 7  # Unlike SIGUSR1, no scheduler or user code is likely to use it.
 
@@ -154,6 +158,33 @@ def die_with(parent: int) -> None:
 
 def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def tag_descendants() -> None:
+    """Put this process's pid on all that it starts from now on, for `kill_descendants`.
+
+    The tag is the limit on file locks, which Linux passes on but does not enforce. Unlike a parent,
+    a process group or an environment variable, it survives a crash, `setsid` and `env -i`.
+    """
+    with contextlib.suppress(OSError, ValueError):  # A sandbox may refuse.
+        resource.setrlimit(_RLIMIT_LOCKS, (_TAG_BASE + os.getpid(), resource.RLIM_INFINITY))
+
+
+def kill_descendants(tagged_by: int | None = None) -> None:
+    """Kill all of this process's descendants, or those with one tag. It must adopt orphans."""
+    tag = b"" if tagged_by is None else b" %d " % (_TAG_BASE + tagged_by)
+    seen: set[psutil.Process] = set()
+    searching = True
+    while searching:  # One may have forked just before it was killed.
+        searching = False
+        for process in set(psutil.Process().children(recursive=True)) - seen:
+            seen.add(process)
+            with contextlib.suppress(psutil.Error, OSError):
+                if tag in Path(f"/proc/{process.pid}/limits").read_bytes() and not _CLEANERS.search(
+                    " ".join(process.cmdline())
+                ):
+                    searching = True
+                    process.kill()
 
 
 def set_name(name: str) -> None:

@@ -156,7 +156,8 @@ class _Shell:
                     events.append(outcome)
 
     def _with_remains(self, exited: m.Exited) -> m.Exited:
-        self._pids.pop(exited.serial, None)
+        if (pid := self._pids.pop(exited.serial, None)) is not None:
+            linux.kill_descendants(tagged_by=pid)
         if (seat := self._seats.pop(exited.serial, None)) is None:
             return exited
         stacks = self._stacks(seat)
@@ -238,6 +239,7 @@ class _Shell:
         """Reap the pool before leaving: a container's init often reaps nothing."""
         for serial in self._pids:
             self._kill(serial)
+        linux.kill_descendants()
         give_up_at = time.monotonic() + 0.5
         with contextlib.suppress(ChildProcessError):
             while time.monotonic() < give_up_at:

@@ -34,6 +34,7 @@ def main(
     wiring: Wiring, order: m.Fork, parent: int, dump: int, template_only: list[int]
 ) -> NoReturn:
     linux.die_with(parent)
+    linux.tag_descendants()
     linux.set_name(f"steady-worker{order.seat}")
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
