@@ -14,11 +14,12 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
 from numpy.lib import format as npy
+from numpy.typing import DTypeLike
 
 from steadyloader._memory.files import spare_readahead
 from steadyloader._memory.parcel import Extent
@@ -29,7 +30,8 @@ PIECE = 1 << 22  # bytes that are written or checked at a time
 
 Advance = Callable[[int], object]
 
-_in_process: dict[Path, Any] = defaultdict(threading.RLock)  # A file lock does not part threads.
+# A record lock belongs to the whole process, so threads need a lock of their own.
+_thread_locks: dict[Path, Any] = defaultdict(threading.RLock)
 
 
 def _checksum(manifest: dict[str, Any]) -> str:
@@ -43,7 +45,7 @@ def is_free(path: Path) -> bool:
 
 @contextlib.contextmanager
 def turn_to_write(path: Path) -> Iterator[None]:
-    """Wait until no other process is writing `path`. The kernel ends the turn of one that dies.
+    """Lock `path` against other writers. The kernel releases the lock of one that dies.
 
     A record lock, unlike `flock`, is not kept alive by the children that its holder has forked.
     """
@@ -57,7 +59,7 @@ def turn_to_write(path: Path) -> Iterator[None]:
             "does not allow; save into a new folder inside it"
         )
     lock = path.with_name(f".{path.name}.lock")
-    with _in_process[path], open(lock, "a") as file:
+    with _thread_locks[path], open(lock, "a") as file:
         try:
             fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
@@ -68,12 +70,12 @@ def turn_to_write(path: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            if not is_free(path):  # Until then, those who wait must all hold the same file.
+            if not is_free(path):  # Any sooner, and two writers could lock different files.
                 lock.unlink(missing_ok=True)
 
 
 class Draft:
-    """A folder in the making, beside `path`. Use it during a `turn_to_write`."""
+    """A temporary folder that `publish` renames to `path`. Use it within `turn_to_write`."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._draft = path, path.with_name(f".{path.name}.partial")
@@ -91,7 +93,7 @@ class Draft:
         shutil.rmtree(self._draft, ignore_errors=True)
 
     def write(
-        self, name: str, dtype: Any, shape: tuple[int, ...], pieces: Iterator[np.ndarray]
+        self, name: str, dtype: DTypeLike, shape: tuple[int, ...], pieces: Iterator[np.ndarray]
     ) -> None:
         """`pieces` are the array's contiguous parts, in order."""
         hashed = xxhash.xxh3_64()
@@ -101,7 +103,7 @@ class Draft:
                 hashed.update(raw)
         self._arrays[name]["xxh3"] = hashed.hexdigest()
 
-    def allocate(self, name: str, dtype: Any, shape: tuple[int, ...]) -> np.ndarray:
+    def allocate(self, name: str, dtype: DTypeLike, shape: tuple[int, ...]) -> np.ndarray:
         """Return zeros to be filled in place. Their room is claimed now, so that a full disk is
         an error here and not a SIGBUS later."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
@@ -116,7 +118,7 @@ class Draft:
         self._open[name] = array
         return array
 
-    def _begin(self, name: str, dtype: Any, shape: tuple[int, ...]) -> Any:
+    def _begin(self, name: str, dtype: DTypeLike, shape: tuple[int, ...]) -> BinaryIO:
         descr = npy.dtype_to_descr(np.dtype(dtype))
         self._arrays[name] = {"dtype": descr, "shape": list(shape)}
         file = open(self._draft / name, "xb")  # noqa: SIM115

@@ -30,7 +30,7 @@ def _huge_page() -> int:
 
 
 class Collapser:
-    """Works through one array a stretch at a time, and gives up at the first refusal."""
+    """Works through one array a range at a time, and gives up at the first refusal."""
 
     def __init__(self, size: int) -> None:
         self._size, self._done = size, 0 if size >= MIN_ARRAY and _huge_page() else size
@@ -44,14 +44,14 @@ class Collapser:
         self._done = start + length - address
         if (
             length <= 0
-            or not _is_own(start, length)
+            or not _is_private(start, length)
             or libc().madvise(start, length, _MADV_COLLAPSE)
         ):
             self._done = self._size
 
 
-def _is_own(start: int, length: int) -> bool:
-    """A page that is absent, or shared with a forked process, would become a new one."""
+def _is_private(start: int, length: int) -> bool:
+    """Whether all pages are present and unshared. Collapsing any others would take new memory."""
     try:
         pagemap = File(os.open("/proc/self/pagemap", os.O_RDONLY))
         entries = os.pread(pagemap.fd, 8 * (length // PAGE), 8 * (start // PAGE))

@@ -3,11 +3,10 @@
 import ctypes
 import functools
 import os
-from typing import Any
 
 
 @functools.cache
-def libc() -> Any:
+def libc() -> ctypes.CDLL:
     library = ctypes.CDLL(None, use_errno=True)
     address, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     library.mmap.argtypes = address, size, number, number, number, ctypes.c_int64

@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-# Anything smaller travels inside the message, where a copy is cheaper than a system call.
+# Anything smaller is sent inside the message, where a copy is cheaper than a system call.
 INLINE_BYTES = 1 << 16
 
 
@@ -27,19 +27,21 @@ class Parcel(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """A parcel's bytes, at hand in this process but not yet unpickled."""
+    """A parcel's bytes, readable in this process but not yet unpickled."""
 
     head: Any
     buffers: list[Any]
 
-    def load(self, unpickler: Callable[..., Any] = pickle.Unpickler) -> Any:
+    def load(self, unpickler: Callable[..., pickle.Unpickler] = pickle.Unpickler) -> Any:
         return unpickler(io.BytesIO(self.head), buffers=self.buffers).load()
 
 
 Put = Callable[[memoryview], Extent]
 
 
-def pack(value: Any, put: Put, pickler: Callable[..., Any] = pickle.Pickler) -> Parcel:
+def pack(
+    value: object, put: Put, pickler: Callable[..., pickle.Pickler] = pickle.Pickler
+) -> Parcel:
     """Pickle `value`. `put` says where each large buffer is, copying it there if it must."""
     extents = []
 

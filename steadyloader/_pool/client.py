@@ -21,18 +21,19 @@ from steadyloader._memory.libc import eventfd
 from steadyloader._memory.parcel import Parcel
 from steadyloader._memory.shared import File
 from steadyloader._pool import messages as m
-from steadyloader._pool.judgement import AwakeClock
-from steadyloader._pool.link import Link
+from steadyloader._pool.health import AwakeClock
+from steadyloader._pool.link import SupervisorLink
 from steadyloader._pool.policy import backoff
 from steadyloader._pool.threads import SECONDS_TO_END, Threads
+from steadyloader._pool.wiring import WarmUp
 
 CHECK_INTERVAL = 0.2
-_RING = (1).to_bytes(8, sys.byteorder)
+_WAKE = (1).to_bytes(8, sys.byteorder)
 MAX_LOST_SUPERVISORS = 5  # in a row, with work waiting and none finished
 
 
 class Reply(NamedTuple):
-    """Its extents are valid until `release()`, which any thread must call once."""
+    """A job's result. Its extents are valid until `release()`: call it once, on any thread."""
 
     parcel: Parcel
     release: Callable[[], None]
@@ -42,21 +43,21 @@ class Reply(NamedTuple):
 class Job:
     program: m.Program
     kind: str
-    label: Any
+    label: object  # Quoted in incidents.
     payload: Parcel
     # Called on the pool's thread, so it must be quick. Never called if the pool ends first.
     done: Callable[[Reply | m.Failed], None]
-    holds: Any = None  # Whatever keeps the extents of the program and the payload valid.
+    holds: object = None  # Whatever keeps the extents of the program and the payload valid.
     id: int = field(default_factory=itertools.count().__next__)
 
 
 class Pool:
-    """Starts at once, on the idle `thread`, which also calls `report`."""
+    """Starts at once. It occupies `thread` until it ends, and calls `report` there."""
 
     def __init__(
         self,
         limits: m.Limits,
-        warm_up: tuple[str, str, tuple[object, ...]],
+        warm_up: WarmUp,
         files: frozenset[File],
         report: Callable[[m.Incident], None],
         thread: Threads,
@@ -67,8 +68,8 @@ class Pool:
         self.failure: m.Incident | None = None
         self._owner = os.getpid()
         self._inbox: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-        self._bell = File(eventfd())
-        self._link: Link | None = None
+        self._wakeup = File(eventfd())
+        self._link: SupervisorLink | None = None
         self._waiting: dict[int, Job] = {}
         self._unsettled: dict[int, Job] = {}  # answered or cancelled, but perhaps still running
         self._losses, self._restart_at = 0, 0.0
@@ -101,10 +102,10 @@ class Pool:
         """Whether its thread is free again. A pool that is ending gets a moment to do so."""
         return not self.running and self._ended.wait(SECONDS_TO_END)
 
-    def _post(self, request: str, subject: Any) -> None:
+    def _post(self, request: str, subject: object) -> None:
         if self.running:
             self._inbox.put((request, subject))
-            os.write(self._bell.fd, _RING)
+            os.write(self._wakeup.fd, _WAKE)
 
     def _run(self) -> None:
         context = None
@@ -125,7 +126,7 @@ class Pool:
                 context.term()
             self._ended.set()
 
-    def _serve(self, context: Any) -> None:
+    def _serve(self, context: "zmq.Context[zmq.Socket[bytes]]") -> None:
         clock, check_at = AwakeClock(time.monotonic()), 0.0
         while self.failure is None:
             now = clock.read(time.monotonic())
@@ -136,25 +137,25 @@ class Pool:
                 and (self._waiting or self._losses < 2)
             ):
                 self._start_link(context, now)
-            sources: list[tuple[Any, int]] = [(self._bell.fd, zmq.POLLIN)]
+            sources: list[tuple[Any, int]] = [(self._wakeup.fd, zmq.POLLIN)]
             if self._link is not None:
                 sources.append((self._link.socket, zmq.POLLIN))
             ready = dict(zmq.zmq_poll(sources, int(1000 * CHECK_INTERVAL)))
             now = clock.read(time.monotonic())
             if self._link is not None and self._link.socket in ready:
                 self._read(self._link, now)
-            if self._bell.fd in ready:
-                os.read(self._bell.fd, 8)
+            if self._wakeup.fd in ready:
+                os.read(self._wakeup.fd, 8)
             while not self._inbox.empty():
-                if not self._obey(*self._inbox.get()):
+                if not self._handle(*self._inbox.get()):
                     return
             if self._link is not None and now >= check_at:
                 check_at = now + CHECK_INTERVAL / 2
                 self._read(self._link, now)
-                if self._link is not None and (trouble := self._link.trouble(now)):
-                    self._lose_link(*trouble, now)
+                if self._link is not None and (fault := self._link.check(now)):
+                    self._lose_link(*fault, now)
 
-    def _obey(self, request: str, subject: Any) -> bool:
+    def _handle(self, request: str, subject: Any) -> bool:
         if request == "submit":
             self._waiting[subject.id] = subject
             self._send_job(subject)
@@ -174,7 +175,7 @@ class Pool:
                 link.send(m.Install(job.program))
             link.send(m.Submit(job.id, job.kind, job.label, job.payload))
 
-    def _read(self, link: Link, now: float) -> None:
+    def _read(self, link: SupervisorLink, now: float) -> None:
         while self._link is link:
             try:
                 message = m.decode(link.socket.recv(zmq.NOBLOCK))
@@ -196,17 +197,18 @@ class Pool:
                     self._report(message)
                 case m.GaveUp(incident):
                     self._give_up(incident.detail, incident.stacks)
-                case None:  # It may have been an answer. Only starting over is sure to lose none.
+                case None:  # It may have been a result, so restart and resubmit every job.
                     self._lose_link("bad_message", "the supervisor sent a garbled message", now)
 
-    def _deliver(self, link: Link, result: m.Result) -> None:
+    def _deliver(self, link: SupervisorLink, result: m.Result) -> None:
         job = self._waiting.pop(result.job, None)
         if result.settled:
             self._unsettled.pop(result.job, None)
         elif job is not None:
             self._unsettled[result.job] = job
 
-        def release(_payload: Any = job and job.holds) -> None:  # A reply may refer to its payload.
+        # A reply may point into the job's payload, so the default argument keeps that alive.
+        def release(_payload: object = job and job.holds) -> None:
             if result.slot is not None:
                 self._post("release", (link, result.slot))
 
@@ -215,10 +217,10 @@ class Pool:
         else:
             job.done(Reply(result.reply, release))
 
-    def _start_link(self, context: Any, now: float) -> None:
+    def _start_link(self, context: "zmq.Context[zmq.Socket[bytes]]", now: float) -> None:
         fds = tuple(file.fd for file in self.files)
         try:
-            self._link = Link(context, self._limits, self._warm_up, fds, now)
+            self._link = SupervisorLink(context, self._limits, self._warm_up, fds, now)
         except (OSError, zmq.ZMQError) as error:
             self._lose_link("supervisor_lost", f"the supervisor could not start: {error}", now)
             return
@@ -227,7 +229,7 @@ class Pool:
             self._send_job(job)
 
     def _lose_link(self, cause: str, detail: str, now: float) -> None:
-        cost = now - self._link.pulse.heard_at if self._link else 0.0
+        cost = now - self._link.liveness.heard_at if self._link else 0.0
         facts = {"resubmitted": len(self._waiting)}
         self._report(
             m.Incident(cause, "restarted", detail, cost, pid=self.supervisor_pid, facts=facts)

@@ -1,4 +1,4 @@
-"""What the supervisor's shell and its policy say to each other, besides the messages."""
+"""Events that the supervisor gives its policy, and commands that it gets back. See `messages`."""
 
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ class Examine(NamedTuple):
 
 
 class Dump(NamedTuple):
-    """Make the worker write out its stacks. That disturbs it, so only the condemned are asked."""
+    """Make the worker write out its stacks. That disturbs it, so a kill always follows."""
 
     serial: int
 

@@ -9,25 +9,25 @@ from steadyloader._memory.libc import memfd
 from steadyloader._memory.shared import File
 from steadyloader._pool import linux
 from steadyloader._pool import messages as m
-from steadyloader._pool.judgement import WEDGED_AFTER, Pulse
-from steadyloader._pool.wiring import Wiring, slot_size
+from steadyloader._pool.health import MAX_BUSY_SILENCE, LivenessCheck
+from steadyloader._pool.wiring import WarmUp, Wiring, slot_size
 
 PING_INTERVAL = 0.5
 
 
-class Link:
+class SupervisorLink:
     """Used by one thread only. `slots` outlives it for as long as a reply refers to it."""
 
     def __init__(
         self,
         context: "zmq.Context[zmq.Socket[bytes]]",
         limits: m.Limits,
-        warm_up: tuple[str, str, tuple[object, ...]],
+        warm_up: WarmUp,
         files: tuple[int, ...],
         now: float,
     ) -> None:
         self._limits, self._pinged_at, self._answered = limits, now, False
-        self.pulse = Pulse(now)
+        self.liveness = LivenessCheck(now)
         self.program: int | None = None
         with contextlib.ExitStack() as undo:
             self.slots = File(memfd("steadyloader-results"))
@@ -53,25 +53,25 @@ class Link:
         self.send(m.Ping())
 
     def send(self, message: object) -> None:
-        with contextlib.suppress(zmq.Again):  # The supervisor is gone, and `trouble` will say so.
+        with contextlib.suppress(zmq.Again):  # The supervisor is gone, and `check` will say so.
             self.socket.send(m.encode(message), zmq.NOBLOCK)
 
     def heard(self, now: float) -> None:
         self._answered = True
-        self.pulse.heard(now)
+        self.liveness.heard(now)
 
-    def trouble(self, now: float) -> tuple[str, str] | None:
+    def check(self, now: float) -> tuple[str, str] | None:
         """Ping the supervisor, and return a cause and a description if it has died or frozen."""
         if (code := self.process.poll()) is not None:
             return "supervisor_lost", f"the supervisor {linux.describe_exit(code)}"
         if now - self._pinged_at >= PING_INTERVAL:
             self._pinged_at = now
             self.send(m.Ping())
-        if now - self.pulse.heard_at > 2 * PING_INTERVAL:
+        if now - self.liveness.heard_at > 2 * PING_INTERVAL:
             if vitals := linux.examine(0, self.process.pid):
-                self.pulse.examined(vitals, now, starting=not self._answered)
-            patience = WEDGED_AFTER if self._answered else self._limits.start_timeout
-            if self.pulse.frozen(now, patience):
+                self.liveness.examined(vitals, now, starting=not self._answered)
+            timeout = MAX_BUSY_SILENCE if self._answered else self._limits.start_timeout
+            if self.liveness.frozen(now, timeout):
                 state = vitals.state if vitals else "unknown"
                 return "supervisor_frozen", f"the supervisor froze ({state})"
         return None
@@ -81,10 +81,10 @@ class Link:
         self.send(m.Stop())
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(1.0)
-        last_words = []
+        unread = []
         while self.socket.poll(0):
-            last_words.append(m.decode(self.socket.recv()))
-        return [message for message in last_words if isinstance(message, m.Incident)]
+            unread.append(m.decode(self.socket.recv()))
+        return [message for message in unread if isinstance(message, m.Incident)]
 
     def close(self) -> None:
         self._lifeline.cut()

@@ -1,4 +1,4 @@
-"""What the pool asks of the Linux kernel: sockets without a path, chained death, and /proc."""
+"""What the pool asks of the Linux kernel: sockets without a path, ending processes, /proc."""
 
 import contextlib
 import ctypes
@@ -15,7 +15,6 @@ import tempfile
 import threading
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -41,19 +40,13 @@ def _hash_seed() -> str:
     """
     found = None
     with contextlib.suppress(OSError):
-        found = re.search(
-            rb"(?:^|\0)PYTHONHASHSEED=(\d+)\0", Path("/proc/self/environ").read_bytes()
-        )
+        environment = Path("/proc/self/environ").read_bytes()
+        found = re.search(rb"(?:^|\0)PYTHONHASHSEED=(\d+)\0", environment)
     return found[1].decode() if found and not sys.flags.ignore_environment else "0"
 
 
 def start_python(
-    module: str,
-    config: object,
-    fds: Iterable[int],
-    env: dict[str, str],
-    *,
-    new_session: bool = False,
+    module: str, config: object, fds: Iterable[int], env: dict[str, str], new_session: bool = False
 ) -> subprocess.Popen[bytes]:
     """Run `module.main(config)` in a fresh interpreter, which never imports the user's script.
 
@@ -146,7 +139,7 @@ os.register_at_fork(
 )
 
 
-def _prctl(option: int, value: Any) -> None:
+def _prctl(option: int, value: int | bytes) -> None:
     libc().prctl(option, value, 0, 0, 0)
 
 
@@ -171,7 +164,7 @@ def tag_descendants() -> None:
 
 
 def kill_descendants(tagged_by: int | None = None) -> None:
-    """Kill all of this process's descendants, or those with one tag. It must adopt orphans."""
+    """Kill this process's descendants: all, or those with one tag. Needs `adopt_orphans`."""
     tag = b"" if tagged_by is None else b" %d " % (_TAG_BASE + tagged_by)
     seen: set[psutil.Process] = set()
     searching = True
@@ -203,8 +196,11 @@ def wake_on_child_exit() -> tuple[socket.socket, int]:
 
 
 def ask_for_stacks(pid: int) -> None:
-    """A stopped process handles no signal, so it is continued. Its main thread must then be the one
-    to get the signal, or it runs on, away from where it was, while another thread wakes up."""
+    """Signal a worker to dump its stacks, and continue it in case it is stopped.
+
+    A stopped worker's signal goes to its main thread. If another thread took it, the main thread
+    would run on meanwhile, and the dump would not show where it had stopped.
+    """
     with contextlib.suppress(psutil.Error, ProcessLookupError):
         stopped = psutil.Process(pid).status() == psutil.STATUS_STOPPED
         if stopped and (tgkill := _TGKILL.get(os.uname().machine)):

@@ -1,7 +1,8 @@
 """Everything that the pool's processes say to each other, and how it is put on the wire.
 
 A job is a pure function of its program and payload, so it can run again, or twice at once. Each run
-is an attempt, and writes its large results to a slot of shared memory (see `slots`).
+is an attempt, and writes its large results to a slot of shared memory (see `wiring`). A
+serial names one worker process and is never reused; a worker id, from 0, passes to its replacement.
 """
 
 import pickle
@@ -77,7 +78,7 @@ class Install(NamedTuple):
 class Submit(NamedTuple):
     job: int
     kind: str  # Jobs of a kind take similar times.
-    label: Any  # Quoted in incidents.
+    label: object  # Quoted in incidents.
     payload: Parcel
 
 
@@ -145,7 +146,7 @@ class Status(NamedTuple):
     """The answer to a ping, also sent whenever a process comes or goes."""
 
     template: int | None = None
-    workers: tuple[tuple[int, int, int], ...] = ()  # seat, pid, batches done
+    workers: tuple[tuple[int, int, int], ...] = ()  # worker id, pid, batches done
     queued: int = 0
 
 
@@ -177,7 +178,7 @@ class Done(NamedTuple):
     attempt: int
     reply: Parcel
     usage: Usage
-    spike: int = 0  # The most that its memory has ever been above what it is now.
+    spike: int = 0  # Its peak memory less its present memory.
 
 
 class Broken(NamedTuple):
@@ -192,14 +193,14 @@ class Beat(NamedTuple):
     serial: int
 
 
-# Between the supervisor and the template, whose own beats carry this serial.
+# Between the supervisor and the template, whose own messages carry this serial.
 
 TEMPLATE = -1
 
 
 class Fork(NamedTuple):
     serial: int
-    seat: int
+    worker_id: int
 
 
 class Forked(NamedTuple):

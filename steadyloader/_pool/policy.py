@@ -2,39 +2,40 @@
 
 1. A worker has one program and runs one attempt at a time, so no job waits behind a slow one.
 2. The oldest job goes first. One that is overdue is also given to an idle worker.
-3. A worker with a symptom (`roster`) is asked for its stacks, then killed. Its job and its seat are
-   free once it has been reaped, or has had REAP_GRACE to die.
+3. A worker that fails a check (`processes`) is asked for its stacks, then killed. It is replaced,
+   and its job retried, once it has been reaped or has had REAP_GRACE to die.
 4. A worker that leaks is recycled between jobs, one at a time.
-5. Each loss is charged to one budget: the job's attempts, the seat's failed starts in a row, or
-   the losses since the last finished job. A good start refills the second, a result the third.
-6. The workers die with the template. That is nobody's fault but the template's.
-7. The trainer is never judged.
+5. Each loss is charged to one budget: the job's attempts, the worker id's failed starts in a
+   row, or the losses since the last finished job. A good start resets the second, and a result
+   the third.
+6. The workers die with the template. That is one incident, and is charged to no job or worker.
+7. The trainer has no deadline: it may take any time between batches.
 """
 
 import itertools
 
 from steadyloader._pool import events as e
 from steadyloader._pool import messages as m
-from steadyloader._pool.judgement import Pulse
-from steadyloader._pool.ledger import Ledger
-from steadyloader._pool.roster import (
-    NOT_ITS_FAULT,
+from steadyloader._pool.health import LivenessCheck
+from steadyloader._pool.jobs import JobTable
+from steadyloader._pool.processes import (
+    NO_INCIDENT,
+    ChildState,
+    ExitReason,
     Phase,
     Process,
-    Seat,
-    Verdict,
     Worker,
+    check_template,
+    check_worker,
     hang_at_close,
     hedge_incident,
-    leak_verdict,
-    template_symptom,
-    worker_symptom,
+    leak_reason,
 )
 
-DUMP_GRACE = 0.15  # for a condemned worker to write its stacks
+DUMP_GRACE = 0.15  # for a worker to write its stacks before it is killed
 REAP_GRACE = 5.0  # A process that waits for a dead disk outlives SIGKILL.
 MAX_FAILED_STARTS = 5
-MAX_FRUITLESS_ROUNDS = 10  # losses for each worker, with no job finished in between
+MAX_LOSSES_PER_WORKER = 10  # with no job finished in between
 
 
 def backoff(failures: int) -> float:
@@ -45,19 +46,19 @@ class Policy:
     def __init__(self, limits: m.Limits) -> None:
         self._limits, self._now = limits, 0.0
         self._commands: list[object] = []
-        self._ledger = Ledger(limits, self._commands.append)
+        self._jobs = JobTable(limits, self._commands.append)
         self._program: m.Program | None = None
         self._template: Process | None = None
-        self._template_seat = Seat()
-        self._seats = [Seat() for _ in range(limits.workers)]
-        self._workers: dict[int, Worker] = {}  # the seated ones
-        self._unreaped: dict[int, int] = {}  # serial of an unseated worker: its slot
+        self._template_child = ChildState()
+        self._children = [ChildState() for _ in range(limits.workers)]
+        self._workers: dict[int, Worker] = {}  # by serial
+        self._unreaped: dict[int, int] = {}  # by serial: the slot that a removed worker still holds
         self._serials = itertools.count()
-        self._fruitless = 0
-        self._assembled = self._gave_up = False
+        self._losses = 0  # since the last finished job
+        self._all_forked = self._gave_up = False
 
     def handle(self, event: object, now: float) -> list[object]:
-        """Return commands for the shell, and messages for the trainer, in order."""
+        """Return commands for the supervisor, and messages for the trainer, in order."""
         self._now = now
         if not self._gave_up:
             self._apply(event)
@@ -73,20 +74,20 @@ class Policy:
         return (attempt.id, attempt.slot) if attempt else None
 
     def stuck(self, now: float) -> dict[int, m.Incident]:
-        """Return, by serial, the hangs that would go untold if the pool ended now."""
-        found = {s: hang_at_close(w, self._ledger, now) for s, w in self._workers.items()}
+        """Return, by serial, the hangs that would go unreported if the pool ended now."""
+        found = {s: hang_at_close(w, self._jobs, now) for s, w in self._workers.items()}
         return {serial: incident for serial, incident in found.items() if incident}
 
     def _apply(self, event: object) -> None:
         match event:
             case m.Submit() if self._program is not None:
-                if not self._ledger.jobs:  # Nothing could have finished meanwhile.
-                    self._fruitless = 0
-                self._ledger.submit(event, self._program)
+                if not self._jobs.pending:  # Losses while there was no work do not count.
+                    self._losses = 0
+                self._jobs.submit(event, self._program)
             case m.Release(slot):
-                self._ledger.release(slot)
+                self._jobs.release(slot)
             case m.Cancel(job):
-                self._ledger.cancel(job)
+                self._jobs.cancel(job)
             case m.Install(program):
                 self._program = program
             case m.Ping():
@@ -110,49 +111,50 @@ class Policy:
         self, event: m.Done | m.Beat | m.Hello | m.Forked | m.Loaded | m.Broken | e.Vitals
     ) -> None:
         process = self._template if event.serial == m.TEMPLATE else self._workers.get(event.serial)
-        if process is None or process.verdict is not None:
+        if process is None or process.kill_reason is not None:
             if isinstance(event, m.Forked):  # It had no pid for the earlier kills to reach.
                 self._commands.append(e.Kill(event.serial))
             return
         if isinstance(event, e.Vitals):
-            process.pulse.examined(event, self._now, starting=process.phase is Phase.FORKING)
+            process.liveness.examined(event, self._now, starting=process.phase is Phase.FORKING)
             return
-        process.pulse.heard(self._now)
+        process.liveness.heard(self._now)
         if isinstance(event, m.Forked | m.Hello) and process.pid is None:
             process.pid = event.pid
             self._send_status()
         if not isinstance(process, Worker):
             if isinstance(event, m.Hello):
-                process.phase, self._template_seat.failed_starts = Phase.SERVING, 0
-                self._fill_seats()
+                process.phase, self._template_child.failed_starts = Phase.SERVING, 0
+                self._start_workers()
             return
         match event:
             case m.Done() if process.attempt and process.attempt.id == event.attempt:
                 attempt, process.attempt = process.attempt, None
-                self._fruitless = 0
-                self._ledger.answered(attempt, event.reply, self._now)
-                process.footprint.finished(attempt.job.order.kind, event.usage, event.spike)
-                process.pulse.vitals = None
+                self._losses = 0
+                self._jobs.answered(attempt, event.reply, self._now)
+                process.usage.finished(attempt.job.request.kind, event.usage, event.spike)
+                process.liveness.vitals = None
                 self._recycle_if_leaking(process)
             case m.Hello() if process.phase is Phase.FORKING:
                 process.phase = Phase.SERVING
             case m.Loaded() if process.program and process.program.id == event.program:
-                process.phase, self._seats[process.seat].failed_starts = Phase.SERVING, 0
-                process.footprint.loaded()
+                process.phase, self._children[process.worker_id].failed_starts = Phase.SERVING, 0
+                process.usage.loaded()
             case m.Broken():
-                self._condemn(process, Verdict("exhausted", event.detail, stacks=event.traceback))
+                reason = ExitReason("exhausted", event.detail, stacks=event.traceback)
+                self._terminate(process, reason)
 
     def _dispatch(self) -> None:
-        # Whoever has the first batch can count on the list of workers being complete.
-        self._assembled = self._assembled or all(
-            seat.failed_starts or (seat.worker and seat.worker.pid) for seat in self._seats
+        # Wait for every pid, so that `stats()` lists all workers once the first batch has arrived.
+        self._all_forked = self._all_forked or all(
+            child.failed_starts or (child.worker and child.worker.pid) for child in self._children
         )
-        if not self._assembled:
+        if not self._all_forked:
             return
         for worker in self._workers.values():
             if not worker.idle:
                 continue
-            job = self._ledger.next_job(self._now)
+            job = self._jobs.next_job(self._now)
             program = job.program if job else worker.program or self._program
             if program is not None and (worker.program is None or worker.program.id != program.id):
                 worker.program, worker.phase, worker.since = program, Phase.LOADING, self._now
@@ -161,58 +163,59 @@ class Policy:
                 if job.attempts:
                     slow = next(w for w in self._workers.values() if w.attempt in job.attempts)
                     self._commands.append(hedge_incident(slow, job.attempts[0], self._now))
-                attempt = worker.attempt = self._ledger.begin(job, self._now)
-                run = m.Run(attempt.id, attempt.slot, job.order.payload)
+                attempt = worker.attempt = self._jobs.begin(job, self._now)
+                run = m.Run(attempt.id, attempt.slot, job.request.payload)
                 self._commands.append(e.Send(worker.serial, run))
 
     def _tick(self) -> None:
         now, limits = self._now, self._limits
         if (template := self._template) is None:
-            if now >= self._template_seat.open_at:
-                self._template = Process(m.TEMPLATE, now, Pulse(now))
+            if now >= self._template_child.restart_at:
+                self._template = Process(m.TEMPLATE, now, LivenessCheck(now))
                 self._commands.append(e.StartTemplate())
-        elif template.verdict is not None:
-            if now - template.condemned_at > REAP_GRACE:
+        elif template.kill_reason is not None:
+            if now - template.terminated_at > REAP_GRACE:
                 self._template_exited(m.Exited(m.TEMPLATE, "would not die"))
-        elif verdict := template_symptom(template, limits, now):
-            self._condemn(template, verdict)
-        elif now - template.pulse.heard_at > 1.0:
+        elif reason := check_template(template, limits, now):
+            self._terminate(template, reason)
+        elif now - template.liveness.heard_at > 1.0:
             self._commands.append(e.Examine(m.TEMPLATE))
 
         for worker in list(self._workers.values()):
-            if worker.verdict is not None:
-                if now - worker.condemned_at > REAP_GRACE:
-                    self._unseat(worker, m.Exited(worker.serial, "would not die"))
-                elif now - worker.condemned_at >= DUMP_GRACE:
+            if worker.kill_reason is not None:
+                if now - worker.terminated_at > REAP_GRACE:
+                    self._remove_worker(worker, m.Exited(worker.serial, "would not die"))
+                elif now - worker.terminated_at >= DUMP_GRACE:
                     self._commands.append(e.Kill(worker.serial))
-            elif verdict := worker_symptom(worker, self._ledger, limits, now):
-                self._condemn(worker, verdict, ask_for_stacks=True)
+            elif reason := check_worker(worker, self._jobs, limits, now):
+                self._terminate(worker, reason, ask_for_stacks=True)
             elif worker.idle and self._recycle_if_leaking(worker):
                 pass
             elif worker.worth_examining(limits, now):
                 self._commands.append(e.Examine(worker.serial))
         self._free_a_worker()
-        self._fill_seats()
-        if len(self._unreaped) == limits.slots and self._ledger.jobs:
+        self._start_workers()
+        if len(self._unreaped) == limits.slots and self._jobs.pending:
             self._give_up(f"{limits.slots} killed workers would not die; a disk may have stalled")
 
     def _free_a_worker(self) -> None:
-        """With every worker stuck and work waiting, do not wait out an outrun one's deadline."""
-        stuck = [w for w in self._workers.values() if w.is_stuck(self._ledger, self._now)]
-        if len(stuck) == len(self._seats) and self._ledger.next_job(self._now):
+        """If all workers are stuck and work waits, kill one whose job is done, deadline or not."""
+        stuck = [w for w in self._workers.values() if w.is_stuck(self._jobs, self._now)]
+        if len(stuck) == len(self._children) and self._jobs.next_job(self._now):
             for worker in stuck:
                 if worker.attempt and worker.attempt.outrun(self._now):
                     detail = "hung on a batch that another worker has since delivered"
-                    self._condemn(worker, Verdict("hang", detail), ask_for_stacks=True)
+                    self._terminate(worker, ExitReason("hang", detail), ask_for_stacks=True)
                     return
 
     def _recycle_if_leaking(self, worker: Worker) -> bool:
-        share, what = worker.footprint.excess(self._limits)
+        share, what = worker.usage.excess(self._limits)
         if share <= 1:
             return False
-        if share < 1.5 and not all(seat.serving for seat in self._seats):
+        # A mild leak can wait until no other worker is being replaced.
+        if share < 1.5 and not all(child.serving for child in self._children):
             return False
-        self._condemn(worker, leak_verdict(worker.footprint, what))
+        self._terminate(worker, leak_reason(worker.usage, what))
         return True
 
     def _garbled(self, serial: int | None) -> None:
@@ -222,76 +225,78 @@ class Policy:
             worker.garbled = True
             detail = "sent a garbled message"
             self._commands.append(
-                m.Incident("bad_message", "ignored", detail, 0.0, worker.seat, worker.pid)
+                m.Incident("bad_message", "ignored", detail, 0.0, worker.worker_id, worker.pid)
             )
 
-    def _condemn(self, process: Process, verdict: Verdict, *, ask_for_stacks: bool = False) -> None:
-        process.verdict, process.condemned_at = verdict, self._now
+    def _terminate(
+        self, process: Process, reason: ExitReason, *, ask_for_stacks: bool = False
+    ) -> None:
+        process.kill_reason, process.terminated_at = reason, self._now
         self._commands.append((e.Dump if ask_for_stacks else e.Kill)(process.serial))
 
-    def _fill_seats(self) -> None:
-        if self._template is None or self._template.starting or self._template.verdict:
+    def _start_workers(self) -> None:
+        if self._template is None or self._template.starting or self._template.kill_reason:
             return
-        for number, seat in enumerate(self._seats):
-            if seat.worker is None and self._now >= seat.open_at and not self._gave_up:
+        for number, child in enumerate(self._children):
+            if child.worker is None and self._now >= child.restart_at and not self._gave_up:
                 serial = next(self._serials)
-                worker = Worker(serial, self._now, Pulse(self._now), seat=number)
-                seat.worker = self._workers[serial] = worker
+                worker = Worker(serial, self._now, LivenessCheck(self._now), worker_id=number)
+                child.worker = self._workers[serial] = worker
                 self._commands.append(m.Fork(serial, number))
 
     def _worker_exited(self, exited: m.Exited) -> None:
         if worker := self._workers.get(exited.serial):
-            self._unseat(worker, exited)
+            self._remove_worker(worker, exited)
         if exited.serial in self._unreaped:
-            self._ledger.reaped(self._unreaped.pop(exited.serial))
-        self._fill_seats()
+            self._jobs.reaped(self._unreaped.pop(exited.serial))
+        self._start_workers()
 
-    def _unseat(self, worker: Worker, exited: m.Exited) -> None:
-        seat, attempt = self._seats[worker.seat], worker.attempt
-        seat.worker = None
+    def _remove_worker(self, worker: Worker, exited: m.Exited) -> None:
+        child, attempt = self._children[worker.worker_id], worker.attempt
+        child.worker = None
         del self._workers[worker.serial]
-        verdict = worker.cause_of_loss(exited)
+        reason = worker.exit_reason(exited)
         if worker.phase is Phase.LOADING and not self._still_needed(worker.program):
-            verdict = NOT_ITS_FAULT  # The trainer may have freed what it was loading from.
-        incident = verdict.incident(worker, exited, self._now)
+            reason = NO_INCIDENT  # The trainer may have freed what it was loading from.
+        incident = reason.incident(worker, exited, self._now)
         charge_job = attempt is not None and incident is not None and exited.begun
         if attempt is not None:
             self._unreaped[worker.serial] = attempt.slot
-            self._ledger.lost(attempt, incident, self._now, charge_job)
+            self._jobs.lost(attempt, incident, self._now, charge_job)
         elif incident is not None:
             self._commands.append(incident)
         self._send_status()
         if incident is not None and incident.action != "recycled" and not charge_job:
-            self._charge(seat, worker, incident)
+            self._charge(child, worker, incident)
 
     def _still_needed(self, program: m.Program | None) -> bool:
-        jobs = self._ledger.jobs.values()
+        jobs = self._jobs.pending.values()
         return program == self._program or any(job.program == program for job in jobs)
 
     def _template_exited(self, exited: m.Exited) -> None:
         if (template := self._template) is None:
             return
         self._template = None
-        incident = template.cause_of_loss(exited).incident(template, exited, self._now)
+        incident = template.exit_reason(exited).incident(template, exited, self._now)
         assert incident is not None
         self._commands.append(incident)
         for worker in self._workers.values():
-            if worker.verdict is None:
-                self._condemn(worker, NOT_ITS_FAULT)
+            if worker.kill_reason is None:
+                self._terminate(worker, NO_INCIDENT)
         self._send_status()
-        self._charge(self._template_seat, template, incident)
+        self._charge(self._template_child, template, incident)
 
-    def _charge(self, seat: Seat, process: Process, incident: m.Incident) -> None:
+    def _charge(self, child: ChildState, process: Process, incident: m.Incident) -> None:
         """Charge a loss that was no job's fault, and put off the replacement if it keeps coming."""
         if process.starting:
-            failures = seat.failed_starts = seat.failed_starts + 1
+            failures = child.failed_starts = child.failed_starts + 1
             spent, reason = failures >= MAX_FAILED_STARTS, f"{failures} failed starts in a row"
         else:
-            failures = self._fruitless // len(self._seats)
-            self._fruitless += 1 if isinstance(process, Worker) else len(self._seats)
-            spent = failures >= MAX_FRUITLESS_ROUNDS and bool(self._ledger.jobs)
-            reason = f"{self._fruitless} workers lost without a batch finishing"
-        seat.open_at = self._now + backoff(failures)
+            failures = self._losses // len(self._children)
+            self._losses += 1 if isinstance(process, Worker) else len(self._children)
+            spent = failures >= MAX_LOSSES_PER_WORKER and bool(self._jobs.pending)
+            reason = f"{self._losses} workers lost without a batch finishing"
+        child.restart_at = self._now + backoff(failures)
         if spent:
             self._give_up(f"{reason}; the last time, {incident.detail}", incident.stacks)
 
@@ -303,10 +308,10 @@ class Policy:
 
     def _send_status(self) -> None:
         workers = tuple(
-            (number, seat.worker.pid, seat.worker.footprint.batches)
-            for number, seat in enumerate(self._seats)
-            if seat.worker and seat.worker.pid
+            (number, child.worker.pid, child.worker.usage.batches)
+            for number, child in enumerate(self._children)
+            if child.worker and child.worker.pid
         )
-        queued = sum(not job.attempts for job in self._ledger.jobs.values())
+        queued = sum(not job.attempts for job in self._jobs.pending.values())
         template = self._template.pid if self._template else None
         self._commands.append(m.Status(template, workers, queued))

@@ -1,4 +1,4 @@
-"""The supervisor's shell: turns sockets and exits into events, and the policy's commands into acts.
+"""The supervisor process: turns messages and exits into events, and runs the policy's commands.
 
 It runs no user code and imports neither torch nor numpy.
 """
@@ -20,12 +20,12 @@ from steadyloader._memory.libc import memfd
 from steadyloader._pool import events as e
 from steadyloader._pool import linux
 from steadyloader._pool import messages as m
-from steadyloader._pool.judgement import AwakeClock
+from steadyloader._pool.health import AwakeClock
 from steadyloader._pool.policy import DUMP_GRACE, Policy
 from steadyloader._pool.wiring import Wiring
 
 TICK = 0.1
-LONGEST_DUMP = 1 << 16
+MAX_DUMP_BYTES = 1 << 16
 # Set before the template imports anything: a thread pool does not survive a fork.
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS"), "1"
@@ -36,18 +36,17 @@ _FROM_WORKERS = m.Done, m.Beat, m.Hello, m.Loaded, m.Broken
 def main(config: tuple[Wiring, int, int]) -> NoReturn:
     linux.set_name("steady-watchdog")
     linux.adopt_orphans()
-    _Shell(*config).run()
+    _Supervisor(*config).run()
 
 
-class _Shell:
+class _Supervisor:
     def __init__(self, wiring: Wiring, listener: int, lifeline: int) -> None:
         self._wiring, self._lifeline = wiring, lifeline
         self._policy = Policy(wiring.limits)
         self._clock = AwakeClock(time.monotonic())
         self._router: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
-        self._router.setsockopt(
-            zmq.SNDHWM, 0
-        )  # Never drop: the trainer's credits bound what is sent.
+        # Never drop a message. The trainer's prefetch limit bounds their number.
+        self._router.setsockopt(zmq.SNDHWM, 0)
         self._router.setsockopt(zmq.USE_FD, listener)
         self._router.bind(linux.address(wiring.socket_handle))
         self._child_exits, _ = linux.wake_on_child_exit()
@@ -57,9 +56,9 @@ class _Shell:
 
         self._template: subprocess.Popen[bytes] | None = None
         self._channel: socket.socket | None = None
-        self._pids: dict[int, int] = {}
-        self._seats: dict[int, int] = {}  # of every process that has not been reaped
-        self._orphans: set[int] = set()
+        self._pids: dict[int, int] = {}  # by serial
+        self._worker_ids: dict[int, int] = {}  # by serial, until the process is reaped
+        self._orphans: set[int] = set()  # serials of workers whose template is gone
         self._dumps = [memfd("stacks") for _ in range(wiring.limits.workers + 1)]
         for dump in self._dumps:
             fcntl.fcntl(dump, fcntl.F_SETFL, os.O_APPEND)
@@ -93,9 +92,9 @@ class _Shell:
                 return
             message = m.decode(frames[0])
             if sender == m.TRAINER:
-                # After a garbled order, only starting over is sure to lose no job.
+                # A garbled message may have been a job. On exit, the trainer resubmits them all.
                 if isinstance(message, m.Stop):
-                    self._tell_of_hangs()
+                    self._report_hangs()
                 if message is None or isinstance(message, m.Stop):
                     self._stop()
                 self._handle(message)
@@ -124,7 +123,7 @@ class _Shell:
             self._channel = None
 
     def _reap(self) -> None:
-        """Reap the template, and the workers that its death has left to this process."""
+        """Reap the template, and adopted orphans: its workers, and workers' subprocesses."""
         codes = {}
         with contextlib.suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG))[0]:
@@ -147,25 +146,25 @@ class _Shell:
         events = deque([event])
         while events:
             event = events.popleft()
-            if isinstance(event, m.Forked | m.Hello) and event.serial in self._seats:
+            if isinstance(event, m.Forked | m.Hello) and event.serial in self._worker_ids:
                 self._pids[event.serial] = event.pid
             elif isinstance(event, m.Exited):
-                event = self._with_remains(event)
+                event = self._clean_up_after(event)
             for command in self._policy.handle(event, self._clock.read(time.monotonic())):
                 if (outcome := self._execute(command)) is not None:
                     events.append(outcome)
 
-    def _with_remains(self, exited: m.Exited) -> m.Exited:
+    def _clean_up_after(self, exited: m.Exited) -> m.Exited:
         if (pid := self._pids.pop(exited.serial, None)) is not None:
             linux.kill_descendants(tagged_by=pid)
-        if (seat := self._seats.pop(exited.serial, None)) is None:
+        if (worker_id := self._worker_ids.pop(exited.serial, None)) is None:
             return exited
-        stacks = self._stacks(seat)
+        stacks = self._stacks(worker_id)
         attempt = self._policy.attempt_of(exited.serial)
         return exited._replace(stacks=stacks, begun=not attempt or self._wiring.has_begun(*attempt))
 
-    def _stacks(self, seat: int) -> str:
-        dump = os.pread(self._dumps[seat], LONGEST_DUMP, 0).decode(errors="replace")
+    def _stacks(self, worker_id: int) -> str:
+        dump = os.pread(self._dumps[worker_id], MAX_DUMP_BYTES, 0).decode(errors="replace")
         return dump.partition("\nExtension modules:")[0]
 
     def _execute(self, command: object) -> object | None:
@@ -180,8 +179,8 @@ class _Shell:
                     linux.ask_for_stacks(self._pids[serial])
             case e.Kill(serial):
                 self._kill(serial)
-            case m.Fork(serial, seat):
-                self._take_seat(serial, seat)
+            case m.Fork(serial, worker_id):
+                self._register(serial, worker_id)
                 if self._channel is not None:
                     with contextlib.suppress(OSError):  # Its exit is about to be noticed.
                         self._channel.send(m.encode(command), socket.MSG_DONTWAIT)
@@ -199,17 +198,17 @@ class _Shell:
         with contextlib.suppress(KeyError, ProcessLookupError):
             os.kill(self._pids[serial], signal.SIGKILL)
 
-    def _take_seat(self, serial: int, seat: int) -> None:
-        self._seats[serial] = seat
-        os.ftruncate(self._dumps[seat], 0)
+    def _register(self, serial: int, worker_id: int) -> None:
+        self._worker_ids[serial] = worker_id
+        os.ftruncate(self._dumps[worker_id], 0)
 
     def _disown_template(self) -> None:
         self._close_channel()
-        self._orphans.update(serial for serial in self._seats if serial != m.TEMPLATE)
+        self._orphans.update(serial for serial in self._worker_ids if serial != m.TEMPLATE)
 
     def _start_template(self) -> object:
         self._disown_template()  # The last one may have outlived its kill.
-        self._take_seat(m.TEMPLATE, -1)
+        self._register(m.TEMPLATE, -1)
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._poller.register(self._channel.fileno(), zmq.POLLIN)
         with theirs:
@@ -224,14 +223,14 @@ class _Shell:
                 return m.Exited(m.TEMPLATE, f"could not be started ({error.strerror})")
         return m.Forked(m.TEMPLATE, self._template.pid)
 
-    def _tell_of_hangs(self) -> None:
+    def _report_hangs(self) -> None:
         """Someone who gives up on a frozen run with Ctrl-C should still learn where it was."""
         if stuck := self._policy.stuck(self._clock.read(time.monotonic())):
             for serial in stuck:
                 self._execute(e.Dump(serial))
             time.sleep(DUMP_GRACE)
             for serial, incident in stuck.items():
-                stacks = self._stacks(self._seats[serial])
+                stacks = self._stacks(self._worker_ids[serial])
                 self._send(m.TRAINER, dataclasses.replace(incident, stacks=stacks or None))
             self._router.context.destroy(linger=200)
 

@@ -22,13 +22,14 @@ BEAT_INTERVAL = 0.5
 
 
 def main(config: tuple[Wiring, int, int, list[int]]) -> NoReturn:
-    wiring, parent, channel_fd, dumps = config  # One dump file for each seat, then the template's.
+    wiring, parent, channel_fd, dumps = config  # Files for stacks: by worker id, then its own.
     linux.die_with(parent)
     linux.set_name("steady-template")
     channel = socket.socket(fileno=channel_fd)
     faulthandler.enable(dumps[-1])
     gc.disable()  # Collecting takes a good part of torch's import, and finds little.
-    # The trainer has shown what these imports warn of. Filters that they install must stay.
+    # Hide these imports' warnings, which the trainer has shown. `catch_warnings` would also undo
+    # the filters that they install.
     show, warnings.showwarning = warnings.showwarning, lambda *_, **__: None
     try:  # Imported here, so that a failure is reported with its cause.
         import multiprocess
@@ -54,34 +55,35 @@ def main(config: tuple[Wiring, int, int, list[int]]) -> NoReturn:
     _send(channel, m.Hello(m.TEMPLATE, os.getpid()))
     while True:
         ready = dict(poller.poll(1000 * BEAT_INTERVAL))
-        news: list[object] = [m.Beat(m.TEMPLATE)]
+        outbox: list[object] = [m.Beat(m.TEMPLATE)]
         if child_exits.fileno() in ready:
             child_exits.recv(4096)
         if channel.fileno() in ready:
-            order = _receive(channel)
+            request = _receive(channel)
             child = multiprocess.get_context("fork").Process(
-                target=worker.main, args=(wiring, order, os.getpid(), dumps[order.seat], own_fds)
+                target=worker.main,
+                args=(wiring, request, os.getpid(), dumps[request.worker_id], own_fds),
             )
             try:
                 child.start()
             except OSError as error:
-                news.append(m.Exited(order.serial, f"could not be forked ({error.strerror})"))
+                outbox.append(m.Exited(request.serial, f"could not be forked ({error.strerror})"))
             else:
-                children[order.serial] = child
-                news.append(m.Forked(order.serial, child.pid))
+                children[request.serial] = child
+                outbox.append(m.Forked(request.serial, child.pid))
         for serial, child in list(children.items()):
             if (code := child.exitcode) is not None:
                 children.pop(serial).close()
-                news.append(m.Exited(serial, linux.describe_exit(code)))
-        for message in news:
+                outbox.append(m.Exited(serial, linux.describe_exit(code)))
+        for message in outbox:
             _send(channel, message)
 
 
-def _receive(channel: socket.socket) -> Any:
-    """Leave quietly once the supervisor is gone; this shares the trainer's terminal."""
+def _receive(channel: socket.socket) -> m.Fork:
+    """Exit quietly once the supervisor is gone: a traceback would reach the user's terminal."""
     with contextlib.suppress(ConnectionError):
-        if (order := m.decode(channel.recv(4096))) is not None:
-            return order
+        if isinstance(request := m.decode(channel.recv(4096)), m.Fork):
+            return request
     os._exit(0)
 
 

@@ -16,7 +16,7 @@ Chores = queue.SimpleQueue[Callable[[], None] | None]
 
 
 class Threads:
-    """They end when closed, or when nothing refers to this any more."""
+    """Threads that run what is put in `chores`, until this is closed or garbage collected."""
 
     def __init__(self, name: str, count: int) -> None:
         self.chores = Chores()
@@ -32,7 +32,7 @@ class Threads:
 def _work(chores: Chores) -> None:
     while (chore := chores.get()) is not None:
         chore()
-        del chore
+        del chore  # Or it would keep its batch alive while this thread waits.
 
 
 def _close(owner: int, chores: Chores, threads: list[threading.Thread]) -> None:

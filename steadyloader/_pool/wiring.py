@@ -1,6 +1,6 @@
 """What a pool's processes inherit, and the layout of the slots that results are written to.
 
-The slots are stretches of one sparse file, which takes memory only where it has been written. A
+The slots are ranges of one sparse file, which takes memory only where it has been written. A
 slot starts with the id of the last attempt that began in it. Only the worker whose attempt holds a
 slot writes to it, and the trainer reads it between `Result` and `Release`. Each supervisor gets a
 new file, so a dying worker of an old one can do no harm.
@@ -14,11 +14,13 @@ from steadyloader._pool.messages import Limits
 
 SLOT_HEADER = 4096
 
+WarmUp = tuple[str, str, tuple[object, ...]]  # module, function, arguments: run in the template
+
 
 @dataclass(frozen=True)
 class Wiring:
     limits: Limits
-    warm_up: tuple[str, str, tuple[object, ...]]  # module, function, arguments: run in the template
+    warm_up: WarmUp
     files: tuple[int, ...]  # descriptors that programs and payloads refer to
     socket_handle: int
     slots: int  # descriptor
@@ -37,5 +39,5 @@ class Wiring:
 
 def slot_size(limits: Limits) -> int:
     """As large as `ulimit -f` lets the file be, which is usually beyond any batch."""
-    most = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-    return 1 << 40 if most == resource.RLIM_INFINITY else min(1 << 40, most // limits.slots)
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    return 1 << 40 if limit == resource.RLIM_INFINITY else min(1 << 40, limit // limits.slots)

@@ -1,4 +1,4 @@
-"""A worker: loads a program, runs its jobs one at a time, and beats from a second thread."""
+"""A worker: loads a program, runs its jobs one at a time, and sends heartbeats from a thread."""
 
 import contextlib
 import faulthandler
@@ -31,11 +31,11 @@ from steadyloader._pool.wiring import SLOT_HEADER, Wiring
 
 
 def main(
-    wiring: Wiring, order: m.Fork, parent: int, dump: int, template_only: list[int]
+    wiring: Wiring, request: m.Fork, parent: int, dump: int, template_only: list[int]
 ) -> NoReturn:
     linux.die_with(parent)
     linux.tag_descendants()
-    linux.set_name(f"steady-worker{order.seat}")
+    linux.set_name(f"steady-worker{request.worker_id}")
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
     for fd in template_only:
@@ -46,7 +46,7 @@ def main(
         Path("/proc/self/oom_score_adj").write_text("1000")
     status = 1
     try:
-        _Worker(wiring, order).serve()
+        _WorkerLoop(wiring, request).serve()
     except BaseException as error:
         os.write(dump, traceback.format_exc().encode(errors="replace"))
         if isinstance(error, SystemExit) and isinstance(error.code, int | None):
@@ -55,9 +55,9 @@ def main(
         os._exit(status)  # Without waiting for threads that user code has started.
 
 
-class _Worker:
-    def __init__(self, wiring: Wiring, order: m.Fork) -> None:
-        self._wiring, self._serial, self._seat = wiring, order.serial, order.seat
+class _WorkerLoop:
+    def __init__(self, wiring: Wiring, request: m.Fork) -> None:
+        self._wiring, self._serial, self._worker_id = wiring, request.serial, request.worker_id
         self._context = zmq.Context()
         self._socket = self._connect(b"w")
         self._job_function: Callable[[Contents, Put], Parcel] | None = None
@@ -87,25 +87,25 @@ class _Worker:
         while True:
             self._socket.send(m.encode(answer))
             try:
-                answer = self._obey(m.decode(self._socket.recv()))
+                answer = self._handle(m.decode(self._socket.recv()))
             except Exception as error:
                 detail = traceback.format_exception_only(error)[0].strip()
                 answer = m.Broken(self._serial, detail, traceback.format_exc())
 
-    def _obey(self, order: object) -> m.Loaded | m.Done:
-        if isinstance(order, m.Load):
+    def _handle(self, request: object) -> m.Loaded | m.Done:
+        if isinstance(request, m.Load):
             self._job_function = None
-            contents = fetch(order.program.parcel, lambda extent: np.asarray(map_private(extent)))
-            self._job_function = contents.load().load(self._seat)
+            contents = fetch(request.program.parcel, lambda extent: np.asarray(map_private(extent)))
+            self._job_function = contents.load().load(self._worker_id)
             linux.remove_openmp_marker()
-            return m.Loaded(self._serial, order.program.id)
-        if isinstance(order, m.Run) and self._job_function is not None:
-            self._wiring.note_begun(order.slot, order.attempt)
-            desk = _Desk(self._wiring, order.slot, self._pagemap)
-            reply = self._job_function(fetch(order.payload, desk.get), desk.put)
-            desk.release_inputs()
-            return m.Done(self._serial, order.attempt, reply, *self._measure())
-        raise ValueError("the supervisor's order was garbled")
+            return m.Loaded(self._serial, request.program.id)
+        if isinstance(request, m.Run) and self._job_function is not None:
+            self._wiring.note_begun(request.slot, request.attempt)
+            memory = _AttemptMemory(self._wiring, request.slot, self._pagemap)
+            reply = self._job_function(fetch(request.payload, memory.get), memory.put)
+            memory.release_inputs()
+            return m.Done(self._serial, request.attempt, reply, *self._measure())
+        raise ValueError("the supervisor's message was garbled")
 
     def _measure(self) -> tuple[m.Usage, int]:
         status = os.pread(self._status, 8192, 0)
@@ -117,7 +117,7 @@ class _Worker:
         return m.Usage(linux.private_bytes(status), count), spike
 
 
-class _Desk:
+class _AttemptMemory:
     """One attempt's memory: the payload, mapped copy-on-write, and the slot for its reply."""
 
     def __init__(self, wiring: Wiring, slot: int, pagemap: int | None) -> None:
@@ -131,7 +131,7 @@ class _Desk:
         return np.asarray(mapping)
 
     def release_inputs(self) -> None:
-        """Unmap the payload, which the trainer will overwrite. What user code has kept is copied."""
+        """Unmap the payload, which the trainer will reuse, and copy what user code has kept."""
         kept = weakref.WeakSet(self._inputs.values())
         self._inputs.clear()
         for mapping in kept:

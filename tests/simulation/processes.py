@@ -19,7 +19,7 @@ FRESH = m.Usage(100 << 20, 20)
 
 
 class Process:
-    seat = None
+    worker_id = None
 
     def __init__(self, world, serial):
         self.world, self.serial, self.pid = world, serial, 1000 + len(world.processes)
@@ -138,7 +138,7 @@ class Worker(Process):
 
     def __init__(self, world, order, template):
         super().__init__(world, order.serial)
-        self.seat, self.template = order.seat, template
+        self.worker_id, self.template = order.worker_id, template
         self.order = None  # from when the policy sends it until it is answered
         self.program, self.begun, self.mute = None, False, False
         self.weight = self.leaked = self.descriptors = 0  # above FRESH

@@ -4,8 +4,8 @@ from collections import Counter, deque
 
 from steadyloader._pool import events as e
 from steadyloader._pool import messages as m
-from steadyloader._pool.ledger import Attempt, Job
-from steadyloader._pool.roster import Worker
+from steadyloader._pool.jobs import Attempt, JobState
+from steadyloader._pool.processes import Worker
 from tests.simulation.processes import UNRESPONSIVE
 
 FAILED_STARTS, FRUITLESS_LOSSES = 5, 10  # the least that justify giving up
@@ -18,8 +18,11 @@ class Referee:
         self.lent = set()  # slots that the trainer has yet to read
         self.outcomes = Counter()
         self.progress_at = 0.0
-        self._sentences = {}  # a condemned process: the excuses that it had then
-        self._starts, self._losses = Counter(), 0  # by seat since it last served; since a result
+        self._excuses_at_kill = {}  # a terminated process: the excuses that it had then
+        self._starts, self._losses = (
+            Counter(),
+            0,
+        )  # by worker_id since it last served; since a result
 
     def see(self, command):
         match command:
@@ -34,8 +37,8 @@ class Referee:
                 self._settle(number)
             case m.Incident():
                 self._incident(command)
-            case m.Fork(_, seat):
-                self._starts[seat] += 1
+            case m.Fork(_, worker_id):
+                self._starts[worker_id] += 1
                 self._starts["template"] = 0
             case e.StartTemplate():
                 self._starts["template"] += 1
@@ -54,7 +57,7 @@ class Referee:
         if not worker.dead:
             worker.order = order
         if isinstance(order, m.Run):
-            self._starts[worker.seat] = 0
+            self._starts[worker.worker_id] = 0
             assert 0 <= order.slot < self.limits.slots, "no such slot"
             self.writes(worker, order.slot)
             job = self.world.trainer.job_of(order)
@@ -108,19 +111,19 @@ class Referee:
         assert not self._readers(number), f"job {number} is settled while a worker reads it"
         self.unsettled.remove(number)
 
-    def condemned(self, process):
-        if process in self._sentences:
+    def terminated(self, process):
+        if process in self._excuses_at_kill:
             return
         excuses = process.valid_excuses()
         if process.killed:  # Until it is reaped, it cannot be told from one that is stuck.
             excuses.update(UNRESPONSIVE)
-        if process.seat is not None:
+        if process.worker_id is not None:
             if process.template.killed:
                 excuses.add("template_lost")
             if self._in_the_way(process):
                 excuses.add("hang")
-        self._sentences[process] = excuses
-        assert excuses, f"{process} is condemned though it is healthy"
+        self._excuses_at_kill[process] = excuses
+        assert excuses, f"{process} is terminated though it is healthy"
 
     def _in_the_way(self, worker):
         """A slow worker may be killed once another has delivered its job, if nobody is free."""
@@ -138,14 +141,14 @@ class Referee:
         elif incident.cause != "bad_message":
             self._losses += 1
             if process := self.world.processes.get(incident.pid):
-                excuses = self._sentences.get(process, set()) | process.valid_excuses()
+                excuses = self._excuses_at_kill.get(process, set()) | process.valid_excuses()
                 assert incident.cause in excuses, f"{process} is blamed for {incident.cause}"
 
     def check_bookkeeping(self, at_rest=False):
         """What the policy remembers depends on the limits and the window, not on the run."""
         items, kinds = _census(self.world.shell.policy)
         jobs, workers = len(self.unsettled), self.limits.workers
-        for kind, most in (Job, jobs), (Attempt, workers), (Worker, workers):
+        for kind, most in (JobState, jobs), (Attempt, workers), (Worker, workers):
             assert kinds[kind] <= most, f"the policy holds {kinds[kind]} of {kind.__name__}"
         most = 150 + 10 * workers + (0 if at_rest else jobs * (3 + 5 * self.limits.max_attempts))
         assert items <= most, f"the policy holds {items} items"

@@ -34,7 +34,7 @@ def format_trace(world):
 
 
 def recover(world):
-    """Batches must flow again, every job must settle, and every seat must get a sound worker."""
+    """Batches must flow again, every job must settle, and every worker must be healthy."""
     trainer, referee = world.trainer, world.referee
     enough = len(trainer.taken) + BATCHES_AFTER_THE_STORM
     _wait(world, lambda: len(trainer.taken) >= enough, "batches have stopped")
@@ -46,7 +46,7 @@ def recover(world):
         referee.check_bookkeeping(at_rest=True)
         _wait(
             world,
-            lambda: len(world.shell.policy._ledger._free_slots) == world.limits.slots,
+            lambda: len(world.shell.policy._jobs._free_slots) == world.limits.slots,
             "slots are lost",
         )
 
@@ -64,7 +64,7 @@ def _whole(world):
 
 
 def _wait(world, condition, complaint):
-    """Allow for one job's every attempt, and one seat's every start, to run to its deadline."""
+    """Allow for one job's every attempt, and one worker's every start, to run to its deadline."""
     limits, began = world.limits, world.now
     deadline = limits.batch_timeout or max(300.0, 100 * world.trainer.longest_job)
     patience = deadline * 2**limits.max_attempts + 5 * limits.start_timeout + 100

@@ -1,10 +1,10 @@
-"""A model of `supervisor._Shell`: what it tells the policy, when, and what it leaves untold."""
+"""A model of the supervisor: what it tells the policy, when, and what it leaves untold."""
 
 from collections import deque
 
 from steadyloader._pool import events as e
 from steadyloader._pool import messages as m
-from steadyloader._pool.judgement import AwakeClock
+from steadyloader._pool.health import AwakeClock
 from steadyloader._pool.policy import Policy
 from steadyloader._pool.supervisor import TICK
 from tests.simulation.processes import Template
@@ -91,7 +91,7 @@ class Shell:
                 world.post(("to", serial), self.workers[serial].receive, order)
             case e.Dump(serial) | e.Kill(serial):
                 if process := self._known.get(serial):
-                    world.referee.condemned(process)
+                    world.referee.terminated(process)
                     (process.resume if isinstance(command, e.Dump) else process.kill)()
             case m.Fork(serial):
                 self.unreported.add(serial)

@@ -1,4 +1,4 @@
-"""The three budgets: a job's attempts, a seat's failed starts, and losses without progress."""
+"""The three budgets: a job's attempts, a worker's failed starts, and losses without progress."""
 
 import pytest
 
@@ -42,7 +42,7 @@ def test_a_start_has_a_deadline_of_its_own():
     assert bench.causes == ["start_hang"] * 5
 
 
-def test_a_start_that_succeeds_refills_the_seats_budget():
+def test_a_start_that_succeeds_refills_the_workers_budget():
     bench = Bench(ignored=[m.Load], workers=1)
     for program in range(3):
         bench.install(program)

@@ -7,8 +7,8 @@ import textwrap
 
 import pytest
 
-from steadyloader._pool.judgement import AwakeClock, Footprint, Pulse
-from steadyloader._pool.ledger import Ledger
+from steadyloader._pool.health import AwakeClock, LivenessCheck, UsageHistory
+from steadyloader._pool.jobs import JobTable
 from steadyloader._pool.policy import Policy
 from tests.simulation.run import SimulationError, simulate
 from tests.simulation.test_seeds import SEEDS
@@ -16,19 +16,19 @@ from tests.simulation.test_seeds import SEEDS
 # name: the method, a piece of its source, what replaces that, and the complaint to expect
 BUGS = {
     "a slot is freed while the trainer reads it": (
-        Ledger.answered,
+        JobTable.answered,
         "self._lent_slots.add(",
         "self._free_slots.append(",
         "which the trainer holds",
     ),
     "an unkillable worker's slot is reused": (
-        Policy._unseat,
+        Policy._remove_worker,
         "self._unreaped[worker.serial] = attempt.slot",
-        "self._ledger.reaped(attempt.slot)",
+        "self._jobs.reaped(attempt.slot)",
         "both have slot|which the trainer holds",
     ),
     "a lost attempt's slot is never freed": (
-        Ledger.reaped,
+        JobTable.reaped,
         "self._free_slots.append(slot)",
         "pass",
         "slots are lost|batches have stopped",
@@ -40,25 +40,25 @@ BUGS = {
         "both have slot|which the trainer holds|settled while a worker reads it",
     ),
     "a job is settled while its hedge runs": (
-        Ledger.answered,
+        JobTable.answered,
         "settled=not job.attempts",
         "settled=True",
         "settled while a worker reads it|settled twice|the policy holds",
     ),
     "a cancelled job is never settled": (
-        Ledger.cancel,
+        JobTable.cancel,
         "self._settle(job)",
         "pass",
         "jobs never settle",
     ),
     "hedge=False is ignored": (
-        Ledger.next_job,
+        JobTable.next_job,
         "self._limits.hedge",
         "True",
         "hedged against the settings",
     ),
     "a job gets one attempt too few": (
-        Ledger.lost,
+        JobTable.lost,
         ">= self._limits.max_attempts",
         ">= self._limits.max_attempts - 1",
         "failed with attempts left",
@@ -71,7 +71,7 @@ BUGS = {
     ),
     "success does not refill a budget": (
         Policy._process_event,
-        "self._seats[process.seat].failed_starts = Phase.SERVING, 0",
+        "self._children[process.worker_id].failed_starts = Phase.SERVING, 0",
         "_ = Phase.SERVING, 0",
         "gave up with every budget unspent",
     ),
@@ -82,25 +82,25 @@ BUGS = {
         "the pool is not whole again",
     ),
     "a lost worker is not forgotten": (
-        Policy._unseat,
+        Policy._remove_worker,
         "del self._workers[worker.serial]",
         "self.__dict__.setdefault('past', []).append(self._workers.pop(worker.serial))",
         "the policy holds",
     ),
     "a busy worker counts as silent": (
-        Pulse.examined,
+        LivenessCheck.examined,
         "if busy or ",
         "if ",
-        "condemned though it is healthy|blamed for silent",
+        "terminated though it is healthy|blamed for silent",
     ),
     "a gap in the clock counts": (
         AwakeClock.read,
         "else self.GAP_COUNTS_AS",
         "else step",
-        "condemned though it is healthy|is blamed for",
+        "terminated though it is healthy|is blamed for",
     ),
     "the baseline follows a leak": (
-        Footprint.finished,
+        UsageHistory.finished,
         "self._jobs[kind] <= self.WARM_AFTER",
         "True",
         "leaks",

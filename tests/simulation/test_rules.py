@@ -4,7 +4,7 @@ import pytest
 
 from steadyloader._pool import events as e
 from steadyloader._pool import messages as m
-from steadyloader._pool.judgement import AwakeClock
+from steadyloader._pool.health import AwakeClock
 from tests.simulation.bench import Bench
 from tests.simulation.scenario import GIB
 
@@ -213,7 +213,7 @@ def test_a_worker_that_is_forked_too_late_is_killed():
     assert 0 not in bench.alive
 
 
-def test_a_worker_that_is_forked_while_condemned_is_killed_at_once():
+def test_a_worker_that_is_forked_after_its_kill_is_killed_at_once():
     bench = Bench(ignored=[m.Fork], workers=1, start_timeout=5.0)
     bench.wait_for(e.Kill)
     bench.alive.add(0)

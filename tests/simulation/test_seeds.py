@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from steadyloader._pool.ledger import Ledger
+from steadyloader._pool.jobs import JobTable
 from tests.simulation.__main__ import main
 from tests.simulation.run import format_trace, simulate
 from tests.simulation.scenario import KINDS
@@ -40,7 +40,7 @@ def test_a_long_run_counts_its_faults(capsys):
 
 
 def test_a_failure_prints_a_trace_and_the_command_that_replays_it(monkeypatch, capsys):
-    monkeypatch.setattr(Ledger, "cancel", lambda self, number: 1 / 0)
+    monkeypatch.setattr(JobTable, "cancel", lambda self, number: 1 / 0)
     assert main(["--seconds", "60"]) == 1
     *trace, failure, command = capsys.readouterr().out.splitlines()
     assert "to policy Cancel" in trace[-1]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from steadyloader._pool.judgement import Pace
+from steadyloader._pool.health import JobTimes
 from tests.simulation import faults
 from tests.simulation.run import recover
 from tests.simulation.scenario import DEFAULTS, GIB, HARMLESS, STRIKES, Scenario
@@ -75,7 +75,7 @@ def test_nothing_healthy_is_replaced(workers):
 
 def test_a_job_that_fails_every_time_fails_alone():
     for seed in range(3):
-        world = suffer("poison", seed, seconds=7 * Pace.MIN_DEADLINE, step=1.0)
+        world = suffer("poison", seed, seconds=7 * JobTimes.MIN_DEADLINE, step=1.0)
         (failed,) = world.trainer.failed
         assert world.trainer.jobs[failed.job].poison
         assert len(world.trainer.taken) == len(world.trainer.jobs) - 1

@@ -71,4 +71,4 @@ class World:
 
     def workers(self):
         """Return those that can still run."""
-        return [p for p in self.processes.values() if p.seat is not None and not p.killed]
+        return [p for p in self.processes.values() if p.worker_id is not None and not p.killed]

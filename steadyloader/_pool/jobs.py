@@ -1,4 +1,4 @@
-"""The policy's account of jobs, attempts and slots. No I/O.
+"""The policy's record of jobs, attempts and slots. No I/O.
 
 - A job is answered once, by a `Result` or by `Failed`, unless it is cancelled first.
 - A job is settled once, when it is no longer wanted and no attempt at it is left.
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from steadyloader._memory.parcel import Parcel
-from steadyloader._pool.judgement import Pace
+from steadyloader._pool.health import JobTimes
 from steadyloader._pool.messages import Failed, Incident, Limits, Program, Result, Settled, Submit
 
 # After a failure the job waits a moment, or one wave of kills could use up all its attempts.
@@ -22,8 +22,8 @@ RETRY_DELAY = 0.05
 
 
 @dataclass(eq=False)
-class Job:
-    order: Submit
+class JobState:
+    request: Submit
     program: Program
     wanted: bool = True
     ready_at: float = 0.0
@@ -34,31 +34,31 @@ class Job:
 @dataclass(eq=False)
 class Attempt:
     id: int
-    job: Job
+    job: JobState
     slot: int
     started: float
     number: int  # from 1; each has twice the time of the one before
-    rival_took: float = math.inf  # the time in which another copy answered
+    winner_took: float = math.inf  # seconds that another attempt took to answer the job
 
     def outrun(self, now: float) -> bool:
-        """Whether another copy has shown that the worker is slow, and not the job."""
-        return now - self.started > Pace.OVERDUE_TIMES_TYPICAL * self.rival_took
+        """Whether another attempt has shown that the worker is slow, and not the job."""
+        return now - self.started > JobTimes.OVERDUE_TIMES_TYPICAL * self.winner_took
 
 
-class Ledger:
+class JobTable:
     def __init__(self, limits: Limits, emit: Callable[[object], None]) -> None:
         self._limits, self._emit = limits, emit
-        self.jobs: dict[int, Job] = {}  # wanted ones, oldest first
-        self._paces: dict[str, Pace] = defaultdict(Pace)
+        self.pending: dict[int, JobState] = {}  # wanted ones, oldest first
+        self._times: dict[str, JobTimes] = defaultdict(JobTimes)
         self._free_slots = list(reversed(range(limits.slots)))
         self._lent_slots: set[int] = set()
         self._ids = itertools.count(1)
 
-    def submit(self, order: Submit, program: Program) -> None:
-        self.jobs.setdefault(order.job, Job(order, program))
+    def submit(self, request: Submit, program: Program) -> None:
+        self.pending.setdefault(request.job, JobState(request, program))
 
     def cancel(self, number: int) -> None:
-        if job := self.jobs.get(number):
+        if job := self.pending.get(number):
             self._close(job)
             self._settle(job)
 
@@ -67,9 +67,9 @@ class Ledger:
             self._lent_slots.remove(slot)
             self._free_slots.append(slot)
 
-    def next_job(self, now: float) -> Job | None:
+    def next_job(self, now: float) -> JobState | None:
         """Return the oldest job that needs a worker: one that nobody runs, or one to hedge."""
-        for job in self.jobs.values() if self._free_slots else ():
+        for job in self.pending.values() if self._free_slots else ():
             if not job.attempts:
                 if job.ready_at <= now:
                     return job
@@ -83,13 +83,13 @@ class Ledger:
         return None
 
     def overdue(self, attempt: Attempt, now: float) -> bool:
-        return self._paces[attempt.job.order.kind].overdue(now - attempt.started)
+        return self._times[attempt.job.request.kind].overdue(now - attempt.started)
 
     def timeout(self, attempt: Attempt) -> float:
-        first = self._limits.batch_timeout or self._paces[attempt.job.order.kind].deadline()
+        first = self._limits.batch_timeout or self._times[attempt.job.request.kind].deadline()
         return float(first * 2 ** min(attempt.number - 1, 16))
 
-    def begin(self, job: Job, now: float) -> Attempt:
+    def begin(self, job: JobState, now: float) -> Attempt:
         number = len(job.failures) + len(job.attempts) + 1
         attempt = Attempt(next(self._ids), job, self._free_slots.pop(), now, number)
         job.attempts.append(attempt)
@@ -99,7 +99,7 @@ class Ledger:
         job = attempt.job
         job.attempts.remove(attempt)
         if not attempt.outrun(now):
-            self._paces[job.order.kind].finished(now - attempt.started)
+            self._times[job.request.kind].finished(now - attempt.started)
         lend = job.wanted and bool(reply.extents)
         if lend:
             self._lent_slots.add(attempt.slot)
@@ -108,14 +108,14 @@ class Ledger:
         if job.wanted:
             self._close(job)
             for other in job.attempts:
-                other.rival_took = now - attempt.started
+                other.winner_took = now - attempt.started
             slot = attempt.slot if lend else None
-            self._emit(Result(job.order.job, reply, slot, settled=not job.attempts))
+            self._emit(Result(job.request.job, reply, slot, settled=not job.attempts))
         else:
             self._settle(job)
 
     def lost(self, attempt: Attempt, incident: Incident | None, now: float, charge: bool) -> None:
-        """End an attempt whose worker is gone, and report the incident with the job's fate."""
+        """End an attempt whose worker is gone, and report it. `charge` counts it as a failure."""
         job = attempt.job
         job.attempts.remove(attempt)
         job.ready_at = now + RETRY_DELAY
@@ -123,7 +123,7 @@ class Ledger:
             spent = len(job.failures) + charge >= self._limits.max_attempts
             incident = dataclasses.replace(
                 incident,
-                label=job.order.label,
+                label=job.request.label,
                 attempt=attempt.number,
                 retried=job.wanted and not spent and not job.attempts,
             )
@@ -132,17 +132,17 @@ class Ledger:
                 job.failures.append(incident)
             if job.wanted and spent:
                 self._close(job)
-                self._emit(Failed(job.order.job, tuple(job.failures)))
+                self._emit(Failed(job.request.job, tuple(job.failures)))
         self._settle(job)
 
     def reaped(self, slot: int) -> None:
         """Free the slot of a lost attempt."""
         self._free_slots.append(slot)
 
-    def _close(self, job: Job) -> None:
+    def _close(self, job: JobState) -> None:
         job.wanted = False
-        del self.jobs[job.order.job]
+        del self.pending[job.request.job]
 
-    def _settle(self, job: Job) -> None:
+    def _settle(self, job: JobState) -> None:
         if not job.wanted and not job.attempts:
-            self._emit(Settled(job.order.job))
+            self._emit(Settled(job.request.job))

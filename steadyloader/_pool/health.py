@@ -1,4 +1,4 @@
-"""The measures that supervision goes by: is it alive, is it slow, does it leak? No I/O."""
+"""Measures of a process's health: is it alive, is it slow, does it leak? No I/O."""
 
 import statistics
 from collections import deque
@@ -6,9 +6,9 @@ from collections import deque
 from steadyloader._pool.events import Vitals
 from steadyloader._pool.messages import Limits, Usage
 
-# The supervisor and the template run no user code, so they are held to a short silence, and to a
-# longer one even while the kernel shows them as busy.
-FROZEN_AFTER, WEDGED_AFTER = 2.0, 60.0
+# Seconds without a message after which the supervisor or the template counts as frozen: while the
+# kernel shows it as idle, and as busy. They can be short, since neither runs user code.
+MAX_IDLE_SILENCE, MAX_BUSY_SILENCE = 2.0, 60.0
 
 
 class AwakeClock:
@@ -19,19 +19,19 @@ class AwakeClock:
     that deadlines still pass on a host where every step is a gap.
     """
 
-    LONGEST_STEP, GAP_COUNTS_AS = 0.5, 0.1
+    MAX_STEP, GAP_COUNTS_AS = 0.5, 0.1
 
     def __init__(self, monotonic: float) -> None:
         self._last, self._now = monotonic, 0.0
 
     def read(self, monotonic: float) -> float:
         step = monotonic - self._last
-        self._now += step if step <= self.LONGEST_STEP else self.GAP_COUNTS_AS
+        self._now += step if step <= self.MAX_STEP else self.GAP_COUNTS_AS
         self._last = monotonic
         return self._now
 
 
-class Pulse:
+class LivenessCheck:
     """A process's signs of life. A healthy call that holds the GIL is silent, but uses CPU."""
 
     # A thread that only waits for the GIL still wakes 200 times a second.
@@ -45,7 +45,7 @@ class Pulse:
         self.heard_at = self.active_at = now
 
     def examined(self, vitals: Vitals, now: float, *, starting: bool = False) -> None:
-        """A process that is `starting` cannot beat yet, so it counts as alive unless stopped."""
+        """A `starting` process sends no heartbeats yet, so it counts as alive unless stopped."""
         elapsed = now - self._examined_at
         used = vitals.cpu - self.vitals.cpu if self.vitals else 0.0
         # CPU time comes in hundredths of a second, so one hundredth proves nothing.
@@ -56,20 +56,21 @@ class Pulse:
 
     @property
     def silence(self) -> float:
-        """How long it is known to have been inactive. Time since the last look proves nothing."""
+        """Seconds of inactivity up to the last examination; it may have been busy since."""
         return self._examined_at - self.active_at
 
-    def frozen(self, now: float, patience: float) -> bool:
-        """The test for the supervisor and the template. `patience` is for one that seems busy."""
-        return now - self.active_at > FROZEN_AFTER or now - self.heard_at > patience
+    def frozen(self, now: float, timeout: float) -> bool:
+        """For the supervisor and the template. `timeout` applies even while it uses CPU."""
+        return now - self.active_at > MAX_IDLE_SILENCE or now - self.heard_at > timeout
 
 
-class Pace:
+class JobTimes:
     """How long one kind of job takes, and so when one is overdue or hung."""
 
-    # Before LEARNED jobs have finished, little is known: caches are cold and code compiles.
-    LEARNED, FIRST_DEADLINE, FIRST_OVERDUE = 8, 300.0, 10.0
-    # Hedging hides a hang, so the deadline can be far beyond any healthy batch.
+    # The FIRST_ limits apply to the first jobs, when caches are cold and code still compiles.
+    MIN_SAMPLES, FIRST_DEADLINE, FIRST_OVERDUE = 8, 300.0, 10.0
+    # An overdue job is also given to another worker (hedged), so the trainer does not wait for the
+    # deadline, and it can be far beyond any healthy batch.
     MIN_DEADLINE, TIMES_TYPICAL, TIMES_SLOWEST = 30.0, 100, 4
     # A needless hedge only takes an idle worker's time.
     MIN_OVERDUE, OVERDUE_TIMES_TYPICAL = 0.5, 5
@@ -90,12 +91,12 @@ class Pace:
         return elapsed > self.OVERDUE_TIMES_TYPICAL * statistics.median(self._recent)
 
     def deadline(self) -> float:
-        least = self.MIN_DEADLINE if len(self._recent) >= self.LEARNED else self.FIRST_DEADLINE
+        floor = self.MIN_DEADLINE if len(self._recent) >= self.MIN_SAMPLES else self.FIRST_DEADLINE
         typical = statistics.median(self._recent or [0.0])
-        return max(least, self.TIMES_TYPICAL * typical, self.TIMES_SLOWEST * self._slowest)
+        return max(floor, self.TIMES_TYPICAL * typical, self.TIMES_SLOWEST * self._slowest)
 
 
-class Footprint:
+class UsageHistory:
     """A worker's use of memory and descriptors, against a baseline from when it became warm."""
 
     WARM_AFTER = 2  # jobs of each kind: lazy imports and first allocations are over by then
@@ -110,7 +111,7 @@ class Footprint:
 
     @property
     def batches(self) -> int:
-        """A batch is one job of each kind, so this many have passed through its busiest step."""
+        """A batch is one job of each kind, so count the kind that it has run most often."""
         return max(self._jobs.values(), default=0)
 
     @property
@@ -118,7 +119,7 @@ class Footprint:
         return self.batches - self._batches_at_baseline
 
     def loaded(self) -> None:
-        """A new program may need more. That counts as growth, but is no job's runaway."""
+        """A new program may need more memory, so suspend `runaway_limit` until it is measured."""
         self._measured.clear()
 
     def finished(self, kind: str, usage: Usage, spike: int) -> None:

@@ -1,0 +1,194 @@
+"""The policy's record of a process, and the checks that decide to replace one. No I/O."""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from steadyloader._log.text import size_text
+from steadyloader._pool.health import MAX_BUSY_SILENCE, LivenessCheck, UsageHistory
+from steadyloader._pool.jobs import Attempt, JobTable
+from steadyloader._pool.messages import Exited, Incident, Limits, Program
+
+EXAMINE_AFTER = 0.1  # Shorter jobs are not worth a look into /proc.
+SLOW_START = 1.0  # Forking and loading usually take a few hundredths of a second.
+
+
+class Phase(Enum):
+    FORKING = auto()
+    LOADING = auto()
+    SERVING = auto()
+
+
+class ExitReason(NamedTuple):
+    """Why a process is lost. An empty cause means that it is not worth an incident."""
+
+    cause: str
+    detail: str = ""
+    facts: tuple[tuple[str, object], ...] = ()
+    stacks: str = ""
+
+    def incident(self, process: "Process", exited: Exited, now: float) -> Incident | None:
+        if not self.cause:
+            return None
+        worker = process if isinstance(process, Worker) else None
+        if worker and worker.attempt:
+            since = worker.attempt.started
+        elif process.starting:
+            since = process.since
+        else:
+            since = process.liveness.heard_at if process.kill_reason else now
+        facts = dict(self.facts)
+        if process.kill_reason and (vitals := process.liveness.vitals):
+            facts["kernel"] = " in ".join(filter(None, (vitals.state, vitals.waiting_in)))
+        action = "recycled" if self.cause.endswith("_leak") else "replaced"
+        return Incident(
+            cause=self.cause,
+            action=action if worker else "restarted",
+            detail=self.detail,
+            cost=now - since,
+            worker=worker.worker_id if worker else None,
+            pid=process.pid,
+            stacks=self.stacks or exited.stacks or None,
+            facts=facts,
+        )
+
+
+NO_INCIDENT = ExitReason("")
+
+
+@dataclass(eq=False)
+class Process:
+    serial: int
+    since: float  # when it entered its phase
+    liveness: LivenessCheck
+    phase: Phase = Phase.FORKING
+    pid: int | None = None
+    kill_reason: ExitReason | None = None  # Once set, its messages are ignored.
+    terminated_at: float = 0.0
+
+    @property
+    def starting(self) -> bool:
+        return self.phase is not Phase.SERVING
+
+    @property
+    def state(self) -> str:
+        return self.liveness.vitals.state if self.liveness.vitals else "unknown"
+
+    def exit_reason(self, exited: Exited) -> ExitReason:
+        cause = "start_failed" if self.starting else "template_lost"
+        return self.kill_reason or ExitReason(cause, f"the template process {exited.how}")
+
+
+@dataclass(eq=False)
+class Worker(Process):
+    worker_id: int = 0
+    program: Program | None = None
+    attempt: Attempt | None = None
+    usage: UsageHistory = field(default_factory=UsageHistory)
+    garbled: bool = False
+
+    @property
+    def idle(self) -> bool:
+        return self.phase is Phase.SERVING and self.attempt is None and self.kill_reason is None
+
+    def is_stuck(self, jobs: JobTable, now: float) -> bool:
+        """Whether a job that waits for this worker may wait long."""
+        if self.kill_reason is not None:
+            return False
+        if self.starting:
+            return now - self.since > SLOW_START
+        return self.attempt is not None and jobs.overdue(self.attempt, now)
+
+    def worth_examining(self, limits: Limits, now: float) -> bool:
+        missed_a_beat = now - self.liveness.heard_at > 1.2 * limits.heartbeat_interval
+        long_job = self.attempt is not None and now - self.attempt.started > EXAMINE_AFTER
+        return self.starting or missed_a_beat or long_job
+
+    def exit_reason(self, exited: Exited) -> ExitReason:
+        reason = self.kill_reason or ExitReason("crash", exited.how)
+        if self.starting and reason.cause in ("crash", "exhausted"):
+            detail = f"failed to start: {reason.detail}"
+            return reason._replace(cause="start_failed", detail=detail)
+        return reason
+
+
+@dataclass
+class ChildState:
+    """What lasts across restarts of one worker id, or of the template."""
+
+    worker: Worker | None = None
+    failed_starts: int = 0  # in a row
+    restart_at: float = 0.0
+
+    @property
+    def serving(self) -> bool:
+        return self.worker is not None and not (self.worker.starting or self.worker.kill_reason)
+
+
+def check_template(template: Process, limits: Limits, now: float) -> ExitReason | None:
+    if template.starting and now - template.since > limits.start_timeout:
+        return _slow_start("the template process", limits)
+    timeout = limits.start_timeout if template.starting else MAX_BUSY_SILENCE
+    if template.liveness.frozen(now, timeout):
+        return ExitReason("template_frozen", f"the template process froze ({template.state})")
+    return None
+
+
+def check_worker(worker: Worker, jobs: JobTable, limits: Limits, now: float) -> ExitReason | None:
+    if worker.starting and now - worker.since > limits.start_timeout:
+        return _slow_start("it", limits)
+    if (silence := worker.liveness.silence) > limits.heartbeat_timeout:
+        return ExitReason(
+            "silent", f"no heartbeat and no CPU use for {silence:.1f} s ({worker.state})"
+        )
+    if (attempt := worker.attempt) is None or now == attempt.started:
+        return None
+    if now - attempt.started > (timeout := jobs.timeout(attempt)):
+        return ExitReason(
+            "hang", f"hung past its timeout of {timeout:.3g} s", (("timeout", timeout),)
+        )
+    if (vitals := worker.liveness.vitals) is not None:
+        limit = worker.usage.runaway_limit(attempt.job.request.kind, limits, attempt.number - 1)
+        if (memory := vitals.usage.memory) > limit:
+            detail = f"its memory ran away to {size_text(memory)} within the batch"
+            return ExitReason("runaway", detail, (("memory", memory),))
+    return None
+
+
+def leak_reason(usage: UsageHistory, what: str) -> ExitReason:
+    batches = usage.batches_since_baseline
+    if what == "memory":
+        cause, growth = "memory_leak", usage.growth.memory
+        amount = f"{size_text(growth)} of memory"
+    else:
+        cause, growth = "descriptor_leak", usage.growth.descriptors
+        amount = f"{growth} descriptors"
+    detail = f"gained {amount} in {batches:,} batch{'' if batches == 1 else 'es'}"
+    return ExitReason(cause, detail, (("growth", growth), ("batches", batches)))
+
+
+def hedge_incident(slow: Worker, attempt: Attempt, now: float) -> Incident:
+    waited = now - attempt.started
+    detail = f"still running after {waited:.1f} s"
+    return Incident(
+        "slow", "hedged", detail, waited, slow.worker_id, slow.pid, attempt.job.request.label
+    )
+
+
+def hang_at_close(worker: Worker, jobs: JobTable, now: float) -> Incident | None:
+    attempt = worker.attempt
+    if attempt is None or not jobs.overdue(attempt, now):
+        return None
+    if attempt.winner_took < math.inf and not attempt.outrun(now):
+        return None
+    waited = now - attempt.started
+    detail = f"still running after {waited:.1f} s, when the pool closed"
+    label = attempt.job.request.label
+    return Incident(
+        "hang", "ended", detail, waited, worker.worker_id, worker.pid, label, attempt.number
+    )
+
+
+def _slow_start(who: str, limits: Limits) -> ExitReason:
+    return ExitReason("start_hang", f"{who} did not start within {limits.start_timeout:g} s")
