@@ -1,9 +1,12 @@
-"""What the pool asks of the Linux kernel: sockets without a path, chained death, and /proc."""
+"""What the pool asks of the Linux kernel: sockets without a path, ending processes, /proc."""
 
 import contextlib
 import ctypes
 import fcntl
+import functools
 import os
+import re
+import resource
 import signal
 import socket
 import subprocess
@@ -12,7 +15,6 @@ import tempfile
 import threading
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -21,12 +23,36 @@ from steadyloader._pool.events import Vitals
 from steadyloader._pool.messages import Usage, encode
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_O_PATH = 0o10000000  # By number: `os` lacks it in several of conda-forge's builds of Python.
+_RLIMIT_LOCKS, _TAG_BASE = 10, 1 << 40
+# These remove a dead process's files from /dev/shm, and then exit by themselves.
+_CLEANERS = re.compile(r"torch_shm_manager|multiprocess(ing)?\.resource_tracker")
 _TGKILL = {"x86_64": 234, "aarch64": 131}  # By number: glibc has named it only since 2.30.
 STACK_SIGNAL = signal.SIGRTMIN + 7  # Unlike SIGUSR1, no scheduler or user code is likely to use it.
 
 
-def start_python(module: str, config: object, fds: Iterable[int], **options: Any) -> Any:
-    """Run `module.main(config)` in a fresh interpreter, which never imports the user's script."""
+@functools.cache
+def _hash_seed() -> str:
+    """The PYTHONHASHSEED that this process was started with, or else a fixed one.
+
+    Scripts often set it in `os.environ`, too late to affect their own hashes. /proc has the
+    environment as it was at the start.
+    """
+    found = None
+    with contextlib.suppress(OSError):
+        environment = Path("/proc/self/environ").read_bytes()
+        found = re.search(rb"(?:^|\0)PYTHONHASHSEED=(\d+)\0", environment)
+    return found[1].decode() if found and not sys.flags.ignore_environment else "0"
+
+
+def start_python(
+    module: str, config: object, fds: Iterable[int], env: dict[str, str], new_session: bool = False
+) -> subprocess.Popen[bytes]:
+    """Run `module.main(config)` in a fresh interpreter, which never imports the user's script.
+
+    `env` is added to the environment. All such interpreters hash strings alike, so that user code
+    which loops over a set sees one order in every pool, also after a restart.
+    """
     code = (
         "import sys; sys.path[:] = sys.argv[2:]; "
         "from steadyloader._pool.messages import decode; "
@@ -35,7 +61,13 @@ def start_python(module: str, config: object, fds: Iterable[int], **options: Any
     home = str(Path(__file__).parents[2])
     path = [*(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)), home]
     command = [sys.executable, "-u", "-c", code, encode(config).hex(), *path]
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=tuple(fds), **options)
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        pass_fds=tuple(fds),
+        env={**os.environ, **env, "PYTHONHASHSEED": _hash_seed()},
+        start_new_session=new_session,
+    )
 
 
 def open_listener() -> tuple[int, int]:
@@ -48,12 +80,12 @@ def open_listener() -> tuple[int, int]:
         tempfile.TemporaryDirectory(prefix="steadyloader-") as folder,
         socket.socket(socket.AF_UNIX) as listener,
     ):
-        directory = os.open(folder, os.O_PATH)
+        directory = os.open(folder, _O_PATH)
         try:
             listener.bind(f"/proc/self/fd/{directory}/socket")
             listener.listen(1024)
             listener.setblocking(False)
-            handle = os.open("socket", os.O_PATH, dir_fd=directory)
+            handle = os.open("socket", _O_PATH, dir_fd=directory)
         finally:
             os.close(directory)
         return listener.detach(), handle
@@ -107,7 +139,7 @@ os.register_at_fork(
 )
 
 
-def _prctl(option: int, value: Any) -> None:
+def _prctl(option: int, value: int | bytes) -> None:
     libc().prctl(option, value, 0, 0, 0)
 
 
@@ -119,6 +151,33 @@ def die_with(parent: int) -> None:
 
 def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def tag_descendants() -> None:
+    """Put this process's pid on all that it starts from now on, for `kill_descendants`.
+
+    The tag is the limit on file locks, which Linux passes on but does not enforce. Unlike a parent,
+    a process group or an environment variable, it survives a crash, `setsid` and `env -i`.
+    """
+    with contextlib.suppress(OSError, ValueError):  # A sandbox may refuse.
+        resource.setrlimit(_RLIMIT_LOCKS, (_TAG_BASE + os.getpid(), resource.RLIM_INFINITY))
+
+
+def kill_descendants(tagged_by: int | None = None) -> None:
+    """Kill this process's descendants: all, or those with one tag. Needs `adopt_orphans`."""
+    tag = b"" if tagged_by is None else b" %d " % (_TAG_BASE + tagged_by)
+    seen: set[psutil.Process] = set()
+    searching = True
+    while searching:  # One may have forked just before it was killed.
+        searching = False
+        for process in set(psutil.Process().children(recursive=True)) - seen:
+            seen.add(process)
+            with contextlib.suppress(psutil.Error, OSError):
+                if tag in Path(f"/proc/{process.pid}/limits").read_bytes() and not _CLEANERS.search(
+                    " ".join(process.cmdline())
+                ):
+                    searching = True
+                    process.kill()
 
 
 def set_name(name: str) -> None:
@@ -137,8 +196,11 @@ def wake_on_child_exit() -> tuple[socket.socket, int]:
 
 
 def ask_for_stacks(pid: int) -> None:
-    """A stopped process handles no signal, so it is continued. Its main thread must then be the one
-    to get the signal, or it runs on, away from where it was, while another thread wakes up."""
+    """Signal a worker to dump its stacks, and continue it in case it is stopped.
+
+    A stopped worker's signal goes to its main thread. If another thread took it, the main thread
+    would run on meanwhile, and the dump would not show where it had stopped.
+    """
     with contextlib.suppress(psutil.Error, ProcessLookupError):
         stopped = psutil.Process(pid).status() == psutil.STATUS_STOPPED
         if stopped and (tgkill := _TGKILL.get(os.uname().machine)):
