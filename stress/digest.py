@@ -3,10 +3,14 @@
 import hashlib
 from typing import Any
 
-import torch
+import numpy as np
 
 
 def digest(batch: Any) -> str:
+    if isinstance(batch, np.ndarray):  # For workers that run without torch.
+        return hashlib.sha1(batch.data).hexdigest()
+    import torch
+
     hashed = hashlib.sha1()
     for store in batch.stores:
         for name, value in store.items():

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
 from stress.digest import digest
 
@@ -48,7 +48,7 @@ class _KillsWhenPickled:
 
 def kill_mid_reply() -> Any:
     """The result is written in order, so by then its first part is in shared memory."""
-    return torch.ones(MIB), _KillsWhenPickled()
+    return np.ones(MIB), _KillsWhenPickled()
 
 
 def sleep() -> None:

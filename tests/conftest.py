@@ -59,6 +59,12 @@ def _processes(marker):
 @pytest.fixture(autouse=True)
 def nothing_left_behind(tmp_path_factory):
     """Every test ends with no process, thread, descriptor, shared memory or socket file left."""
+    with leaving_nothing(tmp_path_factory):
+        yield
+
+
+@contextlib.contextmanager
+def leaving_nothing(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     (folder / "tmp").mkdir()
     before = _resources()

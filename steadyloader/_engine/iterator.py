@@ -6,6 +6,7 @@ So it takes no lock, and a batch counts as delivered only when its ticket has be
 
 import contextlib
 import time
+from typing import Any
 
 from steadyloader._compat.lightning import load_overlooked_states
 from steadyloader._engine.order import OrderConfig, order_for
@@ -74,7 +75,7 @@ class EpochIterator:
         assert self._progress.key is not None
         return self._progress.key
 
-    def __next__(self) -> object:
+    def __next__(self) -> Any:
         counters = self._counters
         started = counters.waiting_since = time.monotonic()
         try:

@@ -73,8 +73,8 @@ class PackedProgram:
         arena: Arena,
         earlier: "PackedProgram | None",
     ) -> None:
-        files = plan.files or MappedFiles()
-        self.snapshots: Snapshots = Snapshots(arena, files, earlier and earlier.snapshots)
+        files, reusable = plan.files or MappedFiles(), earlier.snapshots if earlier else None
+        self.snapshots: Snapshots = Snapshots(arena, files, reusable)
         self.segments, self.asked = segments_of(plan), frozenset(asked)
         jobs = [segment for segment in self.segments if segment.place is Place.WORKER]
         user_jobs = {job.name: job.functions for job in jobs if job.is_user_code}

@@ -48,6 +48,7 @@ class Runtime:
         if isinstance(cause, NeedsGlobalsError):
             self._asked.update(cause.args)
         elif not picklable:
+            self._asked.clear()  # One of them may be the cause, and later code may not need it.
             skipped = " worker_init_fn is not called." if config.worker_init_fn else ""
             self.warn_once(
                 "This loader's transform, sampler or other code runs in the trainer, without "
@@ -70,7 +71,7 @@ class Runtime:
         supervisor = template = log_path = None
         workers: tuple[int, ...] = ()
         if self._keeper is not None:
-            log_path = self._keeper.log and self._keeper.log.path
+            log_path = self._keeper.log.path if self._keeper.log else None
             if (handle := self._keeper.handle) is not None:
                 handle.monitor.flush()
                 if handle.pool.running:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from steadyloader._features.assemble import Assembler
 from steadyloader._graph.schema import Schema
 from steadyloader._memory.files import MappedFiles
 
-GraphData = Data | HeteroData | tuple[FeatureStore, GraphStore]
+GraphData: TypeAlias = Data | HeteroData | tuple[FeatureStore, GraphStore]
 
 
 class _Stamp(NamedTuple):

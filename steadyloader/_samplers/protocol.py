@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -26,8 +26,8 @@ from steadyloader._worker.context import BatchContext, StageFunction
 from steadyloader._worker.preload import Preload
 from steadyloader._worker.randomness import keyed
 
-SamplerInput = NodeSamplerInput | EdgeSamplerInput | MixedInput
-Output = SamplerOutput | HeteroSamplerOutput
+SamplerInput: TypeAlias = NodeSamplerInput | EdgeSamplerInput | MixedInput
+Output: TypeAlias = SamplerOutput | HeteroSamplerOutput
 
 
 class EpochSampler(Protocol):

@@ -192,7 +192,7 @@ class _CodePickler(TensorPickler):
 
     def _home(self, namespace: Namespace) -> ModuleType | Namespace:
         """Code from `exec` or `runpy` has globals that are no module's, so it gets a new dict."""
-        basics = {n: namespace[n] for n in ("__name__", "__package__") if n in namespace}
+        basics: Namespace = {n: namespace[n] for n in ("__name__", "__package__") if n in namespace}
         return libraries.module_of(namespace) or self._namespaces.setdefault(id(namespace), basics)
 
     def _assignments(self, places: list[tuple[Namespace, str]]) -> list[functions.Assignment]:
@@ -292,7 +292,7 @@ def _reduce_cell(cell: CellType) -> Reduced:
 
 
 def _is_importable(value: FunctionType | type) -> bool:
-    found = sys.modules.get(value.__module__)
+    found: object = sys.modules.get(value.__module__)
     for part in value.__qualname__.split("."):
         found = getattr(found, part, None)
     return found is value

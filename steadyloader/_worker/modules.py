@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Global(NamedTuple):
@@ -83,7 +83,7 @@ class _Finder:
         pass
 
 
-_FINDER = _Finder()
+_FINDER: Any = _Finder()
 
 
 def own_module(name: str, lacks_globals: bool = False) -> ModuleType:
@@ -117,4 +117,4 @@ def start_afresh(outlines: Mapping[str, Outline]) -> None:
     _outlines.update(outlines)
     own_module("__main__")
     if _FINDER not in sys.meta_path:
-        sys.meta_path.insert(0, _FINDER)  # type: ignore[arg-type]
+        sys.meta_path.insert(0, _FINDER)

@@ -6,7 +6,8 @@ import pickle
 
 import pytest
 
-from steadyloader import SteadyLoader
+from steadyloader import MemoryPlan
+from steadyloader._loaders.source import GraphSource
 from tests.releases.modes import DONE, FIXTURE, MODES, digests, run
 
 STORED = json.loads(FIXTURE.read_text())
@@ -24,9 +25,24 @@ def test_a_released_state_gives_the_rest_of_its_epoch(mode):
     assert digests(loader) == STORED[mode]["epochs"][1][DONE:]
 
 
+def test_workers_give_the_released_batches_in_every_mode():
+    loaders = {mode: make() for mode, make in MODES.items()}
+    runtime = loaders["uniform"]._runtime  # One pool serves all that need the same kernels.
+
+    def needs(mode):
+        loaders[mode].num_workers = 2
+        plan = GraphSource(loaders[mode], loaders[mode]._config()).plan()
+        return sorted(p.arguments for p in plan.preloads if p.arguments), -len(plan.preloads)
+
+    for mode in sorted(MODES, key=needs):
+        loaders[mode].__dict__["_maybe_runtime"] = runtime
+        assert run(loaders[mode]) == STORED[mode], mode
+        assert len(runtime.stats().worker_pids) == 2
+
+
 def test_loaders_and_snapshots_that_the_release_pickled():
     stored = pickle.loads(gzip.decompress(FIXTURE.with_name("loaders-v1.pickle.gz").read_bytes()))
     assert len(stored["loaders"]) == 5 and stored["stats"].batches == 5
-    assert type(stored["plan"]) is type(SteadyLoader.memory_plan(stored["loaders"]["uniform"]))
+    assert type(stored["plan"]) is MemoryPlan
     for mode, loader in stored["loaders"].items():
         assert digests(loader) == STORED[mode]["epochs"][1], mode

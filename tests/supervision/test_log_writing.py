@@ -13,8 +13,8 @@ from steadyloader._log.text import incident_line, user_line
 from steadyloader._pool.client import Pool
 from steadyloader._settings import parse_size
 from stress.faults import signal_pool
+from tests.engine.rig import Rig
 from tests.graphs import ring
-from tests.supervision.rig import Rig
 from tests.support import records
 
 

@@ -1,0 +1,128 @@
+"""One test for each private API that is used, so that an upgrade which changes one names it."""
+
+import copy
+import inspect
+import io
+import os
+import pickle
+import re
+
+import cloudpickle
+import pytest
+import torch
+from torch_geometric.data import Data
+
+from steadyloader._compat import pyg
+from steadyloader._compat import torch as private_torch
+from steadyloader._compat.cloudpickle import reduce_class
+from steadyloader._sampling import jit, streams
+from tests.graphs import CITES, assert_same, papers, ring
+from tests.support import ROOT
+
+
+def test_no_other_module_reads_a_private_attribute_of_these_libraries():
+    private = re.compile(
+        r"\._(key|mapping|store|parent|version|index_sampler|worker_info|to_canonical|cache)\b"
+        r"|torch[\w.]*\._\w|numba\.core|from torch[\w.]* import _"
+    )
+    users = {
+        path.relative_to(ROOT / "steadyloader").as_posix()
+        for path in (ROOT / "steadyloader").rglob("*.py")
+        if private.search(re.sub(r"\b(self|_compat)\.\w+", "", path.read_text()))
+    }
+    assert users == {"_compat/pyg.py", "_compat/torch.py", "_sampling/jit.py"}
+
+
+def test_pyg_storage_key():
+    assert [pyg.key_of(store) for store in papers().stores[:2]] == [None, "paper"]
+
+
+def test_pyg_storage_mapping():
+    data = papers()
+    assert pyg.mappings_of(data)[1]["x"] is data["paper"].x
+
+
+def test_pyg_to_canonical():
+    assert pyg.full_edge_type(papers(), ["cites"]) == CITES
+
+
+@pytest.mark.parametrize("make", [ring, papers])
+def test_pyg_copy_of_a_graph(make):
+    data = make()
+    built, copied = pyg.build(data, {None: {}} if type(data) is Data else {}), copy.copy(data)
+    assert_same(built, copied)
+    assert vars(built).keys() == vars(copied).keys()
+    for ours, theirs in zip(built.stores, copied.stores, strict=True):
+        assert vars(ours).keys() == vars(theirs).keys() and ours._parent() is built
+
+
+def test_torch_version_counter():
+    tensor = torch.zeros(2)
+    tensor[:1] += 1
+    assert private_torch.edit_state(tensor) == (private_torch.version_of(tensor), False)
+    assert private_torch.version_of(tensor) > 0
+
+
+def test_torch_pin_memory():
+    class Pinnable:
+        def pin_memory(self):
+            return "pinned"
+
+    assert private_torch.pinned([Pinnable()]) == ["pinned"]
+
+
+def test_torch_worker_info(monkeypatch):
+    monkeypatch.setattr("torch.utils.data._utils.worker._worker_info", None)
+    private_torch.set_worker_info(1, 2, 3, range(4))
+    info = torch.utils.data.get_worker_info()
+    assert (info.id, info.num_workers, info.seed, info.dataset) == (1, 2, 3, range(4))
+
+
+def test_torch_shared_memory_descriptor():
+    fd, offset = private_torch.open_shared_memory(torch.tensor([7]).byte().share_memory_())
+    with open(fd, "rb"):
+        assert os.pread(fd, 1, offset) == b"\7"
+
+
+def test_torch_default_store():
+    with pytest.raises(ValueError, match="process group has not been initialized"):
+        private_torch.process_group_store()
+
+
+def test_torch_random_default_generator(monkeypatch):
+    monkeypatch.setattr(torch.random, "default_generator", None)
+    private_torch.replace_default_generator(torch.Generator().manual_seed(77))
+    assert torch.initial_seed() == 77
+
+
+def test_torch_dispatch_mode():
+    with private_torch.drawing_from(torch.Generator().manual_seed(5)):
+        drawn = torch.rand_like(torch.ones(3))
+    assert drawn.equal(torch.rand(3, generator=torch.Generator().manual_seed(5)))
+
+
+def test_cloudpickle_dynamic_class_reduce():
+    class ByValue(cloudpickle.Pickler):
+        def reducer_override(self, value):
+            return reduce_class(value)[0] if value is Kept else super().reducer_override(value)
+
+    ByValue(file := io.BytesIO()).dump(Kept)
+    assert b"a class attribute" in file.getvalue() and pickle.loads(file.getvalue()) is Kept
+    assert reduce_class(Kept)[1]["label"] == Kept.label
+
+
+class Kept:
+    label = "a class attribute"
+
+
+def test_lightning_load_combined_loader_states():
+    from lightning.pytorch.loops.fit_loop import _FitLoop
+
+    assert "self.restarting" in inspect.getsource(_FitLoop._load_combined_loader_states)
+
+
+def test_numba_function_cache():
+    cache = streams.shuffle._cache
+    assert isinstance(cache, jit.FunctionCache)
+    assert cache._index_key((), streams.shuffle.targetctx.codegen())[-1] == jit._SOURCES
+    assert "self._cache.load_overload" in inspect.getsource(type(streams.shuffle).compile)

@@ -1,0 +1,134 @@
+"""A batch has the graph's attributes as they are at its `next()`."""
+
+import numpy as np
+import pytest
+import torch
+from torch_frame import TensorFrame, stype
+
+from steadyloader import SteadyLoader
+from tests.graphs import ring
+from tests.warm_pool import nothing_left_behind, pooled, warm_runtime  # noqa: F401
+
+STEPS, NODES = 8, 4000
+
+
+def graph():
+    data = ring(NODES)
+    data.x = torch.zeros(NODES, 600)  # Wide enough for threads to gather ahead of `next()`.
+    return data
+
+
+class Subclass(SteadyLoader):
+    def filter_fn(self, out):
+        return super().filter_fn(out)
+
+
+def in_a_worker(batch):
+    batch.in_a_worker = torch.utils.data.get_worker_info() is not None
+    return batch
+
+
+SETUPS = {
+    "no workers": {"num_workers": 0},
+    "workers": {},
+    "transform": {"transform": in_a_worker},
+    "any order": {"transform": in_a_worker, "in_order": False},
+    "subclass": {"kind": Subclass, "transform": in_a_worker},
+}
+
+
+@pytest.fixture(params=SETUPS)
+def seen(request, pooled):
+    """Returns what `read` finds in each batch, where `edit` follows each."""
+
+    def run(data, edit, read, supervised=True):
+        options = SETUPS[request.param]
+        loader, found = pooled(data, [1], batch_size=NODES // STEPS, **options), []
+        for step, batch in enumerate(loader, start=1):
+            assert not supervised or "transform" not in options or batch.in_a_worker
+            found.append(read(batch))
+            edit(loader, step)
+        return found
+
+    return run
+
+
+def add_in_place(loader, _step):
+    loader.data.x += 1
+
+
+def replace(loader, _step):
+    loader.data.x = loader.data.x + 1
+
+
+def replace_data(loader, _step):
+    loader.data.x.data = loader.data.x + 1
+
+
+def write_a_view(loader, step):
+    loader.data.x[:, :].fill_(step)
+
+
+def replace_the_graph(loader, step):
+    loader.data = graph().update({"x": torch.full((NODES, 600), float(step))})
+
+
+@pytest.mark.parametrize(
+    "edit", [add_in_place, replace, replace_data, write_a_view, replace_the_graph]
+)
+def test_features_that_change_at_each_step(seen, edit):
+    found = seen(graph(), edit, lambda batch: batch.x.unique().tolist())
+    assert found == [[step] for step in range(STEPS)]
+
+
+def test_attributes_that_come_and_go_and_graph_level_values(seen):
+    data = graph()
+    data.prior, data.frame = (
+        torch.zeros(100_000),
+        TensorFrame({stype.numerical: torch.zeros(NODES, 1)}, {stype.numerical: ["a"]}),
+    )
+
+    def edit(loader, step):
+        if step == 2:
+            data.frame.feat_dict[stype.numerical] += 1
+        elif step == 3:
+            data.prior += 1
+        elif step == 5:
+            data.phase = "late"
+        elif step == 7:
+            del data.y
+
+    def read(batch):
+        column = batch.frame.feat_dict[stype.numerical]
+        return int(column.max()), int(batch.prior[0]), "phase" in batch, "y" in batch
+
+    expected = [(step >= 2, step >= 3, step >= 5, step < 7) for step in range(STEPS)]
+    assert seen(data, edit, read) == expected
+
+
+@pytest.mark.parametrize("options", list(SETUPS.values())[:3], ids=list(SETUPS)[:3])
+def test_gradients_flow_from_the_step_at_which_features_take_them(pooled, options):
+    data, layer = graph(), torch.nn.Linear(1, 2)
+    data.x, flowed = torch.nn.Parameter(data.x, requires_grad=False), []
+    for step, batch in enumerate(pooled(data, [1], batch_size=NODES // STEPS, **options)):
+        flowed.append(batch.x.requires_grad)
+        if flowed[-1]:
+            batch.x.sum().backward()
+        if step == 1:
+            data.x.requires_grad_()
+        elif step >= 3:
+            data.x = layer(torch.ones(NODES, 1))
+    assert flowed == [False] * 2 + [True] * 6 and layer.bias.grad.min() >= 4 * NODES // STEPS
+
+
+def test_an_attribute_on_disk_is_followed_too_and_others_stay_in_the_workers(pooled, tmp_path):
+    data = graph()
+    for name in "x", "other":
+        np.save(tmp_path / f"{name}.npy", np.zeros((NODES, 64), np.float32))
+        data[name] = torch.from_numpy(np.load(tmp_path / f"{name}.npy", mmap_mode="c"))
+    batches, found = iter(pooled(data, [1], batch_size=NODES // STEPS)), []
+    for batch in batches:
+        found.append((batch.x.unique().tolist(), batch.other.unique().tolist()))
+        data.x += 1
+    assert found == [([step], [0]) for step in range(STEPS)]
+    assert list(batches._source.graph.assembler.on_disk) == [(None, "other")]

@@ -1,0 +1,75 @@
+"""Where each stage runs: the table in docs/architecture.md. No pool is started."""
+
+import numpy as np
+import pytest
+import torch
+
+from steadyloader import PPRSampler, SteadyLoader
+from steadyloader._loaders.plan import plan
+from steadyloader._loaders.source import GraphSource
+from tests.graphs import ring
+from tests.releases.modes import Reversing, ring_in_stores
+
+
+def code(value):
+    return value
+
+
+def trainable():
+    return ring().update({"x": torch.nn.Parameter(torch.ones(40, 2))})
+
+
+def places(data=None, kind=SteadyLoader, picklable=True, edited=False, **options):
+    """Capitals stand for a worker, brackets for a thread, and the rest for the calling thread."""
+    loader = kind(data or ring(), [1], **{"num_workers": 2, **options})
+    source = GraphSource(loader, loader._config())
+    if edited:
+        source.graph.refresh(ring())
+    stages = plan(source.config, source.graph, code_is_picklable=picklable)
+    assert all(stage.reason for stage in stages) and loader.stats().supervisor_pid is None
+    shown = {"WORKER": str.upper, "THREAD": "[{}]".format, "CALLER": str}
+    return " ".join(shown[stage.place.name](stage.name) for stage in stages)
+
+
+HOOK, TRANSFORM = {"transform_sampler_output": code}, {"transform": code}
+LATE = {"filter_per_worker": False}
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, "seeds SAMPLE [gather] build"),
+        ({"neighbor_sampler": PPRSampler(ring(), 2)}, "seeds SAMPLE [gather] build"),
+        ({"num_workers": 0, **TRANSFORM}, "seeds sample gather build transform"),
+        (TRANSFORM, "seeds SAMPLE [gather] BUILD TRANSFORM"),
+        (TRANSFORM | LATE, "seeds SAMPLE gather build transform"),
+        (TRANSFORM | {"picklable": False}, "seeds SAMPLE [gather] build transform"),
+        (TRANSFORM | {"edited": True}, "seeds SAMPLE gather build TRANSFORM"),
+        (TRANSFORM | {"data": trainable()}, "seeds SAMPLE [gather] build transform"),
+        (TRANSFORM | {"data": ring_in_stores()}, "seeds SAMPLE [gather] build transform"),
+        ({"data": ring_in_stores(), "filter_per_worker": True}, "SAMPLE"),
+        (HOOK, "seeds SAMPLE [gather] build"),
+        (HOOK | {"picklable": False}, "seeds sample gather build"),
+        (HOOK | LATE, "SAMPLE filter"),
+        ({"kind": Reversing, **TRANSFORM}, "SAMPLE"),
+        ({"kind": Reversing, **LATE}, "SAMPLE filter"),
+        ({"kind": Reversing, "picklable": False}, "sample"),
+        ({"kind": Reversing, "num_workers": 0}, "sample"),
+    ],
+)
+def test_places(options, expected):
+    assert places(**options) == expected
+
+
+def test_files_are_read_where_the_sample_is_made(tmp_path):
+    np.save(tmp_path / "x.npy", np.zeros((40, 2)))
+    data = ring().update({"x": np.load(tmp_path / "x.npy", mmap_mode="r")})
+    assert places(data) == places(data, **HOOK) == "seeds SAMPLE READ FILES [gather] build"
+    assert places(data, picklable=False, **HOOK) == "seeds sample read files gather build"
+    assert places(data, num_workers=0) == "seeds sample gather build"
+
+
+def test_pinning_comes_last(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    assert places(pin_memory=True, **TRANSFORM) == "seeds SAMPLE [gather] BUILD TRANSFORM pin"
+    assert places(pin_memory=True, kind=Reversing) == "SAMPLE pin"

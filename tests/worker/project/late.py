@@ -1,0 +1,1 @@
+from toolkit.settings import *  # noqa: F403

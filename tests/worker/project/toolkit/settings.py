@@ -1,0 +1,7 @@
+LEVEL = 0
+
+
+def relative():
+    from . import settings
+
+    return settings.LEVEL
