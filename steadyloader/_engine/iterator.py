@@ -9,6 +9,8 @@ import time
 from typing import Any
 
 from steadyloader._compat.lightning import load_overlooked_states
+from steadyloader._engine.inline_executor import InlineExecutor
+from steadyloader._memory.buffers import BufferPool
 from steadyloader._engine.order import OrderConfig, order_for
 from steadyloader._engine.packed_program import NeedsGlobalsError, NotPicklableError
 from steadyloader._engine.ranks import rank_and_world
@@ -124,7 +126,9 @@ class EpochIterator:
                 self._counters.skipped_in_a_row = 0
                 return batch
         self._progress.finished = True
-        self._executor.close()
+        # A script may keep a finished iterator, and that must keep nothing of the pool.
+        used, self._executor = self._executor, InlineExecutor(self._executor.plan, BufferPool())
+        used.close()
         raise StopIteration
 
     def _await_ticket(self) -> Ticket | None:

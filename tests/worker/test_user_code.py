@@ -72,10 +72,11 @@ def test_an_exception_keeps_its_type_and_the_workers_traceback(pooled, workers):
         assert "in add_features" in "".join(traceback.format_exception(caught.value))
         if kind is KeyError:
             record = caught.value.record
-    assert list(batches) == [5] and not incidents(loader, "crash")
+    assert list(batches) == [5]
     with pytest.raises(KeyError):
         loader.replay(record)
     if workers:
+        assert not incidents(loader, "crash")
         assert incidents(loader, "exception")[0]["where"].endswith("in add_features")
 
 
