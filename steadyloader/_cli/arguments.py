@@ -9,6 +9,7 @@ from datetime import time as time_of_day
 from pathlib import Path
 
 from steadyloader import __version__
+from steadyloader._log.schema import EVENTS
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
@@ -46,7 +47,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("--rank", _numbers, "N", "the trainer's rank"),
         ("--worker", _numbers, "N", "the worker's number"),
         ("--cause", _names, "NAME", "such as hang, silent, crash, memory_leak or exception"),
-        ("--event", _names, "NAME", "run, pool_started, pool_closed, incident or sample"),
+        ("--event", _names, "NAME", " or ".join(", ".join(EVENTS).rsplit(", ", 1))),
     ):
         filters.add_argument(
             flag, type=kind, action="extend", default=[], metavar=name, help=meaning

@@ -2,32 +2,32 @@
 
 from collections.abc import Iterator
 
+import psutil
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from steadyloader._cli.causes import style_of
-from steadyloader._cli.diagnosis import title_of
-from steadyloader._cli.ending import State, stall, state_of
-from steadyloader._cli.history import History, Loader, Trainer
-from steadyloader._cli.liveness import on_this_host
-from steadyloader._cli.records import Process
-from steadyloader._cli.vitals import Probe, Vitals
+from steadyloader._cli.analysis.causes import style_of
+from steadyloader._cli.analysis.diagnosis import title_of
+from steadyloader._cli.analysis.ending import RunState, stall, state_of
+from steadyloader._cli.analysis.history import History, LoaderHistory, TrainerHistory
 from steadyloader._cli.words import count, duration, figure, listing, numbered
+from steadyloader._log.processes import find_process, measure, on_this_host
+from steadyloader._log.schema import ProcessUsage
 from steadyloader._log.text import short_line, size_text
 
 MAX_INCIDENTS = 4
 MAX_CLOSED = 4  # loaders of a trainer; a script may go through hundreds
 SPARKS, SPARK_WIDTH = "▁▂▃▄▅▆▇█", 12
 
-_STYLES = {State.RUNNING: "green", State.CLEAN: "green", State.SILENT: "yellow"}
+_STYLES = {RunState.RUNNING: "green", RunState.CLEAN: "green", RunState.SILENT: "yellow"}
 _ALARMING = "gone", "stopped", "disk-sleep"
 
 
 class Dashboard:
     def __init__(self, history: History, ranks: list[int], *, sparks: bool) -> None:
         self._history, self._ranks, self._sparks = history, ranks, sparks
-        self._probe = Probe()
+        self._known: dict[int | None, psutil.Process] = {}  # CPU use is measured between frames.
         self.over = False  # as of the latest frame
 
     def frame(self, now: float) -> RenderableType:
@@ -38,16 +38,17 @@ class Dashboard:
             if rank in self._ranks or not self._ranks
         }
         self.over = all(state.over for state in states.values())
-        self._probe.next_round()
         parts = [*self._heading(states, now), Text(), self._loaders(states)]
         for table in self._incidents(now), self._processes(states):
             parts += [Text(), table] if table.row_count else []
         return Group(*parts)
 
-    def _heading(self, states: dict[Trainer, State], now: float) -> Iterator[RenderableType]:
+    def _heading(
+        self, states: dict[TrainerHistory, RunState], now: float
+    ) -> Iterator[RenderableType]:
         history = self._history
         yield Text(title_of(history), "bold", no_wrap=True, overflow="ellipsis")
-        for state in State:
+        for state in RunState:
             if trainers := [trainer for trainer in states if states[trainer] is state]:
                 ranks = numbered("rank", [trainer.rank for trainer in trainers])
                 last = max(trainer.last_time for trainer in trainers)
@@ -57,11 +58,11 @@ class Dashboard:
                     (state.value, _STYLES.get(state, "bold red")),
                     f" ({age} long; last record {duration(now - last)} ago).",
                 )
-        if State.KILLED in states.values():
+        if RunState.KILLED in states.values():
             yield Text("Its figures are those of the last sample.", "dim")
         stalls = [stall(trainer) for trainer in states if trainer.open_loaders]
         if any(stalls):
-            yield Text(listing(filter(None, stalls), most=1), "yellow")
+            yield Text(listing(filter(None, stalls), limit=1), "yellow")
 
     def _table(self, left: list[str], right: list[str]) -> Table:
         table = Table(box=None, pad_edge=False, header_style="bold", padding=(0, 1, 0, 0))
@@ -72,11 +73,11 @@ class Dashboard:
         return table
 
     def _row(self, table: Table, rank: int, *cells: str | Text, style: str = "") -> None:
-        """A plain string would be read as markup."""
+        """Cells are wrapped in `Text`, since rich would read a plain string as markup."""
         every = [str(rank)] * self._history.distributed + list(cells)
         table.add_row(*(c if isinstance(c, Text) else Text(c) for c in every), style=style)
 
-    def _loaders(self, states: dict[Trainer, State]) -> Table:
+    def _loaders(self, states: dict[TrainerHistory, RunState]) -> Table:
         names = ["epoch", "batches", "per s", "waiting", "ready", "queued", "restarts", "shared"]
         table = self._table(["loader", "state"], names + ["pace"] * self._sparks)
         for trainer, state in states.items():
@@ -85,8 +86,7 @@ class Dashboard:
                 counts, sample = loader.counts, loader.sample
                 live = [""] * 5
                 if loader.open_pools and sample is not None:
-                    waiting = sample.wait / sample.interval if sample.interval else 0
-                    live = [figure(sample.rate), f"{waiting:.0%}", str(sample.ready)]
+                    live = [figure(sample.rate), f"{sample.wait_share:.0%}", str(sample.ready)]
                     live += [str(sample.queued), size_text(sample.shared)]
                 self._row(
                     table,
@@ -121,18 +121,20 @@ class Dashboard:
             )
         return table
 
-    def _processes(self, states: dict[Trainer, State]) -> Table:
+    def _processes(self, states: dict[TrainerHistory, RunState]) -> Table:
         names = ["pid", "cpu", "memory", "gained", "fds", "threads", "batches"]
         table = self._table(["process", "of", "state"], names)
+        before, self._known = self._known, {}
         for trainer, state in states.items():
             live = not state.over and on_this_host(trainer.header)
             for loader, logged, seen_at in _members(trainer):
-                vitals = self._probe.look(logged, seen_at) if live else Vitals(logged)
-                process = vitals.process
+                process, status, cpu = logged, "", ""
+                if live:
+                    process, status, cpu = self._inspect(logged, seen_at, before.get(logged.pid))
                 key = trainer.rank, loader, process.role, process.worker, process.pid or 0
                 gained = ""
                 trace = self._history.traces.get(key)
-                # A template gains what it imports, and nothing after.
+                # A template grows only while it imports torch, which is no leak.
                 if trace and process.memory is not None and process.role != "template":
                     growth = process.memory - trace.memory[0]
                     gained = f"{growth / 2**20:+,.0f} MiB" if abs(growth) >= 2**20 else ""
@@ -141,9 +143,9 @@ class Dashboard:
                     trainer.rank,
                     process.name,
                     loader or "",
-                    Text(vitals.state, "bold red" if vitals.state in _ALARMING else ""),
+                    Text(status, "bold red" if status in _ALARMING else ""),
                     str(process.pid or ""),
-                    "" if vitals.cpu is None else f"{vitals.cpu:.0f}%",
+                    cpu,
                     "" if process.memory is None else size_text(process.memory),
                     gained,
                     *map(_number, (process.descriptors, process.threads, process.batches)),
@@ -151,8 +153,24 @@ class Dashboard:
                 )
         return table
 
+    def _inspect(
+        self, logged: ProcessUsage, seen_at: float, before: psutil.Process | None
+    ) -> tuple[ProcessUsage, str, str]:
+        """Return fresh figures, or else the log's, with the process's state and CPU use."""
+        if (found := find_process(logged.pid, seen_at)) is None:
+            return logged, "gone", ""
+        process = self._known[logged.pid] = before if before and before == found else found
+        try:
+            with process.oneshot():
+                cpu = f"{process.cpu_percent():.0f}%"
+                return measure(logged, process), process.status(), cpu if process is before else ""
+        except (psutil.AccessDenied, PermissionError):  # It is another user's.
+            return logged, "", ""
+        except (psutil.Error, OSError):
+            return logged, "gone", ""
 
-def _members(trainer: Trainer) -> Iterator[tuple[str | None, Process, float]]:
+
+def _members(trainer: TrainerHistory) -> Iterator[tuple[str | None, ProcessUsage, float]]:
     """The processes of its open pools, with their loader and when they were last seen."""
     samples = [loader.sample for loader in trainer.open_loaders if loader.sample]
     for sample in sorted(samples, key=lambda sample: sample.time)[-1:]:
@@ -163,7 +181,7 @@ def _members(trainer: Trainer) -> Iterator[tuple[str | None, Process, float]]:
         )
 
 
-def _activity(loader: Loader, state: State) -> Text:
+def _activity(loader: LoaderHistory, state: RunState) -> Text:
     if not loader.open_pools:
         return Text("closed", "dim")
     if state.over:
@@ -175,7 +193,7 @@ def _activity(loader: Loader, state: State) -> Text:
     return Text("stalled", "bold red") if loader.intervals[-1].in_use else Text("idle", "dim")
 
 
-def _sparkline(loader: Loader) -> str:
+def _sparkline(loader: LoaderHistory) -> str:
     rates = [interval.batches / interval.seconds for interval in loader.intervals[-SPARK_WIDTH:]]
     top = max(rates, default=0) or 1
     return "".join(SPARKS[round(rate / top * (len(SPARKS) - 1))] for rate in rates)

@@ -2,6 +2,8 @@
 
 import sys
 
+from steadyloader._cli.words import count
+from steadyloader._log.reader import LogReader
 from steadyloader._log.text import printable
 
 
@@ -12,3 +14,9 @@ class CommandError(Exception):
 def tell(message: object) -> None:
     sys.stdout.flush()  # On a terminal, the remark then follows what it is about.
     print(f"steadyloader: {printable(message)}", file=sys.stderr)
+
+
+def tell_of_skipped_lines(reader: LogReader) -> None:
+    if reader.skipped:
+        tell(f"skipped {count(reader.skipped, 'line')} that could not be read")
+        reader.skipped = 0

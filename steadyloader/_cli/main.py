@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from steadyloader._cli.arguments import build_parser
 from steadyloader._cli.errors import CommandError, tell
+from steadyloader._log.reader import LogError, LogReader
 
 INTERRUPTED, PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPIPE
 
@@ -24,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             _run(arguments)
             sys.stdout.flush()
-        except CommandError as error:
+        except (CommandError, LogError) as error:
             tell(error)
             return 1
     except KeyboardInterrupt:
@@ -41,17 +42,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _discard_output() -> None:
-    """Or Python would fail to flush it once more on exit, and say so."""
+    """Python flushes standard output again on exit, which would fail and print a traceback."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    """Imports are made here, where a Ctrl-C during them is as quiet as any other."""
+    """The slow imports are made here, so that `main` catches a Ctrl-C during them."""
     from rich.console import Console
 
-    from steadyloader._cli.logs import Filter, Form, show_logs
-    from steadyloader._cli.reader import Reader
-    from steadyloader._cli.report import show_report
+    from steadyloader._cli.logs import show_logs
+    from steadyloader._cli.report.command import show_report
     from steadyloader._cli.top import show_top
 
     class Terminal(Console):
@@ -59,20 +59,10 @@ def _run(arguments: argparse.Namespace) -> None:
             raise BrokenPipeError  # rich would exit with the status of an error.
 
     console = Terminal(markup=False, emoji=False, highlight=False)
-    with Reader(arguments.path) as reader:
+    with LogReader(arguments.path) as reader:
         if arguments.command == "report":
             show_report(reader, console, arguments.html)
         elif arguments.command == "top":
             show_top(reader, console, arguments.rank)
         else:
-            wanted = Filter(
-                loaders=arguments.loader,
-                ranks=arguments.rank,
-                workers=arguments.worker,
-                causes=arguments.cause,
-                events=arguments.event,
-                since=arguments.since,
-                samples=arguments.samples,
-            )
-            form: Form = "json" if arguments.json else "stacks" if arguments.stacks else "lines"
-            show_logs(reader, console, wanted, form, arguments.follow)
+            show_logs(reader, console, arguments)

@@ -5,7 +5,8 @@ import re
 
 _FRAME = re.compile(r' {2}File "(.+)", line (\d+),? in (.+)')
 _THREAD = re.compile(r"(Current thread|Thread) 0x[0-9a-f]+ .*\(most recent call first\):")
-# The log may come from another machine, so these go by the package and not by where it lies here.
+# A log may come from another machine or release. So these match the end of a path, and a name that
+# stored logs contain must stay here after the module has moved.
 _OWN = re.compile(r"/steadyloader/_[a-z]+/")
 _LAUNCH = re.compile(r'/multiprocess/|/steadyloader/_pool/template\.py|File "<string>"')
 _HEARTBEAT = re.compile(r'/steadyloader/_pool/worker\.py", line \d+ in _beat$', re.MULTILINE)
@@ -42,6 +43,6 @@ def _is_frame(entry: str) -> bool:
 
 
 def _called(outermost_first: list[str]) -> list[str]:
-    """Drop the machinery that called the user's code. If there is no other code, it is the news."""
+    """Drop the frames that lead to the user's code. If there is none, keep SteadyLoader's."""
     launched = list(itertools.dropwhile(_LAUNCH.search, outermost_first))
     return list(itertools.dropwhile(_OWN.search, launched)) or launched or outermost_first

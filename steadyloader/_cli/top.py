@@ -12,35 +12,35 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.live import Live
 
+from steadyloader._cli.analysis.history import History
 from steadyloader._cli.dashboard import Dashboard
-from steadyloader._cli.errors import CommandError
-from steadyloader._cli.history import History
-from steadyloader._cli.reader import Reader
+from steadyloader._cli.errors import CommandError, tell_of_skipped_lines
 from steadyloader._cli.words import listing, numbered
+from steadyloader._log.reader import LogReader
 
-SAMPLE_BYTES = 1 << 19  # Older samples are not parsed, so that a full log opens at once.
+MAX_SAMPLE_BYTES = 1 << 19  # Older samples are not parsed, so that a full log opens at once.
 FRAME_SECONDS = 1.0
 FIRST_LOOK_SECONDS = 0.25  # to measure CPU use for the first frame
-FRAMES_A_SEARCH = 5
-ROOMY = 96  # columns, from which on there is room for sparklines
-UNLIMITED = 400  # columns, for output that no screen cuts off
+FRAMES_PER_SEARCH = 5
+MIN_SPARKLINE_COLUMNS = 96
+PIPED_COLUMNS = 400  # Wide enough to cut nothing off when the output is no terminal.
 
 
-def show_top(reader: Reader, console: Console, ranks: list[int]) -> None:
+def show_top(reader: LogReader, console: Console, ranks: list[int]) -> None:
     history = History()
-    history.extend(reader.read(follow=True, sample_bytes=SAMPLE_BYTES))
+    history.extend(reader.read(follow=True, sample_bytes=MAX_SAMPLE_BYTES))
     if not history.trainers:
-        history.extend(reader.read())  # It says what is wrong with the file.
+        history.extend(reader.read())  # Without `follow`, it raises for an empty file.
     if missing := [rank for rank in ranks if rank not in history.trainers]:
         raise CommandError(
             f"this log has {numbered('rank', history.trainers)}, and not {listing(missing)}"
         )
     watch = console.is_terminal and not console.is_dumb_terminal
-    sparks = watch and console.width >= ROOMY and console.encoding.startswith("utf")
+    sparks = watch and console.width >= MIN_SPARKLINE_COLUMNS and console.encoding.startswith("utf")
     dashboard = Dashboard(history, ranks, sparks=sparks)
     dashboard.frame(time.time())
     if dashboard.over or not watch:
-        history.extend(reader.read())  # The last line may lack its end.
+        history.extend(reader.read())  # Take a last line that lacks its newline.
     if not dashboard.over:
         time.sleep(FIRST_LOOK_SECONDS)
         if watch and not _watch(reader, console, history, dashboard):
@@ -49,23 +49,23 @@ def show_top(reader: Reader, console: Console, ranks: list[int]) -> None:
     if watch:
         console.print(frame)
     else:
-        console.width = UNLIMITED
+        console.width = PIPED_COLUMNS
         for line in console.render_lines(frame, pad=False):
             print("".join(segment.text for segment in line).rstrip(), file=console.file)
-    reader.tell_of_skipped_lines()
+    tell_of_skipped_lines(reader)
 
 
-def _watch(reader: Reader, console: Console, history: History, dashboard: Dashboard) -> bool:
-    """Return whether it was the run that ended, and not the user's interest."""
+def _watch(reader: LogReader, console: Console, history: History, dashboard: Dashboard) -> bool:
+    """Redraw until the run ends, and return True, or until the user quits."""
     with _keyboard() as quits, Live(console=console, screen=True, auto_refresh=False) as live:
         for number in itertools.count(1):
             live.update(dashboard.frame(time.time()), refresh=True)
             if dashboard.over or quits(FRAME_SECONDS):
                 break
-            if number % FRAMES_A_SEARCH == 0:
+            if number % FRAMES_PER_SEARCH == 0:
                 reader.look_for_runs(or_the_next_job=False)
             history.extend(reader.read(follow=True))
-    history.extend(reader.read(follow=True))  # A trainer may write its last just before it exits.
+    history.extend(reader.read(follow=True))  # what the trainer wrote just before it exited
     return dashboard.over
 
 
@@ -73,7 +73,7 @@ def _watch(reader: Reader, console: Console, history: History, dashboard: Dashbo
 def _keyboard() -> Iterator[Callable[[float], bool]]:
     """Yield a function that waits up to so many seconds, and returns whether `q` was pressed."""
     if sys.platform == "win32" or not (sys.stdin and sys.stdin.isatty()):
-        yield threading.Event().wait  # Nobody sets it.
+        yield threading.Event().wait  # No keyboard: this sleeps and returns False.
         return
     import termios
     import tty

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from datetime import datetime
 
+from steadyloader._log.schema import CountsRecord, RunRecord
+
 
 def count(number: float, noun: str) -> str:
     ending = "" if number == 1 else "es" if noun.endswith(("tch", "sh")) else "s"
@@ -34,23 +36,43 @@ def moment(time: float) -> str:
     return f"{datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S}"
 
 
-def listing(items: Iterable[object], most: int = 4) -> str:
+def listing(items: Iterable[object], limit: int = 4) -> str:
     """Such as "a, b and c", with each item once, or "a, b, c, d and 9 more"."""
     names = [str(item) for item in dict.fromkeys(items)]
-    if len(names) > most:
-        names = [*names[:most], f"{len(names) - most:,} more"]
+    if len(names) > limit:
+        names = [*names[:limit], f"{len(names) - limit:,} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def numbered(noun: str, numbers: Iterable[int]) -> str:
     """Such as "rank 3", or "ranks 0, 1 and 5"."""
     distinct = sorted(set(numbers))
-    return f"{noun}{'s' if len(distinct) > 1 else ''} {listing(distinct, most=8)}"
+    return f"{noun}{'s' if len(distinct) > 1 else ''} {listing(distinct, limit=8)}"
 
 
-def clipped(text: str, most: int = 300) -> str:
-    return text if len(text) <= most else f"{text[: most - 3]}..."
+def clipped(text: str, limit: int = 300) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
 def sentence(text: str) -> str:
     return f"{text[:1].upper()}{text[1:]}."
+
+
+def trainer_text(header: RunRecord) -> str:
+    pid = f", pid {header.pid}" if header.pid else ""
+    return f"{header.program or 'a program'}{pid}{f' on {header.host}' if header.host else ''}"
+
+
+def counts_text(counts: CountsRecord) -> str:
+    phrases = [count(counts.batches or 0, "batch")]
+    if counts.epoch is not None:
+        phrases[0] += f" in {count(counts.epoch + 1, 'epoch')}"
+    if counts.skipped:
+        phrases.append(f"{counts.skipped:,} skipped")
+    if counts.restarts:
+        phrases.append(count(counts.restarts, "restart"))
+    if counts.retries:
+        phrases.append(f"{counts.retries:,} retried")
+    if counts.hedges:
+        phrases.append(f"{counts.hedges:,} hedged")
+    return ", ".join(phrases)

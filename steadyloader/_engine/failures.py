@@ -1,4 +1,4 @@
-"""The errors that the trainer raises for what happened in the pool, and their words."""
+"""The errors that the trainer raises for what happened in the pool, and their messages."""
 
 import contextlib
 import logging
@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from steadyloader._errors import BatchFailedError, PoolFailedError
-from steadyloader._log.text import incident_line, printable, short_line, user_line
+from steadyloader._log.schema import IncidentRecord
+from steadyloader._log.text import printable, short_line, user_line
 from steadyloader._memory.parcel import Contents
 from steadyloader._pool.messages import Incident
 from steadyloader._worker.program import Raised, summary
@@ -53,9 +54,9 @@ def rebuilt(raised: Raised, load: Callable[[Contents], Any]) -> BaseException:
     return error
 
 
-def account(incidents: tuple[Incident, ...]) -> str:
+def _summarize(incidents: tuple[Incident, ...]) -> str:
     """Such as "hung 3 times (timeouts 30, 60, 120 s), each time at train.py:57 in add_features"."""
-    told = []
+    phrases = []
     for cause, count in Counter(incident.cause for incident in incidents).items():
         these = [incident for incident in incidents if incident.cause == cause]
         if all("timeout" in incident.facts for incident in these):
@@ -63,9 +64,9 @@ def account(incidents: tuple[Incident, ...]) -> str:
         else:
             how = these[-1].detail
         times = "once" if count == 1 else f"{count} times"
-        told.append(f"{_VERBS.get(cause, cause)} {times} ({how})")
+        phrases.append(f"{_VERBS.get(cause, cause)} {times} ({how})")
     places = [user_line(incident.stacks or "") for incident in incidents]
-    text = " and ".join(told)
+    text = " and ".join(phrases)
     if last := places[-1]:
         always = "each time " if len(set(places)) == 1 else "the last time "
         text += f", {always if len(places) > 1 else ''}at {short_line(last)}"
@@ -76,7 +77,7 @@ def batch_failed(
     incidents: tuple[Incident, ...], record: dict[str, Any], seeds: list[Any], log: Path
 ) -> BatchFailedError:
     error = BatchFailedError(
-        f"batch {record['batch']} {account(incidents)}{_ADVICE}"
+        f"batch {record['batch']} {_summarize(incidents)}{_ADVICE}"
         f"Stacks: steadyloader logs --stacks {shlex.quote(str(log))}",
         record,
         seeds,
@@ -87,7 +88,7 @@ def batch_failed(
     return error
 
 
-def incident_of(error: Exception, record: dict[str, Any], skipped: bool) -> dict[str, Any]:
+def incident_of(error: Exception, record: dict[str, Any], skipped: bool) -> IncidentRecord:
     """Return the log's record of a batch that failed, and let `error` carry its `record`."""
     vars(error).setdefault("record", record)
     cause = error.__cause__
@@ -98,22 +99,20 @@ def incident_of(error: Exception, record: dict[str, Any], skipped: bool) -> dict
     else:
         kind, detail = "exception", summary(error)
         stacks = "".join(traceback.format_exception(error))
-    return {
-        "cause": kind,
-        "action": "skipped" if skipped else "raised",
-        "detail": f"{detail} (skipping can desynchronise DDP)" if skipped else detail,
-        "cost": 0.0,
-        "worker": None,
-        "epoch": record["epoch"],
-        "batch": record["batch"],
-        "stacks": stacks,
-        "record": record,
-    }
+    return IncidentRecord(
+        cause=kind,
+        action="skipped" if skipped else "raised",
+        detail=f"{detail} (skipping can desynchronise DDP)" if skipped else detail,
+        epoch=record["epoch"],
+        batch=record["batch"],
+        stacks=stacks,
+        record=record,
+    )
 
 
-def warn_of_skip(incident: dict[str, Any]) -> None:
+def warn_of_skip(incident: IncidentRecord) -> None:
     """For a loader without a pool, which has no log."""
-    logging.getLogger("steadyloader").warning("steadyloader: %s", incident_line(incident))
+    logging.getLogger("steadyloader").warning("steadyloader: %s", incident.describe())
 
 
 def pool_failed(incident: Incident, log: Path) -> PoolFailedError:

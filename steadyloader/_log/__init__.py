@@ -1,1 +1,1 @@
-"""Watchdog settings, and writing the log. Imports no torch."""
+"""The watchdog log: one schema, with its writer and its reader. Imports no torch or numpy."""

@@ -1,10 +1,6 @@
-"""Writing the watchdog log: JSON Lines, one file for each trainer process and log directory.
-
-docs/log.md describes the format. Any change but an addition needs a new VERSION.
-"""
+"""Writing the watchdog log: JSON Lines, one file for each trainer process and log directory."""
 
 import contextlib
-import json
 import logging
 import os
 import re
@@ -15,15 +11,14 @@ import time
 from collections import defaultdict
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
-import steadyloader
+from steadyloader import __version__
+from steadyloader._log.schema import Record, RunRecord, serialize
 
-VERSION = 1
-FILE_BYTES = 16 << 20
-OLD_FILES = 4  # NAME.jsonl is the newest part of a run, then NAME.jsonl.1 and so on.
-KEPT_RUNS = 100
-KEPT_BYTES = 512 << 20
+MAX_FILE_BYTES = 16 << 20
+MAX_OLD_FILES = 4  # NAME.jsonl is the newest part of a run, then NAME.jsonl.1 and so on.
+MAX_RUNS = 100
+MAX_DIRECTORY_BYTES = 512 << 20
 LIVE_SECONDS = 60  # A run that wrote this recently may be another rank, and is never pruned.
 
 NAME = re.compile(r"(run-\d{8}-\d{6}-[\w.-]+-\d+\.jsonl)(?:\.\d+)?")
@@ -36,30 +31,32 @@ def default_directory() -> Path:
     return Path(state, "steadyloader")
 
 
+def host_name() -> str:
+    return re.sub(r"[^\w.-]", "_", socket.gethostname()) or "host"
+
+
 class LogFile:
     """Appends records. A log that cannot be written costs one warning and nothing else."""
 
     def __init__(self, directory: Path, rank: int, world_size: int) -> None:
-        host = re.sub(r"[^\w.-]", "_", socket.gethostname()) or "host"
+        host = host_name()
         self.path = directory / f"run-{time.strftime('%Y%m%d-%H%M%S')}-{host}-{os.getpid()}.jsonl"
-        meeting_point = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
-        self._header = {
-            "time": round(time.time(), 3),
-            "event": "run",
-            "rank": rank,
-            "world_size": world_size,
-            "group": meeting_point if world_size > 1 and "MASTER_PORT" in os.environ else None,
-            "host": host,
-            "pid": os.getpid(),
-            "program": sys.argv[0] if sys.argv else None,
-        }
+        rendezvous = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+        self._header = RunRecord(
+            rank=rank,
+            world_size=world_size,
+            group=rendezvous if world_size > 1 and "MASTER_PORT" in os.environ else None,
+            host=host,
+            pid=os.getpid(),
+            program=sys.argv[0] if sys.argv else None,
+        )
         self._lock = threading.Lock()
         self._warned = self._cut_short = False
 
-    def write(self, record: dict[str, Any]) -> None:
+    def write(self, record: Record) -> None:
         with self._lock:
             try:
-                self._append(_line(record))
+                self._append(serialize(record))
             except OSError as error:
                 if not self._warned:
                     self._warned = True
@@ -71,19 +68,20 @@ class LogFile:
                     )
 
     def _append(self, line: bytes) -> None:
-        """Opened anew each time, the file survives being deleted and holds no descriptor."""
+        """The file is opened for each line, so that a log that was deleted is begun again."""
         try:
             size = self.path.stat().st_size
         except FileNotFoundError:
             size = 0
-        if size and size + len(line) > FILE_BYTES:
+        if size and size + len(line) > MAX_FILE_BYTES:
             self._rotate()
             size = 0
         if size == 0:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             prune(self.path.parent)
-            line = _line({**self._header, "versions": _versions()}) + line
-        elif self._cut_short:
+            self._header.versions = _versions()
+            line = serialize(self._header) + line
+        elif self._cut_short:  # The last write failed, perhaps in mid-line.
             line = b"\n" + line
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
         self._cut_short = True
@@ -92,18 +90,14 @@ class LogFile:
         self._cut_short = False
 
     def _rotate(self) -> None:
-        names = [str(self.path), *(f"{self.path}.{n + 1}" for n in range(OLD_FILES))]
-        for n in reversed(range(OLD_FILES)):
+        names = [str(self.path), *(f"{self.path}.{n + 1}" for n in range(MAX_OLD_FILES))]
+        for n in reversed(range(MAX_OLD_FILES)):
             with contextlib.suppress(FileNotFoundError):
                 os.replace(names[n], names[n + 1])
 
 
-def _line(record: dict[str, Any]) -> bytes:
-    return json.dumps({"v": VERSION, **record}, separators=(",", ":"), default=str).encode() + b"\n"
-
-
 def _versions() -> dict[str, str]:
-    versions = {"steadyloader": steadyloader.__version__, "python": sys.version.split()[0]}
+    versions = {"steadyloader": __version__, "python": sys.version.split()[0]}
     for name in ("torch", "torch_geometric"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
@@ -121,7 +115,7 @@ def prune(directory: Path) -> None:
     total = 0
     for number, parts in enumerate(sorted(runs.values(), key=max, reverse=True), start=1):
         total += sum(size for _, size, _ in parts)
-        over = number >= KEPT_RUNS or total > KEPT_BYTES
+        over = number >= MAX_RUNS or total > MAX_DIRECTORY_BYTES
         if over and time.time() - max(parts)[0] > LIVE_SECONDS:
             for _, _, path in parts:
                 with contextlib.suppress(OSError):

@@ -1,26 +1,12 @@
-"""Log records in plain words. What a user's code wrote is shown, never interpreted."""
+"""Sizes, stacks and untrusted text in plain words. The supervisor imports it, so keep it light."""
 
 import os
 import re
 import sysconfig
-from collections.abc import Mapping
-from typing import Any
 
 _FRAME = re.compile(r'^ *File "(.+)", line (\d+),? in (.+)$', re.MULTILINE)
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARY = (_OWN, sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<string>")
-
-_ACTIONS = {
-    "replaced": "replaced it",
-    "recycled": "recycled it between batches",
-    "restarted": "restarted it",
-    "hedged": "gave the batch to an idle worker too",
-    "raised": "raised the error in the trainer",
-    "skipped": "skipped the batch",
-    "ignored": "ignored it",
-    "ended": "ended it with the pool",
-    "gave_up": "gave up",
-}
 
 
 def printable(text: object) -> str:
@@ -51,21 +37,3 @@ def user_line(stacks: str) -> str | None:
 
 def short_line(where: str) -> str:
     return where.rpartition("/")[2]
-
-
-def incident_line(record: Mapping[str, Any]) -> str:
-    """One line that says who did what, where, and what was done about it."""
-    subject = []
-    if record.get("worker") is not None:
-        subject.append(f"worker {record['worker']}")
-    if record.get("batch") is not None:
-        subject.append(f"batch {record['batch']} of epoch {record.get('epoch')}")
-    line = f"{', '.join(subject)}: " if subject else ""
-    line += str(record.get("detail") or record.get("cause"))
-    if record.get("where"):
-        line += f" at {short_line(str(record['where']))}"
-    action = str(record.get("action"))
-    line += f"; {_ACTIONS.get(action, action)}"
-    if record.get("retried"):
-        line += " and retried the batch"
-    return printable(line)

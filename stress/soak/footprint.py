@@ -16,7 +16,7 @@ STANDARD_ERRORS = 3
 MB, HOUR = 1e6, 3600
 # Allocators settle for minutes. So a short run may grow by this share, which is 0 at SETTLED.
 SETTLING, SETTLED = 0.1, 1800.0
-LOG_BOUND = (1 + logfile.OLD_FILES) * logfile.FILE_BYTES / MB
+LOG_BOUND = (1 + logfile.MAX_OLD_FILES) * logfile.MAX_FILE_BYTES / MB
 
 
 class Sample(NamedTuple):

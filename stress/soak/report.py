@@ -11,8 +11,8 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from steadyloader._cli.page import CSS, POLICY
-from steadyloader._cli.plots import LEFT, RIGHT, STYLE, WIDTH
+from steadyloader._cli.report.page import CSS, POLICY
+from steadyloader._cli.report.plots import LEFT, RIGHT, STYLE, WIDTH
 from steadyloader._log.text import printable
 from stress.soak.footprint import WARM_UP, Sample
 from stress.soak.summary import MEASURES, headline

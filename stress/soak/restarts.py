@@ -8,31 +8,30 @@ import contextlib
 from collections import Counter, deque
 from pathlib import Path
 
-from steadyloader._cli.reader import Reader
-from steadyloader._cli.records import Incident
+from steadyloader._log.reader import LogReader
+from steadyloader._log.schema import IncidentRecord
 from stress.soak.injector import Injector
 from stress.soak.tally import Failure
 from stress.soak.tree import REMEMBERED, Tree
 
 GRACE = 2.0  # for the proof of a fault to be read, before its effect is judged
-_RESTARTS = "replaced", "recycled", "restarted"
 
 
 class RestartCheck:
     def __init__(self, tree: Tree, injector: Injector, cleanup: contextlib.ExitStack) -> None:
         self._tree, self._injector, self._cleanup = tree, injector, cleanup
-        self._reader: Reader | None = None
-        self._unjudged: deque[tuple[float, Incident]] = deque()
+        self._reader: LogReader | None = None
+        self._unjudged: deque[tuple[float, IncidentRecord]] = deque()
         self._pool_failures = 0
         self.causes: Counter[str] = Counter()
 
     def follow(self, log: str) -> None:
         if self._reader is None and Path(log).exists():
-            self._reader = self._cleanup.enter_context(Reader(log))
+            self._reader = self._cleanup.enter_context(LogReader(log))
 
     def step(self, now: float, *, last: bool = False) -> None:
         for record in self._reader.read(follow=True) if self._reader else ():
-            if isinstance(record, Incident):
+            if isinstance(record, IncidentRecord):
                 self._note(record, now)
         victims, members = self._injector.victims, self._tree.members
         for pid, since in list(victims.items()):
@@ -54,9 +53,9 @@ class RestartCheck:
             if ended and member.name.startswith("steady-") and not member.may_end:
                 raise Failure("restarts", f"{member.name} {pid} ended with no fault injected")
 
-    def _note(self, incident: Incident, now: float) -> None:
+    def _note(self, incident: IncidentRecord, now: float) -> None:
         injector = self._injector
-        self.causes[incident.cause] += incident.action in _RESTARTS
+        self.causes[incident.cause] += incident.is_restart
         if incident.cause == "pool_failed":
             self._pool_failures += 1
             tally = injector.tallies.get("never_start")
@@ -67,5 +66,5 @@ class RestartCheck:
             incident.pid in fault.victims for fault in injector.open
         ):  # A slow batch is no fault, until it and the hangs beside it hold every worker.
             injector.victims[incident.pid or 0] = now
-        elif incident.action in _RESTARTS:
+        elif incident.is_restart:
             self._unjudged.append((now, incident))

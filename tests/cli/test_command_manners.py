@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import steadyloader
-from tests.cli.logbook import FIXTURE, Logbook, run, started
+from tests.log.logbook import FIXTURE, Logbook, run, started
 from tests.support import ROOT
 
 
@@ -13,7 +13,6 @@ def test_the_commands_run_without_the_heavy_libraries():
     code = f"""
 import sys
 from steadyloader._cli.main import main
-import steadyloader._pool.linux  # for the memory of live processes
 assert [main([name, {str(FIXTURE)!r}]) for name in ("logs", "report", "top")] == [0, 0, 0]
 print(sorted({{"torch", "numba", "numpy", "matplotlib"}} & set(sys.modules)))
 """

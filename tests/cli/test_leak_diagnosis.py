@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from steadyloader._cli.trend import Shape, judge
-from tests.cli.logbook import MIB, Logbook, process
+from steadyloader._cli.analysis.trend import Shape, judge
+from tests.log.logbook import MIB, Logbook, process
 
 BATCHES = range(10, 2001, 10)
 

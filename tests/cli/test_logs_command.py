@@ -4,7 +4,7 @@ from datetime import datetime
 
 import pytest
 
-from tests.cli.logbook import FIXTURE, START, Logbook, run
+from tests.log.logbook import FIXTURE, START, Logbook, run
 
 
 def test_a_log_of_version_1_opens_whole():

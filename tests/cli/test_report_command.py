@@ -4,7 +4,7 @@ import subprocess
 import sys
 import time
 
-from tests.cli.logbook import FIXTURE, START, Logbook, run
+from tests.log.logbook import FIXTURE, START, Logbook, run
 from tests.support import ROOT, finish, start_script
 
 
@@ -48,6 +48,9 @@ def test_a_real_loaders_hang_and_leak_are_diagnosed(tmp_path):
     assert "1 hang at train.py:11 in careless." in report
     assert 1.9 <= float(re.search(r"loader 1 leak memory: (\S+) MiB a batch", report)[1]) <= 2.2
     assert "The run ended cleanly." in report
+    # The names by which the worker's own frames and heartbeat thread are hidden are today's too.
+    shown = run("logs", "--stacks", "--cause", "hang").out
+    assert re.findall(r'File ".*/(.+)", line (\d+)', shown) == [("train.py", "11")]
 
 
 def test_hangs_are_grouped_by_line_with_the_commonest_first(tmp_path):

@@ -3,8 +3,8 @@ import sys
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
-from tests.cli.logbook import FIXTURE, MIB, Logbook, process, run
-from tests.cli.test_damaged_logs import hostile_log
+from tests.log.logbook import FIXTURE, MIB, Logbook, process, run
+from tests.log.test_damaged_logs import hostile_log
 
 
 class Page(HTMLParser):

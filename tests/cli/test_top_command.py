@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from tests.cli.logbook import FIXTURE, MIB, Logbook, process, run, started
+from tests.log.logbook import FIXTURE, MIB, Logbook, process, run, started
 from tests.support import wait_for
 
 

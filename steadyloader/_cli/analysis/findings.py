@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 
-from steadyloader._cli.records import Incident
 from steadyloader._cli.words import clipped, count, listing, numbered
+from steadyloader._log.schema import IncidentRecord
 
 MAX_FINDINGS = 6  # in a section
 
@@ -22,7 +22,7 @@ class Finding:
     headline: str
     details: list[str] = field(default_factory=list)
     code: list[str] = field(default_factory=list)  # to be copied, so never wrapped
-    example: Incident | None = None  # one with stacks
+    example: IncidentRecord | None = None  # one with stacks
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Diagnosis:
 
 
 def bounded(findings: list[Finding]) -> list[Finding]:
-    """Keep the first few, which the caller has made the weightiest."""
+    """Keep the first few, which the caller has sorted by importance."""
     if len(findings) <= MAX_FINDINGS:
         return findings
     rest = count(len(findings) - MAX_FINDINGS, "more finding")

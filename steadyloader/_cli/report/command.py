@@ -1,4 +1,4 @@
-"""`steadyloader report`: the diagnosis, on the terminal and perhaps as a page."""
+"""Runs `steadyloader report`, and prints the diagnosis on the terminal."""
 
 import importlib.util
 import textwrap
@@ -8,15 +8,15 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from steadyloader._cli.diagnosis import diagnose
-from steadyloader._cli.errors import CommandError, tell
-from steadyloader._cli.findings import Diagnosis, Level
-from steadyloader._cli.history import History
-from steadyloader._cli.parts import PART
-from steadyloader._cli.reader import Reader
+from steadyloader._cli.analysis.diagnosis import diagnose
+from steadyloader._cli.analysis.findings import Diagnosis, Level
+from steadyloader._cli.analysis.history import History
+from steadyloader._cli.errors import CommandError, tell, tell_of_skipped_lines
+from steadyloader._log.parts import PART
+from steadyloader._log.reader import LogReader
 from steadyloader._log.text import printable
 
-WIDEST = 100
+MAX_WIDTH = 100
 MARGIN = 12
 MARKS = {
     Level.FINE: ("+ ", "green"),
@@ -25,18 +25,18 @@ MARKS = {
 }
 
 
-def show_report(reader: Reader, console: Console, html: Path | None) -> None:
+def show_report(reader: LogReader, console: Console, html: Path | None) -> None:
     if html is not None:
         _check_page(html, reader.files)
     history = History()
     history.extend(reader.read())
     diagnosis = diagnose(history, reader.files, time.time())
     if html is not None:  # First, so that a pager that quits early does not cost the page.
-        from steadyloader._cli.page import page  # matplotlib is optional, and imports numpy.
+        from steadyloader._cli.report.page import page  # matplotlib is optional, and imports numpy.
 
         html.write_text(page(diagnosis, history), encoding="utf-8")
     _print(diagnosis, console)
-    reader.tell_of_skipped_lines()
+    tell_of_skipped_lines(reader)
     if html is not None:
         tell(f"wrote {html}")
 
@@ -52,7 +52,7 @@ def _check_page(html: Path, logs: list[Path]) -> None:
 
 
 def _print(diagnosis: Diagnosis, console: Console) -> None:
-    width = max(min(console.width, WIDEST) - MARGIN, 30)
+    width = max(min(console.width, MAX_WIDTH) - MARGIN, 30)
 
     def entry(label: Text, text: str, style: str = "", wrap: bool = True) -> None:
         lines = [text]

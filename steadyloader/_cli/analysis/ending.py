@@ -4,20 +4,19 @@ import itertools
 from collections import defaultdict
 from enum import Enum
 
-from steadyloader._cli.causes import story_of
-from steadyloader._cli.findings import Finding, Level
-from steadyloader._cli.history import History, Trainer
-from steadyloader._cli.liveness import on_this_host, seems_alive
-from steadyloader._cli.records import Incident
+from steadyloader._cli.analysis.findings import Finding, Level
+from steadyloader._cli.analysis.history import History, TrainerHistory
 from steadyloader._cli.words import clipped, duration, moment, numbered, sentence
 from steadyloader._log.logfile import LIVE_SECONDS
+from steadyloader._log.processes import on_this_host, seems_alive
+from steadyloader._log.schema import IncidentRecord
 
-LONG_WAIT = 10.0
-LONG_IDLE = 60.0  # A checkpoint or an evaluation without a loader often takes less.
-LAST_MOMENTS = 10.0  # An error this near the end is what ended the run.
+MIN_STALL_WAIT = 10.0  # seconds in `next()` without a batch
+MIN_STALL_IDLE = 60.0  # seconds outside `next()`; a checkpoint often takes less
+MAX_ERROR_TO_END = 10.0  # An error within this many seconds of the end is taken as its cause.
 
 
-class State(Enum):
+class RunState(Enum):
     KILLED = "was killed"
     FAILED = "ended after an error"
     SILENT = "is alive, but its log has stopped"
@@ -26,18 +25,18 @@ class State(Enum):
 
     @property
     def over(self) -> bool:
-        return self not in (State.RUNNING, State.SILENT)
+        return self not in (RunState.RUNNING, RunState.SILENT)
 
 
-def state_of(trainer: Trainer, incidents: list[Incident], now: float) -> State:
+def state_of(trainer: TrainerHistory, incidents: list[IncidentRecord], now: float) -> RunState:
     alive = seems_alive(trainer.header, trainer.last_time, now)
     if trainer.open_loaders or not trainer.loaders:
         if not alive:
-            return State.KILLED
-        return State.RUNNING if now - trainer.last_time < LIVE_SECONDS else State.SILENT
+            return RunState.KILLED
+        return RunState.RUNNING if now - trainer.last_time < LIVE_SECONDS else RunState.SILENT
     if alive and on_this_host(trainer.header):
-        return State.RUNNING
-    return State.FAILED if _last_error(trainer, incidents) else State.CLEAN
+        return RunState.RUNNING
+    return RunState.FAILED if _last_error(trainer, incidents) else RunState.CLEAN
 
 
 def find_ending(history: History, now: float) -> list[Finding]:
@@ -45,35 +44,35 @@ def find_ending(history: History, now: float) -> list[Finding]:
     for trainer in history.trainers.values():
         groups[state_of(trainer, history.incidents, now)].append(trainer)
     findings = []
-    for state in filter(groups.__contains__, State):
+    for state in filter(groups.__contains__, RunState):
         trainers = groups[state]
         who = "the run"
         if len(groups) > 1:
             who += f" on {numbered('rank', [trainer.rank for trainer in trainers])}"
         first = min(trainers, key=lambda trainer: trainer.last_time)
         details = _details(first, state, history.incidents, now)
-        if len(trainers) > 1 and state in (State.KILLED, State.FAILED, State.SILENT):
+        if len(trainers) > 1 and state in (RunState.KILLED, RunState.FAILED, RunState.SILENT):
             details.insert(0, f"The log of rank {first.rank} stops first.")
         stalls = [(trainer.rank, text) for trainer in trainers if (text := stall(trainer))]
-        if state in (State.CLEAN, State.FAILED):
+        if state in (RunState.CLEAN, RunState.FAILED):
             stalls = []
         for rank, text in stalls[:4]:
             details.append(f"Rank {rank}: {text}" if history.distributed else text)
-        if (stalls or state is State.SILENT) and not state.over:
+        if (stalls or state is RunState.SILENT) and not state.over:
             details.append("`py-spy dump --pid PID` shows where a live trainer is.")
-        level = Level.FINE if state in (State.CLEAN, State.RUNNING) else Level.PROBLEM
+        level = Level.FINE if state in (RunState.CLEAN, RunState.RUNNING) else Level.PROBLEM
         level = Level.NOTE if stalls and level is Level.FINE else level
         findings.append(Finding(level, sentence(f"{who} {state.value}"), details))
     return findings
 
 
-def stall(trainer: Trainer) -> str | None:
-    """If the log ends on a long time without a batch, say on which side of `next()` it passed."""
+def stall(trainer: TrainerHistory) -> str | None:
+    """If the log ends on a long time without a batch, say if it was spent inside `next()`."""
     for loader in trainer.open_loaders:
         stuck = itertools.takewhile(
             lambda interval: not interval.batches and interval.in_use, reversed(loader.intervals)
         )
-        if (wait := sum(interval.wait for interval in stuck)) >= LONG_WAIT:
+        if (wait := sum(interval.wait for interval in stuck)) >= MIN_STALL_WAIT:
             first = "the first" if loader.starting else "a"
             return (
                 f"At the last record, the trainer had waited {duration(wait)} for {first} batch "
@@ -83,7 +82,7 @@ def stall(trainer: Trainer) -> str | None:
         next((interval.end for interval in reversed(loader.intervals) if interval.in_use), 0.0)
         for loader in trainer.loaders.values()
     ]
-    if any(uses) and (idle := trainer.last_time - max(uses)) >= LONG_IDLE:
+    if any(uses) and (idle := trainer.last_time - max(uses)) >= MIN_STALL_IDLE:
         return (
             f"At the last record, the trainer had asked for no batch for {duration(idle)}: it was "
             "busy or stuck outside these loaders, such as in the model or a collective."
@@ -91,27 +90,29 @@ def stall(trainer: Trainer) -> str | None:
     return None
 
 
-def _details(trainer: Trainer, state: State, incidents: list[Incident], now: float) -> list[str]:
+def _details(
+    trainer: TrainerHistory, state: RunState, incidents: list[IncidentRecord], now: float
+) -> list[str]:
     last, silence = moment(trainer.last_time), duration(now - trainer.last_time)
-    if state is State.KILLED:
+    if state is RunState.KILLED:
         copied = "" if on_this_host(trainer.header) else " Or this is a copy of a live log."
         return [
             f"Its log stops at {last} with a pool still open, as after a signal from a scheduler, "
             f"a user or the out-of-memory killer, or a crash of the trainer itself.{copied}"
         ]
-    if state is State.SILENT:
+    if state is RunState.SILENT:
         return [
             f"Nothing was written for {silence}. The trainer is suspended, is stuck in a call that "
             "holds the GIL, or cannot write the log."
         ]
-    if state is State.RUNNING:
+    if state is RunState.RUNNING:
         idle = "" if trainer.open_loaders else " No pool is open."
         return [f"Its last record is {silence} old.{idle}"]
     error = _last_error(trainer, incidents)
-    return [f"{clipped(error.loader)}: {story_of(error, 400)}."] if error else []
+    return [f"{clipped(error.loader)}: {clipped(error.describe(), 400)}."] if error else []
 
 
-def _last_error(trainer: Trainer, incidents: list[Incident]) -> Incident | None:
+def _last_error(trainer: TrainerHistory, incidents: list[IncidentRecord]) -> IncidentRecord | None:
     """An error that reached the trainer, if it then took no more batches."""
     for incident in reversed(incidents):
         if incident.rank == trainer.rank and incident.action in ("raised", "gave_up"):
@@ -120,6 +121,6 @@ def _last_error(trainer: Trainer, incidents: list[Incident]) -> Incident | None:
                 for loader in trainer.loaders.values()
                 for interval in loader.intervals
             )
-            recent = trainer.last_time - incident.time < LAST_MOMENTS
+            recent = trainer.last_time - incident.time < MAX_ERROR_TO_END
             return incident if recent and not went_on else None
     return None

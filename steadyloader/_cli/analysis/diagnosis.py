@@ -5,15 +5,15 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from steadyloader._cli import faults
-from steadyloader._cli.ending import find_ending
-from steadyloader._cli.findings import Diagnosis, bounded
-from steadyloader._cli.history import History, Loader
-from steadyloader._cli.leaks import find_leaks
-from steadyloader._cli.logs import counts_text, trainer_text
-from steadyloader._cli.records import PoolStarted
-from steadyloader._cli.waiting import find_waiting
+from steadyloader._cli import words
+from steadyloader._cli.analysis import faults
+from steadyloader._cli.analysis.ending import find_ending
+from steadyloader._cli.analysis.findings import Diagnosis, bounded
+from steadyloader._cli.analysis.history import History, LoaderHistory
+from steadyloader._cli.analysis.leaks import find_leaks
+from steadyloader._cli.analysis.waiting import find_waiting
 from steadyloader._cli.words import clipped, count, duration, listing, moment
+from steadyloader._log.schema import PoolStartedRecord
 from steadyloader._log.text import printable
 
 MAX_LOADERS = 12
@@ -42,7 +42,7 @@ def title_of(history: History) -> str:
     if not headers:
         return "A run whose log has lost its first line"
     if len(headers) == 1 and not history.distributed:
-        return clipped(trainer_text(headers[0]))
+        return clipped(words.trainer_text(headers[0]))
     ranks = count(len(history.trainers), "rank")
     if len(history.trainers) < headers[0].world_size:
         ranks = f"{len(history.trainers)} of {count(headers[0].world_size, 'rank')}"
@@ -60,14 +60,14 @@ def _facts(history: History, files: list[Path]) -> list[str]:
         printable(files[0]) + more,
     ]
     firsts = [trainer.first for trainer in history.trainers.values() if trainer.first]
-    if cut := [first.time for first in firsts if not isinstance(first, PoolStarted)]:
+    if cut := [first.time for first in firsts if not isinstance(first, PoolStartedRecord)]:
         facts.append(f"Records from before {moment(max(cut))} are gone, and are not counted below.")
     return facts
 
 
 def _loaders(history: History) -> list[tuple[str, str, str]]:
     """Ranks run the same program, so their loaders of one name are added up."""
-    named: dict[str, list[Loader]] = defaultdict(list)
+    named: dict[str, list[LoaderHistory]] = defaultdict(list)
     for loader in history.loaders:
         named[loader.name].append(loader)
     rows = []
@@ -76,7 +76,7 @@ def _loaders(history: History) -> list[tuple[str, str, str]]:
         if counts := [loader.counts for loader in loaders if loader.counts]:
             fields = "batches", "skipped", "restarts", "retries", "hedges"
             sums: dict[str, Any] = {f: sum(getattr(each, f) for each in counts) for f in fields}
-            text = counts_text(dataclasses.replace(counts[0], **sums))
+            text = words.counts_text(dataclasses.replace(counts[0], **sums))
         if len(loaders) > 1:
             text += f", over {len(loaders)} ranks"
         rows.append((clipped(name, 40), clipped(loaders[0].description), text))

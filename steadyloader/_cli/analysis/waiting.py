@@ -11,19 +11,19 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from steadyloader._cli.findings import Finding, Level, on_ranks
-from steadyloader._cli.history import History, Interval, Trainer
-from steadyloader._cli.records import Incident
+from steadyloader._cli.analysis.findings import Finding, Level, on_ranks
+from steadyloader._cli.analysis.history import History, Interval, TrainerHistory
 from steadyloader._cli.words import clipped, duration, figure, percent, sentence
+from steadyloader._log.schema import IncidentRecord
 
-LITTLE, MUCH = 0.1, 0.25  # shares of the trainer's time
+MIN_NOTE_SHARE, MIN_PROBLEM_SHARE = 0.1, 0.25  # of the trainer's time
 MIN_SECONDS = 3.0  # of steady work, for a verdict
-WORTH_TELLING = 0.5  # seconds
+MIN_SHOWN_SECONDS = 0.5
 MAX_LOADERS = 4
 
 
 @dataclass
-class Account:
+class WaitTimes:
     """Where one trainer's time in `next()` went."""
 
     rank: int
@@ -39,28 +39,28 @@ def find_waiting(history: History) -> list[Finding]:
     for incident in history.incidents:
         if incident.action in ("replaced", "restarted"):
             faults[incident.rank].append(incident)
-    accounts = [_account(trainer, faults[rank]) for rank, trainer in history.trainers.items()]
-    judged = [account for account in accounts if account.seconds >= MIN_SECONDS]
+    ranks = [_wait_times(trainer, faults[rank]) for rank, trainer in history.trainers.items()]
+    judged = [waits for waits in ranks if waits.seconds >= MIN_SECONDS]
     if not judged:
         return [
             Finding(
                 Level.NOTE,
                 "Too little data to tell whether the trainer waits.",
-                _aside(max(accounts, key=lambda account: account.starting + account.faults)),
+                _not_counted(max(ranks, key=lambda waits: waits.starting + waits.faults)),
             )
         ]
-    worst = max(judged, key=lambda account: account.share)  # The other ranks wait for this one.
+    worst = max(judged, key=lambda waits: waits.share)  # The other ranks wait for this one.
     level, verdict = Level.FINE, "hardly waits for data"
-    if worst.share >= LITTLE:
+    if worst.share >= MIN_NOTE_SHARE:
         level, verdict = Level.NOTE, "sometimes waits for data"
-    if worst.share >= MUCH:
+    if worst.share >= MIN_PROBLEM_SHARE:
         level, verdict = Level.PROBLEM, "waits for data"
     loaders = sorted(worst.steady.items(), key=lambda pair: -sum(i.wait for i in pair[1]))
     details = [_loader_text(*loader, worst.seconds) for loader in loaders[:MAX_LOADERS]]
     if len(judged) > 1:
-        median = percent(statistics.median(account.share for account in judged))
+        median = percent(statistics.median(waits.share for waits in judged))
         details.append(f"No rank waits more. The median of {len(judged)} ranks is {median}.")
-    details += _aside(worst)
+    details += _not_counted(worst)
     if level is not Level.FINE:
         details.append(
             f"If cores are free, give {clipped(loaders[0][0])} more workers. Otherwise make its "
@@ -71,24 +71,24 @@ def find_waiting(history: History) -> list[Finding]:
     return [Finding(level, sentence(headline), details)]
 
 
-def _account(trainer: Trainer, faults: list[Incident]) -> Account:
-    account = Account(trainer.rank)
+def _wait_times(trainer: TrainerHistory, faults: list[IncidentRecord]) -> WaitTimes:
+    waits = WaitTimes(trainer.rank)
     troubled = _union((fault.time - fault.cost, fault.time) for fault in faults)
     ends = [end for _, end in troubled]
     for loader in trainer.loaders.values():
         for interval in loader.intervals:
             nearest = bisect.bisect_left(ends, interval.start)
             if interval.starting:
-                account.starting += interval.wait
+                waits.starting += interval.wait
             elif nearest < len(troubled) and troubled[nearest][0] < interval.end:
-                account.faults += interval.wait
+                waits.faults += interval.wait
             elif interval.in_use:
-                account.steady[loader.name].append(interval)
-    steady = [interval for intervals in account.steady.values() for interval in intervals]
-    account.seconds = sum(end - start for start, end in _union((i.start, i.end) for i in steady))
-    if account.seconds:
-        account.share = min(sum(interval.wait for interval in steady) / account.seconds, 1.0)
-    return account
+                waits.steady[loader.name].append(interval)
+    steady = [interval for intervals in waits.steady.values() for interval in intervals]
+    waits.seconds = sum(end - start for start, end in _union((i.start, i.end) for i in steady))
+    if waits.seconds:
+        waits.share = min(sum(interval.wait for interval in steady) / waits.seconds, 1.0)
+    return waits
 
 
 def _union(spans: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
@@ -107,7 +107,9 @@ def _loader_text(name: str, intervals: list[Interval], seconds: float) -> str:
     return f"For {clipped(name)} it waited {duration(wait)} ({percent(wait / seconds)}){each}."
 
 
-def _aside(account: Account) -> list[str]:
-    waits = {"while pools started": account.starting, "around faults": account.faults}
-    told = [f"{duration(wait)} {when}" for when, wait in waits.items() if wait >= WORTH_TELLING]
-    return [f"Not counted: it waited {' and '.join(told)}."] if told else []
+def _not_counted(waits: WaitTimes) -> list[str]:
+    reasons = {"while pools started": waits.starting, "around faults": waits.faults}
+    phrases = [
+        f"{duration(wait)} {when}" for when, wait in reasons.items() if wait >= MIN_SHOWN_SECONDS
+    ]
+    return [f"Not counted: it waited {' and '.join(phrases)}."] if phrases else []

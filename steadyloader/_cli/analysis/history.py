@@ -5,18 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from steadyloader._cli.records import (
-    Counts,
-    Header,
-    Incident,
-    PoolClosed,
-    PoolStarted,
-    Process,
-    Record,
-    Sample,
-)
+from steadyloader._log import schema
+from steadyloader._log.schema import CountsRecord, IncidentRecord, Record, RunRecord, SampleRecord
 
-LAST_WORD_SECONDS = 0.5  # A sample that falls due while a pool closes is written after it.
+MAX_SAMPLE_DELAY = 0.5  # A sample this soon after `pool_closed` is still of the closed pool.
 
 
 class Interval(NamedTuple):
@@ -61,12 +53,12 @@ class Trace:
 
 
 @dataclass(eq=False)
-class Loader:
+class LoaderHistory:
     name: str
     rank: int
     description: str = ""
-    counts: Counts | None = None
-    sample: Sample | None = None  # the latest
+    counts: CountsRecord | None = None
+    sample: SampleRecord | None = None  # the latest
     intervals: list[Interval] = field(default_factory=list)
     open_pools: int = 0  # An old pool may outlive the start of the next.
     closed_at: float = 0.0
@@ -74,13 +66,13 @@ class Loader:
     batches: int = 0
 
     def add(self, record: Record) -> None:
-        if isinstance(record, PoolStarted):
+        if isinstance(record, schema.PoolStartedRecord):
             self.description, self.starting = record.description, True
             self.open_pools += 1
-        elif isinstance(record, PoolClosed):
+        elif isinstance(record, schema.PoolClosedRecord):
             self.open_pools, self.closed_at = max(self.open_pools - 1, 0), record.time
-        elif isinstance(record, Sample):
-            if record.time > self.closed_at + LAST_WORD_SECONDS:
+        elif isinstance(record, SampleRecord):
+            if record.time > self.closed_at + MAX_SAMPLE_DELAY:
                 self.open_pools = max(self.open_pools, 1)
             self.sample, done = record, round(record.rate * record.interval)
             start = record.time - record.interval
@@ -89,33 +81,33 @@ class Loader:
                     Interval(start, record.time, done, record.wait, self.starting)
                 )
             self.starting = self.starting and not done and (record.batches or 0) <= self.batches
-        if isinstance(record, Counts) and record.batches is not None:
+        if isinstance(record, CountsRecord) and record.batches is not None:
             self.counts, self.batches = record, record.batches
 
 
 @dataclass(eq=False)
-class Trainer:
+class TrainerHistory:
     rank: int
-    header: Header | None = None
+    header: RunRecord | None = None
     first: Record | None = None  # after the header
     last_time: float = 0.0
     batches: int = 0
-    loaders: dict[str, Loader] = field(default_factory=dict)
+    loaders: dict[str, LoaderHistory] = field(default_factory=dict)
 
     @property
-    def open_loaders(self) -> list[Loader]:
+    def open_loaders(self) -> list[LoaderHistory]:
         return [loader for loader in self.loaders.values() if loader.open_pools]
 
 
 class History:
     def __init__(self) -> None:
-        self.trainers: dict[int, Trainer] = {}
-        self.incidents: list[Incident] = []
+        self.trainers: dict[int, TrainerHistory] = {}
+        self.incidents: list[IncidentRecord] = []
         self.traces: dict[tuple[int, str | None, str, int | None, int], Trace] = {}
         self.start, self.end = float("inf"), 0.0
 
     @property
-    def loaders(self) -> Iterator[Loader]:
+    def loaders(self) -> Iterator[LoaderHistory]:
         for rank in sorted(self.trainers):
             yield from self.trainers[rank].loaders.values()
 
@@ -133,25 +125,31 @@ class History:
     def _add(self, record: Record) -> None:
         self.start, self.end = min(self.start, record.time), max(self.end, record.time)
         if (trainer := self.trainers.get(record.rank)) is None:
-            trainer = self.trainers[record.rank] = Trainer(record.rank)
+            trainer = self.trainers[record.rank] = TrainerHistory(record.rank)
         trainer.last_time = max(trainer.last_time, record.time)
-        if isinstance(record, Header):
+        if isinstance(record, RunRecord):
             trainer.header = record
             return
         trainer.first = trainer.first or record
-        if isinstance(record, Incident):
+        if isinstance(record, IncidentRecord):
             self.incidents.append(record)
-        elif isinstance(record, PoolStarted | Counts):
+        elif isinstance(record, schema.PoolStartedRecord | CountsRecord):
             if (loader := trainer.loaders.get(record.loader)) is None:
-                loader = trainer.loaders[record.loader] = Loader(record.loader, record.rank)
+                loader = trainer.loaders[record.loader] = LoaderHistory(record.loader, record.rank)
             before = loader.batches
             loader.add(record)
             trainer.batches += loader.batches - before
-            if isinstance(record, Sample):
+            if isinstance(record, SampleRecord):
                 for process in record.processes:
                     self._trace(process, record.time, trainer, loader)
 
-    def _trace(self, process: Process, time: float, trainer: Trainer, loader: Loader) -> None:
+    def _trace(
+        self,
+        process: schema.ProcessUsage,
+        time: float,
+        trainer: TrainerHistory,
+        loader: LoaderHistory,
+    ) -> None:
         owner: str | None = loader.name
         batches = process.batches if process.role == "worker" else loader.batches
         if process.role == "trainer":

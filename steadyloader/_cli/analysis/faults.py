@@ -5,14 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from pathlib import Path
 
-from steadyloader._cli.causes import Kind, kind_of
-from steadyloader._cli.findings import Finding, Level, whose
-from steadyloader._cli.history import History
-from steadyloader._cli.records import Incident
+from steadyloader._cli.analysis.causes import Kind, kind_of
+from steadyloader._cli.analysis.findings import Finding, Level, whose
+from steadyloader._cli.analysis.history import History
 from steadyloader._cli.words import clipped, count, duration, listing, sentence
+from steadyloader._log.schema import IncidentRecord
 from steadyloader._log.text import short_line
 
-_UNPLACED = {
+_WHY_NO_LINE = {
     "hang": "The worker wrote no stacks, so the line is unknown.",
     "silent": "A stopped process cannot write its stacks, nor can one that waits for a dead disk.",
 }
@@ -21,20 +21,20 @@ _OOM = "Unless someone sent it, SIGKILL comes from the out-of-memory killer: see
 
 def find_hangs(history: History) -> list[Finding]:
     groups = _groups(history, Kind.HANG, lambda incident: incident.where or incident.cause)
-    findings = [_placed(history, group, "hang") for group in groups]
+    findings = [_at_line(history, group, "hang") for group in groups]
     findings = findings or [Finding(Level.FINE, "No worker hung.")]
     # Most hangs are hedged first, and have been counted above.
     lost = {_attempt(i) for i in history.incidents if kind_of(i) in (Kind.HANG, Kind.CRASH)}
     if slow := [i for i in history.incidents if i.cause == "slow" and _attempt(i) not in lost]:
         verb = "was" if len(slow) == 1 else "were"
         headline = f"{count(len(slow), 'batch')} {verb} slow, and went to a second worker too."
-        findings.append(Finding(Level.NOTE, headline, [_occasions(history, slow)]))
+        findings.append(Finding(Level.NOTE, headline, [_when_and_where(history, slow)]))
     return findings
 
 
 def find_crashes(history: History) -> list[Finding]:
     groups = _groups(history, Kind.CRASH, lambda incident: incident.where or incident.cause)
-    findings = [_placed(history, group, "crash") for group in groups]
+    findings = [_at_line(history, group, "crash") for group in groups]
     return findings or [Finding(Level.FINE, "No worker crashed.")]
 
 
@@ -48,7 +48,7 @@ def find_failures(history: History, files: list[Path]) -> list[Finding]:
         first = group[0]
         where = first.where or places.get(_batch(first))
         at = f" at {clipped(short_line(where))}" if where else ""
-        details = [_tally(group), _occasions(history, group)]
+        details = [_what_happened(group), _when_and_where(history, group)]
         if first.cause == "pool_failed":
             headline = f"A pool gave up {_times(len(group))}{at}."
         else:
@@ -67,7 +67,7 @@ def find_others(history: History) -> list[Finding]:
         Finding(
             Level.NOTE,
             f"{clipped(group[0].cause)}, {_times(len(group))} ({clipped(group[0].action)}).",
-            [_tally(group), _occasions(history, group)],
+            [_what_happened(group), _when_and_where(history, group)],
             example=_example(group),
         )
         for group in _groups(history, Kind.OTHER, lambda i: (i.cause, i.action))
@@ -75,8 +75,8 @@ def find_others(history: History) -> list[Finding]:
 
 
 def _groups(
-    history: History, kind: Kind, key: Callable[[Incident], Hashable]
-) -> list[list[Incident]]:
+    history: History, kind: Kind, key: Callable[[IncidentRecord], Hashable]
+) -> list[list[IncidentRecord]]:
     """The largest first."""
     groups = defaultdict(list)
     for incident in history.incidents:
@@ -85,47 +85,47 @@ def _groups(
     return sorted(groups.values(), key=len, reverse=True)
 
 
-def _placed(history: History, group: list[Incident], noun: str) -> Finding:
+def _at_line(history: History, group: list[IncidentRecord], noun: str) -> Finding:
     where = group[0].where
     place = f"at {clipped(short_line(where))}" if where else "at no known line"
-    details = [_tally(group), _occasions(history, group)]
+    details = [_what_happened(group), _when_and_where(history, group)]
     if (cost := sum(incident.cost for incident in group)) >= 0.5:
         details[0] += f" Workers lost {duration(cost)} to this."
     if kernel := [clipped(incident.kernel) for incident in group if incident.kernel]:
-        details.append(f"The process was {listing(kernel, most=2)}.")
+        details.append(f"The process was {listing(kernel, limit=2)}.")
     if where:
         details.append(f"Source: {clipped(where.rpartition(' in ')[0] or where, 500)}")
-    elif group[0].cause in _UNPLACED:
-        details.append(_UNPLACED[group[0].cause])
+    elif group[0].cause in _WHY_NO_LINE:
+        details.append(_WHY_NO_LINE[group[0].cause])
     if any("SIGKILL" in incident.detail for incident in group):
         details.append(_OOM)
     headline = f"{count(len(group), noun)} {place}."
     return Finding(Level.PROBLEM, headline, details, example=_example(group))
 
 
-def _tally(group: list[Incident]) -> str:
+def _what_happened(group: list[IncidentRecord]) -> str:
     """What happened, in the log's own words."""
     details = Counter(incident.detail or incident.cause for incident in group)
-    told = [
+    phrases = [
         clipped(detail) + (f" ({_times(times)})" if len(details) > 1 else "")
         for detail, times in details.most_common(3)
     ]
-    if len(details) > len(told):
-        told.append(f"and {len(details) - len(told):,} more like these")
-    return f"What happened: {'; '.join(told)}."
+    if len(details) > len(phrases):
+        phrases.append(f"and {len(details) - len(phrases):,} more like these")
+    return f"What happened: {'; '.join(phrases)}."
 
 
-def _occasions(history: History, group: list[Incident]) -> str:
+def _when_and_where(history: History, group: list[IncidentRecord]) -> str:
     origin = whose([(incident.loader, incident.rank) for incident in group], history.distributed)
     batches = [f"batch {i.batch} of epoch {i.epoch}" for i in group if i.batch is not None]
     first, last = (duration(group[end].time - history.start) for end in (0, -1))
     when = first if first == last else f"{first} to {last}"
     return sentence(
-        f"in {origin}, {when} into the run" + (f": {listing(batches, most=3)}" if batches else "")
+        f"in {origin}, {when} into the run" + (f": {listing(batches, limit=3)}" if batches else "")
     )
 
 
-def _replay(history: History, wanted: Incident, files: list[Path]) -> list[str]:
+def _replay(history: History, wanted: IncidentRecord, files: list[Path]) -> list[str]:
     number = 0
     for incident in history.incidents:
         number += (incident.cause, incident.rank) == (wanted.cause, wanted.rank)
@@ -147,15 +147,15 @@ def _places_of_lost_batches(history: History) -> dict[Hashable, str]:
     return {_batch(i): i.where for i in history.incidents if i.where and i.batch is not None}
 
 
-def _batch(incident: Incident) -> Hashable:
+def _batch(incident: IncidentRecord) -> Hashable:
     return incident.rank, incident.loader, incident.epoch, incident.batch
 
 
-def _attempt(incident: Incident) -> Hashable:
+def _attempt(incident: IncidentRecord) -> Hashable:
     return _batch(incident), incident.pid
 
 
-def _example(group: list[Incident]) -> Incident | None:
+def _example(group: list[IncidentRecord]) -> IncidentRecord | None:
     return next((incident for incident in group if incident.stacks), None)
 
 

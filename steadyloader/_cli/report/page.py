@@ -4,16 +4,15 @@ import base64
 from html import escape
 
 from steadyloader import __version__
-from steadyloader._cli.causes import story_of
-from steadyloader._cli.findings import Diagnosis, Finding
-from steadyloader._cli.history import History
-from steadyloader._cli.plots import Plot, draw_plots
+from steadyloader._cli.analysis.findings import Diagnosis, Finding
+from steadyloader._cli.analysis.history import History
+from steadyloader._cli.report.plots import Plot, draw_plots
 from steadyloader._cli.stacks import essential_lines, is_at
 from steadyloader._cli.words import clipped, duration, moment
 from steadyloader._log.text import printable
 
 MAX_INCIDENTS = 100
-FEW_STACK_LINES, MAX_STACK_LINES = 8, 60
+MAX_UNFOLDED_LINES, MAX_STACK_LINES = 8, 60
 
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 CSS = """
@@ -88,7 +87,7 @@ def _finding(finding: Finding) -> str:
     parts += [f"<p>{escape(detail)}</p>" for detail in finding.details]
     parts += [f"<pre>{escape(printable(line))}</pre>" for line in finding.code]
     if (example := finding.example) is not None:
-        lines = essential_lines(example.stacks)
+        lines = essential_lines(example.stacks or "")
         if len(lines) > MAX_STACK_LINES:
             half = MAX_STACK_LINES // 2
             lines = [*lines[:half], "[...]", *lines[-half:]]
@@ -98,7 +97,7 @@ def _finding(finding: Finding) -> str:
             )
             for line in lines
         )
-        shown = " open" if len(lines) <= FEW_STACK_LINES else ""
+        shown = " open" if len(lines) <= MAX_UNFOLDED_LINES else ""
         parts.append(f"<details{shown}><summary>Stacks</summary><pre>{text}</pre></details>")
     return f'<div class="finding {finding.level.value}">{"".join(parts)}</div>'
 
@@ -126,7 +125,7 @@ def _incidents(history: History) -> str:
             duration(incident.time - history.start),
             clipped(incident.loader, 24) + rank,
             clipped(incident.cause, 24),
-            story_of(incident, 400),
+            clipped(incident.describe(), 400),
         ]
         rows.append("".join(f"<td>{escape(cell)}</td>" for cell in cells))
     if left_out > 0:

@@ -17,9 +17,9 @@ WINDOWS, MIN_IN_A_WINDOW = 5, 3
 MIN_SAMPLES = round(WINDOWS * MIN_IN_A_WINDOW / (1 - WARM_UP))
 MIN_BATCHES = 50
 MIN_SLOPE = 0.4  # of the median slope: leaks that come once an epoch are not smooth
-FADED = 0.6  # The last slope is below this share of the early ones.
-STEP = 3  # A slope this many times the median holds a step, which is no part of the rate.
-ABOVE_NOISE = 4  # times the typical jump between two samples, the trend aside
+MIN_LAST_SLOPE = 0.6  # of the early slopes: growth that slows down more is a cache filling
+MAX_SLOPE = 3  # times the median slope: a steeper one holds a step, which would skew the rate
+MIN_NOISE_RATIO = 4  # of the whole growth to the typical jump between two samples
 
 Point = tuple[float, float]  # batches, amount
 
@@ -35,49 +35,53 @@ class Trend(NamedTuple):
     shape: Shape
     growth: float = 0.0
     batches: float = 0.0  # over which it grew
-    rate: float = 0.0  # a batch
+    rate: float = 0.0  # growth per batch
 
 
-def judge(batches: Sequence[float], amounts: Sequence[float], least_growth: float) -> Trend:
+def judge(batches: Sequence[float], amounts: Sequence[float], min_growth: float) -> Trend:
     """Judge a process's samples. Of those between two batches only the last counts."""
     points = sorted(dict(zip(batches, amounts, strict=True)).items())
     points = [point for point in points if point[0] > 0]
     if len(points) < MIN_SAMPLES or points[-1][0] - points[0][0] < MIN_BATCHES:
         return Trend(Shape.UNKNOWN)
     warm = int(len(points) * WARM_UP)
-    if leak := _leak(points[warm:], least_growth):
+    if leak := _leak(points[warm:], min_growth):
         return leak
     for share in LATE_STARTS:
         cut = int(len(points) * share)
-        if (leak := _leak(points[cut:], least_growth)) and _is_new(points[warm:cut], leak, points):
+        if (leak := _leak(points[cut:], min_growth)) and _is_new(points[warm:cut], leak, points):
             return leak
     first, last = points[warm:][:MIN_IN_A_WINDOW], points[-MIN_IN_A_WINDOW:]
     growth = min(amount for _, amount in last) - max(amount for _, amount in first)
-    shape = Shape.UNEVEN if growth >= least_growth else Shape.LEVEL
+    shape = Shape.UNEVEN if growth >= min_growth else Shape.LEVEL
     return Trend(shape, growth, points[-1][0] - points[warm][0])
 
 
-def _leak(points: list[Point], least_growth: float) -> Trend | None:
+def _leak(points: list[Point], min_growth: float) -> Trend | None:
     if len(points) < WINDOWS * MIN_IN_A_WINDOW:
         return None
     slopes = [_slope(a, b) for a, b in itertools.pairwise(_medians(points))]
     typical = statistics.median(slopes)
-    if typical <= 0 or min(slopes) < MIN_SLOPE * typical or slopes[-1] < FADED * min(slopes[:2]):
+    if (
+        typical <= 0
+        or min(slopes) < MIN_SLOPE * typical
+        or slopes[-1] < MIN_LAST_SLOPE * min(slopes[:2])
+    ):
         return None
     rate = typical
-    if max(slopes) < STEP * typical:
+    if max(slopes) < MAX_SLOPE * typical:
         rate = statistics.linear_regression(*zip(*points, strict=True)).slope
     span = points[-1][0] - points[0][0]
     noise = statistics.median(
         abs(b[1] - a[1] - rate * (b[0] - a[0])) for a, b in itertools.pairwise(points)
     )
-    if rate * span < max(least_growth, ABOVE_NOISE * noise):
+    if rate * span < max(min_growth, MIN_NOISE_RATIO * noise):
         return None
     return Trend(Shape.LEAK, rate * span, span, rate)
 
 
 def _is_new(before: list[Point], leak: Trend, points: list[Point]) -> bool:
-    """Late growth must be neither the end of a slow warm-up nor one tooth of a saw."""
+    """Late growth is a leak only if it is faster than before and passes the earlier peaks."""
     medians = _medians(before)
     faster = leak.rate > 2 * _slope(medians[0], medians[-1])
     return faster and points[-1][1] > max(amount for _, amount in before) + leak.growth / 2

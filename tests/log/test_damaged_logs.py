@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.cli.logbook import FIXTURE, Logbook, process, run
+from tests.log.logbook import FIXTURE, Logbook, process, run
 
 COMMANDS = ["logs", "report", "top"]
 HOSTILE = "\x1b[2J\x9b31m\u202e[bold]x[/red] :fire: $\\frac$ <script>&\nforged\ud800"

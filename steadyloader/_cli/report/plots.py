@@ -15,8 +15,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from steadyloader._cli.causes import Kind, kind_of
-from steadyloader._cli.history import History, Trace
+from steadyloader._cli.analysis.causes import Kind, kind_of
+from steadyloader._cli.analysis.history import History, Trace
 
 COLUMNS = 400  # A line has at most one point in each.
 MAX_LINES = 16  # in a plot; those that reach highest are drawn
@@ -108,13 +108,13 @@ class _Plotter:
     def _processes(
         self, roles: tuple[str, ...], values: Callable[[Trace], Iterable[float]]
     ) -> list[Line]:
-        """One line for each seat, however many workers have sat in it."""
-        seats = defaultdict(list)
+        """A worker and the processes that replace it share one line."""
+        workers = defaultdict(list)
         for trace in self._history.traces.values():
             if trace.role in roles:
-                seats[trace.rank, trace.loader, trace.role, trace.worker].append(trace)
+                workers[trace.rank, trace.loader, trace.role, trace.worker].append(trace)
         lines = []
-        for (_, loader, role, _), traces in seats.items():
+        for (_, loader, role, _), traces in workers.items():
             label, color = role, TRAINER_COLOR if role == "trainer" else HELPER_COLOR
             if role == "worker" and loader is not None:
                 label, color = f"workers of {loader}", self._colors[loader]

@@ -2,9 +2,10 @@ import contextlib
 import signal
 import time
 
-from steadyloader._cli.reader import Reader
 from steadyloader._log import logfile
-from tests.cli.logbook import START, Logbook, started
+from steadyloader._log.reader import LogReader
+from steadyloader._log.schema import IncidentRecord
+from tests.log.logbook import START, Logbook, started
 from tests.support import wait_for
 
 
@@ -14,40 +15,39 @@ def batches(reader):
 
 def write(log, *numbers):
     for number in numbers:
-        log.write({"time": time.time(), "event": "incident", "cause": "crash", "batch": number})
+        log.write(IncidentRecord(cause="crash", batch=number))
 
 
-def test_a_half_written_line_waits_for_its_end(tmp_path, capsys):
+def test_a_half_written_line_waits_for_its_end(tmp_path):
     *whole, last = Logbook().incident("crash", batch=7, detail="x").lines()
     data = last.replace('"x"', '"é"').encode()
     cut = data.index("é".encode()) + 1
     path = tmp_path / "run.jsonl"
     path.write_bytes("".join(whole).encode() + data[:cut])
-    with Reader(str(path)) as reader, path.open("ab", buffering=0) as file:
+    with LogReader(str(path)) as reader, path.open("ab", buffering=0) as file:
         assert batches(reader) == []
         file.write(data[cut:])
         assert [(r.batch, r.detail) for r in reader.read(follow=True)] == [(7, "é")]
-        reader.tell_of_skipped_lines()
-    assert capsys.readouterr().err == ""
+        assert reader.skipped == 0
 
 
 def test_no_record_is_lost_or_repeated_as_the_log_rotates(tmp_path, monkeypatch):
-    monkeypatch.setattr(logfile, "FILE_BYTES", 1000)
+    monkeypatch.setattr(logfile, "MAX_FILE_BYTES", 2500)
     log = logfile.LogFile(tmp_path, 0, 1)
     write(log, 0)
-    with Reader(str(tmp_path)) as reader:
+    with LogReader(str(tmp_path)) as reader:
         seen = batches(reader)
         for burst in [1, 3, 25, 9, 25, 25, 2]:  # A part holds about 9.
             write(log, *range(len(seen), len(seen) + burst))
             seen += batches(reader)
     assert seen == list(range(91))
-    assert log.path.with_name(f"{log.path.name}.{logfile.OLD_FILES}").exists()
+    assert log.path.with_name(f"{log.path.name}.{logfile.MAX_OLD_FILES}").exists()
 
 
 def test_following_survives_deletion_and_truncation(tmp_path):
     log = logfile.LogFile(tmp_path, 0, 1)
     write(log, 0)
-    with Reader(str(log.path)) as reader:
+    with LogReader(str(log.path)) as reader:
         assert batches(reader) == [0]
         write(log, 1)
         log.path.unlink()
@@ -62,7 +62,7 @@ def test_following_survives_deletion_and_truncation(tmp_path):
 def test_a_directory_is_followed_to_late_ranks_and_to_the_next_job(tmp_path):
     job = {"group": "head:1", "world_size": 2}
     Logbook(START, 0, **job).samples(3).incident("hang", batch=0).save(tmp_path, "a.jsonl")
-    with Reader(str(tmp_path)) as reader:
+    with LogReader(str(tmp_path)) as reader:
         assert batches(reader) == [0]
         Logbook(START + 5, 1, **job).incident("hang", batch=1).save(tmp_path, "b.jsonl")
         reader.look_for_runs(or_the_next_job=True)

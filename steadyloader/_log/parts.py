@@ -9,10 +9,10 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from steadyloader._log.logfile import FILE_BYTES, OLD_FILES
+from steadyloader._log.logfile import MAX_FILE_BYTES, MAX_OLD_FILES
 
 CHUNK_BYTES = 1 << 18
-PART = re.compile(rf"(.+\.jsonl)(?:\.[1-{OLD_FILES}])?")
+PART = re.compile(rf"(.+\.jsonl)(?:\.[1-{MAX_OLD_FILES}])?")
 
 
 def newest_part(path: Path) -> Path:
@@ -22,12 +22,12 @@ def newest_part(path: Path) -> Path:
 
 def all_parts(run: Path) -> list[Path]:
     """Every name that a part may have, the newest first."""
-    older = range(1, OLD_FILES + 1) if run.suffix == ".jsonl" else ()
+    older = range(1, MAX_OLD_FILES + 1) if run.suffix == ".jsonl" else ()
     return [run, *(run.with_name(f"{run.name}.{number}") for number in older)]
 
 
-class Part:
-    """An open file. It goes on being read under whatever name it is given later."""
+class LogPart:
+    """One file of a run. It stays open, so reading goes on after rotation has renamed it."""
 
     def __init__(self, path: Path) -> None:
         self._file = open(path, "rb", buffering=0)  # noqa: SIM115
@@ -47,7 +47,7 @@ class Part:
             self._offset += len(chunk)
             text = self._pending + self._decode(chunk).replace("\r", "\n")
             *lines, self._pending = text.split("\n")
-            if len(self._pending) > FILE_BYTES:  # No record is this long.
+            if len(self._pending) > MAX_FILE_BYTES:  # No record is this long.
                 lines.append(self._pending)
                 self._pending = ""
             skimming = self._offset < samples_from
@@ -82,7 +82,7 @@ class Part:
 
 
 def _is_whole_sample(line: str) -> bool:
-    """Without parsing it. Inside a JSON string, these quotes would be escaped."""
+    """Much faster than parsing. Quoted text cannot match, as JSON escapes its quotes."""
     return line.endswith("]}") and '"event":"sample"' in line
 
 
@@ -90,12 +90,12 @@ def _trimmed(line: str) -> str:
     return line.strip(" \t\0\x1a\ufeff")
 
 
-class Parts:
+class LogParts:
     """A run's files. Each is held open until it is deleted, so that its inode identifies it."""
 
     def __init__(self, run: Path) -> None:
         self._run = run
-        self._held: list[Part] = []  # the oldest first
+        self._held: list[LogPart] = []  # the oldest first
 
     def lines(self, *, finish: bool, sample_bytes: int | None = None) -> Iterator[str]:
         """Yield what is new since the last call.
@@ -121,12 +121,12 @@ class Parts:
             self._held.pop().close()
 
     def _open_new_parts(self) -> None:
-        """Rotation moves files up, so a scan upwards may meet one twice but cannot miss one."""
+        """Scan newest first, the way that rotation moves files, so that none can be missed."""
         known = len(self._held)
         for path in all_parts(self._run):
             with contextlib.suppress(FileNotFoundError):
                 if not self._holds(path.stat()):
-                    part = Part(path)
+                    part = LogPart(path)
                     if self._holds(part.status()):
                         part.close()
                     else:

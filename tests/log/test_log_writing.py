@@ -9,7 +9,8 @@ import pytest
 
 from steadyloader import SteadyLoader, Watchdog
 from steadyloader._log import logfile
-from steadyloader._log.text import incident_line, user_line
+from steadyloader._log.schema import IncidentRecord, SampleRecord
+from steadyloader._log.text import user_line
 from steadyloader._pool.client import Pool
 from steadyloader._settings import parse_size
 from stress.faults import signal_pool
@@ -59,10 +60,10 @@ def test_the_log_is_private_and_where_the_settings_say(tmp_path, monkeypatch):
 
 
 def test_files_rotate_within_their_bounds_and_each_has_a_header(tmp_path, monkeypatch):
-    monkeypatch.setattr(logfile, "FILE_BYTES", 2000)
+    monkeypatch.setattr(logfile, "MAX_FILE_BYTES", 2000)
     log = logfile.LogFile(tmp_path, 0, 1)
     for number in range(1000):
-        log.write({"event": "sample", "batches": number})
+        log.write(SampleRecord(batches=number))
     parts = sorted(tmp_path.iterdir(), reverse=True)
     assert [part.suffix for part in parts] == [".4", ".3", ".2", ".1", ".jsonl"]
     numbers = []
@@ -73,7 +74,7 @@ def test_files_rotate_within_their_bounds_and_each_has_a_header(tmp_path, monkey
     assert numbers == list(range(numbers[0], 1000))
 
 
-@pytest.mark.parametrize(("bound", "value"), [("KEPT_RUNS", 4), ("KEPT_BYTES", 650)])
+@pytest.mark.parametrize(("bound", "value"), [("MAX_RUNS", 4), ("MAX_DIRECTORY_BYTES", 650)])
 def test_old_runs_are_pruned_and_nothing_else(tmp_path, monkeypatch, bound, value):
     monkeypatch.setattr(logfile, bound, value)
     names = [f"run-20250101-000000-host-{age}.jsonl" for age in range(1, 7)]
@@ -82,7 +83,7 @@ def test_old_runs_are_pruned_and_nothing_else(tmp_path, monkeypatch, bound, valu
             path.write_text("x" * 100)
             os.utime(path, (1000 + age, 1000 + age))
     log = logfile.LogFile(tmp_path, 0, 1)
-    log.write({"event": "sample"})
+    log.write(SampleRecord())
     kept = {path.name.removesuffix(".1") for path in tmp_path.iterdir()}
     assert kept == {"notes.jsonl", log.path.name, *names[:3]}
 
@@ -108,9 +109,9 @@ def test_a_log_handler_that_blocks_delays_no_batch():
 
 
 def test_an_incident_is_one_line_of_plain_text():
-    record = {"worker": 1, "detail": "bad \x1b[2J\nfake line\u202e é", "action": "raised"}
+    record = IncidentRecord(worker=1, detail="bad \x1b[2J\nfake line\u202e é", action="raised")
     assert (
-        incident_line(record)
+        record.describe()
         == r"worker 1: bad \x1b[2J\nfake line\u202e é; raised the error in the trainer"
     )
 

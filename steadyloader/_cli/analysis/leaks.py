@@ -7,24 +7,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from steadyloader._cli.findings import Finding, Level, on_ranks, whose
-from steadyloader._cli.history import History, Trace
-from steadyloader._cli.records import Incident
-from steadyloader._cli.trend import MIN_BATCHES, MIN_SAMPLES, Shape, Trend, judge
+from steadyloader._cli.analysis.findings import Finding, Level, on_ranks, whose
+from steadyloader._cli.analysis.history import History, Trace
+from steadyloader._cli.analysis.trend import MIN_BATCHES, MIN_SAMPLES, Shape, Trend, judge
 from steadyloader._cli.words import clipped, count, figure, listing, sentence
+from steadyloader._log.schema import IncidentRecord
 from steadyloader._log.text import size_text
 
-AT_ONCE = 3  # Growth within this many batches shows no trend.
+MAX_STEP_BATCHES = 3  # Growth within this many batches is a step, and gives no rate.
 
 Key = tuple[str, str | None]  # role, loader
 
 
 class Resource(NamedTuple):
-    name: str  # and the column of a Trace
+    name: str  # also the name of its column in a Trace
     cause: str
-    least_growth: float  # Allocators and libraries wander by less than this.
+    min_growth: float  # Allocators and libraries wander by less than this.
     text: Callable[[float], str]
-    suspects: str
+    culprit: str
 
 
 def _descriptors_text(number: float) -> str:
@@ -42,13 +42,13 @@ RESOURCES = (
 
 
 @dataclass
-class Suspect:
+class RoleTrends:
     """Processes that run the same code: one role of one loader, on every rank."""
 
     role: str
     loader: str | None
     trends: dict[Trace, Trend] = field(default_factory=dict)
-    recycled: list[Incident] = field(default_factory=list)
+    recycled: list[IncidentRecord] = field(default_factory=list)
 
     def having(self, *shapes: Shape) -> dict[Trace, Trend]:
         return {trace: trend for trace, trend in self.trends.items() if trend.shape in shapes}
@@ -62,21 +62,21 @@ class Suspect:
 
 def find_leaks(history: History) -> list[Finding]:
     findings: list[Finding] = []
-    accused, judged, everyone = set(), set(), []
+    reported, judged, everyone = set(), set(), []
     for resource in RESOURCES:
-        for key, suspect in _suspects(history, resource).items():
+        for key, group in _by_role(history, resource).items():
             everyone.append(key)
-            if finding := _finding(suspect, resource, history.distributed):
+            if finding := _finding(group, resource, history.distributed):
                 findings.append(finding)
-                accused.add(key)
-            elif suspect.having(Shape.LEVEL):
+                reported.add(key)
+            elif group.having(Shape.LEVEL):
                 judged.add(key)
     findings.sort(key=lambda finding: finding.level is not Level.PROBLEM)
     # The supervisor and the template run no user code, and are named only when they leak.
     names = {
         (role, loader): "the trainer" if loader is None else f"the workers of {clipped(loader)}"
         for role, loader in everyone
-        if role in ("trainer", "worker") and (role, loader) not in accused
+        if role in ("trainer", "worker") and (role, loader) not in reported
     }
     if level := [name for key, name in names.items() if key in judged]:
         findings.append(
@@ -100,19 +100,19 @@ def find_leaks(history: History) -> list[Finding]:
     return findings
 
 
-def _suspects(history: History, resource: Resource) -> dict[Key, Suspect]:
+def _by_role(history: History, resource: Resource) -> dict[Key, RoleTrends]:
     traces: dict[Key, list[Trace]] = defaultdict(list)
-    recycled: dict[Key, list[Incident]] = defaultdict(list)
+    recycled: dict[Key, list[IncidentRecord]] = defaultdict(list)
     for trace in history.traces.values():
         traces[trace.role, trace.loader].append(trace)
     for incident in history.incidents:
         if incident.cause == resource.cause:
             recycled["worker", incident.loader].append(incident)
     return {
-        key: Suspect(
+        key: RoleTrends(
             *key,
             {
-                trace: judge(trace.batches, getattr(trace, resource.name), resource.least_growth)
+                trace: judge(trace.batches, getattr(trace, resource.name), resource.min_growth)
                 for trace in traces[key]
             },
             recycled[key],
@@ -121,31 +121,31 @@ def _suspects(history: History, resource: Resource) -> dict[Key, Suspect]:
     }
 
 
-def _finding(suspect: Suspect, resource: Resource, distributed: bool) -> Finding | None:
-    leaking, uneven = suspect.having(Shape.LEAK), suspect.having(Shape.UNEVEN)
-    stepped = {(trace.rank, trace.pid) for trace in suspect.having(Shape.UNEVEN, Shape.LEVEL)}
+def _finding(group: RoleTrends, resource: Resource, distributed: bool) -> Finding | None:
+    leaking, uneven = group.having(Shape.LEAK), group.having(Shape.UNEVEN)
+    stepped = {(trace.rank, trace.pid) for trace in group.having(Shape.UNEVEN, Shape.LEVEL)}
     # The supervisor recycles a worker for any growth. It is a leak only if it came by degrees.
     rates = [
         incident.growth / incident.batches
-        for incident in suspect.recycled
+        for incident in group.recycled
         if incident.growth
         and incident.batches
-        and incident.batches > AT_ONCE
+        and incident.batches > MAX_STEP_BATCHES
         and (leaking or (incident.rank, incident.pid) not in stepped)
     ]
-    ranks = [incident.rank for incident in suspect.recycled]
-    details = [_recycling(suspect.recycled)] if suspect.recycled else []
+    ranks = [incident.rank for incident in group.recycled]
+    details = [_recycling(group.recycled)] if group.recycled else []
     if rates or leaking:
         rate = statistics.median(rates or [trend.rate for trend in leaking.values()])
-        who = suspect.name(ranks + [trace.rank for trace in leaking], distributed)
-        verb = "leak" if suspect.role == "worker" else "leaks"
+        who = group.name(ranks + [trace.rank for trace in leaking], distributed)
+        verb = "leak" if group.role == "worker" else "leaks"
         if leaking:
             details.append(_evidence(leaking, resource))
-        details.append(_advice(suspect.role, resource))
+        details.append(_advice(group.role, resource))
         headline = f"{who} {verb} {resource.name}: {resource.text(rate)} a batch"
         return Finding(Level.PROBLEM, sentence(headline), details)
-    if suspect.recycled:
-        who = suspect.name(ranks, distributed)
+    if group.recycled:
+        who = group.name(ranks, distributed)
         advice = (
             "That was no steady growth. If a cache or a one-off allocation needs the room, raise "
             "Watchdog(max_memory_growth=...)."
@@ -154,7 +154,7 @@ def _finding(suspect: Suspect, resource: Resource, distributed: bool) -> Finding
         return Finding(Level.NOTE, sentence(f"{who} outgrew the limit on {resource.name}"), details)
     if uneven:
         trend = max(uneven.values(), key=lambda trend: trend.growth)
-        who = suspect.name([trace.rank for trace in uneven], distributed)
+        who = group.name([trace.rank for trace in uneven], distributed)
         return Finding(
             Level.NOTE,
             sentence(f"{who} gained {resource.text(trend.growth)} after warm-up, but not steadily"),
@@ -166,7 +166,7 @@ def _finding(suspect: Suspect, resource: Resource, distributed: bool) -> Finding
     return None
 
 
-def _recycling(incidents: list[Incident]) -> str:
+def _recycling(incidents: list[IncidentRecord]) -> str:
     story = clipped(incidents[-1].detail) or "grew past the limit"
     if len(incidents) == 1:
         return f"One worker was recycled, after it {story}."
@@ -189,8 +189,8 @@ def _evidence(leaking: dict[Trace, Trend], resource: Resource) -> str:
 
 def _advice(role: str, resource: Resource) -> str:
     if role == "worker":
-        return f"Look in the transform, or a sampler of your own, for {resource.suspects}."
+        return f"Look in the transform, or a sampler of your own, for {resource.culprit}."
     if role != "trainer":
         return "None of your code runs there, so please report this as a bug in SteadyLoader."
     kept = ", such as of batches or of losses without .item()" if resource.name == "memory" else ""
-    return f"Nothing recycles the trainer. Look in the training loop for {resource.suspects}{kept}."
+    return f"Nothing recycles the trainer. Look in the training loop for {resource.culprit}{kept}."

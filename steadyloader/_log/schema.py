@@ -1,0 +1,222 @@
+"""The records of the watchdog log, for its writer and its reader. docs/log.md describes them.
+
+An event is a subclass of `Record` that sets `event`, and its fields are the keys that are written.
+A field's default is what the reader gives for a log that lacks it. Any change but an addition
+needs a new VERSION.
+
+`parse()` is the one place that checks a log. A field of the wrong type reads as absent, a number is
+finite and not negative, and text holds only printable characters, so that it can neither drive a
+terminal nor pass for another line. `stacks` keeps its newlines.
+"""
+
+import functools
+import json
+import time
+from dataclasses import dataclass, field, fields
+from types import UnionType
+from typing import Any, get_args, get_origin
+
+from steadyloader._log.text import printable, short_line
+
+VERSION = 1
+MAX_TIME = 1e11  # `datetime` cannot write dates much later than this.
+MAX_NUMBER = 1 << 63
+
+EVENTS: dict[str, type["Record"]] = {}
+_RARE = {"rare": True}  # The field is left out while it is None. Others are written as null.
+_ACTIONS = {
+    "replaced": "replaced it",
+    "recycled": "recycled it between batches",
+    "restarted": "restarted it",
+    "hedged": "gave the batch to an idle worker too",
+    "raised": "raised the error in the trainer",
+    "skipped": "skipped the batch",
+    "ignored": "ignored it",
+    "ended": "ended it with the pool",
+    "gave_up": "gave up",
+}
+
+
+@dataclass(kw_only=True)
+class Record:
+    """The fields of every record, and so all that is known of an event from a later release."""
+
+    v: int = VERSION
+    time: float = field(default_factory=lambda: round(time.time(), 3))
+    event: str = ""
+    loader: str = "a loader"
+    rank: int = 0
+    raw: str = ""  # The line that it was read from. It is never written.
+
+    def __init_subclass__(cls) -> None:
+        if "event" in vars(cls):
+            EVENTS[cls.event] = cls
+
+
+@dataclass(kw_only=True)
+class RunRecord(Record):
+    event: str = "run"
+    world_size: int = 1
+    group: str | None = None
+    host: str | None = None
+    pid: int | None = None
+    program: str | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class PoolStartedRecord(Record):
+    event: str = "pool_started"
+    description: str = ""
+    settings: dict[str, object] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class CountsRecord(Record):
+    epoch: int | None = None
+    batches: int | None = None
+    skipped: int = 0
+    restarts: int = 0
+    retries: int = 0
+    hedges: int = 0
+
+
+@dataclass(kw_only=True)
+class PoolClosedRecord(CountsRecord):
+    event: str = "pool_closed"
+
+
+@dataclass(kw_only=True)
+class IncidentRecord(Record):
+    event: str = "incident"
+    cause: str = "unknown"
+    action: str = "no action is recorded"
+    detail: str = ""
+    cost: float = 0.0
+    worker: int | None = None
+    pid: int | None = None
+    epoch: int | None = None
+    batch: int | None = None
+    step: str | None = None
+    attempt: int | None = None
+    retried: bool = False
+    stacks: str | None = None
+    record: dict[str, object] | None = field(default=None, metadata=_RARE)
+    timeout: float | None = field(default=None, metadata=_RARE)
+    growth: float | None = field(default=None, metadata=_RARE)
+    batches: int | None = field(default=None, metadata=_RARE)
+    memory: float | None = field(default=None, metadata=_RARE)
+    resubmitted: int | None = field(default=None, metadata=_RARE)
+    kernel: str | None = field(default=None, metadata=_RARE)
+    where: str | None = None
+
+    @property
+    def is_restart(self) -> bool:
+        return self.action in ("replaced", "recycled", "restarted")
+
+    def describe(self) -> str:
+        """One line that says who did what, where, and what was done about it."""
+        subject = [f"worker {self.worker}"] if self.worker is not None else []
+        subject += [f"batch {self.batch} of epoch {self.epoch}"] if self.batch is not None else []
+        line = (f"{', '.join(subject)}: " if subject else "") + (self.detail or self.cause)
+        line += f" at {short_line(self.where)}" if self.where else ""
+        line += f"; {_ACTIONS.get(self.action, self.action)}"
+        return printable(f"{line} and retried the batch" if self.retried else line)
+
+
+@dataclass(kw_only=True)
+class ProcessUsage:
+    role: str = "process"
+    worker: int | None = field(default=None, metadata=_RARE)
+    batches: int | None = field(default=None, metadata=_RARE)
+    pid: int | None = None
+    memory: float | None = None
+    descriptors: int | None = None
+    threads: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.role if self.worker is None else f"{self.role} {self.worker}"
+
+
+@dataclass(kw_only=True)
+class SampleRecord(CountsRecord):
+    event: str = "sample"
+    interval: float = 0.0
+    rate: float = 0.0
+    wait: float = 0.0
+    queued: int = 0
+    ready: int = 0
+    shared: float = 0
+    processes: list[ProcessUsage] = field(default_factory=list)
+
+    @property
+    def wait_share(self) -> float:
+        return self.wait / self.interval if self.interval else 0.0
+
+
+def as_dict(record: Record | ProcessUsage) -> dict[str, object]:
+    """Return the keys and values that are written."""
+    absent = {"raw", "loader"} if isinstance(record, RunRecord) else {"raw"}
+    if isinstance(record, IncidentRecord) and record.record is not None:
+        absent |= {"pid", "step", "attempt", "retried"}  # It is about a batch, not one attempt.
+    absent |= {f.name for f in fields(record) if f.metadata and getattr(record, f.name) is None}
+    return {name: value for name, value in vars(record).items() if name not in absent}
+
+
+def serialize(record: Record) -> bytes:
+    def plain(value: object) -> object:
+        return as_dict(value) if isinstance(value, Record | ProcessUsage) else str(value)
+
+    return json.dumps(record, separators=(",", ":"), default=plain).encode() + b"\n"
+
+
+def parse(line: str) -> Record | None:
+    """Return the record on a line, or None if it has no version, time or event."""
+    try:
+        given = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(given, dict) or not isinstance(event := given.get("event"), str):
+        return None
+    kind = EVENTS.get(event, Record)
+    valid = _valid(kind, given)
+    valid["raw"] = line
+    if "v" not in valid or valid.get("time", MAX_TIME) >= MAX_TIME:
+        return None
+    record = kind(**valid)
+    if isinstance(record, SampleRecord):
+        record.wait = min(record.wait, record.interval)
+        objects = (each for each in valid.get("processes", ()) if isinstance(each, dict))
+        record.processes = [ProcessUsage(**_valid(ProcessUsage, each)) for each in objects]
+    elif isinstance(record, RunRecord):
+        record.versions = {printable(k): printable(v) for k, v in record.versions.items()}
+    return record
+
+
+def _valid(kind: type, given: dict[str, Any]) -> dict[str, Any]:
+    valid, accepted = {}, _accepted_types(kind)
+    for name, value in given.items():
+        found, wanted = type(value), accepted.get(name, ())
+        if found is int or found is float:
+            if not 0 <= value < MAX_NUMBER:
+                continue
+            if float in wanted:
+                valid[name] = float(value)
+            elif int in wanted and value == int(value):  # pandas rewrites 3 as 3.0.
+                valid[name] = int(value)
+        elif found in wanted and value is not None:
+            if found is str and not value.isprintable():
+                lines = value.splitlines() if name == "stacks" else [value]
+                value = "\n".join(map(printable, lines))
+            valid[name] = value
+    return valid
+
+
+@functools.cache
+def _accepted_types(kind: type) -> dict[str, list[object]]:
+    """For each field, the classes in its annotation: `list[X] | None` gives list and NoneType."""
+    hints = {
+        f.name: get_args(t) if isinstance(t := f.type, UnionType) else [t] for f in fields(kind)
+    }
+    return {name: [get_origin(each) or each for each in union] for name, union in hints.items()}
