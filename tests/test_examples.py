@@ -1,23 +1,41 @@
 """The examples, on generated files in the formats of the real data."""
 
-import subprocess
+import logging
+import runpy
 import sys
 
 import numpy as np
+import pytest
 import scipy.sparse
+import torch
 
 from tests.support import ROOT
 
 
-def run(example, *arguments, status=0):
-    command = [sys.executable, str(ROOT / "examples" / example), *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == status, result.stderr
-    return (result.stderr if status else result.stdout).splitlines()[-1]
+@pytest.fixture(autouse=True)
+def settings_as_before():
+    """The scripts run in this process, which saves each of them the import of torch."""
+    threads, level = torch.get_num_threads(), logging.getLogger("steadyloader").level
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+    logging.getLogger("steadyloader").setLevel(level)
 
 
-def test_acm_learns_from_the_neighbours(tmp_path):
-    assert run("acm.py", tmp_path, status=2).endswith("has no labels.npy")
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def last_line(example, *arguments):
+        monkeypatch.setattr(sys, "argv", [example, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / example), run_name="__main__")
+        return capsys.readouterr().out.splitlines()[-1]
+
+    return last_line
+
+
+def test_acm_learns_from_the_neighbours(tmp_path, run, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run("acm.py", tmp_path)
+    assert capsys.readouterr().err.endswith("has no labels.npy\n")
     rng, papers = np.random.default_rng(0), np.arange(1800)
     np.save(tmp_path / "labels.npy", (papers % 3).astype(float))
     likely = np.arange(30) % 3 == papers[:, None] % 3
@@ -28,7 +46,7 @@ def test_acm_learns_from_the_neighbours(tmp_path):
     assert float(run("acm.py", tmp_path).split()[-1]) > 0.85  # A paper's own words give 0.55.
 
 
-def test_movielens_learns_that_films_are_rated_when_they_are_new(tmp_path):
+def test_movielens_learns_that_films_are_rated_when_they_are_new(tmp_path, run):
     rng, days = np.random.default_rng(0), np.arange(6000) // 6
     rows = zip(
         rng.integers(50, size=6000), days // 5 + rng.integers(3, size=6000), days, strict=True
@@ -38,15 +56,19 @@ def test_movielens_learns_that_films_are_rated_when_they_are_new(tmp_path):
     assert float(run("movielens.py", tmp_path, "--workers=0").split()[-1]) > 0.9
 
 
-def test_lightning_resumes_to_the_same_weights(tmp_path):
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_lightning_resumes_to_the_same_weights(tmp_path, run):
     whole = run("lightning_resume.py", tmp_path / "whole", "--workers=0")
     assert "step 50:" in run("lightning_resume.py", tmp_path, "--steps=50", "--workers=0")
     assert run("lightning_resume.py", tmp_path) == whole and "step 128:" in whole
 
 
-def test_the_demo_replaces_two_workers_and_changes_no_batch():
-    command = [sys.executable, "-m", "stress", "demo"]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=True)
-    assert "was killed by SIGKILL" in result.stderr and "in sleep" in result.stderr
-    assert "Faults fired: 2. Workers replaced: 2." in result.stdout
-    assert float(result.stdout.split("Test accuracy: ")[1].split()[0]) > 0.9
+def test_the_demo_replaces_two_workers_and_changes_no_batch(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["stress", "demo"])
+    monkeypatch.setattr(logging.getLogger(), "handlers", [])  # So that the demo adds its own.
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_module("stress", run_name="__main__")
+    out, err = capsys.readouterr()
+    assert "was killed by SIGKILL" in err and "in sleep" in err
+    assert "Faults fired: 2. Workers replaced: 2." in out
+    assert float(out.split("Test accuracy: ")[1].split()[0]) > 0.9

@@ -81,7 +81,8 @@ def test_a_single_rank_gets_the_batches_of_a_loader_that_is_not_sharded():
         one, other = (
             kind(data, [2], batch_size=16, seed=0, shard=s, **options) for s in (True, False)
         )
-        assert_same(list(one), list(other))
+        assert_same(batches := list(one), list(other))
+        assert len(batches) == (4 if kind is SteadyLoader else 63)
     assert one.input_data.row.data_ptr() == data[WRITES].edge_index.data_ptr()
 
 

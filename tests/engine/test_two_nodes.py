@@ -1,4 +1,4 @@
-"""The torchrun example on two nodes, over loopback."""
+"""The distributed example on two nodes, over loopback."""
 
 import contextlib
 import json
@@ -10,25 +10,29 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.support import ROOT, STARTED, finish
 
 
-def start_nodes(folder, workers):
+def start_nodes(folder, workers, torchrun):
+    """Without torchrun, which imports torch once more, the ranks get the variables that it sets."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     for node in range(2):
-        place = (
-            "--nnodes=2",
-            f"--node-rank={node}",
-            "--master-addr=127.0.0.1",
-            f"--master-port={port}",
-        )
+        env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+        launcher = []
+        if torchrun:
+            launcher += "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}"
+            launcher += "--master-addr=127.0.0.1", f"--master-port={port}"
+        else:
+            env |= {"RANK": str(node), "WORLD_SIZE": "2"}
+            env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
         example = ROOT / "examples/distributed.py", folder, f"--workers={workers}", "--epochs=2"
         STARTED.append(
             subprocess.Popen(
-                [sys.executable, "-m", "torch.distributed.run", *place, *example],
-                env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+                [sys.executable, *launcher, *example],
+                env={**os.environ, **env},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 text=True,
@@ -37,12 +41,13 @@ def start_nodes(folder, workers):
     return STARTED[-2:]
 
 
-def test_workers_killed_on_one_rank_change_no_weight(tmp_path):
-    clean = [finish(node)[0] for node in start_nodes(tmp_path / "clean", 0)]
+@pytest.mark.parametrize("torchrun", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_workers_killed_on_one_rank_change_no_weight(tmp_path, torchrun):
+    clean = [finish(node)[0] for node in start_nodes(tmp_path / "clean", 0, torchrun)]
     assert float(clean[0].split("accuracy ")[-1].split()[0]) > 0.8
     assert clean[0].split()[-1] == clean[1].split()[-1]
 
-    nodes, seen = start_nodes(tmp_path / "faulty", 2), {}
+    nodes, seen = start_nodes(tmp_path / "faulty", 2, torchrun), {}
     while nodes[1].poll() is None:
         with contextlib.suppress(psutil.Error):
             for process in psutil.Process(nodes[1].pid).children(recursive=True):

@@ -85,6 +85,7 @@ def test_loaders_map_the_saved_tables_and_give_the_same_batches(tmp_path, monkey
     data[CITES].weight = torch.rand(25_000)
     timed = {"time_attr": "year", "weight_attr": "weight"}
     expected = [list(SteadyLoader(data, [3, 3], **OPTIONS, **more)) for more in (timed, {})]
+    assert [len(batches) for batches in expected] == [10, 10]
     if wide:
         monkeypatch.setattr(graph, "LARGEST_INT32", 100)
     save_graph(data, tmp_path / "graph", **timed)

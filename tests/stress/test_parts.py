@@ -115,6 +115,14 @@ def test_doubled_and_missing_seeds_are_found_without_recomputing():
         BatchCheck(workload, TEST, recompute=False).batch(list(range(32, 64)), "")
 
 
+def test_a_wait_over_the_stall_limit_fails(tmp_path):
+    plan = Plan(profile="sampling", stall_limit=2)
+    observer = Observer(plan, Workload(plan), tmp_path)
+    observer._note_wait(0.0, 1.9)
+    with pytest.raises(Failure, match=r"a batch took 2\.5 s, and the limit is 2 s"):
+        observer._note_wait(0.0, 2.5)
+
+
 def samples(hours, measure, value):
     blank = Sample(0, 0, 0, 0, None, None, None, None, 0)
     times = (hours * n / 1000 for n in range(1000))

@@ -15,6 +15,8 @@ from stress.soak.plan import Plan
 from tests.graphs import papers
 from tests.support import ROOT, STARTED
 
+SLOW = pytest.mark.slow  # test_parts.py tries the check of each slow bug without a trainer.
+
 
 @pytest.fixture(autouse=True)
 def threads_as_before():
@@ -29,6 +31,21 @@ def results(out):
     return summary, failed, (out / "report.html").read_text()
 
 
+def test_ctrl_c_still_gives_a_report(tmp_path, capsys, monkeypatch):
+    def check_and_interrupt(*args, check=BatchCheck.batch):
+        check(*args)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(BatchCheck, "batch", check_and_interrupt)
+    status = soak(Plan(seed=1, profile="sampling", faults="none", workers=1), tmp_path)
+    summary, failed, page = results(tmp_path)
+    assert (status, summary["verdict"], failed) == (130, "interrupted", {})
+    assert summary["batches"] and summary["checks"]["leftovers"]["passed"]
+    assert "Interrupted: SteadyLoader ran for" in capsys.readouterr().out
+    assert "Interrupted" in page and "http" not in page.replace("http-equiv", "")
+
+
+@SLOW
 def test_a_soak_with_faults_passes_and_ctrl_c_still_gives_a_report(tmp_path):
     torch.save(papers(2000), tmp_path / "my graph.pt")
     options = "--seed=1", "--fault-rate=120", "--workers=3", "--profile=link", "--stall-limit=3m"
@@ -50,26 +67,33 @@ def test_a_soak_with_faults_passes_and_ctrl_c_still_gives_a_report(tmp_path):
     assert "Interrupted" in page and "<img" in page and "http" not in page.replace("http-equiv", "")
 
 
-def test_a_short_soak_passes(tmp_path, capsys):
-    plan = Plan(duration=25, seed=1, fault_rate=90, stall_limit=180)
+@pytest.mark.parametrize(
+    ("seconds", "faults"),
+    [
+        (8, "segfault,kill_a_worker,poison,answer_twice"),  # None costs a new import of torch.
+        pytest.param(25, "all", marks=SLOW),
+    ],
+)
+def test_a_short_soak_passes(tmp_path, capsys, seconds, faults):
+    plan = Plan(duration=seconds, seed=1, faults=faults, fault_rate=90, stall_limit=180)
     status = soak(plan, tmp_path)
-    summary, failed, _ = results(tmp_path)
+    summary, failed, page = results(tmp_path)
     assert (status, summary["verdict"], failed) == (0, "passed", {})
-    assert summary["seconds"] >= 25 and summary["batches"] and summary["restarts"]
+    assert summary["seconds"] >= seconds and summary["batches"] and summary["restarts"]
     assert sum(kind["fired"] for kind in summary["faults"].values()) == summary["faults_fired"] > 0
-    assert "Repeat" not in capsys.readouterr().out
+    assert "<img" in page and "Repeat" not in capsys.readouterr().out
     assert soak(plan, tmp_path) == 2 and results(tmp_path)[0] == summary
 
 
 @pytest.mark.parametrize(
     ("bug", "check", "detail"),
     [
-        ("drop", "seeds", "batch 50 of train epoch 1 has the wrong seeds"),
+        pytest.param("drop", "seeds", "batch 50 of train epoch 1 has the wrong seeds", marks=SLOW),
         ("corrupt", "digests", "batch 50 of train epoch 1 differs"),
-        ("stall", "stalls", "and the limit is 2 s"),
+        pytest.param("stall", "stalls", "and the limit is 2 s", marks=SLOW),
         ("freeze", "stalls", "the trainer froze"),
         ("crash", "trainer", "exited with status 1: RuntimeError: a planted <crash>"),
-        ("leak", "trainer_memory", "an hour"),
+        pytest.param("leak", "trainer_memory", "an hour", marks=SLOW),
     ],
 )
 def test_a_planted_bug_fails_the_soak(tmp_path, capsys, monkeypatch, bug, check, detail):
