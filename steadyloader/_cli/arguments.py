@@ -22,7 +22,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        # An abbreviation that works today would break with the next flag.
+        # No abbreviations: one that works today could become ambiguous with the next flag.
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.add_argument(
             "path",

@@ -22,6 +22,6 @@ def progress(title: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
         unit="B",
         unit_scale=True,
         delay=DELAY,
-        mininterval=0.2 if sys.stderr.isatty() else DELAY,  # A job's output file keeps each one.
+        mininterval=0.2 if sys.stderr.isatty() else DELAY,  # A file keeps every redraw.
     ) as bar:
         yield bar.update

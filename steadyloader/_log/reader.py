@@ -51,7 +51,8 @@ class LogReader:
                 "If it wrote elsewhere, give that file or directory."
             )
         self._runs = {run: _OpenRun(LogParts(run)) for run in find_runs(self.path)}
-        self._records = self.skipped = 0  # The latter counts unreadable lines.
+        self._records = 0
+        self.skipped = 0  # lines that could not be read
 
     def __enter__(self) -> "LogReader":
         return self
@@ -106,7 +107,7 @@ class LogReader:
             self._records += 1
             if isinstance(record, RunRecord):
                 if run.header and (run.header.time, run.header.pid) == (record.time, record.pid):
-                    continue  # Each part repeats it.
+                    continue  # Each rotated part repeats the run's header.
                 run.header = record
             run.last_time = record.time
             yield record

@@ -159,7 +159,7 @@ def as_dict(record: Record | ProcessUsage) -> dict[str, object]:
     """Return the keys and values that are written."""
     absent = {"raw", "loader"} if isinstance(record, RunRecord) else {"raw"}
     if isinstance(record, IncidentRecord) and record.record is not None:
-        absent |= {"pid", "step", "attempt", "retried"}  # It is about a batch, not one attempt.
+        absent |= {"pid", "step", "attempt", "retried"}  # The trainer knows of no single attempt.
     absent |= {f.name for f in fields(record) if f.metadata and getattr(record, f.name) is None}
     return {name: value for name, value in vars(record).items() if name not in absent}
 

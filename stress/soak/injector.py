@@ -14,7 +14,8 @@ from stress.soak.tree import Tree
 from stress.soak.workload import TEST, TRAIN
 
 PAUSE = 3.0  # longer than the supervisor or the template may be silent
-# A fault has failed to fire, or to end, when both have passed. A slow leak needs the batches.
+# A fault that has not fired, or not ended, after both limits fails the soak. Time alone would not
+# do, since a slow leak needs many batches to reach the watchdog's limit.
 PATIENCE_SECONDS, PATIENCE_BATCHES_A_WORKER = 300.0, 1000
 
 

@@ -20,7 +20,7 @@ from stress.soak.workload import TEST, TRAIN, Workload
 
 LOOK_INTERVAL = 0.1
 NOTABLE_WAIT = 0.02
-# A silent trainer may be in a step of its model, which is no stall. This long past the limit it is.
+# A silent trainer may only be in its model, so it counts as frozen this long past the stall limit.
 SILENCE = 10.0
 START_SECONDS, STOP_SECONDS = 1800.0, 60.0
 
@@ -72,7 +72,7 @@ class Observer:
 
     def _step(self, show: Callable[[], None]) -> None:
         subject = self._subject
-        ended = subject.exit  # Asked first, so that its last words are read before it is judged.
+        ended = subject.exit  # Read before the messages, so that none sent before the exit is lost.
         if message := subject.receive(LOOK_INTERVAL):
             self._heed(message)
         now = time.monotonic()
@@ -156,7 +156,7 @@ class Observer:
             raise Failure("trainer", f"at its end, the trainer {ended}")
 
     def _await_exit(self, show: Callable[[], None]) -> None:
-        """Hear out a trainer that is ending. Its pools end too, so restarts are not judged."""
+        """Read an ending trainer's last messages. Its pools end too, so restarts go unjudged."""
         subject, now = self._subject, time.monotonic()
         if self.injector is not None:
             self.injector.stop(now)

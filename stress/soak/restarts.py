@@ -64,7 +64,7 @@ class RestartCheck:
             injector.victims[injector.refusing] = now
         elif "another worker has since delivered" in incident.detail and any(
             incident.pid in fault.victims for fault in injector.open
-        ):  # A slow batch is no fault, until it and the hangs beside it hold every worker.
+        ):  # When every worker is stuck, one that was only made slow is rightly replaced.
             injector.victims[incident.pid or 0] = now
         elif incident.is_restart:
             self._unjudged.append((now, incident))

@@ -22,7 +22,7 @@ KEPT_OUTPUT = 1 << 14
 LEFTOVER_GRACE = 5.0
 # The trainer makes this file before its pools close. A message would wait behind unread batches.
 ENDING = "ending"
-# Before any slow import, so that the trainer cannot outlive an observer that is killed.
+# `die_with` comes before any slow import, so that the trainer cannot outlive a killed observer.
 _START = (
     "from steadyloader._pool.linux import die_with; die_with({}); "
     "from stress.soak.trainer import main; main()"

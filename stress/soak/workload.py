@@ -135,7 +135,7 @@ def _load(path: str, lazily: bool) -> Any:
 
 
 def _with_one_type(data: Any) -> Any:
-    """Over the same tensors, which `to_heterogeneous()` would copy."""
+    """Like `to_heterogeneous()`, but without copying the tensors."""
     typed = HeteroData()
     typed["node"].num_nodes = data.num_nodes
     for name, value in data.items():

@@ -131,7 +131,7 @@ def _replay(history: History, wanted: IncidentRecord, files: list[Path]) -> list
         number += (incident.cause, incident.rank) == (wanted.cause, wanted.rank)
         if incident is wanted:
             break
-    # A job's files are in order of rank, and a directory may soon hold a later run.
+    # Name the rank's file, as the directory may soon hold a later run. Files are in order of rank.
     ranks = sorted(history.trainers)
     file = files[ranks.index(wanted.rank)] if len(files) == len(ranks) else files[0]
     rank = f" --rank {wanted.rank}" if len(files) != len(ranks) else ""
