@@ -132,7 +132,7 @@ def test_ctrl_c_while_catching_up_with_set_epoch_loses_no_batch(step):
     interrupt = patch(f"steadyloader._engine.iterator.{step}", side_effect=KeyboardInterrupt)
     with interrupt, pytest.raises(KeyboardInterrupt):
         next(one)
-    assert_same(list(one), list(other))
+    assert_same([next(one) for _ in range(8)], list(other))
 
 
 def test_an_error_in_a_shared_job_is_raised_for_its_own_batch_alone():

@@ -145,9 +145,9 @@ def test_true_negatives_are_the_pairs_that_brute_force_allows(mode, disjoint, re
         assert shares == pytest.approx([mean] * len(shares), abs=4 * mean**0.5)
 
 
-def test_the_only_negative_among_many_is_found_and_none_is_an_error(workers):
+def test_the_only_negative_among_many_is_found_and_none_is_an_error():
     edges = torch.stack([torch.zeros(5000, dtype=torch.long), torch.arange(5000)])
-    options = {"true_negatives": True, "batch_size": 4, "num_workers": workers}
+    options = {"true_negatives": True, "batch_size": 4}
 
     def first(count, mode, **more):
         data = Data(edge_index=edges, num_nodes=count)

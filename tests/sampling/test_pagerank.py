@@ -106,6 +106,7 @@ def test_workers_share_one_degree_table_and_give_the_same_batches():
         )
 
     expected = list(first := loader(one, neg_sampling="triplet"))
+    assert len(expected) == 10
     assert_same(list(loader(one, neg_sampling="triplet", num_workers=2)), expected)
     assert_same(list(loader(pickle.loads(pickle.dumps(one)), neg_sampling="triplet")), expected)
     with pytest.raises(ValueError, match=r"ppr was \[8, 0.15, 0.01\] and is now \[3,"):
