@@ -26,7 +26,7 @@ def pytest_sessionstart(session):
         for variants in ["negatives"], ["narrowing", "pagerank"]:
             warm_up("int32", False, frozenset(variants))
         one = np.zeros(1, np.int64)
-        graph.Blueprint([1], [graph.Relation("", 0, 0, one, one, one, one)]).build()
+        graph.GraphBuilder([1], [graph.Relation("", 0, 0, one, one, one, one)]).build()
         streams.shuffle(one.astype(np.int32), 0)
 
 

@@ -10,15 +10,18 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.data.storage import BaseStorage
 from torch_geometric.loader.utils import filter_custom_hetero_store, filter_custom_store
 
 from steadyloader._compat.pyg import Fields, build, key_of
 from steadyloader._features import columns
-from steadyloader._features.columns import Dense
+from steadyloader._features.columns import Dense, EdgeOrder
 from steadyloader._features.file_columns import FileColumn
+from steadyloader._graph.reading import MATRIX_NAMES
 from steadyloader._graph.schema import Schema, name_of
 from steadyloader._memory import tensors
 from steadyloader._memory.buffers import BatchAllocator
@@ -40,9 +43,12 @@ class _Part:
     adds_ids: bool = True  # The user's own `n_id` or `e_id` is gathered instead.
     count_name: str | None = None
     has_edge_index: bool = False
+    # With `adj` or `adj_t`, the edges are sorted as that matrix stores them: by source, or not.
+    by_source: bool | None = None
+    merges_repeats: bool = False
     dense: list[tuple[str, Dense]] = field(default_factory=list)
     on_disk: list[tuple[str, Dense, int]] = field(default_factory=list)
-    # (name, function of the sample and the index), for `gather` and for the calling thread
+    # (name, function of sample, index and edge order): `gather` runs `other`, `complete` `late`.
     other: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
     late: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
 
@@ -56,8 +62,8 @@ class _Part:
 class Assembler:
     """Reads the user's graph as it is now. With `files`, attributes on disk are left to workers.
 
-    After an edit to the graph, `still_on_disk` has the numbers of the file columns that workers are
-    reading already and that are still right, by type and name.
+    If the graph is edited during an epoch, workers go on reading the file columns they were given.
+    `still_on_disk` then maps (type, name) to the number of each such column that is still valid.
     """
 
     def __init__(
@@ -87,11 +93,14 @@ class Assembler:
             self.needs_calling_thread = any(map(columns.needs_calling_thread, values))
         self._node_parts = [part for part in self._parts if not part.on_edges]
         self._edge_parts = [part for part in self._parts if part.on_edges]
+        self._matrix_parts = [part for part in self._parts if part.by_source is not None]
         self._pads = any(part.number == ADDED_LATER for part in self._parts)
         self.is_all_dense = not self._stores and not any(p.other or p.late for p in self._parts)
         self.widest_row = max([0, *(sum(d.row_bytes for _, d in p.dense) for p in self._parts)])
 
-    def _plan(self, data: Any, store: Any, bare: Any, *, on_edges: bool) -> _Part:
+    def _plan(
+        self, data: Data | HeteroData, store: BaseStorage, bare: BaseStorage, *, on_edges: bool
+    ) -> _Part:
         kinds = self._schema.edge_types if on_edges else self._schema.node_types
         number = kinds.index(key_of(store)) if key_of(store) in kinds else ADDED_LATER
         part = _Part(key_of(store), on_edges, number, ("e_id" if on_edges else "n_id") not in store)
@@ -100,11 +109,14 @@ class Assembler:
             steps = part.late if late else part.other
             if name == ("num_edges" if on_edges else "num_nodes"):
                 part.count_name = name
-            elif name in ("edge_index", "adj", "adj_t"):
+            elif name in ("edge_index", *MATRIX_NAMES):
                 if not on_edges:
                     continue
                 if name != "edge_index":
                     steps.append((name, self._adjacency_step(part, name, value)))
+                    part.merges_repeats |= getattr(value, "is_sparse", False) is True
+                    if name == "adj" or "adj" not in store:
+                        part.by_source = columns.is_stored_by_source(value, name)
                 elif late:
                     steps.append((name, _edges_step(part, value.device)))
                 else:
@@ -119,7 +131,7 @@ class Assembler:
                     self.item_types += map(type, value[:1])
             else:
                 continue
-            bare[name] = 0  # Keeps the attribute's place in the order.
+            bare[name] = 0  # A placeholder, so that the batch's keys keep the graph's order.
         return part
 
     def _add_dense(self, part: _Part, name: str, dense: Dense) -> None:
@@ -137,20 +149,22 @@ class Assembler:
         build = columns.adjacency_builder(matrix, name)
         source, target = self._schema.ends(part.kind)
         edges_of = _edges_step(part, "cpu")
-        return lambda sample, index: build(
-            edges_of(sample, index),
+        return lambda sample, index, order: build(
+            edges_of(sample, index, order),
             index,
+            order and order.repeats,
             (len(sample.nodes[source]), len(sample.nodes[target])),
         )
 
     def gather(
-        self, sample: Sample, file_rows: list[Any], labels: Labels, allocator: BatchAllocator
+        self, sample: Sample, file_rows: list[np.ndarray], labels: Labels, allocator: BatchAllocator
     ) -> Fields:
-        sample = self._padded(sample)
+        sample, orders = self._in_matrix_order(self._padded(sample))
         fields: Fields = {part.kind: {} for part in self._parts}
         tasks, sources = [], []
         for part in self._parts:
             out, index = fields[part.kind], part.index(sample)
+            order = orders.get(part.kind) if part.on_edges else None
             if index is None:
                 out.update({name: None for name, _ in part.dense})
                 out.update({name: None for name, _, _ in part.on_disk})
@@ -163,9 +177,12 @@ class Assembler:
                     tasks.append((*source, at, count, rows.data_ptr()))
                     sources.append((part.kind, name, d.num_rows, index))
                 for name, d, column in part.on_disk:
-                    out[name] = tensors.over(file_rows[column], (count, *d.row_shape), d.dtype)
+                    read = file_rows[column]
+                    if order:  # Workers read in sampling order.
+                        read = read.reshape(-1, d.row_bytes)[order.positions.numpy()].reshape(-1)
+                    out[name] = tensors.over(read, (count, *d.row_shape), d.dtype)
             for name, step in part.other:
-                out[name] = step(sample, index)
+                out[name] = step(sample, index, order)
             if part.on_edges:
                 if part.has_edge_index:
                     out["edge_index"] = sample.edge_index[part.number]
@@ -190,7 +207,7 @@ class Assembler:
             ("num_sampled_nodes", self._node_parts, sample.node_counts),
             ("num_sampled_edges", self._edge_parts, sample.edge_counts),
         ):
-            if not self._schema.hetero:  # Like PyG, drop its own `batch`, and keep a node type's.
+            if not self._schema.hetero:  # As in PyG, None removes a `Data`'s own `batch`.
                 fields[None][name] = values and values[0]
             elif values is not None:
                 for part in parts:
@@ -213,7 +230,31 @@ class Assembler:
             in_memory += count * sum(dense.row_bytes for _, dense in part.dense)
         return on_disk, in_memory
 
+    def _in_matrix_order(self, sample: Sample) -> tuple[Sample, dict[object, EdgeOrder]]:
+        """Sort edges as their type's matrix stores them, and return the permutations by type.
+
+        PyG's layers pair a matrix's n-th entry with the n-th row of `edge_attr`.
+        """
+        if not self._matrix_parts:
+            return sample, {}
+        edge_index, edge_ids, orders = list(sample.edge_index), list(sample.edge_ids), {}
+        counts = sample.edge_counts and list(sample.edge_counts)
+        for part in self._matrix_parts:
+            r, by_source = part.number, bool(part.by_source)
+            order = columns.storage_order(
+                edge_index[r], by_source, edge_ids[r], part.merges_repeats
+            )
+            if order is None:
+                continue
+            edge_index[r], orders[part.kind] = edge_index[r][:, order.positions], order
+            edge_ids[r] = None if edge_ids[r] is None else edge_ids[r][order.positions]
+            if order.repeats is not None and counts and counts[r] is not None:
+                hops = np.searchsorted(np.cumsum(counts[r]), order.positions.numpy(), "right")
+                counts[r] = np.bincount(hops, minlength=len(counts[r])).tolist()
+        return sample._replace(edge_index=edge_index, edge_ids=edge_ids, edge_counts=counts), orders
+
     def _padded(self, sample: Sample) -> Sample:
+        """Append an empty entry to each list, where `ADDED_LATER` finds it."""
         if not self._pads:
             return sample
         ids, edges = torch.empty(0, dtype=torch.long), torch.empty(2, 0, dtype=torch.long)
@@ -227,11 +268,15 @@ class Assembler:
         """Finish a batch on the calling thread."""
         if self._stores is not None:
             return self._from_stores(sample, fields)
-        sample = self._padded(sample)
-        for part in self._parts if self.needs_calling_thread else ():
+        if not self.needs_calling_thread:
+            return build(self.skeleton, fields)
+        sample, orders = self._in_matrix_order(self._padded(sample))
+        for part in self._parts:
             for name, step in part.late:
-                if name not in fields[part.kind]:  # A label of the same name wins.
-                    fields[part.kind][name] = step(sample, part.index(sample))
+                if name not in fields[part.kind]:  # A label, such as `edge_label`, overrides it.
+                    fields[part.kind][name] = step(
+                        sample, part.index(sample), orders.get(part.kind)
+                    )
         return build(self.skeleton, fields)
 
     def _from_stores(self, sample: Sample, fields: Fields) -> Any:
@@ -259,9 +304,9 @@ class Assembler:
 
 
 def _rows_step(select: Callable[[Tensor], Any]) -> Callable[..., Any]:
-    return lambda _sample, index: None if index is None else select(index)
+    return lambda _sample, index, _order: None if index is None else select(index)
 
 
 def _edges_step(part: _Part, device: torch.device | str) -> Callable[..., Any]:
-    number = part.number  # `part` will hold the step: no cycle.
-    return lambda sample, _index: sample.edge_index[number].to(device)
+    number = part.number  # `part` holds this function, so capturing it would make a cycle.
+    return lambda sample, _index, _order: sample.edge_index[number].to(device)

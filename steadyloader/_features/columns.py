@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 from torch_geometric.typing import SparseTensor, TensorFrame
 
-from steadyloader._compat.torch import version_of
+from steadyloader._compat.torch import stored_entries, version_of
 from steadyloader._memory.hugepages import Collapser
 from steadyloader._memory.tensors import bytes_of, is_plain
 
@@ -33,7 +33,7 @@ class Dense(NamedTuple):
             return None
         if isinstance(self.value, np.ndarray):
             flat = np.asarray(self.value).reshape(-1).view(np.uint8)
-        elif self.value.untyped_storage().resizable():  # torch allocated it.
+        elif self.value.untyped_storage().resizable():  # torch allocated it, so it is no file.
             return None
         else:
             flat = bytes_of(self.value)
@@ -104,8 +104,8 @@ _conversions = WeakTensorKeyDictionary()
 
 
 def _coalesced(matrix: Tensor) -> Tensor:
-    """Remembered, because `collate_fn` reads the graph anew for each batch."""
-    if matrix.layout == torch.sparse_coo and matrix.is_coalesced():
+    """Convert to COO, with a cache: `collate_fn` reads the graph anew for each batch."""
+    if matrix.is_sparse and matrix.is_coalesced():
         return matrix
     version, converted = _conversions.get(matrix, (None, None))
     if converted is None or version != version_of(matrix) or matrix.requires_grad:
@@ -115,32 +115,87 @@ def _coalesced(matrix: Tensor) -> Tensor:
     return converted
 
 
-def adjacency_builder(matrix: Any, name: str) -> Callable[[Tensor, Any, tuple[int, int]], Any]:
-    """Return a function that makes a batch's `adj_t` or `adj`, in the format of the user's."""
+class EdgeOrder(NamedTuple):
+    positions: Tensor  # For each entry of the batch's matrix, which sampled edge it is.
+    repeats: Tensor | None = None  # How often that edge was drawn, if the repeats are left out.
+
+
+def storage_order(
+    edge_index: Tensor, by_source: bool, edge_ids: Tensor | None = None, merges: bool = False
+) -> EdgeOrder | None:
+    """Sort edges as a sparse matrix stores them. Return None if they are in order already.
+
+    With `merges`, an edge that was drawn several times is listed once, as a COO matrix needs.
+    """
+    if edge_index.size(1) < 2:
+        return None
+    major, minor = edge_index.cpu().long() if by_source else edge_index.cpu().long().flip(0)
+    keys = major * (minor.max() + 1) + minor
+    if (keys.diff() >= int(merges)).all():
+        return None
+    if not merges:
+        return EdgeOrder(keys.argsort(stable=True))
+    ids = keys if edge_ids is None else edge_ids.cpu()
+    order = ids.argsort(stable=True)
+    order = order[keys[order].argsort(stable=True)]
+    is_first = torch.ones_like(order, dtype=torch.bool)
+    is_first[1:] = (keys[order].diff() != 0) | (ids[order].diff() != 0)
+    return EdgeOrder(
+        order[is_first], None if is_first.all() else (is_first.cumsum(0) - 1).bincount()
+    )
+
+
+def is_stored_by_source(matrix: Tensor | SparseTensor, name: str) -> bool:
+    return (name == "adj") != (getattr(matrix, "layout", None) == torch.sparse_csc)
+
+
+def adjacency_builder(
+    matrix: Tensor | SparseTensor, name: str
+) -> Callable[[Tensor, Tensor | None, Tensor | None, tuple[int, int]], Tensor | SparseTensor]:
+    """Return a function that makes a batch's `adj_t` or `adj`, in the format of the user's.
+
+    The matrix has an entry for each edge given, as the edge attributes have a row. So it is built
+    by hand: torch's conversions would merge parallel edges.
+    """
     if isinstance(matrix, SparseTensor):
         values, device = matrix.storage.value(), matrix.device()
     else:
-        values = (matrix if matrix.layout == torch.sparse_csr else _coalesced(matrix)).values()
+        values = (
+            stored_entries(matrix, _coalesced(matrix))[1] if matrix.is_sparse else matrix.values()
+        )
         device = matrix.device
+    by_source = is_stored_by_source(matrix, name)
 
-    def build(edge_index: Tensor, edge_ids: Tensor | None, size: tuple[int, int]) -> Any:
+    def build(
+        edge_index: Tensor, edge_ids: Tensor | None, repeats: Tensor | None, size: tuple[int, int]
+    ) -> Tensor | SparseTensor:
+        chosen = None if values is None or edge_ids is None else values[edge_ids.to(device)]
+        if chosen is None and isinstance(matrix, Tensor):
+            chosen = values.new_ones((edge_index.size(1), *values.shape[1:]))
+        if chosen is not None and repeats is not None:
+            chosen = chosen * repeats.to(chosen).view(-1, *[1] * (chosen.ndim - 1))
+        if order := storage_order(edge_index, by_source):  # Only with both `adj` and `adj_t`.
+            edge_index = edge_index[:, order.positions]
+            chosen = None if chosen is None else chosen[order.positions]
         edge_index = edge_index.to(device).long()
         if name == "adj_t":
             edge_index, size = edge_index.flip(0), (size[1], size[0])
-        chosen = None if values is None or edge_ids is None else values[edge_ids.to(device)]
         if isinstance(matrix, SparseTensor):
             row, col = edge_index
-            return SparseTensor(row=row, col=col, value=chosen, sparse_sizes=size, trust_data=True)
-        if chosen is None:
-            chosen = values.new_ones((edge_index.size(1), *values.shape[1:]))
-        shape = (*size, *values.shape[1:])
-        if matrix.layout != torch.sparse_csr:
-            coo = torch.sparse_coo_tensor(edge_index, chosen, shape, check_invariants=False)
-            return coo.coalesce().to_sparse(layout=matrix.layout)
-        # Built by hand, because a conversion would merge parallel edges.
-        order = torch.argsort(edge_index[0] * size[1] + edge_index[1], stable=True)
-        row, col = edge_index[:, order]
-        pointers = torch.searchsorted(row.contiguous(), torch.arange(size[0] + 1, device=device))
-        return torch.sparse_csr_tensor(pointers, col, chosen[order], shape, check_invariants=False)
+            return SparseTensor(row, None, col, chosen, size, is_sorted=True, trust_data=True)
+        assert chosen is not None
+        shape = (*size, *chosen.shape[1:])
+        if matrix.is_sparse:
+            # It has duplicates only if the user's has them though marked as coalesced. torch gets
+            # the gradients of those wrong, so then they are merged after all.
+            marked = not chosen.requires_grad
+            return torch.sparse_coo_tensor(
+                edge_index, chosen, shape, is_coalesced=marked, check_invariants=False
+            ).coalesce()
+        dim = int(matrix.layout == torch.sparse_csc)
+        major, minor = edge_index[dim].contiguous(), edge_index[1 - dim].contiguous()
+        pointers = torch.searchsorted(major, torch.arange(size[dim] + 1, device=device))
+        make = torch.sparse_csc_tensor if dim else torch.sparse_csr_tensor
+        return make(pointers, minor, chosen, shape, check_invariants=False)
 
     return build

@@ -16,7 +16,8 @@ class _Opened(NamedTuple):
     tables: dict[str, np.ndarray]
 
 
-_by_address: dict[range, _Opened] = {}  # of each mapped `edge_index`, for as long as it is mapped
+# Keyed by the addresses of each mapped `edge_index`. An entry goes when that is unmapped.
+_by_address: dict[range, _Opened] = {}
 
 
 def remember(folder: Folder, edges: list[np.ndarray], tables: dict[str, np.ndarray]) -> None:
@@ -29,7 +30,7 @@ def remember(folder: Folder, edges: list[np.ndarray], tables: dict[str, np.ndarr
 def adopt_tables(edges: Iterable[np.ndarray]) -> None:
     """Check the folders that these edges are from, and put their tables in the store.
 
-    A table's name holds a hash of its edges, so after an edit to those it is simply not asked for.
+    A table's name holds a hash of its edges, so the tables of edited edges are never looked up.
     """
     for array in edges:
         for addresses, (folder, tables) in _by_address.copy().items():

@@ -1,10 +1,12 @@
 """save_graph and open_graph: a graph on disk that all processes of a machine share."""
 
+import errno
 import functools
 import json
 import math
 import os
 import re
+import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,13 +17,16 @@ import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.data.storage import BaseStorage
 
 from steadyloader._compat.pyg import key_of
 from steadyloader._graph import opened
 from steadyloader._graph.schema import name_of, read_schema
-from steadyloader._graph.topology import read_blueprint
+from steadyloader._graph.topology import advice_on_size, read_graph
 from steadyloader._log.progress import progress
+from steadyloader._log.text import size_text
 from steadyloader._memory.folder import PIECE, Advance, Draft, Folder, is_free, turn_to_write
+from steadyloader._memory.limits import check_fits
 from steadyloader._memory.tensors import bytes_of
 
 AnyPath = str | os.PathLike[str]
@@ -80,7 +85,7 @@ def _resolved(path: AnyPath) -> Path:
     return Path(path).expanduser().resolve()
 
 
-def _write(data: Any, folder: Path, time_attr: str | None, weight_attr: str | None) -> None:
+def _write(data: object, folder: Path, time_attr: str | None, weight_attr: str | None) -> None:
     if not isinstance(data, Data | HeteroData):
         raise TypeError(f"only a Data or a HeteroData can be saved, got {type(data).__name__}")
     arrays: dict[str, Any] = {}
@@ -93,23 +98,29 @@ def _write(data: Any, folder: Path, time_attr: str | None, weight_attr: str | No
         }
         for store in data.stores
     ]
-    blueprint = read_blueprint(data, read_schema(data), time_attr, weight_attr)[0]
-    total = sum(math.prod(a.shape) * a.itemsize for a in arrays.values())
-    total += sum(need.size for need in blueprint.needs)
+    schema = read_schema(data)
+    builder = read_graph(data, schema, time_attr, weight_attr)[0]
+    advice, table_bytes = advice_on_size(builder, schema), sum(s.size for s in builder.unhashed)
+    total = table_bytes + sum(math.prod(a.shape) * a.itemsize for a in arrays.values())
+    check_fits(builder.cursor_bytes, "sorting the edges", advice, mapped=table_bytes)
     with Draft(folder) as draft, progress("saving the graph", total) as advance:
+        disk = shutil.disk_usage(folder.parent)
+        if disk.total and total > disk.free:  # Some network file systems report no size.
+            sizes = f"the graph needs {size_text(total)}, but {size_text(disk.free)} are free"
+            raise OSError(errno.ENOSPC, f"No space left for {str(folder)!r}: {sizes}. {advice}")
         for name, array in arrays.items():
             draft.write(name, _numpy_dtype(array), tuple(array.shape), _pieces(array, advance))
-        blueprint.build(
-            lambda need: draft.allocate(f"{need.name}.npy", need.dtype, need.shape),
+        builder.build(
+            lambda spec: draft.allocate(f"{spec.name}.npy", spec.dtype, spec.shape),
             advance,
             anew=True,
         )
-        tables = {need.name: f"{need.name}.npy" for need in blueprint.needs}
+        tables = {spec.name: f"{spec.name}.npy" for spec in builder.specs}
         hetero = isinstance(data, HeteroData)
         draft.publish({"heterogeneous": hetero, "stores": stores, "tables": tables})
 
 
-def _plain_items(data: Any, store: Any) -> Iterator[tuple[str, Any]]:
+def _plain_items(data: Data | HeteroData, store: BaseStorage) -> Iterator[tuple[str, Any]]:
     """Yield what a plain `Data` or `HeteroData` needs to give the same batches."""
     plain = HeteroData() if isinstance(data, HeteroData) else Data()
     twin = plain.stores[0] if key_of(store) is None else plain[key_of(store)]
@@ -129,7 +140,7 @@ def _plain_items(data: Any, store: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
     if isinstance(key_of(store), str) or isinstance(data, Data):
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # PyG's, that it is inferred from the edges
+            warnings.simplefilter("ignore")  # PyG warns if it has to count from the edges.
             known, inferred = (store if key_of(store) else data).num_nodes, twin.num_nodes
         if known != inferred:
             yield "num_nodes", known
@@ -172,7 +183,7 @@ def _numpy_dtype(array: Any) -> Any:
 
 
 def _pieces(array: Any, advance: Advance) -> Iterator[np.ndarray]:
-    """Whatever its strides or its device, no more than a piece of it is copied at a time."""
+    """Yield an array's bytes in order, copying at most `PIECE` of them at a time."""
     size = math.prod(array.shape) * array.itemsize
     if size <= PIECE or not array.ndim:
         on_cpu = array.cpu() if isinstance(array, Tensor) else None

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch_geometric.data import Data, FeatureStore, GraphStore, HeteroData, remote_backend_utils
 
+from steadyloader._sampling.checks import RENUMBER
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -17,6 +19,16 @@ class Schema:
     @property
     def hetero(self) -> bool:
         return self.node_types != (None,)
+
+    def largest_id(self) -> str:
+        """A sentence for an error about a size that grows with the number of nodes."""
+        count = max(self.num_nodes, default=0)
+        kind = self.node_types[self.num_nodes.index(count)] if self.num_nodes else None
+        return f"The node ids of {name_of(kind)} go up to {count - 1}. {RENUMBER}"
+
+    def __post_init__(self) -> None:
+        if sum(self.num_nodes) >= 2**63:
+            raise ValueError(f"a graph must have fewer than 2**63 nodes. {self.largest_id()}")
 
     def ends(self, edge_type: Any) -> tuple[int, int]:
         """Return the numbers of an edge type's source and destination types."""
@@ -31,11 +43,11 @@ class Schema:
         return self.node_types.index(node_type)
 
 
-def name_of(kind: Any) -> str:
+def name_of(kind: object) -> str:
     return "the graph" if kind is None else repr(kind)
 
 
-def read_schema(data: Any) -> Schema:
+def read_schema(data: object) -> Schema:
     if isinstance(data, Data):
         return Schema((None,), (None,), (_count(data.num_nodes, None),))
     if isinstance(data, HeteroData):
@@ -73,7 +85,7 @@ def _count(num_nodes: int | None, node_type: str | None) -> int:
     return int(num_nodes)
 
 
-def _read_stores(features: Any, graph: Any) -> Schema:
+def _read_stores(features: FeatureStore, graph: GraphStore) -> Schema:
     attrs = graph.get_all_edge_attrs()
     edge_types = tuple(dict.fromkeys(attr.edge_type for attr in attrs))
     groups = [attr.group_name for attr in features.get_all_tensor_attrs()]

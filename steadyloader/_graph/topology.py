@@ -2,26 +2,26 @@
 
 import math
 import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 
 from steadyloader._graph.opened import adopt_tables
-from steadyloader._graph.reading import read_attribute, read_edges
+from steadyloader._graph.reading import read_attribute, read_edge_lists
 from steadyloader._graph.schema import Schema, name_of
 from steadyloader._log.progress import progress
-from steadyloader._log.text import size_text
-from steadyloader._memory.limits import warn_unless_it_fits
+from steadyloader._memory.limits import check_fits
 from steadyloader._memory.shared import Arena
 from steadyloader._sampling import store
 from steadyloader._sampling.checks import check_times, check_weights
-from steadyloader._sampling.graph import Blueprint, Graph, Relation
+from steadyloader._sampling.graph import Graph, GraphBuilder, Relation
 from steadyloader._sampling.streams import derive
-from steadyloader._sampling.vectors import fingerprint
+from steadyloader._sampling.vectors import compares_as_float, fingerprint
 
-# Smaller tables reach the workers as a snapshot. That is a second copy, but it holds no descriptor,
-# so a program can keep thousands of them.
+# Smaller tables are ordinary arrays, which are copied for the workers. Shared memory costs a file
+# descriptor for each table, and a script with thousands of small graphs would run out of those.
 SHARE_FROM_BYTES = 1 << 21
 
 
@@ -31,23 +31,27 @@ class Topology(NamedTuple):
     index_dtype: torch.dtype  # of a batch's ids: as in PyG, int32 if the graph's are
 
 
-def shareable_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def shareable_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     if sys.platform != "linux" or math.prod(shape) * np.dtype(dtype).itemsize < SHARE_FROM_BYTES:
         return np.zeros(shape, dtype)
     return Arena("the graph's edges", frees_early=False).zeros(shape, dtype)
 
 
 def read_topology(
-    data: Any, schema: Schema, time_attr: str | None, weight_attr: str | None, is_sorted: bool
+    data: object, schema: Schema, time_attr: str | None, weight_attr: str | None, is_sorted: bool
 ) -> Topology:
-    blueprint, node_times, narrow = read_blueprint(data, schema, time_attr, weight_attr, is_sorted)
-    if (size := blueprint.missing_bytes) >= SHARE_FROM_BYTES:
-        warn_unless_it_fits(size, f"Sorting the edges needs {size_text(size)}", "")
-    with progress("sorting the edges", size) as advance:
-        graph = blueprint.build(lambda need: shareable_zeros(need.shape, need.dtype), advance)
+    builder, node_times, narrow = read_graph(data, schema, time_attr, weight_attr, is_sorted)
+    size = builder.missing_bytes
+    try:
+        check_fits(size + builder.cursor_bytes if size else 0, "sorting the edges")
+        with progress("sorting the edges", size) as advance:
+            graph = builder.build(lambda spec: shareable_zeros(spec.shape, spec.dtype), advance)
+    except MemoryError as error:
+        advice = advice_on_size(builder, schema) or "A graph from open_graph() need not fit."
+        raise MemoryError(f"{error} {advice}") from None
 
     def own_copy(times: np.ndarray) -> np.ndarray:
-        """`share_memory_()` would free the memory under an array that views a tensor."""
+        """Copy, because `times` may view a tensor whose memory `share_memory_()` would free."""
         key = derive(times.dtype.str, fingerprint(times))
         return store.shared("node-times", key, lambda: times, shareable_zeros)
 
@@ -55,17 +59,23 @@ def read_topology(
     return Topology(graph, node_times, torch.int32 if narrow else torch.int64)
 
 
-def read_blueprint(
-    data: Any,
+def advice_on_size(builder: GraphBuilder, schema: Schema) -> str:
+    """Blame the node ids if they, and not the edges, are what takes the room."""
+    indptr, edges = builder.unhashed[:2]
+    return schema.largest_id() if indptr.size > edges.size else ""
+
+
+def read_graph(
+    data: object,
     schema: Schema,
     time_attr: str | None,
     weight_attr: str | None,
     is_sorted: bool = False,
-) -> tuple[Blueprint, list[Any], bool]:
+) -> tuple[GraphBuilder, list[np.ndarray | None], bool]:
     """Also return each node type's times, and whether the graph's ids are int32."""
-    edges = read_edges(data, schema)
-    adopt_tables(sources for sources, _ in edges)
-    sizes = [len(sources) for sources, _ in edges]
+    edges = read_edge_lists(data, schema)
+    adopt_tables(e.sources for e in edges)
+    sizes = [len(e.sources) for e in edges]
     node_times, edge_times = read_attribute(data, schema, "time_attr", time_attr)
     if any(t is not None for t in node_times) and any(t is not None for t in edge_times):
         raise ValueError(f"time_attr={time_attr!r} is on both nodes and edges; it must be on one")
@@ -83,7 +93,7 @@ def read_blueprint(
                 check(value, length, f"{argument} of {name_of(kind)}")
 
     relations = []
-    for r, (kind, (sources, targets)) in enumerate(zip(schema.edge_types, edges, strict=True)):
+    for r, (kind, (sources, targets, ids)) in enumerate(zip(schema.edge_types, edges, strict=True)):
         if is_sorted and (drops := targets[1:] < targets[:-1]).any():
             at = int(drops.argmax()) + 1
             raise ValueError(
@@ -91,8 +101,12 @@ def read_blueprint(
                 f"{targets[at]} follows {targets[at - 1]} at position {at}"
             )
         name = "edge_index" if kind is None else f"edge_index of {kind}"
+        times = edge_times[r]
+        times = times if times is None or ids is None else times[ids]
         relations.append(
-            Relation(name, *schema.ends(kind), sources, targets, edge_times[r], weights[r])
+            Relation(name, *schema.ends(kind), sources, targets, times, weights[r], ids)
         )
-    narrow = bool(edges) and all(targets.dtype == np.int32 for _, targets in edges)
-    return Blueprint(schema.num_nodes, relations, node_times), node_times, narrow
+    timed = zip((*schema.node_types, *schema.edge_types), (*node_times, *edge_times), strict=True)
+    floats = compares_as_float({name_of(kind): t for kind, t in timed if t is not None})
+    narrow = bool(edges) and all(e.targets.dtype == np.int32 for e in edges)
+    return GraphBuilder(schema.num_nodes, relations, node_times, floats), node_times, narrow

@@ -9,17 +9,24 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import LinkLoader, LinkNeighborLoader
+from torch_geometric.typing import EdgeType
 
 from steadyloader._compat.pyg import full_edge_type
 from steadyloader._engine.shard import with_shard
 from steadyloader._features.assemble import Labels
-from steadyloader._graph.reading import read_edges
+from steadyloader._graph.reading import MATRIX_NAMES, read_edge_lists
 from steadyloader._graph.schema import Schema, read_schema
 from steadyloader._loaders.base import SteadyBase
-from steadyloader._memory.tensors import as_numpy, as_tensor
-from steadyloader._samplers.link_options import LinkOptions, given_options, read_link_options
+from steadyloader._memory.tensors import as_ids, is_sequence
+from steadyloader._samplers.link_options import (
+    LinkOptions,
+    given_options,
+    read_link_options,
+    read_neg_sampling,
+)
 from steadyloader._samplers.neighbors import is_native
-from steadyloader._sampling.checks import check_ids, check_times
+from steadyloader._samplers.seeds import read_per_seed, read_seed_times
+from steadyloader._sampling.checks import check_ids
 from steadyloader._settings import Watchdog
 
 
@@ -79,26 +86,23 @@ class SteadyLinkLoader(SteadyBase, LinkNeighborLoader):
         arguments = {k: v for k, v in locals().items() if k not in ("self", "kwargs")}
         self._check_arguments(arguments, kwargs)
         schema = read_schema(data)
-        edge_type, edges = _read_seeds(edge_label_index, data, schema)
+        labelled = any(v is not None for v in (edge_label, edge_label_time, input_id))
+        edge_type, edges = _read_seeds(edge_label_index, data, schema, labelled)
         count = edges.size(1)
         if neighbor_sampler is None and (edge_label_time is None) != (time_attr is None):
             state = "is not given" if edge_label_time is None else "is given"
             raise ValueError(
                 f"edge_label_time {state}, but time_attr={time_attr!r}; give both or neither"
             )
-        if edge_label_time is not None:
-            check_times(as_numpy(edge_label_time, "edge_label_time"), count, "edge_label_time")
-            edge_label_time = as_tensor(edge_label_time)
-        for name, values in ("edge_label", edge_label), ("input_id", input_id):
-            if values is not None and len(values) != count:
-                raise ValueError(
-                    f"{name} must have one entry for each of {count} edges, got {len(values)}"
-                )
+        edge_label_time = read_seed_times(edge_label_time, count, "edge_label_time")
+        edge_label = read_per_seed(edge_label, count, "edge_label", "edges")
+        input_id = read_per_seed(input_id, count, "input_id", "edges")
+        neg_sampling = read_neg_sampling(neg_sampling, neg_sampling_ratio)
         kwargs = with_shard(kwargs, shard, count, seed)
         sampler = self._make_sampler(data, schema, arguments)
         if (extras := given_options(arguments)) and not is_native(sampler):
             raise ValueError(f"{extras[0]} cannot be used with {type(sampler).__name__}")
-        given = edges[:, :0] if shard else edges  # PyG copies them, on every rank.
+        given = edges[:, :0] if shard else edges  # PyG would copy them all on every rank.
         LinkLoader.__init__(
             self,
             data,
@@ -106,10 +110,9 @@ class SteadyLinkLoader(SteadyBase, LinkNeighborLoader):
             edge_label_index=(edge_type, given)
             if schema.hetero or isinstance(data, tuple | list)
             else given,
-            edge_label=None if edge_label is None else as_tensor(edge_label),
+            edge_label=edge_label,
             edge_label_time=edge_label_time,
             neg_sampling=neg_sampling,
-            neg_sampling_ratio=neg_sampling_ratio,
             filter_per_worker=self._filters_early(data, filter_per_worker),
             input_id=input_id,
             **kwargs,
@@ -118,7 +121,8 @@ class SteadyLinkLoader(SteadyBase, LinkNeighborLoader):
             self.__dict__["dataset"] = range(count)
             self.input_data.row, self.input_data.col = edges
         if extras or (is_native(sampler) and sampler.links != LinkOptions()):
-            sampler = self.__dict__["link_sampler"] = copy.copy(sampler)  # Others may have it too.
+            # The options are set on a copy, because other loaders may share the sampler.
+            sampler = self.__dict__["link_sampler"] = copy.copy(sampler)
             sampler.links = read_link_options(
                 arguments, schema, sampler.topology.graph, self.input_data, self.neg_sampling
             )
@@ -142,12 +146,14 @@ class SteadyLinkLoader(SteadyBase, LinkNeighborLoader):
         )
 
 
-def _read_seeds(value: Any, data: Any, schema: Schema) -> tuple[Any, Tensor]:
+def _read_seeds(
+    value: Any, data: object, schema: Schema, labelled: bool
+) -> tuple[EdgeType | None, Tensor]:
     """Return the seeds' edge type, and their int64 [2, edges]."""
     edge_type = None
     if schema.hetero:
         edge_type, value = _split_type(value, data, schema)
-    elif isinstance(value, tuple | list) and len(value) == 2 and value[0] is None:
+    elif is_sequence(value) and len(value) == 2 and value[0] is None:
         value = value[1]
     what = "edge_label_index" if edge_type is None else f"edge_label_index of {edge_type}"
     if value is None:
@@ -158,9 +164,14 @@ def _read_seeds(value: Any, data: Any, schema: Schema) -> tuple[Any, Tensor]:
             )
         number = schema.edge_types.index(edge_type)
         store = data.edge_stores[number] if isinstance(data, Data | HeteroData) else {}
-        plain = "edge_index" in store and not ("adj" in store or "adj_t" in store)
-        value = store["edge_index"] if plain else np.stack(read_edges(data, schema)[number])
-    pairs = as_numpy(value, what)
+        if "edge_index" in store and not any(name in store for name in MATRIX_NAMES):
+            value = store["edge_index"]
+        else:
+            sources, targets, ids = read_edge_lists(data, schema)[number]
+            value = np.stack([sources, targets])
+            if labelled and ids is not None:  # Labels are in the order of the matrix's values.
+                value = value[:, ids.argsort()]
+    pairs = as_ids(value, what)
     if pairs.ndim != 2 or len(pairs) != 2:
         raise ValueError(f"{what} must have shape [2, edges], got {list(pairs.shape)}")
     for ids, kind, end in zip(
@@ -171,13 +182,14 @@ def _read_seeds(value: Any, data: Any, schema: Schema) -> tuple[Any, Tensor]:
     return edge_type, value if usable else torch.from_numpy(pairs.astype(np.int64))
 
 
-def _split_type(value: Any, data: Any, schema: Schema) -> tuple[Any, Any]:
+def _split_type(value: object, data: object, schema: Schema) -> tuple[EdgeType, object]:
     edge_type, pairs = value, None
-    if isinstance(value, tuple | list) and len(value) == 2 and not isinstance(value[1], str):
+    if is_sequence(value) and len(value) == 2 and not isinstance(value[1], str):
         edge_type, pairs = value
-    parts = [edge_type] if isinstance(edge_type, str) else edge_type
-    if isinstance(parts, tuple | list) and parts and all(isinstance(part, str) for part in parts):
-        edge_type = full_edge_type(data, parts) if isinstance(data, HeteroData) else tuple(parts)
+    parts = list(edge_type) if is_sequence(edge_type) else [edge_type]
+    if parts and all(isinstance(part, str) for part in parts):
+        names = list(map(str, parts))
+        edge_type = full_edge_type(data, names) if isinstance(data, HeteroData) else tuple(names)
         if isinstance(edge_type, tuple) and len(edge_type) == 3:
             for end in edge_type[::2]:
                 schema.node_number(end, "edge_label_index")

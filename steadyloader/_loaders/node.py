@@ -11,8 +11,9 @@ from steadyloader._engine.shard import with_shard
 from steadyloader._features.assemble import Labels
 from steadyloader._graph.schema import Schema, read_schema
 from steadyloader._loaders.base import SteadyBase
+from steadyloader._memory.limits import check_fits
 from steadyloader._samplers.neighbors import KernelSampler, is_native
-from steadyloader._samplers.seeds import MixedSeeds, TypeSeeds
+from steadyloader._samplers.seeds import MixedSeeds, TypeSeeds, split_node_type
 from steadyloader._settings import Watchdog
 
 
@@ -66,22 +67,24 @@ class SteadyLoader(SteadyBase, NeighborLoader):
         parts = _read_seeds(input_nodes, input_time, input_id, schema)
         if input_time is not None and time_attr is None and neighbor_sampler is None:
             raise ValueError("input_time is given, but time_attr=None; name the time attribute")
-        kwargs = with_shard(kwargs, shard, sum(map(len, parts)), seed)
+        count, mixed = sum(map(len, parts)), isinstance(input_nodes, Mapping)
+        first, listed = parts[0], not (mixed or shard)
+        kwargs = with_shard(kwargs, shard, count, seed)
+        # Checked before the edges are sorted, which is slow, and again once those take memory.
+        size = first.list_bytes * listed + 4 * count * bool(kwargs.get("shuffle"))
+        advice = f"Give fewer input_nodes, or shard=True, which lists none. {schema.largest_id()}"
+        check_fits(size, f"the list of {count:,} seeds", advice)
         sampler = self._make_sampler(data, schema, arguments)
-        mixed = isinstance(input_nodes, Mapping)
+        check_fits(size, f"the list of {count:,} seeds", advice)
         if mixed and not is_native(sampler):
             raise ValueError(f"input_nodes is a dict, which {type(sampler).__name__} cannot take")
         for part in parts:
             if isinstance(sampler, KernelSampler) and sampler.is_temporal and part.time is None:
                 sampler.own_times(part.input_type)
 
-        # PyG lists all seeds. Where that will not do, it gets one number that only looks as long.
-        first, listed = parts[0], not (mixed or shard)
-        nodes = (
-            first.listed()
-            if listed
-            else torch.zeros(1, dtype=torch.long).expand(sum(map(len, parts)))
-        )
+        # PyG needs a tensor of all seeds. If they are not listed, it gets an expanded zero of the
+        # right length, which takes no memory, and `input_data` is replaced below.
+        nodes = first.listed() if listed else torch.zeros(1, dtype=torch.long).expand(count)
         NodeLoader.__init__(
             self,
             data,
@@ -121,12 +124,8 @@ def _read_seeds(value: Any, time: Any, input_id: Any, schema: Schema) -> list[Ty
                 )
         time, input_id = time or {}, input_id or {}
         return [TypeSeeds(schema, k, v, time.get(k), input_id.get(k)) for k, v in value.items()]
-    node_type = None
-    if isinstance(value, str):
-        node_type, value = value, None
-    elif isinstance(value, tuple | list) and len(value) == 2 and isinstance(value[0], str):
-        node_type, value = value
-    elif schema.hetero:
+    node_type, value = (value, None) if isinstance(value, str) else split_node_type(value)
+    if node_type is None and schema.hetero:
         raise ValueError(
             "input_nodes must be a node type, (node type, nodes) or a dict of nodes by type for a "
             f"heterogeneous graph with {list(schema.node_types)}, got {value!r:.80}"

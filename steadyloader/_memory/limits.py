@@ -1,4 +1,4 @@
-"""How much memory this process may use: the machine's, or less if a cgroup says so."""
+"""How much memory this process may use: the machine's, or less if a cgroup or ulimit says so."""
 
 import contextlib
 import warnings
@@ -11,6 +11,8 @@ import psutil
 from steadyloader._log.text import size_text
 
 MEMBERSHIP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# Asking the system takes a fraction of a millisecond, so smaller claims are not checked.
+MIN_CHECKED_BYTES = 1 << 25
 
 
 class Limit(NamedTuple):
@@ -20,13 +22,32 @@ class Limit(NamedTuple):
 
 def memory_limit() -> Limit:
     machine = Limit(psutil.virtual_memory().total, "this machine")
-    return min([machine, *(Limit(size, "this job's cgroup") for size in _cgroup_limits())])
+    return min([machine, *(Limit(size, "this job's cgroup") for size, _ in _cgroups())])
 
 
 def room() -> int:
     """What the limit leaves, beside this process's private memory."""
-    info = psutil.Process().memory_info()
-    return int(memory_limit().size - info.rss + getattr(info, "shared", 0))
+    return memory_limit().size - _private_bytes()
+
+
+def check_fits(size: int, purpose: str, advice: str = "", *, mapped: int = 0) -> None:
+    """Raise MemoryError unless `size` more bytes can be had now, beside `mapped` bytes of files.
+
+    Linux grants more memory than it has, and kills some process when the pages are touched.
+    """
+    if size + mapped < MIN_CHECKED_BYTES:
+        return
+    swap = _free_swap()
+    claims = [(size, psutil.virtual_memory().available + swap, "this machine")]
+    claims += [(size, most - _held(at) + swap, "this job's cgroup") for most, at in _cgroups()]
+    if hasattr(psutil, "RLIMIT_AS"):
+        process = psutil.Process()
+        if (most := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+            claims.append((size + mapped, most - process.memory_info().vms, "`ulimit -v`"))
+    for needed, left, owner in claims:
+        if needed > (left := max(left, 0)):
+            sizes = f"{size_text(needed)} of memory, but {owner} has {size_text(left)} left"
+            raise MemoryError(f"{purpose} needs {sizes}. {advice}".strip())
 
 
 def warn_unless_it_fits(size: int, need: str, advice: str) -> None:
@@ -40,8 +61,30 @@ def warn_unless_it_fits(size: int, need: str, advice: str) -> None:
         )
 
 
-def _cgroup_limits() -> Iterator[int]:
-    """Every ancestor's limit binds too. In a container the nearest ones may be out of sight."""
+def _free_swap() -> int:
+    """psutil's `swap_memory()` warns where /proc/vmstat is hidden."""
+    try:
+        return 1024 * int(Path("/proc/meminfo").read_text().split("SwapFree:")[1].split()[0])
+    except (OSError, IndexError):
+        return 0
+
+
+def _private_bytes() -> int:
+    info = psutil.Process().memory_info()
+    return int(info.rss - getattr(info, "shared", 0))
+
+
+def _held(cgroup: Path) -> int:
+    """What a cgroup's processes hold, without the cached files that the kernel can drop."""
+    try:
+        stat = dict(map(str.split, (cgroup / "memory.stat").read_text().splitlines()))
+    except (OSError, ValueError):
+        return _private_bytes()
+    return sum(int(stat.get(name, 0)) for name in ("anon", "shmem", "total_rss", "total_shmem"))
+
+
+def _cgroups() -> Iterator[tuple[int, Path]]:
+    """Yield the limit and folder of this process's cgroup and of its ancestors, which bind too."""
     lines = []
     with contextlib.suppress(OSError):
         lines = MEMBERSHIP.read_text().splitlines()
@@ -56,4 +99,4 @@ def _cgroup_limits() -> Iterator[int]:
         group = Path(path.lstrip("/"))
         for folder in group, *group.parents:
             with contextlib.suppress(OSError, ValueError):  # "max" is no limit.
-                yield int((root / folder / file).read_text())
+                yield int((root / folder / file).read_text()), root / folder

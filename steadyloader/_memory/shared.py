@@ -14,8 +14,10 @@ import weakref
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from steadyloader._memory.libc import libc, memfd
+from steadyloader._memory.limits import check_fits
 from steadyloader._memory.parcel import Extent
 
 PAGE = mmap.PAGESIZE
@@ -120,6 +122,7 @@ class Arena(File):
 
     def allocate(self, size: int) -> np.ndarray:
         """Return `size` zero bytes, claimed now, so that no later access can fail with SIGBUS."""
+        check_fits(size, f"shared memory for {self.purpose}")
         extent = Extent(self.fd, self._reserve(-(-size // PAGE) * PAGE), size)
         try:
             os.posix_fallocate(self.fd, extent.offset, size)
@@ -130,7 +133,7 @@ class Arena(File):
         return np.asarray(mapping)
 
     def _reserve(self, length: int) -> int:
-        """Holes are used again, or the file would outgrow `ulimit -f` in a long run."""
+        """Return an offset. Freed ranges are reused, or a long run would outgrow `ulimit -f`."""
         with self._lock:
             for room, start in sorted((room, start) for start, room in self.holes.copy().items()):
                 if room >= length:
@@ -141,7 +144,7 @@ class Arena(File):
             self._end += length
             return self._end - length
 
-    def zeros(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         return self.allocate(size).view(dtype).reshape(shape) if size else np.zeros(shape, dtype)
 
@@ -155,7 +158,7 @@ def locate(buffer: Any) -> tuple[Extent, Mapping] | None:
 
 
 def read_into(target: np.ndarray, extent: Extent) -> np.ndarray:
-    if (mapping := _by_place.get(extent[:2])) is not None:  # Twice as fast as through the kernel.
+    if (mapping := _by_place.get(extent[:2])) is not None:  # Twice as fast as `preadv`.
         target[:] = np.asarray(mapping)[: extent.size]
         return target
     done = 0

@@ -1,7 +1,8 @@
 """Passing between the user's tensors, numpy, and reusable buffers."""
 
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -10,7 +11,14 @@ from torch import Tensor
 from steadyloader._memory.buffers import BatchAllocator
 
 
-def as_numpy(value: Any, what: str) -> np.ndarray:
+def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
+    """Whether a value can stand for a list, as a range, an array or Hydra's ListConfig can."""
+    if isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", 1) == 0:
+        return False
+    return hasattr(value, "__len__") and hasattr(value, "__getitem__")
+
+
+def as_numpy(value: object, what: str) -> np.ndarray:
     """View numbers as an array, copying only from a GPU or from a type that numpy lacks.
 
     Do not keep the view: `share_memory_()` would free the memory under it.
@@ -30,6 +38,29 @@ def as_numpy(value: Any, what: str) -> np.ndarray:
             f"{what} must be a tensor, an array or a list of numbers, got {value!r:.80}"
         )
     return array
+
+
+def as_vector(value: object, what: str) -> np.ndarray:
+    """Like `as_numpy`, but a column, such as `mask.nonzero()`, counts as a vector."""
+    array = as_numpy(value, what)
+    return array[:, 0] if array.shape[1:] == (1,) else array
+
+
+def as_ids(value: object, what: str) -> np.ndarray:
+    """Like `as_numpy`, but floats become int64 if they are whole and cannot have been rounded."""
+    ids = as_numpy(value, what)
+    if ids.dtype.kind != "f":
+        return ids
+    info = torch.finfo(value.dtype) if isinstance(value, Tensor) else np.finfo(ids.dtype)
+    limit = min(2 / float(info.eps), 2.0**63)  # From here on, two integers share one float.
+    if (bad := ids != np.floor(ids)).any():
+        raise ValueError(f"{what} must be integers, got the {info.dtype} value {ids[bad][0]}")
+    if (bad := np.abs(ids) >= limit).any():
+        raise ValueError(
+            f"{what} has the {info.dtype} value {ids[bad][0]:.0f}, but that type rounds ids from "
+            f"{limit:.0f} on; keep them as integers from the start"
+        )
+    return ids.astype(np.int64)
 
 
 def bytes_of(tensor: Tensor) -> np.ndarray:
@@ -60,7 +91,7 @@ def copy_of(allocator: BatchAllocator, array: np.ndarray) -> np.ndarray:
     return copy
 
 
-def as_tensor(value: Any) -> Tensor:
+def as_tensor(value: object) -> Tensor:
     return value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
 
 

@@ -1,13 +1,18 @@
 """Reads the options that SteadyLinkLoader adds: hidden target edges, and better negatives."""
 
+import copy
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from torch import Tensor
+from torch_geometric.sampler import EdgeSamplerInput, NegativeSampling
 
 from steadyloader._graph.schema import Schema
 from steadyloader._graph.topology import shareable_zeros
-from steadyloader._samplers.seeds import read_nodes, summary_of
+from steadyloader._memory.tensors import as_numpy, is_sequence
+from steadyloader._samplers.seeds import read_nodes, split_node_type, summary_of
 from steadyloader._sampling.graph import Graph
 from steadyloader._sampling.negatives import RealEdges
 
@@ -19,7 +24,7 @@ class LinkOptions:
     hidden: tuple[tuple[int, bool], ...] | None = None  # as `LinkSampler` takes it
     real: RealEdges | None = None
     negative_nodes: dict[int, np.ndarray] = field(default_factory=dict)  # by the type's number
-    edge_type: Any = None  # that they were read for
+    edge_type: Any = None  # The seeds' type. The options are not valid for another.
 
     def described(self) -> dict[str, Any]:
         nodes = [f"type {kind}: {summary_of(ids)}" for kind, ids in self.negative_nodes.items()]
@@ -32,8 +37,27 @@ def given_options(arguments: dict[str, Any]) -> list[str]:
     return [name for name in NAMES if arguments[name] is not None and arguments[name] is not False]
 
 
+def read_neg_sampling(value: object, ratio: object) -> NegativeSampling | None:
+    """Take what `NegativeSampling.cast` takes, with any mapping or sequence as the container."""
+    if ratio is not None and ratio != 0:
+        value = "binary", ratio
+    if isinstance(value, Mapping):
+        value = dict(value)
+    elif is_sequence(value):
+        value = tuple(value)
+    negatives = NegativeSampling.cast(value)
+    if negatives is not None and isinstance(negatives.amount, Tensor):
+        negatives = copy.copy(negatives)
+        negatives.amount = as_numpy(negatives.amount, "neg_sampling.amount").flat[0]
+    return negatives
+
+
 def read_link_options(
-    arguments: dict[str, Any], schema: Schema, graph: Graph, inputs: Any, neg_sampling: Any
+    arguments: dict[str, Any],
+    schema: Schema,
+    graph: Graph,
+    inputs: EdgeSamplerInput,
+    neg_sampling: NegativeSampling | None,
 ) -> LinkOptions:
     kind, given = inputs.input_type, given_options(arguments)
     for name in set(given) & set(NAMES[1:]):
@@ -54,11 +78,11 @@ def read_link_options(
     return LinkOptions(hidden, real, nodes, kind if given else None)
 
 
-def _hidden(value: Any, kind: Any, schema: Schema) -> tuple[tuple[int, bool], ...]:
+def _hidden(value: object, kind: Any, schema: Schema) -> tuple[tuple[int, bool], ...]:
     kinds = schema.edge_types
     opposite = [k for k in kinds if kind is not None and k[::2] == kind[::-2]]
     if value is not True:
-        if not isinstance(value, tuple | list) or tuple(value) not in opposite:
+        if not is_sequence(value) or tuple(value) not in opposite:
             raise ValueError(
                 "exclude_target_edges must be True, False, or the edge type that is the reverse of "
                 f"the seeds'{f', one of {opposite}' if opposite else ''}; got {value!r:.80}"
@@ -77,7 +101,7 @@ def _hidden(value: Any, kind: Any, schema: Schema) -> tuple[tuple[int, bool], ..
                     f"exclude_target_edges=True cannot tell which of {reverses} is the reverse of "
                     f"{kind}; give that edge type in place of True"
                 )
-    if kind is not None and kind[0] == kind[-1]:  # Its reverses may be among its own edges.
+    if kind is not None and kind[0] == kind[-1]:  # An undirected type holds both directions.
         reverses.append(kind)
     pairs = [(kind, False), *((reverse, True) for reverse in reverses)]
     return tuple(dict.fromkeys((kinds.index(k), back) for k, back in pairs if k in kinds))
@@ -87,13 +111,16 @@ def _are_named_alike(one: tuple[str, ...], other: tuple[str, ...]) -> bool:
     return one[::2] == other[::-2] and (one[1] == f"rev_{other[1]}" or other[1] == f"rev_{one[1]}")
 
 
-def _negative_nodes(value: Any, kind: Any, schema: Schema, neg_sampling: Any) -> dict[int, Any]:
+def _negative_nodes(
+    value: object, kind: Any, schema: Schema, neg_sampling: NegativeSampling
+) -> dict[int, np.ndarray]:
     ends = (None, None) if kind is None else kind[::2]
     drawn = ends[1:] if neg_sampling.is_triplet() else ends
-    if isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], str):
-        value = dict([value])
+    if not isinstance(value, Mapping):
+        node_type, value = split_node_type(value)
+        value = {node_type or ends[1]: value}
     nodes = {}
-    for end, given in value.items() if isinstance(value, dict) else [(ends[1], value)]:
+    for end, given in value.items():
         number = schema.node_number(end, "negative_nodes")
         if end not in drawn:
             raise ValueError(f"negative_nodes names {end!r}, but negatives are of {list(drawn)}")

@@ -1,9 +1,10 @@
 """Turns PyG's sampling options into the numbers that the kernels take."""
 
+import contextlib
 import math
-import numbers
+import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,39 +12,38 @@ from torch_geometric.sampler import NumNeighbors
 from torch_geometric.typing import EdgeTypeStr
 
 from steadyloader._graph.schema import Schema
+from steadyloader._memory.tensors import is_sequence
+
+# No node has this many edges, so a larger fan-out, such as `sys.maxsize`, means the same.
+MAX_FANOUT = 1 << 40
 
 
-def as_num_neighbors(value: Any) -> Any:
+def as_num_neighbors(value: object) -> NumNeighbors:
     if isinstance(value, NumNeighbors):
         return value
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if not isinstance(value, list | tuple | dict):
+    if isinstance(value, Mapping):
+        return NumNeighbors(_by_edge_type(value))
+    if not is_sequence(value):
         raise TypeError(
             "num_neighbors must be a list with one fan-out for each hop, or a dict of such lists "
             f"by edge type, got {value!r}"
         )
-    try:
-        return NumNeighbors(value)
-    except ValueError as error:
-        raise ValueError(f"num_neighbors must be keyed by edge types, got {value!r}") from error
+    return NumNeighbors(value if isinstance(value, list | tuple) else _integers(value))
 
 
-def read_fanouts(num_neighbors: Any, schema: Schema) -> np.ndarray:
+def read_fanouts(num_neighbors: NumNeighbors, schema: Schema) -> np.ndarray:
     """Return [relations, hops], with -1 for all neighbours."""
     values, default = num_neighbors.values, num_neighbors.default
-    if not isinstance(values, dict):
+    if not isinstance(values, Mapping):
         row = _fanouts(values, "num_neighbors")
-        return np.array([row] * len(schema.edge_types), np.int64).reshape(
-            len(schema.edge_types), len(row)
-        )
+        return np.tile(np.array(row, np.int64), (len(schema.edge_types), 1))
     if not schema.hetero:
         raise ValueError(f"num_neighbors must be a list for a homogeneous graph, got {values!r}")
-    names = {EdgeTypeStr(kind): kind for kind in schema.edge_types}
+    values, names = _by_edge_type(values), {EdgeTypeStr(kind): kind for kind in schema.edge_types}
     for name in values:
         if name not in names:
             raise ValueError(
-                f"num_neighbors names the edge type {name.to_tuple()}, "
+                f"num_neighbors names the edge type {name.edge_type}, "
                 f"but the graph has {list(schema.edge_types)}"
             )
     rows = {}
@@ -57,15 +57,22 @@ def read_fanouts(num_neighbors: Any, schema: Schema) -> np.ndarray:
     return np.array(list(rows.values()), np.int64).reshape(len(rows), max(hops, default=0))
 
 
-def _fanouts(values: Any, what: str) -> list[int]:
-    values = values.tolist() if hasattr(values, "tolist") else values
-    if not isinstance(values, Sequence) or not all(
-        isinstance(v, numbers.Integral) and not isinstance(v, bool) for v in values
-    ):
-        raise TypeError(f"{what} must be a list of integers, got {values!r}")
-    if any(v >= 2**31 for v in values):
-        raise ValueError(f"{what} must be below 2**31 (-1 takes all neighbours), got {values!r}")
-    return [max(int(v), -1) for v in values]
+def _by_edge_type(values: Mapping[Any, object]) -> dict[EdgeTypeStr, object]:
+    try:
+        return {k if isinstance(k, EdgeTypeStr) else EdgeTypeStr(k): v for k, v in values.items()}
+    except ValueError as error:
+        raise ValueError(f"num_neighbors must be keyed by edge types, got {values!r}") from error
+
+
+def _integers(values: object, what: str = "num_neighbors") -> list[int]:
+    if is_sequence(values):
+        with contextlib.suppress(TypeError):
+            return [operator.index(value) for value in values]
+    raise TypeError(f"{what} must be a list of integers, got {values!r}")
+
+
+def _fanouts(values: object, what: str) -> list[int]:
+    return [min(max(value, -1), MAX_FANOUT) for value in _integers(values, what)]
 
 
 def read_time_window(value: Any, time_attr: str | None) -> float | None:

@@ -2,8 +2,13 @@
 
 import numpy as np
 
+RENUMBER = (
+    "If the ids are raw keys, renumber the nodes from 0, as "
+    "`keys, edge_index = edge_index.unique(return_inverse=True)` does."
+)
 
-def check_ids(ids: np.ndarray, limit: int, what: str) -> None:
+
+def check_ids(ids: np.ndarray, limit: int, what: str, advice: str = "") -> None:
     """Raise unless `ids` is a vector of integers in [0, limit)."""
     if ids.ndim != 1:
         raise ValueError(f"{what} must have one dimension, got shape {list(ids.shape)}")
@@ -13,7 +18,7 @@ def check_ids(ids: np.ndarray, limit: int, what: str) -> None:
         raise TypeError(f"{what} must be integers, got {ids.dtype} values such as {ids[0]}")
     if ids.min() < 0 or ids.max() >= limit:
         at = int(np.argmax((ids < 0) | (ids >= limit)))
-        raise ValueError(f"{what} must be in [0, {limit}), got {ids[at]} at position {at}")
+        raise ValueError(f"{what} must be in [0, {limit}), got {ids[at]} at position {at}{advice}")
 
 
 def check_times(times: np.ndarray, size: int, what: str) -> None:
@@ -21,6 +26,10 @@ def check_times(times: np.ndarray, size: int, what: str) -> None:
     _check_vector(times, size, what)
     if times.dtype.kind == "f" and np.isnan(times).any():
         raise ValueError(f"{what} must not be NaN, got one at position {np.isnan(times).argmax()}")
+    if times.dtype.kind == "u" and int(times.max(initial=0)) >= 2**63:
+        raise ValueError(f"{what} must be below 2**63, got {times.max()}")
+    if times.itemsize > 8 and (times != times.astype(np.float64)).any():
+        raise ValueError(f"{what} has {times.dtype} values that float64 would round")
 
 
 def check_weights(weights: np.ndarray, size: int, what: str) -> None:

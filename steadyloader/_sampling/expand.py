@@ -32,6 +32,7 @@ from steadyloader._sampling.narrow import (
 ID, ROOT = range(2)  # Rows of the node log.
 ROW, COL, EDGE_ID, EDGE_ROOT = range(4)  # Rows of the edge log.
 TYPE, HOP, START, STOP, FIRST_ROW = range(5)  # Columns of the runs.
+MAX_COUNTED = 1 << 56  # More edges than any memory holds. Counting on could overflow.
 
 
 @kernel
@@ -48,13 +49,17 @@ def expand(
     seed_roots: np.ndarray,
     narrowing: Narrowing | None,
     key: int,
+    max_edges: int,
     dense: np.ndarray,
     marks: np.ndarray,
     scratch: tuple[np.ndarray, ...],
     node_counts: np.ndarray,
     edge_counts: np.ndarray,
-) -> tuple[np.ndarray, ...]:
+) -> tuple[tuple[np.ndarray, ...], int]:
     """Sample one batch. Return `scratch`, grown as needed; its last array holds the result.
+
+    Also return the number of edges. If that exceeds `max_edges`, the batch was abandoned at that
+    point, before memory was claimed for them, and `dense` is left dirty.
 
     `fanouts` is [relations, hops], and `seed_groups` has a (type, count) for each stretch of
     `seeds`. The counts, zero on entry, are [types, hops + 1] and [relations, hops + 1]; the last
@@ -99,6 +104,10 @@ def expand(
                     wanted = 0
                     for i in range(count):
                         wanted += quota(windows[1, i] - windows[0, i], fanout, replace)
+                        if num_edges + wanted > MAX_COUNTED:
+                            break
+                    if num_edges + wanted > max_edges:
+                        return scratch, num_edges + wanted
                     edges = _grown(edges, num_edges + wanted, num_edges)
                     at = relation[WEIGHTS_AT]
                     weights = graph.weights[at:] if at >= 0 else graph.weights[:0]
@@ -137,7 +146,7 @@ def expand(
     result = _grown(result, 2 * num_nodes + 3 * num_edges, ZERO)
     at = _regroup_nodes(nodes, runs[:num_runs], len(node_counts), 1 + disjoint, result[0])
     _regroup_edges(edges, edge_counts, result[0][at:])
-    return nodes, edges, windows, space, result
+    return (nodes, edges, windows, space, result), num_edges
 
 
 @step

@@ -1,14 +1,16 @@
 """A checked graph, as the flat tables that the kernels read."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from steadyloader._sampling import csc, store
-from steadyloader._sampling.checks import check_ids
+from steadyloader._sampling.checks import RENUMBER, check_ids
 from steadyloader._sampling.streams import derive
 from steadyloader._sampling.vectors import as_int64, chunks, fingerprint, time_keys
 
@@ -30,6 +32,8 @@ class Relation:
     targets: np.ndarray
     edge_times: np.ndarray | None = None
     weights: np.ndarray | None = None
+    # The edges' ids, if those are not their positions here. `weights` is indexed by id.
+    ids: np.ndarray | None = None
 
 
 class Tables(NamedTuple):
@@ -67,22 +71,23 @@ class Graph:
         return self.tables.edges[self.tables.relations[r, EDGES_AT] :][: self.num_edges[r]]
 
 
-class Need(NamedTuple):
+class TableSpec(NamedTuple):
     """A table of a graph, before it exists."""
 
     name: str
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: DTypeLike
 
     @property
     def size(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
-class Blueprint:
-    """Checks the edges, and works out which tables they need and which of those exist.
+class GraphBuilder:
+    """Checks the edges, works out which tables they need, and builds those that do not exist.
 
-    Times must have passed `check_times`, and weights `check_weights`.
+    Times must have passed `check_times`, and weights `check_weights`. `float_times` is what
+    `compares_as_float` chose for the times.
     """
 
     def __init__(
@@ -90,66 +95,84 @@ class Blueprint:
         num_nodes: Sequence[int],
         relations: Sequence[Relation],
         node_times: Sequence[np.ndarray | None] = (),
+        float_times: bool = False,
     ) -> None:
         self._num_nodes, self._relations = tuple(num_nodes), relations
         self._node_times = node_times = node_times or [None] * len(num_nodes)
-        self._num_edges = tuple(len(r.sources) for r in relations)
-        all_times = [*node_times, *(r.edge_times for r in relations)]
-        self._float_times = any(t is not None and t.dtype.kind == "f" for t in all_times)
+        self._num_edges, self._float_times = tuple(len(r.sources) for r in relations), float_times
         narrow = max((0, *num_nodes, *self._num_edges)) <= LARGEST_INT32
-        index_type = np.dtype(np.int32 if narrow else np.int64)
+        self._index_type = index_type = np.dtype(np.int32 if narrow else np.int64)
 
-        self._layout = np.empty((len(relations), 6), np.int64)
-        ends, hashes = np.zeros(4, np.int64), []
-        for row, r, size in zip(self._layout, relations, self._num_edges, strict=True):
-            check_ids(r.sources, num_nodes[r.source_type], f"the source nodes of {r.name}")
-            check_ids(r.targets, num_nodes[r.target_type], f"the destination nodes of {r.name}")
-            arrays = r.sources, r.targets, r.edge_times, r.weights
-            hashes.append([r.source_type, r.target_type, *map(fingerprint, arrays)])
+        self._layout = []
+        ends = np.zeros(4, object)  # Python's integers, since raw ids could overflow int64.
+        advice = f". Set the number of nodes to cover it. {RENUMBER}"
+        for r, size in zip(relations, self._num_edges, strict=True):
+            check_ids(r.sources, num_nodes[r.source_type], f"the source nodes of {r.name}", advice)
+            count = num_nodes[r.target_type]
+            check_ids(r.targets, count, f"the destination nodes of {r.name}", advice)
             timed = r.edge_times is not None or node_times[r.source_type] is not None
             present = np.array([True, True, timed, r.weights is not None])
-            row[:] = r.source_type, r.target_type, *np.where(present, ends, -1)
-            ends += present * (num_nodes[r.target_type] + 1, size, size, size)
+            self._layout.append([r.source_type, r.target_type, *np.where(present, ends, -1)])
+            ends += present * np.array([count + 1, size, size, size], object)
+        pointers, edges, timed_edges, weighted_edges = ends
+        # Their names lack the hashes that `specs` adds. The sizes are known without those.
+        self.unhashed = (
+            TableSpec("indptr", (pointers,), index_type),
+            TableSpec("edges", (edges, 2), index_type),
+            TableSpec("times", (timed_edges,), np.int64),
+            TableSpec("weights", (weighted_edges, 2), np.float64),
+        )
+        targets = (num_nodes[r.target_type] for r in relations)
+        self.cursor_bytes = max(targets, default=0) * index_type.itemsize  # needed while sorting
 
-        of_nodes = [*num_nodes, *map(fingerprint, node_times)]
-        self._key = derive(*of_nodes, *(part for parts in hashes for part in parts))
-        self._edges_key = derive(index_type.name, *num_nodes, str([h[:4] for h in hashes]))
-        order = derive(self._edges_key, self._float_times, *of_nodes, *(h[4] for h in hashes))
-        weighing = derive(
-            order, *(h[5] for h in hashes), *(_is_float(r.weights) for r in relations)
-        )
-        pointers, edges, timed_edges, weighted_edges = ends.tolist()
-        self.needs = (
-            Need(store.table_name("indptr", self._edges_key), (pointers,), index_type),
-            Need(store.table_name("edges", order), (edges, 2), index_type),
-            Need(store.table_name("times", order), (timed_edges,), np.int64),
-            Need(store.table_name("weights", weighing), (weighted_edges, 2), np.float64),
-        )
-        self._found = [store.tables.get(need.name) for need in self.needs]
+    @functools.cached_property
+    def _keys(self) -> tuple[int, int, int, int]:
+        """Hashes of the edges, of their order, of their weights, and of the whole graph."""
+        relations, hashes = self._relations, []
+        for r in relations:
+            arrays = r.sources, r.targets, r.edge_times, r.weights
+            hashes.append([r.source_type, r.target_type, *map(fingerprint, arrays)])
+        of_nodes = [*self._num_nodes, *map(fingerprint, self._node_times)]
+        edges = derive(self._index_type.name, *self._num_nodes, str([h[:4] for h in hashes]))
+        ids = [f"{n}:{fingerprint(r.ids)}" for n, r in enumerate(relations) if r.ids is not None]
+        order = derive(edges, self._float_times, *of_nodes, *(h[4] for h in hashes), *ids)
+        floats = (r.weights is not None and r.weights.dtype.kind == "f" for r in relations)
+        weights = derive(order, *(h[5] for h in hashes), *floats)
+        return edges, order, weights, derive(*of_nodes, *(part for h in hashes for part in h))
+
+    @property
+    def specs(self) -> list[TableSpec]:
+        edges, order, weights, _ = self._keys
+        pairs = zip(self.unhashed, (edges, order, order, weights), strict=True)
+        return [spec._replace(name=store.table_name(spec.name, key)) for spec, key in pairs]
 
     @property
     def missing_bytes(self) -> int:
-        pairs = zip(self.needs, self._found, strict=True)
-        return sum(need.size for need, table in pairs if table is None)
+        """The size of the tables that do not exist yet."""
+        # Hashing loads a kernel and reads every edge, which a refusal should not have to wait for.
+        known = any(table.shape == self.unhashed[0].shape for table in store.tables.values())
+        specs = self.specs if known else self.unhashed
+        return sum(spec.size for spec in specs if spec.name not in store.tables)
 
     def build(
         self,
-        allocate: Callable[[Need], np.ndarray] = lambda need: np.zeros(need.shape, need.dtype),
+        allocate: Callable[[TableSpec], np.ndarray] = lambda spec: np.zeros(spec.shape, spec.dtype),
         advance: Callable[[int], object] = int,
         *,
         anew: bool = False,
     ) -> Graph:
         """Make the tables that do not exist; or make all `anew`, and share none.
 
-        `advance` hears of the bytes as they are written.
+        `advance` is called with each number of bytes that has been written.
         """
-        found = [None] * len(self.needs) if anew else self._found
-        pairs = zip(self.needs, found, strict=True)
-        arrays = [allocate(need) if table is None else table for need, table in pairs]
+        specs, (edges_key, _, _, key) = self.specs, self._keys
+        found = [None if anew else store.tables.get(spec.name) for spec in specs]
+        pairs = zip(specs, found, strict=True)
+        arrays = [allocate(spec) if table is None else table for spec, table in pairs]
         offsets = np.cumsum((0, *self._num_nodes), dtype=np.int64)
-        tables = Tables(offsets, self._layout, *arrays)
+        tables = Tables(offsets, np.array(self._layout, np.int64).reshape(-1, 6), *arrays)
         sizes = self._num_nodes, self._num_edges
-        graph = Graph(tables, *sizes, 0, self._key, self._float_times, self._edges_key)
+        graph = Graph(tables, *sizes, 0, key, self._float_times, edges_key)
         counts, places, times, weighs = (table is None for table in found)
         largest = 0
         for number, (row, r) in enumerate(zip(self._layout, self._relations, strict=True)):
@@ -161,13 +184,15 @@ class Blueprint:
                 _place(r, indptr[:-1].copy(), edges, advance)
             if times and row[TIMES_AT] >= 0:
                 self._sort_by_time(r, indptr, edges, tables.times[row[TIMES_AT] :], advance)
+            if places and r.ids is not None:
+                edges[:, 1] = r.ids[edges[:, 1]]
             if weighs and r.weights is not None:
                 _weigh(r.weights, indptr, edges, tables.weights[row[WEIGHTS_AT] :], advance)
             for part in chunks(len(indptr) - 1):
                 largest = max(largest, int((indptr[1:][part] - indptr[part]).max()))
         if not anew:
-            store.tables.update(zip((need.name for need in self.needs), arrays, strict=True))
-        return Graph(tables, *sizes, largest, self._key, self._float_times, self._edges_key)
+            store.tables.update(zip((spec.name for spec in specs), arrays, strict=True))
+        return Graph(tables, *sizes, largest, key, self._float_times, edges_key)
 
     def _sort_by_time(
         self,
@@ -185,10 +210,6 @@ class Blueprint:
         for part in chunks(len(indptr) - 1):
             csc.sort_by_time(indptr[part.start : part.stop + 1], times, edges)
             advance(8 * int(indptr[part.stop] - indptr[part.start]))
-
-
-def _is_float(values: np.ndarray | None) -> bool:
-    return values is not None and values.dtype.kind == "f"
 
 
 def _count(r: Relation, indptr: np.ndarray) -> None:

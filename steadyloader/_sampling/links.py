@@ -7,11 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from steadyloader._memory.limits import check_fits
 from steadyloader._sampling.narrow import Pairs
 from steadyloader._sampling.negatives import Negatives
 from steadyloader._sampling.pagerank import PageRank
 from steadyloader._sampling.sampler import Sample, Sampler, Seeds
 from steadyloader._sampling.vectors import as_int64
+
+NEGATIVE_BYTES = 64  # Each negative is in at least eight int64 arrays at once.
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,10 @@ class LinkSampler:
         target = Seeds(self.target_type, targets, times)
         if negatives is not None:
             count = math.ceil(positives * negatives.amount)
+            check_fits(NEGATIVE_BYTES * count, f"drawing {count:,} negatives for a batch")
             owners = np.resize(np.arange(positives), count)
-            if not _pairs(negatives) and not self.sampler.disjoint:  # See the triplets' layout.
+            # In PyG a positive's triplet negatives are adjacent, unless the batch is disjoint.
+            if not _pairs(negatives) and not self.sampler.disjoint:
                 owners.sort()
             when = None if times is None else np.resize(times, count)
             pairs = negatives.draw(sources[owners], when, key)

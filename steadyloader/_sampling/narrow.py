@@ -100,7 +100,10 @@ def choose_again_by_weight(
     state: State,
     out: np.ndarray,
 ) -> State:
-    """Overwrite uniform choices. Weights have no gaps, so the banned edges count as drawn."""
+    """Replace the uniform choices in `out` by weighted ones.
+
+    The running sums include the banned edges, so those are treated as already drawn.
+    """
     at = 0
     for i in range(count):
         size = windows[1, i] - windows[0, i]

@@ -69,14 +69,20 @@ class Candidates:
         order = self._times = None
         self._sums = np.empty(0)
         if times is not None or nodes is not None:
-            order = store.shared("candidates", key, in_order, allocate)
+            order = store.shared("candidates", key, in_order, allocate, 16 * self._count)
         if times is not None:
             self._times = store.shared(
-                "candidate-times", key, lambda: time_keys(times[order], floats), allocate
+                "candidate-times",
+                key,
+                lambda: time_keys(times[order], floats),
+                allocate,
+                16 * self._count,
             )
         if weights is not None:
             weighing = derive(key, weights.dtype.kind, fingerprint(weights))
-            self._sums = store.shared("candidate-sums", weighing, running_sums, allocate)
+            self._sums = store.shared(
+                "candidate-sums", weighing, running_sums, allocate, 16 * self._count
+            )
         self._order = order
 
     @property
@@ -87,7 +93,7 @@ class Candidates:
         if self._times is None or times is None:
             return np.full(count, self._count, np.int64)
         existing = np.searchsorted(self._times, time_keys(times, self._float_times), "right")
-        return as_int64(existing.clip(min=1))  # With no node yet, PyG takes the earliest.
+        return as_int64(existing.clip(min=1))  # If none exists yet, take the earliest, as PyG does.
 
     def draw(self, count: int, times: np.ndarray | None, key: int) -> np.ndarray:
         _draw(limits := self._limits(count, times), self._sums, key)
@@ -130,7 +136,8 @@ class RealEdges:
             return np.sort(self._codes(*positives)[~self.has(*positives)])
 
         key = derive(graph.edges_key, str(relation), *ends)
-        self.tables = [store.shared("pairs", key, of_the_graph, allocate)]
+        peak = 0 if relation is None else 16 * max(width, graph.num_edges[relation])
+        self.tables = [store.shared("pairs", key, of_the_graph, allocate, peak)]
         key = derive(key, *map(fingerprint, positives))
         self.tables.append(store.shared("held-out-pairs", key, held_out, allocate))
 
@@ -180,8 +187,11 @@ class Negatives:
         return sources, targets
 
     def _search(self, source: int, time: np.ndarray | None, key: int) -> tuple[int, int]:
-        """Draw among the pairs that are left. Each source passed over has an edge to every target,
-        so the work is bounded by the number of edges."""
+        """List the pairs that are not edges, and draw one of them.
+
+        A source is skipped only if it has an edge to every target, so the work is bounded by the
+        number of edges.
+        """
         assert self.real is not None
         targets, weights = self.targets.listed(time)
         sources = np.array([source]) if self.sources is None else self.sources.listed(time)[0]

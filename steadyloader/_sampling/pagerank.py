@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from steadyloader._memory.limits import check_fits
 from steadyloader._sampling import store
 from steadyloader._sampling.checks import check_ids
 from steadyloader._sampling.graph import EDGES_AT, INDPTR_AT, SOURCE, TARGET, Graph, Tables
@@ -35,7 +36,7 @@ def degree_table(graph: Graph, allocate: store.Allocate) -> np.ndarray:
             share += np.minimum(np.diff(graph.indptr_of(r)), 2**31 - 1 - share).astype(np.int32)
         return degrees
 
-    return store.shared("degrees", graph.edges_key, make, allocate)
+    return store.shared("degrees", graph.edges_key, make, allocate, 4 * sum(graph.num_nodes))
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +65,9 @@ class PageRank:
         narrowing = narrowing_of(graph, bans or [], seeds[:0])
         # A push moves `restart * tolerance` for each edge that it follows, out of a total of 1.
         most = math.ceil(min(offsets[-1], 1 / self.restart / self.tolerance)) + 2
-        keys = np.full((len(seeds), 1 + min(self.top_k, most)), -1, np.int64)
+        shape = len(seeds), 1 + min(self.top_k, most)
+        check_fits(8 * math.prod(shape), "ranking a batch", "Lower top_k or batch_size.")
+        keys = np.full(shape, -1, np.int64)
         scores = np.zeros(keys.shape)
         keys[:, 0] = seeds
         _rank(

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from steadyloader._sampling.checks import check_ids
+from steadyloader._memory.limits import check_fits
+from steadyloader._sampling.checks import RENUMBER, check_ids
 from steadyloader._sampling.expand import expand
 from steadyloader._sampling.graph import SOURCE, Graph
 from steadyloader._sampling.narrow import Narrowing, Pairs, narrowing_of
@@ -16,6 +17,11 @@ from steadyloader._sampling.vectors import as_int64, earliest_keys, time_keys
 # The dense label table costs every worker 4 bytes a node. Past this, the hashed one is used.
 DENSE_LIMIT = 1 << 22
 _NONE = np.empty(0, np.int64)
+# A batch with more edges is interrupted, and sampled again once it is known that they fit.
+UNCHECKED_EDGES = 1 << 21
+# The least that an edge takes: in the kernel's log, in its result and the batch's copy of that, and
+# in the hashed label table.
+LOG_BYTES, RESULT_BYTES, HASHED_BYTES = 32, 48, 64
 
 
 class Sample(NamedTuple):
@@ -24,8 +30,8 @@ class Sample(NamedTuple):
     nodes: list[Any]
     roots: list[Any] | None  # For each node, the position of its seed. Only when disjoint.
     edge_index: list[Any]  # [2, edges], in rows of `nodes`
-    edge_ids: list[Any]  # None for a relation whose edges have lost their identity
-    node_counts: list[Any] | None  # By hop; None where the hops are no longer apart
+    edge_ids: list[Any]  # None for a relation that `bidirectional` merged with its reverse
+    node_counts: list[Any] | None  # By hop; None for induced and bidirectional subgraphs
     edge_counts: list[Any] | None
     labels: tuple[Any, ...] = ()  # For links: where the seed edges' ends are in `nodes`
     attributes: tuple[tuple[str, list[Any]], ...] = ()  # More values for each node, by name
@@ -42,9 +48,9 @@ class Seeds(NamedTuple):
 class _Workspace:
     """What one call of the kernel writes to. Kept between calls, since fresh pages are slow."""
 
-    def __init__(self, graph: Graph, disjoint: bool) -> None:
-        total = sum(graph.num_nodes)
-        self.dense = np.zeros(0 if disjoint or total > DENSE_LIMIT else total, np.int32)
+    def __init__(self, graph: Graph, hashed: bool, max_edges: int) -> None:
+        self.max_edges = max_edges
+        self.dense = np.zeros(0 if hashed else sum(graph.num_nodes), np.int32)
         self.marks = np.zeros(graph.largest_degree, np.uint8)
         shapes = (2, 0), (4, 0), (2, 0), (0, 2), (1, 0)
         self.scratch = tuple(np.empty(shape, np.int64) for shape in shapes)
@@ -71,6 +77,18 @@ class Sampler:
         if self.fanouts.ndim != 2 or len(self.fanouts) != len(self.graph.num_edges):
             raise ValueError(f"need a row of fan-outs for each relation, got {self.fanouts!r}")
         self.disjoint = self.disjoint or len(self.graph.tables.times) > 0
+        if self.replace:  # Then a single node gives as many edges as its fan-out.
+            most = int(self.fanouts[np.array(self.graph.num_edges) > 0].max(initial=0))
+            self._check_fits(most, f"drawing {most:,} neighbours of one node with replace=True")
+
+    @property
+    def _hashed(self) -> bool:
+        return self.disjoint or sum(self.graph.num_nodes) > DENSE_LIMIT
+
+    def _check_fits(self, edges: int, purpose: str) -> None:
+        # Induced edges are counted before those that leave the batch are dropped.
+        more = 0 if self.induced else RESULT_BYTES + HASHED_BYTES * self._hashed
+        check_fits(edges * (LOG_BYTES + more), purpose, "Lower num_neighbors or batch_size.")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_idle": []}
@@ -112,32 +130,41 @@ class Sampler:
         key: int,
     ) -> Iterator[Sample]:
         graph = self.graph
-        hops = self.fanouts.shape[1]
-        node_counts = np.zeros((len(graph.num_nodes), hops + 1), np.int64)
-        edge_counts = np.zeros((len(graph.num_edges), hops + 1), np.int64)
+        seeds = np.concatenate([as_int64(group.nodes) for group in groups])
+        if self.disjoint and len(seeds) * (total := sum(graph.num_nodes)) > 2**64:
+            raise ValueError(f"{total} nodes are too many for disjoint batches. {RENUMBER}")
         try:
             work = self._idle.pop()
         except IndexError:
-            work = _Workspace(graph, self.disjoint)
-        work.scratch = expand(
-            graph.tables,
-            self.fanouts,
-            self.replace,
-            self.disjoint,
-            self.newest_only,
-            self.induced,
-            np.concatenate([as_int64(group.nodes) for group in groups]),
-            np.array([(group.node_type, len(group.nodes)) for group in groups], np.int64),
-            times,
-            roots,
-            narrowing,
-            key,
-            work.dense,
-            work.marks,
-            work.scratch,
-            node_counts,
-            edge_counts,
-        )
+            work = _Workspace(graph, self._hashed, UNCHECKED_EDGES)
+        while True:
+            node_counts = np.zeros((len(graph.num_nodes), self.fanouts.shape[1] + 1), np.int64)
+            edge_counts = np.zeros((len(graph.num_edges), self.fanouts.shape[1] + 1), np.int64)
+            work.scratch, edges = expand(
+                graph.tables,
+                self.fanouts,
+                self.replace,
+                self.disjoint,
+                self.newest_only,
+                self.induced,
+                seeds,
+                np.array([(group.node_type, len(group.nodes)) for group in groups], np.int64),
+                times,
+                roots,
+                narrowing,
+                key,
+                work.max_edges,
+                work.dense,
+                work.marks,
+                work.scratch,
+                node_counts,
+                edge_counts,
+            )
+            if edges <= work.max_edges:
+                break
+            # With a quarter to spare, so that the next batches are not all sampled twice.
+            work = _Workspace(graph, self._hashed, edges + edges // 4)
+            self._check_fits(edges, f"a batch with {edges:,} edges or more")
         sample = self._split(work.scratch[-1][0], node_counts.tolist(), edge_counts.tolist())
         yield sample if self.reverses is None else self._both_ways(sample, self.reverses)
         self._idle.append(work)

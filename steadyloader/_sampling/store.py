@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from steadyloader._memory.limits import check_fits
+
 Allocate = Callable[[tuple[int, ...], Any], np.ndarray]  # Like np.zeros.
 
 tables: "weakref.WeakValueDictionary[str, np.ndarray]" = weakref.WeakValueDictionary()
@@ -19,10 +21,16 @@ def table_name(kind: str, key: int) -> str:
     return f"{kind}-{key:016x}"
 
 
-def shared(kind: str, key: int, make: Callable[[], np.ndarray], allocate: Allocate) -> np.ndarray:
-    """Return the living table, or else a copy of what `make` gives in memory from `allocate`."""
+def shared(
+    kind: str, key: int, make: Callable[[], np.ndarray], allocate: Allocate, peak: int = 0
+) -> np.ndarray:
+    """Return the living table, or else a copy of what `make` gives in memory from `allocate`.
+
+    `peak` is the least number of bytes that this takes, with the temporary arrays.
+    """
     name = table_name(kind, key)
     if (table := tables.get(name)) is None:
+        check_fits(peak, f"the table of {kind}")
         values = make()
         table = allocate(values.shape, values.dtype)
         table[...] = values

@@ -28,7 +28,7 @@ NODE_CASES = [
     ({"input_nodes": ("paper", [3, 200])}, "input_nodes of 'paper' .*200 at position 1"),
     ({"input_nodes": ("paper", torch.tensor([-1]))}, "input_nodes .*got -1"),
     ({"input_nodes": ("paper", torch.tensor([1.5]))}, "input_nodes .*integers.*float32.*1.5"),
-    ({"input_nodes": ("paper", [0.0, 1.0])}, "input_nodes .*integers"),
+    ({"input_nodes": ("paper", range(5, 10**12))}, "input_nodes .*got 999999999999"),
     (
         {"input_nodes": ("paper", torch.ones(3, dtype=torch.bool))},
         r"input_nodes .*\[200\], got \[3\]",
@@ -40,7 +40,7 @@ NODE_CASES = [
     ({"data": ring(), "input_nodes": "paper"}, "input_nodes .*'paper'.*homogeneous"),
     ({"num_neighbors": 10}, "num_neighbors .*got 10"),
     ({"num_neighbors": [2.5]}, r"num_neighbors .*\[2.5\]"),
-    ({"num_neighbors": [2**40]}, "num_neighbors .*1099511627776"),
+    ({"num_neighbors": "55"}, "num_neighbors .*got '55'"),
     (
         {"num_neighbors": {CITES: [1], WRITES: [1], WRITTEN: [1, 2]}},
         r"num_neighbors .*hops.*\[1, 2\]",
@@ -89,7 +89,7 @@ LINK_CASES = [
     ({"edge_label_index": ("author", "likes", "paper")}, "edge_label_index .*likes"),
     ({"edge_label_index": (("user", "likes", "paper"), PAIRS)}, "edge_label_index .*'user'"),
     ({"edge_label_index": (WRITES, PAIRS + 99)}, "source nodes of edge_label_index .*got 100"),
-    ({"edge_label_index": (WRITES, PAIRS.float())}, "edge_label_index .*integers"),
+    ({"edge_label_index": (WRITES, PAIRS / 2)}, "edge_label_index .*integers"),
     ({"edge_label_index": (WRITES, PAIRS[0])}, r"edge_label_index .*got \[2\]"),
     ({"edge_label": torch.ones(3)}, "edge_label .*1000 edges, got 3"),
     ({"time_attr": "year"}, "edge_label_time is not given.*'year'"),
@@ -145,22 +145,22 @@ def test_a_bad_watchdog_setting_is_named(name, value):
         Watchdog(**{name: value})
 
 
-def test_positions_from_a_users_sampler_are_checked(workers):
+def test_positions_from_a_users_sampler_are_checked():
     with pytest.raises(ValueError, match=r"loader's sampler .*\[0, 40\), got 40"):
-        list(SteadyLoader(ring(), [1], sampler=[1, 40], num_workers=workers))
+        list(SteadyLoader(ring(), [1], sampler=[1, 40]))
 
 
-def test_seeds_edited_after_construction_are_checked(workers):
+def test_seeds_edited_after_construction_are_checked():
     seeds = torch.arange(4)
-    loader = SteadyLoader(ring(), [1], seeds, num_workers=workers)
+    loader = SteadyLoader(ring(), [1], seeds)
     seeds[2] = 10**9
     with pytest.raises(ValueError, match=r"seed nodes .*got 1000000000"):
         list(loader)
 
 
-def test_features_that_shrank_after_construction_are_not_read_past_their_end(workers):
+def test_features_that_shrank_after_construction_are_not_read_past_their_end():
     data = ring()
-    loader = SteadyLoader(data, [1], [39], num_workers=workers)
+    loader = SteadyLoader(data, [1], [39])
     data.x = data.x[:10]
     with pytest.raises(IndexError, match=r"'x' of the graph has 10 rows.* to 39"):
         list(loader)

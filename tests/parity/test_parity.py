@@ -203,9 +203,13 @@ def test_int32_graphs_and_masks(seeds, disjoint):
 
 
 def test_torch_sparse_adjacency():
-    data = papers()
-    data[WRITES].edge_weight = torch.rand(1000)
+    data = papers().coalesce()
+    data[WRITES].edge_weight = torch.rand(data[WRITES].num_edges)
     ours, theirs = node_batches(ToSparseTensor()(data), "paper", {"num_neighbors": [-1, -1]})
+    for mine, peers in zip(ours.edge_stores, theirs.edge_stores, strict=True):
+        # PyG leaves these in the order of sampling, which is not that of its own matrix.
+        order = peers.e_id.argsort()[mine.e_id.argsort().argsort()]
+        peers.apply_(lambda rows, order=order: rows.copy_(rows[order]), "e_id", "edge_attr")
     for batch in ours, theirs:
         for store in batch.edge_stores:
             store.adj_t = [store.adj_t.sparse_sizes(), *store.adj_t.coo()]

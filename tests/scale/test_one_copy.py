@@ -9,7 +9,7 @@ from torch_geometric.sampler import NegativeSampling
 from steadyloader import SteadyLinkLoader, SteadyLoader
 from steadyloader._graph import topology
 from steadyloader._memory import limits
-from tests.graphs import CITES, WRITES, assert_same, papers
+from tests.graphs import CITES, WRITES, assert_same, papers, ring
 
 
 def graph():
@@ -99,5 +99,5 @@ def test_it_warns_before_a_cgroups_limit_is_exceeded(tmp_path, monkeypatch, memb
     with pytest.warns(UserWarning, match="needs about .* this job's cgroup allows 64.0 MiB"):
         next(iter(loader))
     next(iter(loader))
-    with pytest.warns(UserWarning, match="Sorting the edges needs"):
-        SteadyLoader(papers(20_001), [2], "paper")
+    with pytest.raises(MemoryError, match=r"sorting the edges needs .* this job's cgroup has"):
+        SteadyLoader(ring(2 * 10**6), [2])
