@@ -87,3 +87,17 @@ def _is_on_cpu(args: tuple[object, ...], kwargs: dict[str, Any]) -> bool:
     if (device := kwargs.get("device")) is not None:
         return bool(device.type == "cpu")
     return all(argument.is_cpu for argument in args if isinstance(argument, Tensor))
+
+
+def stored_entries(matrix: Tensor, coalesced: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a COO matrix's indices and values in the order that they are stored.
+
+    If coalescing it adds up duplicates, return those of the coalesced matrix.
+    """
+    if matrix.is_coalesced() or len(matrix._values()) != len(coalesced.values()):
+        return coalesced.indices(), coalesced.values()
+    indices = matrix._indices()
+    if not matrix.requires_grad:
+        return indices, matrix._values()
+    ranks = (indices[0] * matrix.size(1) + indices[1]).argsort().argsort()
+    return indices, coalesced.values()[ranks]  # `_values()` has no gradient.
