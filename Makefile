@@ -2,18 +2,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEER := .peer/bin
+# Tests wait for timeouts too, so there are more runners than cores. A file's tests may share a pool.
+PYTEST := $(BIN)/python -m pytest -q -n 3 --dist loadfile --ignore tests/parity
 
-.PHONY: demo test lint soak soak-pyg parity bench memory stalls
+.PHONY: demo test test-full lint soak soak-pyg parity bench memory stalls
 
 demo: .venv/installed
 	$(BIN)/python -m stress demo
 
 test: .venv/installed
-	$(BIN)/python -m pytest -q -n 3 --dist worksteal --ignore tests/parity
+	$(PYTEST) -m "not slow"
+
+test-full: .venv/installed
+	$(PYTEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 # Such as: make soak ARGS="--duration 2h --data graph.pt"

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from steadyloader._errors import BatchFailedError, PoolFailedError
 from steadyloader._settings import Watchdog
+from steadyloader._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from steadyloader._engine.counters import Stats
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     from steadyloader._loaders.node import SteadyLoader
     from steadyloader._samplers.ppr import PPRSampler
 
-__version__ = "0.1.0"
 __all__ = [
     "BatchFailedError",
     "MemoryPlan",

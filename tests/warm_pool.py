@@ -25,13 +25,14 @@ def warm_runtime(nothing_left_behind):
 
 @pytest.fixture
 def pooled(warm_runtime):
-    """Makes a loader with 2 workers, or as many as it is given. Its counts and warnings are new."""
+    """Makes a loader with 2 workers, or as many as it is given. All share their counts."""
 
     def make(*arguments, kind=SteadyLoader, **options):
         loader = kind(*arguments, **{"num_workers": 2, **options})
         if loader.num_workers:
             runtime = loader.__dict__["_maybe_runtime"] = Runtime()
             runtime._keeper, runtime.name = warm_runtime._keeper, warm_runtime.name
+            runtime.counters = warm_runtime.counters
         return loader
 
     return make

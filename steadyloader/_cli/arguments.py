@@ -8,8 +8,8 @@ from datetime import datetime, timedelta
 from datetime import time as time_of_day
 from pathlib import Path
 
-from steadyloader import __version__
 from steadyloader._log.schema import EVENTS
+from steadyloader._version import __version__
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from steadyloader._compat.lightning import load_overlooked_states
 from steadyloader._engine.inline_executor import InlineExecutor
-from steadyloader._memory.buffers import BufferPool
 from steadyloader._engine.order import OrderConfig, order_for
 from steadyloader._engine.packed_program import NeedsGlobalsError, NotPicklableError
 from steadyloader._engine.ranks import rank_and_world
@@ -19,6 +18,7 @@ from steadyloader._engine.stages import BatchSource, PoolConfig
 from steadyloader._engine.state import Epochs
 from steadyloader._engine.tickets import FROM_THE_START, Executor, Task, Ticket
 from steadyloader._errors import raise_if_interrupt, warn
+from steadyloader._memory.buffers import BufferPool
 
 MAX_SKIPS_IN_A_ROW = 20  # Beyond that the fault is in the code, and not in some batches.
 

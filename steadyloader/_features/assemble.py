@@ -157,7 +157,7 @@ class Assembler:
         )
 
     def gather(
-        self, sample: Sample, file_rows: list[np.ndarray], labels: Labels, allocator: BatchAllocator
+        self, sample: Sample, file_rows: list[Any], labels: Labels, allocator: BatchAllocator
     ) -> Fields:
         sample, orders = self._in_matrix_order(self._padded(sample))
         fields: Fields = {part.kind: {} for part in self._parts}

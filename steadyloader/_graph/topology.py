@@ -11,13 +11,13 @@ from numpy.typing import DTypeLike
 from steadyloader._graph.opened import adopt_tables
 from steadyloader._graph.reading import read_attribute, read_edge_lists
 from steadyloader._graph.schema import Schema, name_of
+from steadyloader._keys import derive
 from steadyloader._log.progress import progress
 from steadyloader._memory.limits import check_fits
 from steadyloader._memory.shared import Arena
 from steadyloader._sampling import store
 from steadyloader._sampling.checks import check_times, check_weights
 from steadyloader._sampling.graph import Graph, GraphBuilder, Relation
-from steadyloader._sampling.streams import derive
 from steadyloader._sampling.vectors import compares_as_float, fingerprint
 
 # Smaller tables are ordinary arrays, which are copied for the workers. Shared memory costs a file

@@ -31,6 +31,15 @@ _READ_AT_CONSTRUCTION = {
 
 
 def check_arguments(arguments: dict[str, Any], kwargs: dict[str, Any]) -> None:
+    """As in PyG, any false value stands for no workers or no hook. They become 0 and None here."""
+    if kwargs.get("num_workers") in (False, 0.0):
+        kwargs["num_workers"] = 0
+    for given in arguments, kwargs:
+        for name in given.keys() & {"transform", "transform_sampler_output", "worker_init_fn"}:
+            if not callable(hook := given[name]):
+                if hook:
+                    raise TypeError(f"{name} must be callable, got {hook!r:.80}")
+                given[name] = None
     if (seed := arguments["seed"]) is not None and not isinstance(seed, numbers.Integral):
         raise TypeError(f"seed must be an integer or None, got {seed!r}")
     if not isinstance(watchdog := arguments["watchdog"], Watchdog | None):
@@ -40,10 +49,6 @@ def check_arguments(arguments: dict[str, Any], kwargs: dict[str, Any]) -> None:
         check_count("prefetch_factor", kwargs["prefetch_factor"], least=1)
     if kwargs.get("timeout", 0) != 0:
         check_seconds("timeout", kwargs["timeout"])
-    given = {**arguments, **kwargs}
-    for name in ("transform", "transform_sampler_output", "worker_init_fn"):
-        if given.get(name) is not None and not callable(given[name]):
-            raise TypeError(f"{name} must be callable, got {given[name]!r:.80}")
 
 
 def make_sampler(data: object, schema: Schema, arguments: dict[str, Any]) -> BaseSampler:

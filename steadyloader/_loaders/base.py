@@ -26,10 +26,7 @@ from steadyloader._errors import warn
 from steadyloader._features.assemble import Assembler, Labels
 from steadyloader._graph.schema import Schema
 from steadyloader._loaders.arguments import (
-    check_arguments,
-    filters_early,
     follow_assignment,
-    make_sampler,
 )
 from steadyloader._loaders.config import LoaderConfig
 from steadyloader._loaders.identity import describe_setup
@@ -72,12 +69,6 @@ class SteadyBase(_PyGLoader):
     def _labeller(self) -> Callable[[tuple[Any, ...]], Labels]:
         """Return a function from a sampler's metadata to the attributes that it stands for."""
         raise NotImplementedError
-
-    # Construction
-
-    _check_arguments = staticmethod(check_arguments)
-    _make_sampler = staticmethod(make_sampler)
-    _filters_early = staticmethod(filters_early)
 
     def _finish_init(
         self, schema: Schema, arguments: dict[str, Any], kwargs: dict[str, Any]

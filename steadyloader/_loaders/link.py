@@ -16,6 +16,7 @@ from steadyloader._engine.shard import with_shard
 from steadyloader._features.assemble import Labels
 from steadyloader._graph.reading import MATRIX_NAMES, read_edge_lists
 from steadyloader._graph.schema import Schema, read_schema
+from steadyloader._loaders.arguments import check_arguments, filters_early, make_sampler
 from steadyloader._loaders.base import SteadyBase
 from steadyloader._memory.tensors import as_ids, is_sequence
 from steadyloader._samplers.link_options import (
@@ -84,7 +85,7 @@ class SteadyLinkLoader(SteadyBase, LinkNeighborLoader):
         **kwargs: Any,
     ) -> None:
         arguments = {k: v for k, v in locals().items() if k not in ("self", "kwargs")}
-        self._check_arguments(arguments, kwargs)
+        check_arguments(arguments, kwargs)
         schema = read_schema(data)
         labelled = any(v is not None for v in (edge_label, edge_label_time, input_id))
         edge_type, edges = _read_seeds(edge_label_index, data, schema, labelled)
@@ -99,7 +100,7 @@ class SteadyLinkLoader(SteadyBase, LinkNeighborLoader):
         input_id = read_per_seed(input_id, count, "input_id", "edges")
         neg_sampling = read_neg_sampling(neg_sampling, neg_sampling_ratio)
         kwargs = with_shard(kwargs, shard, count, seed)
-        sampler = self._make_sampler(data, schema, arguments)
+        sampler = make_sampler(data, schema, arguments)
         if (extras := given_options(arguments)) and not is_native(sampler):
             raise ValueError(f"{extras[0]} cannot be used with {type(sampler).__name__}")
         given = edges[:, :0] if shard else edges  # PyG would copy them all on every rank.
@@ -113,7 +114,7 @@ class SteadyLinkLoader(SteadyBase, LinkNeighborLoader):
             edge_label=edge_label,
             edge_label_time=edge_label_time,
             neg_sampling=neg_sampling,
-            filter_per_worker=self._filters_early(data, filter_per_worker),
+            filter_per_worker=filters_early(data, filter_per_worker),
             input_id=input_id,
             **kwargs,
         )

@@ -10,6 +10,7 @@ from torch_geometric.loader import NeighborLoader, NodeLoader
 from steadyloader._engine.shard import with_shard
 from steadyloader._features.assemble import Labels
 from steadyloader._graph.schema import Schema, read_schema
+from steadyloader._loaders.arguments import check_arguments, filters_early, make_sampler
 from steadyloader._loaders.base import SteadyBase
 from steadyloader._memory.limits import check_fits
 from steadyloader._samplers.neighbors import KernelSampler, is_native
@@ -62,7 +63,7 @@ class SteadyLoader(SteadyBase, NeighborLoader):
         **kwargs: Any,
     ) -> None:
         arguments = {k: v for k, v in locals().items() if k not in ("self", "kwargs")}
-        self._check_arguments(arguments, kwargs)
+        check_arguments(arguments, kwargs)
         schema = read_schema(data)
         parts = _read_seeds(input_nodes, input_time, input_id, schema)
         if input_time is not None and time_attr is None and neighbor_sampler is None:
@@ -74,7 +75,7 @@ class SteadyLoader(SteadyBase, NeighborLoader):
         size = first.list_bytes * listed + 4 * count * bool(kwargs.get("shuffle"))
         advice = f"Give fewer input_nodes, or shard=True, which lists none. {schema.largest_id()}"
         check_fits(size, f"the list of {count:,} seeds", advice)
-        sampler = self._make_sampler(data, schema, arguments)
+        sampler = make_sampler(data, schema, arguments)
         check_fits(size, f"the list of {count:,} seeds", advice)
         if mixed and not is_native(sampler):
             raise ValueError(f"input_nodes is a dict, which {type(sampler).__name__} cannot take")
@@ -91,7 +92,7 @@ class SteadyLoader(SteadyBase, NeighborLoader):
             sampler,
             input_nodes=(first.input_type, nodes) if schema.hetero else nodes,
             input_time=first.time if listed else None,
-            filter_per_worker=self._filters_early(data, filter_per_worker),
+            filter_per_worker=filters_early(data, filter_per_worker),
             input_id=first.input_id if listed else None,
             **kwargs,
         )

@@ -12,8 +12,8 @@ from collections import defaultdict
 from importlib import metadata
 from pathlib import Path
 
-from steadyloader import __version__
 from steadyloader._log.schema import Record, RunRecord, serialize
+from steadyloader._version import __version__
 
 MAX_FILE_BYTES = 16 << 20
 MAX_OLD_FILES = 4  # NAME.jsonl is the newest part of a run, then NAME.jsonl.1 and so on.

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from steadyloader import __version__
 from steadyloader._log.logfile import default_directory
 from steadyloader._log.parts import PART, LogPart, LogParts, all_parts, newest_part
 from steadyloader._log.processes import seems_alive
 from steadyloader._log.schema import VERSION, Record, RunRecord, parse
+from steadyloader._version import __version__
 
 MAX_UNREADABLE_LINES = 1000  # A file that starts with this many is not read to its end.
 MAX_LINES_TO_FIRST_RECORD = 20  # for a file in a directory to count as a log

@@ -12,6 +12,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from steadyloader._memory.limits import check_fits
+
 # Smaller arrays come from the ordinary allocator, which reuses memory well at that size.
 MIN_POOLED_BYTES = 1 << 20
 HELD_BY_THE_USER = 2  # batches: a `for` loop holds the last while it asks for the next.
@@ -19,6 +21,7 @@ ALIGNMENT = 64  # torch's own; some of its results depend on it in the last bit.
 
 
 def private_buffer(size: int) -> np.ndarray:
+    check_fits(size, "a batch", "Lower num_neighbors or batch_size.")
     buffer = np.empty(size + ALIGNMENT, np.uint8)
     return buffer[-buffer.ctypes.data % ALIGNMENT :][:size]
 

@@ -83,14 +83,6 @@ def empty(allocator: BatchAllocator, shape: tuple[int, ...], dtype: torch.dtype)
     return over(allocator.take(size), shape, dtype)
 
 
-def copy_of(allocator: BatchAllocator, array: np.ndarray) -> np.ndarray:
-    if array.nbytes < allocator.smallest:
-        return array.copy()
-    copy = allocator.take(array.nbytes).view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
 def as_tensor(value: object) -> Tensor:
     return value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch_geometric.sampler import NodeSamplerInput
 
 from steadyloader._graph.schema import Schema
+from steadyloader._keys import derive
 from steadyloader._memory.tensors import as_ids, as_numpy, as_tensor, as_vector, is_sequence
 from steadyloader._sampling.checks import check_ids, check_times
 from steadyloader._sampling.shards import MaskIndex
-from steadyloader._sampling.streams import derive
 from steadyloader._sampling.vectors import fingerprint
 
 _KEPT_DTYPES = torch.bool, torch.int32, torch.int64

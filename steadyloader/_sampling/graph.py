@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from steadyloader._keys import derive
 from steadyloader._sampling import csc, store
 from steadyloader._sampling.checks import RENUMBER, check_ids
-from steadyloader._sampling.streams import derive
 from steadyloader._sampling.vectors import as_int64, chunks, fingerprint, time_keys
 
 LARGEST_INT32 = 2**31 - 1

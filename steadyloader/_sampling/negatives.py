@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from steadyloader._keys import derive
 from steadyloader._sampling import store
 from steadyloader._sampling.choose import by_weight, first_above
 from steadyloader._sampling.graph import Graph
 from steadyloader._sampling.jit import ZERO, kernel
-from steadyloader._sampling.streams import below, derive
+from steadyloader._sampling.streams import below
 from steadyloader._sampling.vectors import as_int64, fingerprint, time_keys
 
 # A pair that is still a real edge after this many draws has few alternatives, so they are listed.

@@ -4,7 +4,6 @@ A stream is SplitMix64. Its state is one uint64, which steps take and return, so
 between threads and no library upgrade changes a batch.
 """
 
-import hashlib
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,6 @@ from steadyloader._sampling.jit import high_product, kernel, step
 State = Any  # np.uint64
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-
-
-def derive(*parts: int | str) -> int:
-    """Return a 63-bit key that is unrelated to the key of any other parts."""
-    text = "/".join(map(str, parts)).encode()
-    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") >> 1
 
 
 @step

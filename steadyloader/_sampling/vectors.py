@@ -7,8 +7,8 @@ from fractions import Fraction
 
 import numpy as np
 
+from steadyloader._keys import derive
 from steadyloader._sampling import csc
-from steadyloader._sampling.streams import derive
 
 # Long vectors are converted this many values at a time, so that none is ever copied whole.
 CHUNK = 1 << 18

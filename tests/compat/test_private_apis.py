@@ -63,6 +63,12 @@ def test_torch_version_counter():
     assert private_torch.version_of(tensor) > 0
 
 
+def test_torch_indices_and_values_of_a_matrix_that_is_not_coalesced():
+    matrix = torch.sparse_coo_tensor([[1, 0], [0, 1]], [5.0, 6.0], check_invariants=True)
+    indices, values = private_torch.stored_entries(matrix, matrix.coalesce())
+    assert (indices.tolist(), values.tolist()) == ([[1, 0], [0, 1]], [5, 6])
+
+
 def test_torch_pin_memory():
     class Pinnable:
         def pin_memory(self):

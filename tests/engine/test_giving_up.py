@@ -11,13 +11,14 @@ import pytest
 
 from steadyloader import BatchFailedError, PoolFailedError, SteadyLoader, Watchdog
 from stress import faults
+from tests.engine.array_loader import ArrayLoader
 from tests.graphs import assert_same, ring
 from tests.support import incidents
 
 OPTIONS = {"input_nodes": range(20, 40), "batch_size": 2, "seed": 0}
 
 
-def poisoned(fault, **watchdog):
+def poisoned(fault):
     """Batch 3 meets `fault` in any worker."""
     trainer = os.getpid()
 
@@ -26,29 +27,26 @@ def poisoned(fault, **watchdog):
             fault()
         return batch
 
-    settings = Watchdog(**watchdog)
-    return SteadyLoader(
-        ring(), [2], transform=add_features, num_workers=2, watchdog=settings, **OPTIONS
-    )
+    return SteadyLoader(ring(), [2], transform=add_features, num_workers=2, **OPTIONS)
 
 
-@pytest.mark.parametrize(
-    ("fault", "timeout", "account"),
-    [
-        (
-            faults.sleep,
-            1,
-            r"hung 3 times \(timeouts 1, 2, 4 s\), each time at faults.py:\d+ in sleep",
-        ),
-        (faults.segfault, None, r"crashed its worker 3 times \(was killed by SIGSEGV\), each time"),
-    ],
-    ids=["hang", "crash"],
-)
-def test_a_batch_that_always_fails_raises_with_all_that_is_known(fault, timeout, account):
-    loader, expected = (
-        poisoned(fault, batch_timeout=timeout),
-        list(SteadyLoader(ring(), [2], **OPTIONS)),
-    )
+def poisoned_arrays(fault, **watchdog):
+    return ArrayLoader(lambda rows: fault() if rows[0] == 3 else rows, 2, Watchdog(**watchdog))
+
+
+def test_a_batch_that_always_hangs_gets_longer_each_time():
+    account = r"hung 3 times \(timeouts 1, 2, 4 s\), each time at faults.py:\d+ in sleep"
+    batches, seen = iter(poisoned_arrays(faults.sleep, batch_timeout=1)), []
+    with pytest.raises(BatchFailedError, match=f"batch 3 {account}") as caught:
+        seen += batches
+    expected = list(ArrayLoader())
+    assert_same(seen + list(batches), expected[:3] + expected[4:])
+    assert len(caught.value.stacks) == 3
+
+
+def test_a_batch_that_always_fails_raises_with_all_that_is_known():
+    account = r"crashed its worker 3 times \(was killed by SIGSEGV\), each time"
+    loader, expected = poisoned(faults.segfault), list(SteadyLoader(ring(), [2], **OPTIONS))
     batches = iter(loader)
     assert_same([next(batches) for _ in range(3)], expected[:3])
     with pytest.raises(BatchFailedError, match=f"batch 3 {account}.*loader.replay") as caught:
@@ -70,14 +68,14 @@ def test_a_batch_that_always_fails_raises_with_all_that_is_known(fault, timeout,
     ids=["crash", "raise"],
 )
 def test_on_request_it_is_skipped_and_logged(fault, cause, caplog):
-    loader = poisoned(fault, on_failure="skip", max_attempts=2)
-    expected = list(SteadyLoader(ring(), [2], **OPTIONS))
+    loader = poisoned_arrays(fault, on_failure="skip", max_attempts=2)
+    expected = list(ArrayLoader())
     assert_same(list(loader), expected[:3] + expected[4:])
     (logged,) = incidents(loader, cause)
     assert (logged["action"], logged["batch"], loader.stats().skipped) == ("skipped", 3, 1)
     assert len(incidents(loader, "crash")) == (2 if cause == "batch_failed" else 0)
     assert "desynchronise DDP" in caplog.text
-    assert loader.state_dict()["epoch"] == 1
+    assert loader._epochs.progress.finished
 
 
 def test_skipping_in_a_distributed_job_warns_beforehand(monkeypatch):

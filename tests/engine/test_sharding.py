@@ -10,6 +10,7 @@ from torch.utils.data import SequentialSampler
 from torch_geometric.data import Data
 
 from steadyloader import SteadyLinkLoader, SteadyLoader
+from steadyloader._engine import shard
 from steadyloader._sampling.shards import MaskIndex, permute
 from tests.graphs import WRITES, assert_same, papers, ring
 
@@ -166,3 +167,52 @@ def test_a_masks_index_is_its_nonzero(size, density):
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         SteadyLoader(ring(), [2], **options)
+
+
+def seeds_of_ranks(monkeypatch, script, epochs=1):
+    """Run `script(loader, rank, epoch)` before each epoch, and return each epoch's seeds by rank."""
+    seen = [[] for _ in range(epochs)]
+    for rank in range(3):
+        monkeypatch.setenv("RANK", str(rank)), monkeypatch.setenv("WORLD_SIZE", "3")
+        loader = SteadyLoader(ring(90), [1], batch_size=7, shuffle=True, shard=True, seed=0)
+        for epoch in range(epochs):
+            script(loader, rank, epoch)
+            seen[epoch] += [seed for batch in loader for seed in batch.input_id.tolist()]
+    return seen
+
+
+@pytest.mark.parametrize("peeks_first", [True, False], ids=["peek-then-set", "set-then-peek"])
+def test_an_explicit_epoch_wins_over_one_ranks_peek(monkeypatch, peeks_first):
+    def script(loader, rank, epoch):
+        steps = [lambda: rank == 0 and next(iter(loader)), lambda: loader.sampler.set_epoch(epoch)]
+        for step in steps if peeks_first else steps[::-1]:
+            step()
+
+    seen = seeds_of_ranks(monkeypatch, script, epochs=2)
+    assert seen == seeds_of_ranks(monkeypatch, lambda *_: None, epochs=2)
+    assert [sorted(seeds) for seeds in seen] == [list(range(90))] * 2
+
+
+def test_epochs_count_on_from_one_set_epoch(monkeypatch):
+    def script(loader, _rank, epoch):
+        if epoch == 0:
+            loader.sampler.set_epoch(1)
+
+    assert (
+        seeds_of_ranks(monkeypatch, script, 2) == seeds_of_ranks(monkeypatch, lambda *_: 0, 3)[1:]
+    )
+
+
+def test_a_rank_that_is_out_of_step_is_told(monkeypatch):
+    store = torch.distributed.HashStore()
+    monkeypatch.setattr("steadyloader._engine.shard.has_process_group", lambda: True)
+    monkeypatch.setattr("steadyloader._engine.shard.process_group_store", lambda: store)
+
+    def script(loader, rank, epoch):
+        shard._alike.clear()  # As in a process of its own.
+        if (rank, epoch) == (2, 1):
+            next(iter(loader))
+
+    with pytest.warns(UserWarning, match="rank 2 is in epoch 2 where another rank is in") as warned:
+        seeds_of_ranks(monkeypatch, script, epochs=2)
+    assert len(warned) == 1

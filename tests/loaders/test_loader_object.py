@@ -149,14 +149,14 @@ def test_an_assignment_that_cannot_take_effect_warns_or_is_refused():
         borrower.replace = True
 
 
-def test_model_inference_and_trim_to_layer(workers):
+def test_model_inference_and_trim_to_layer():
     data = ring()
     model = GraphSAGE(2, 8, num_layers=2).eval()
     whole = model(data.x, data.edge_index)
-    layerwise = SteadyLoader(data, [-1], batch_size=16, num_workers=workers)
+    layerwise = SteadyLoader(data, [-1], batch_size=16)
     for cache in False, True:
         torch.testing.assert_close(model.inference(layerwise, cache=cache), whole)
-    for batch in SteadyLoader(data, [-1, -1], batch_size=7, shuffle=True, num_workers=workers):
+    for batch in SteadyLoader(data, [-1, -1], batch_size=7, shuffle=True):
         trimmed = model(
             batch.x,
             batch.edge_index,

@@ -16,8 +16,8 @@ from torch_geometric.transforms import ToSparseTensor
 from torch_geometric.utils import lexsort, sort_edge_index
 
 from steadyloader import SteadyLinkLoader, SteadyLoader
-from tests.compat.test_stores_and_samplers import stores
 from tests.graphs import CITES, WRITES, assert_faithful, assert_same, papers, ring
+from tests.loaders.test_stores_and_samplers import stores
 from tests.sampling.reference import cases
 
 pytestmark = pytest.mark.skipif(

@@ -3,13 +3,13 @@
 import base64
 from html import escape
 
-from steadyloader import __version__
 from steadyloader._cli.analysis.findings import Diagnosis, Finding
 from steadyloader._cli.analysis.history import History
 from steadyloader._cli.report.plots import Plot, draw_plots
 from steadyloader._cli.stacks import essential_lines, is_at
 from steadyloader._cli.words import clipped, duration, moment
 from steadyloader._log.text import printable
+from steadyloader._version import __version__
 
 MAX_INCIDENTS = 100
 MAX_UNFOLDED_LINES, MAX_STACK_LINES = 8, 60
