@@ -2,6 +2,7 @@ import contextlib
 import gc
 import logging
 import os
+import re
 import threading
 from pathlib import Path
 
@@ -30,16 +31,20 @@ def pytest_sessionstart(session):
         streams.shuffle(one.astype(np.int32), 0)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each collection walks through all that torch has imported.
+
+
 def _resources():
     links = []
     for fd in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
             links.append(os.readlink(f"/proc/self/fd/{fd}"))
     kinds = "/memfd:", "socket:", "pipe:", "anon_inode:"
-    maps = Path("/proc/self/maps").read_text().splitlines()
+    maps = re.findall(r" (\d+) +/memfd:steadyloader", Path("/proc/self/maps").read_text())
     return sorted(
         [link for link in links if link.startswith(kinds)]
-        + ["mapped " + line.split()[4] for line in maps if "memfd:steadyloader" in line]
+        + [f"mapped {inode}" for inode in maps]
         + [thread.name for thread in threading.enumerate() if "steadyloader" in thread.name]
     )
 
@@ -78,8 +83,9 @@ def leaving_nothing(tmp_path_factory):
         return now + files + _processes(str(folder / "logs"))
 
     def clean():
-        if leftovers():
-            gc.collect()
+        if not leftovers():
+            return True
+        gc.collect()
         return not leftovers()
 
     with pytest.MonkeyPatch.context() as patch:

@@ -15,12 +15,16 @@ _NOTHING: dict[str, Any] = {}
 
 def key_of(store: BaseStorage) -> Any:
     """Return a store's node or edge type, or None for a graph's own store."""
-    return store._key
+    return vars(store).get("_key")
 
 
 def mappings_of(data: Data | HeteroData) -> list[dict[str, Any]]:
     """Return the dict that holds each store's attributes."""
-    return [store._mapping for store in data.stores]
+    if isinstance(data, Data):
+        return [data._store._mapping]
+    # `data.stores` is several times slower, and this runs for every batch.
+    stores = data._global_store, *data._node_store_dict.values(), *data._edge_store_dict.values()
+    return [store._mapping for store in stores]
 
 
 def full_edge_type(data: HeteroData, parts: Sequence[str]) -> Any:

@@ -137,7 +137,7 @@ class EpochIterator:
         while True:
             issued = self._fill(self._executor.window, spare=1)
             due = tickets.get(self._progress.done)
-            if not issued and due is not None and due.handoff is not None:
+            if due is not None and due.handoff is not None and (not issued or len(tickets) == 1):
                 return due
             for number in filter(self._progress.has, list(tickets)):
                 tickets.pop(number, None)

@@ -66,7 +66,9 @@ class PoolExecutor:
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._bundles = all(stage.is_instant for stage in self._segments[1].stages)
         self.bundle_size, self._quick_enough = 1, MAX_BUNDLE_BATCHES  # They follow the replies.
-        self.starts_alone = not packed.has_user_code
+        # With a second job, or an import of torch ahead, the workers had better start at once.
+        jobs = sum(segment.place is Place.WORKER for segment in self._segments)
+        self.starts_alone = jobs == 1 and not packed.has_user_code
         self._finished, self._watches = 0, packed.has_user_code
         handle.users.add(self)
 

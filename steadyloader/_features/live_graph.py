@@ -1,7 +1,8 @@
 """Follows the user's graph from one `next()` to the next, so that a batch has it as it is then."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -38,7 +39,7 @@ class _Stamp(NamedTuple):
         states, views = list(map(edit_state, counted)), [t.detach() for t in plain]
         return cls(values, list(map(id, values)), counted, states, plain, views)
 
-    def holds_for(self, values: list[object]) -> bool:
+    def holds_for(self, values: Iterable[object]) -> bool:
         return (
             list(map(id, values)) == self.ids
             and list(map(edit_state, self.tensors)) == self.states
@@ -91,7 +92,7 @@ class LiveGraph:
         if (
             data is self.data
             and list(map(list, mappings)) == self._names
-            and self._stamp.holds_for([value for mapping in mappings for value in mapping.values()])
+            and self._stamp.holds_for(chain.from_iterable(map(dict.values, mappings)))
         ):
             return
         self.edits += 1

@@ -46,6 +46,7 @@ else:
     _PyGLoader = object
 
 Self = TypeVar("Self", bound="SteadyBase")
+_DEFAULT_WATCHDOG = Watchdog()
 
 
 class SteadyBase(_PyGLoader):
@@ -196,7 +197,7 @@ class SteadyBase(_PyGLoader):
         seeds += "" if kind is None else f" of {kind!r}"
         return PoolConfig(
             num_workers=self.num_workers,
-            watchdog=self.watchdog or Watchdog(),
+            watchdog=self.watchdog or _DEFAULT_WATCHDOG,
             description=f"{type(self).__name__} over {seeds}, "
             f"batch_size={self.batch_size}, num_workers={self.num_workers}",
             dataset=self.dataset,

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import LinkLoader, NodeLoader
+from torch_geometric.sampler import NodeSamplerInput
 
 from steadyloader._compat.pyg import Fields, build
 from steadyloader._compat.torch import pinned
@@ -29,7 +30,13 @@ class Select:
     table: SeedTable
 
     def __call__(self, positions: np.ndarray) -> SamplerInput:
-        return self.table[torch.from_numpy(positions.astype(np.int64))]
+        table, index = self.table, torch.from_numpy(positions.astype(np.int64))
+        if type(table) is NodeSamplerInput and table.time is None and table.input_id is None:
+            # What PyG's indexing gives, in a third of its time.
+            return NodeSamplerInput(
+                index, table.node.index_select(0, index), None, table.input_type
+            )
+        return table[index]
 
     def seeds(self, inputs: SamplerInput | list[int]) -> list[object]:
         """Return the seeds for an error, from that input or from a list of positions."""

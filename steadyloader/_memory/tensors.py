@@ -10,6 +10,8 @@ from torch import Tensor
 
 from steadyloader._memory.buffers import BatchAllocator
 
+_CPU = torch.device("cpu")
+
 
 def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
     """Whether a value can stand for a list, as a range, an array or Hydra's ListConfig can."""
@@ -72,14 +74,14 @@ def bytes_of(tensor: Tensor) -> np.ndarray:
 def over(buffer: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Make a tensor that uses `buffer` and keeps it alive."""
     if not len(buffer):
-        return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.empty(shape, dtype=dtype, device=_CPU)
     return torch.frombuffer(buffer, dtype=dtype).view(shape).detach()
 
 
 def empty(allocator: BatchAllocator, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < allocator.smallest:
-        return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.empty(shape, dtype=dtype, device=_CPU)
     return over(allocator.take(size), shape, dtype)
 
 

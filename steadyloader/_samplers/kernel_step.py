@@ -1,5 +1,7 @@
 """The stages that the kernels do alone. Workers run them without torch."""
 
+import functools
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -20,6 +22,7 @@ from steadyloader._worker.context import BatchContext
 
 # (sources, targets, times) for links, else (type, nodes, times) for each type
 KernelSeeds = tuple[Any, ...]
+_SIZE = operator.attrgetter("nbytes")
 
 
 class Sampled(NamedTuple):
@@ -43,7 +46,9 @@ class KernelStep:
             sampling = self.sampler.sample([Seeds(*group) for group in seeds], context.key)
         with sampling as sample:  # Its arrays are the sampler's workspace.
             if (allocator := context.allocator) is not None:
-                sample = convert_arrays(sample, lambda array: _copy_of(allocator, array))
+                largest = max(map(_SIZE, sample.nodes + sample.edge_index))
+                small, pooled = largest < allocator.smallest, functools.partial(_copy_of, allocator)
+                sample = convert_arrays(sample, np.ndarray.copy if small else pooled)
             return Sampled(sample, [])
 
 
@@ -56,18 +61,16 @@ def _copy_of(allocator: BatchAllocator, array: np.ndarray) -> np.ndarray:
 
 
 def convert_arrays(sample: Sample, convert: Callable[[Any], Any]) -> Sample:
-    def each(arrays: Any) -> Any:
-        return [None if array is None else convert(array) for array in arrays]
-
+    nodes, roots, edge_index, edge_ids, node_counts, edge_counts, labels, attributes = sample
     return Sample(
-        each(sample.nodes),
-        None if sample.roots is None else each(sample.roots),
-        each(sample.edge_index),
-        each(sample.edge_ids),
-        sample.node_counts,
-        sample.edge_counts,
-        tuple(each(sample.labels)),
-        tuple((name, each(values)) for name, values in sample.attributes),
+        list(map(convert, nodes)),
+        roots and [None if ids is None else convert(ids) for ids in roots],
+        list(map(convert, edge_index)),
+        [None if ids is None else convert(ids) for ids in edge_ids],
+        node_counts,
+        edge_counts,
+        tuple(map(convert, labels)),
+        attributes and tuple((name, list(map(convert, values))) for name, values in attributes),
     )
 
 

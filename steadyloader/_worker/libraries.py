@@ -66,7 +66,7 @@ class LibraryState:
                 continue
             if isinstance(value, type):
                 pending += [base for base in value.__bases__ if not is_own(base.__module__)]
-                places: list[tuple[Owner, str]] = [(value, name) for name in list(vars(value))]
+                places: list[tuple[Owner, str]] = [(value, name) for name in _names_in(value)]
             else:
                 places = [p for function in _functions_in(value) for p in _globals_of(function)]
             for owner, name in places:
@@ -91,6 +91,18 @@ class LibraryState:
         known = (id(value), name) in self._seen
         self._seen.add((id(value), name))
         return not known
+
+
+def _names_in(cls: type) -> list[str]:
+    """Of a class that is not searched, only methods from other modules can be patched in."""
+    if _is_searched(cls.__module__):
+        return list(vars(cls))
+    return [
+        name
+        for name, value in vars(cls).copy().items()
+        if isinstance(value, property | staticmethod | classmethod)
+        or (type(value) is FunctionType and value.__globals__.get("__name__") != cls.__module__)
+    ]
 
 
 def _module_of(owner: Owner) -> str:

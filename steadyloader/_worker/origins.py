@@ -16,21 +16,27 @@ PRELOADED = frozenset(
 )
 
 
+_origins: dict[str, tuple[object, bool]] = {}  # by name: the module, and whether it is own
+
+
 def is_own(name: object) -> bool:
     """Whether a module of this name has been imported, and is the script or of its project."""
-    module = sys.modules.get(name) if isinstance(name, str) else None
-    if not issubclass(type(module), ModuleType):
+    if not isinstance(name, str):
         return False
-    # Reading any attribute of a lazy module would import it.
-    file = object.__getattribute__(module, "__dict__").get("__file__")
-    return name == "__main__" or (isinstance(file, str) and _is_own_file(str(name), file))
+    module, (known, own) = sys.modules.get(name), _origins.get(name, (None, False))
+    if module is not known:
+        # Reading any attribute of a lazy module would import it.
+        is_module = issubclass(type(module), ModuleType)
+        file = is_module and object.__getattribute__(module, "__dict__").get("__file__")
+        own = name == "__main__" or (isinstance(file, str) and _is_own_file(name, file))
+        _origins[name] = module, own
+    return own
 
 
 def own_modules() -> dict[str, ModuleType]:
     return {name: module for name, module in sys.modules.copy().items() if is_own(name)}
 
 
-@functools.cache
 def _is_own_file(name: str, file: str) -> bool:
     if not file.endswith(".py") or name.partition(".")[0] in PRELOADED:
         return False

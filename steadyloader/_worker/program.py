@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import gc
+import io
 import os
 import pickle
 import time
@@ -22,6 +23,7 @@ from steadyloader._worker.context import BatchContext, StageFunction, run_in_tur
 from steadyloader._worker.environment import WorkerEnvironment
 
 BUNDLE_SECONDS = 0.02  # A bundle has the timeout of one batch, so it must take little longer.
+_BUFFERS = BufferPool()
 
 
 class Request(NamedTuple):
@@ -142,7 +144,7 @@ class _JobRunner:
                 return pack(list(self._bundle(job, batches)), put)
             if job in self.plain_jobs:
                 return pack(run_in_turn(self.plain_jobs[job], value, BatchContext(key)), put)
-            context = BatchContext(key, None, BatchAllocator(BufferPool(), 0))
+            context = BatchContext(key, None, BatchAllocator(_BUFFERS, 0))
             result = run_in_turn(self.user_jobs[job], value, context)
         except Exception as error:
             _raise_if_exhausted(error)
@@ -156,7 +158,9 @@ class _JobRunner:
         """Do the first batches, for as long as they are quick."""
         until = time.monotonic() + BUNDLE_SECONDS
         for key, value in batches:
-            yield pickle.dumps(run_in_turn(self.plain_jobs[job], value, BatchContext(key)), 5)
+            result = run_in_turn(self.plain_jobs[job], value, BatchContext(key))
+            _ArrayPickler(stream := io.BytesIO(), 5).dump(result)
+            yield stream.getvalue()
             if time.monotonic() > until:
                 return
 
@@ -169,6 +173,15 @@ class _JobRunner:
             with contextlib.suppress(Exception):
                 forms.append(self.serializer.pack(form, refuse).head)
         return tuple(form for form in forms if isinstance(form, bytes))
+
+
+class _ArrayPickler(pickle.Pickler):
+    """NumPy's own pickles load through Python code, which is slow for many small arrays."""
+
+    def reducer_override(self, value: object) -> Any:
+        if type(value) is np.ndarray and value.flags.carray and value.dtype.kind in "biuf":
+            return np.ndarray, (value.shape, value.dtype, pickle.PickleBuffer(value))
+        return NotImplemented
 
 
 def _needs_globals() -> NeedsGlobals | None:

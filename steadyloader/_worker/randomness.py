@@ -63,8 +63,11 @@ def undisturbed() -> Iterator[None]:
             set_state(state)
 
 
+is_worker = False  # A worker has no random numbers of its own to protect.
+
+
 @contextlib.contextmanager
 def keyed(key: int) -> Iterator[None]:
-    with undisturbed():
+    with contextlib.nullcontext() if is_worker else undisturbed():
         seed_all(key)
         yield

@@ -7,8 +7,8 @@ import torch
 
 from steadyloader._compat.torch import set_worker_info
 from steadyloader._keys import derive
+from steadyloader._worker import randomness
 from steadyloader._worker.context import StageFunction
-from steadyloader._worker.randomness import seed_all
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class UserCode:
         if self.deterministic != torch.are_deterministic_algorithms_enabled():  # It is slow.
             torch.use_deterministic_algorithms(self.deterministic, warn_only=True)
         set_worker_info(worker_id, self.num_workers, base_seed + worker_id, self.dataset)
-        seed_all(derive(base_seed + worker_id))
+        randomness.is_worker = True
+        randomness.seed_all(derive(base_seed + worker_id))
         if self.worker_init_fn is not None:
             self.worker_init_fn(worker_id)

@@ -28,7 +28,7 @@ def test_no_other_module_reads_a_private_attribute_of_these_libraries():
     users = {
         path.relative_to(ROOT / "steadyloader").as_posix()
         for path in (ROOT / "steadyloader").rglob("*.py")
-        if private.search(re.sub(r"\b(self|_compat)\.\w+", "", path.read_text()))
+        if private.search(re.sub(r"\b(self|steadyloader)\.\w+", "", path.read_text()))
     }
     assert users == {"_compat/pyg.py", "_compat/torch.py", "_sampling/jit.py"}
 

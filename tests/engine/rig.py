@@ -3,11 +3,10 @@
 import itertools
 import time
 
-from steadyloader import SteadyLoader, Watchdog
+from steadyloader import Watchdog
 from stress.digest import digest
 from stress.faults import Saboteur
 from tests.engine.array_loader import ArrayLoader
-from tests.graphs import papers
 from tests.support import incidents
 
 OPTIONS = {"input_nodes": "paper", "batch_size": 200, "shuffle": True, "seed": 0}
@@ -27,6 +26,9 @@ class Rig:
         if transform and not real:
             loaders = ArrayLoader(**tested), ArrayLoader()
         else:
+            from steadyloader import SteadyLoader  # Scripts that need no PyG save its import.
+            from tests.graphs import papers
+
             data = papers(3000, features=32)  # Enough for batches to pass through shared memory.
             loaders = [SteadyLoader(data, [5, 5], **OPTIONS, **more) for more in (tested, {})]
         self.loader = loaders[0]

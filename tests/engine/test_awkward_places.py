@@ -74,7 +74,7 @@ def test_a_full_log_disk_costs_one_warning(tmp_path):
 
         with open("disk/ballast", "wb") as file:
             file.write(bytes(65536))
-        rig = Rig(log_dir="disk")
+        rig = Rig(transform=lambda batch: batch, log_dir="disk")
         for restarts in 1, 2, 3:
             rig.assert_recovers()
             if restarts == 3:

@@ -17,15 +17,14 @@ STUCK = """
     import os, signal, subprocess, time
     from pathlib import Path
     from stress import faults
-    from steadyloader import SteadyLoader
-    from tests.graphs import ring
+    from tests.engine.array_loader import ArrayLoader
 
     def hang(batch):
         subprocess.Popen(["sleep", "1000"])
         Path(f"stuck{os.getpid()}").touch()
         faults.spin_with_gil()
 
-    loader = SteadyLoader(ring(), [1], transform=hang, num_workers=2)
+    loader = ArrayLoader(hang, num_workers=2)
     batches = iter(loader)
 """
 
@@ -73,13 +72,12 @@ def test_kill_9_of_the_trainer_leaves_nothing_even_with_a_forked_child(tmp_path,
 def test_a_handler_for_a_signal_to_the_group_can_fetch_a_batch(tmp_path):
     source = """
         import os, signal, time
-        from steadyloader import SteadyLoader
-        from tests.graphs import ring
+        from tests.engine.array_loader import ArrayLoader
 
         def gated(batch):
-            while batch.input_id % 20 == 1 and not os.path.exists(f"gate{int(batch.input_id > 1)}"):
+            while batch[0] % 10 == 1 and not os.path.exists(f"gate{int(batch[0] > 1)}"):
                 time.sleep(0.01)
-            return int(batch.input_id)
+            return int(batch[0])
 
         def preempted(number, _frame):
             open(f"gate{int(number == signal.SIGUSR1)}", "w").close()
@@ -87,16 +85,16 @@ def test_a_handler_for_a_signal_to_the_group_can_fetch_a_batch(tmp_path):
             print(signal.Signals(number).name, seen[-1])
 
         signal.signal(signal.SIGTERM, preempted), signal.signal(signal.SIGUSR1, preempted)
-        loader, seen = SteadyLoader(ring(), [1], transform=gated, num_workers=2), []
+        loader, seen = ArrayLoader(gated, num_workers=2), []
         batches = iter(loader)
         for seed in batches:
             seen.append(seed)
-            if seed in (0, 20):
+            if seed in (0, 10):
                 print("waiting")
-        print(seen == list(range(40)), loader.stats().restarts)
+        print(seen == list(range(15)), loader.stats().restarts)
     """
     script = start_script(tmp_path, source)
-    for number, seed in (signal.SIGTERM, 1), (signal.SIGUSR1, 21):
+    for number, seed in (signal.SIGTERM, 1), (signal.SIGUSR1, 11):
         assert script.stdout.readline() == "waiting\n"
         os.killpg(script.pid, number)
         assert script.stdout.readline() == f"{number.name} {seed}\n"

@@ -170,7 +170,7 @@ def test_bad_options_are_named(options, message):
 
 
 def seeds_of_ranks(monkeypatch, script, epochs=1):
-    """Run `script(loader, rank, epoch)` before each epoch, and return each epoch's seeds by rank."""
+    """Run `script(loader, rank, epoch)` before each epoch. Return each epoch's seeds."""
     seen = [[] for _ in range(epochs)]
     for rank in range(3):
         monkeypatch.setenv("RANK", str(rank)), monkeypatch.setenv("WORLD_SIZE", "3")

@@ -97,7 +97,7 @@ def test_loaders_map_the_saved_tables_and_give_the_same_batches(tmp_path, monkey
     assert_same(list(loader), expected[0])
     assert loader.memory_plan().topology < 50_000
     if not wide:
-        assert len(iter(loader)._recipe.draw.file_columns) == 6
+        assert len(iter(loader)._source.graph.file_columns) == 6
     assert_same(list(SteadyLoader(opened, [3, 3], **OPTIONS)), expected[1])
 
 

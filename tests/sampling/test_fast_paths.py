@@ -1,6 +1,5 @@
 """What is done for speed alone gives what the plain way gives."""
 
-import contextlib
 import copy
 import mmap
 import os
@@ -114,11 +113,11 @@ def test_small_batches_share_jobs_within_a_bound_and_survive_their_worker():
 
 
 def test_a_shared_job_ends_early_so_that_slow_batches_keep_their_own_timeout():
-    def slow_draw(key, _seeds):
+    def slow(_seeds, _context):
         time.sleep(1.5 * program.BUNDLE_SECONDS)
-        return contextlib.nullcontext(key)
 
-    assert len(list(program._Steps(slow_draw)._pickled([(0, ())] * 16))) == 1
+    runner = program._JobRunner({"sample": (slow,)}, {}, program.PlainPickle())
+    assert len(list(runner._bundle("sample", [(0, ())] * 16))) == 1
 
 
 @pytest.mark.parametrize("step", ["order_for", "EpochIterator._fill"])
