@@ -83,8 +83,10 @@ class LiveGraph:
         """Made when it is first needed, since a subclass's own `filter_fn` needs none."""
         assembler = Assembler(self.data, self._schema, self._custom_cls, self.files)
         self.file_columns = tuple(assembler.file_columns)
-        stores = {key_of(store): store for store in getattr(self.data, "stores", ())}
-        self._on_disk = {(k, n): _Stamp.of([(n, stores[k][n])]) for k, n in assembler.on_disk}
+        self._on_disk = {
+            (kind, name): _Stamp.of([(name, _attribute(self.data, kind, name))])
+            for kind, name in assembler.on_disk
+        }
         return assembler
 
     def refresh(self, data: GraphData) -> None:
@@ -97,14 +99,18 @@ class LiveGraph:
             return
         self.edits += 1
         if "assembler" in vars(self):
-            stores = {key_of(store): store for store in getattr(data, "stores", ())}
             unedited = {
                 (kind, name): column
                 for (kind, name), column in self.assembler.on_disk.items()
-                if self._on_disk[kind, name].holds_for([stores.get(kind, {}).get(name)])
+                if self._on_disk[kind, name].holds_for([_attribute(data, kind, name)])
             }
             self.assembler = Assembler(data, self._schema, self._custom_cls, None, unedited)
         self._take(data)  # Last, so that after Ctrl-C the edit is found again.
+
+
+def _attribute(data: GraphData, kind: object, name: str) -> object:
+    stores = getattr(data, "stores", ())
+    return next((store.get(name) for store in stores if key_of(store) == kind), None)
 
 
 def _mappings(data: GraphData) -> list[dict[str, object]]:
