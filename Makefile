@@ -43,13 +43,14 @@ bench: .peer/installed
 memory: .peer/installed
 	$(PEER)/python -m stress memory $(ARGS)
 
+# Python compiles what it imports, which is far less than pip would.
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q -r requirements-dev.txt -e ".[plots]"
+	$(BIN)/python -m pip install -q --no-compile -r requirements-dev.txt -e ".[plots]"
 	touch $@
 
 .peer/installed: pyproject.toml
 	test -x $(PEER)/python || micromamba create -y -q -p ./.peer -c conda-forge python=3.11 \
 		'pyg-lib=0.4.0=cpu*' 'pytorch=2.7.1=cpu*' pytorch_sparse pip scipy
-	$(PEER)/python -m pip install -q torch_geometric==2.8.1 pytest pytest-timeout hypothesis -e ".[plots]"
+	$(PEER)/python -m pip install -q --no-compile torch_geometric==2.8.1 pytest pytest-timeout hypothesis -e ".[plots]"
 	touch $@

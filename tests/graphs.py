@@ -43,7 +43,9 @@ def star(degree, **attributes):
 
 
 def assert_same(actual, expected, where="batch"):
-    """Equal in types, order of keys, dtypes and every bit."""
+    """Equal in types, order of keys, dtypes and every bit. Lists of no batches prove nothing."""
+    if where == "batch" and isinstance(expected, list):
+        assert not all(isinstance(item, list) and not item for item in expected), "no batches"
     assert type(actual) is type(expected), where
     if isinstance(expected, Data | HeteroData):
         stores = [[(s._key, list(s.items())) for s in batch.stores] for batch in (actual, expected)]

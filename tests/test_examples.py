@@ -65,6 +65,7 @@ def test_lightning_resumes_to_the_same_weights(tmp_path, run):
 
 def test_the_demo_replaces_two_workers_and_changes_no_batch(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["stress", "demo"])
+    monkeypatch.setattr("stress.demo.EPOCHS", 2)
     monkeypatch.setattr(logging.getLogger(), "handlers", [])  # So that the demo adds its own.
     with pytest.raises(SystemExit, match="0"):
         runpy.run_module("stress", run_name="__main__")

@@ -178,6 +178,7 @@ def seeds_of_ranks(monkeypatch, script, epochs=1):
         for epoch in range(epochs):
             script(loader, rank, epoch)
             seen[epoch] += [seed for batch in loader for seed in batch.input_id.tolist()]
+    assert all(len(seeds) == 90 for seeds in seen)
     return seen
 
 

@@ -48,7 +48,9 @@ def test_stores_give_the_subgraph_that_the_same_data_gives(pooled, workers, time
     data = papers().coalesce()
     options = {"input_nodes": "paper", "batch_size": 50, "time_attr": time_attr}
     loader = pooled(stores(data), [-1, -1], num_workers=workers, **options)
-    for batch, expected in zip(loader, SteadyLoader(data, [-1, -1], **options), strict=True):
+    pairs = list(zip(loader, SteadyLoader(data, [-1, -1], **options), strict=True))
+    assert len(pairs) == 4
+    for batch, expected in pairs:
         for kind in data.edge_types:
             assert global_edges(batch, kind) == global_edges(expected, kind)
         assert torch.equal(batch["author"].x, data["author"].x[batch["author"].n_id])
