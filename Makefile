@@ -43,7 +43,9 @@ bench: .peer/installed
 memory: .peer/installed
 	$(PEER)/python -m stress memory $(ARGS)
 
-# Python compiles what it imports, which is far less than pip would.
+# Python compiles what it imports, which is far less than pip would, and must be allowed to keep it.
+unexport PYTHONDONTWRITEBYTECODE
+
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q --no-compile -r requirements-dev.txt -e ".[plots]"
