@@ -21,9 +21,7 @@ class LoaderConfig:
     schema: Schema
     seeds: SeedTable
     sampler: EpochSampler
-    labels: Callable[
-        [tuple[Any, ...]], Labels
-    ]  # the attributes that a sampler's metadata stands for
+    labels: Callable[[tuple[Any, ...]], Labels]  # from a sampler's metadata to attributes
     custom_cls: type | None
     transform: Callable[[Any], object] | None
     filter_per_worker: bool

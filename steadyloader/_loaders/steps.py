@@ -30,7 +30,8 @@ class Select:
     table: SeedTable
 
     def __call__(self, positions: np.ndarray) -> SamplerInput:
-        table, index = self.table, torch.from_numpy(positions.astype(np.int64))
+        table: Any = self.table
+        index = torch.from_numpy(positions.astype(np.int64))
         if type(table) is NodeSamplerInput and table.time is None and table.input_id is None:
             # What PyG's indexing gives, in a third of its time.
             return NodeSamplerInput(

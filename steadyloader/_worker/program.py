@@ -180,7 +180,7 @@ class _ArrayPickler(pickle.Pickler):
 
     def reducer_override(self, value: object) -> Any:
         if type(value) is np.ndarray and value.flags.carray and value.dtype.kind in "biuf":
-            return np.ndarray, (value.shape, value.dtype, pickle.PickleBuffer(value))
+            return np.ndarray, (value.shape, value.dtype, pickle.PickleBuffer(value.data))
         return NotImplemented
 
 
