@@ -27,6 +27,9 @@ class Watchdog:
         hedge: whether an idle worker also computes a batch that is overdue. Pass False for user
             code that must not run twice at once.
         on_failure: whether to "raise" or "skip" when a batch fails.
+        stall_timeout: how long the trainer may stand still in mid-epoch before its stacks are
+            logged. None learns it.
+        on_unsupervised: whether to "warn" or "raise" when user code or a store runs in the trainer.
         log_dir: where the log goes. None takes $STEADYLOADER_LOG_DIR, or else the user's state
             directory.
     """
@@ -41,11 +44,14 @@ class Watchdog:
     max_attempts: int = 3
     hedge: bool = True
     on_failure: Literal["raise", "skip"] = "raise"
+    stall_timeout: float | None = None
+    on_unsupervised: Literal["warn", "raise"] = "warn"
     log_dir: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        if self.batch_timeout is not None:
-            check_seconds("batch_timeout", self.batch_timeout)
+        for name in ("batch_timeout", "stall_timeout"):
+            if getattr(self, name) is not None:
+                check_seconds(name, getattr(self, name))
         for name in ("heartbeat_interval", "heartbeat_timeout", "start_timeout"):
             check_seconds(name, getattr(self, name))
         if self.heartbeat_timeout < 2 * self.heartbeat_interval:
@@ -59,6 +65,10 @@ class Watchdog:
             raise TypeError(f"hedge must be True or False, got {self.hedge!r}")
         if self.on_failure not in ("raise", "skip"):
             raise ValueError(f"on_failure must be 'raise' or 'skip', got {self.on_failure!r}")
+        if self.on_unsupervised not in ("warn", "raise"):
+            raise ValueError(
+                f"on_unsupervised must be 'warn' or 'raise', got {self.on_unsupervised!r}"
+            )
         if not isinstance(self.log_dir, str | os.PathLike | None):
             raise TypeError(f"log_dir must be a path or None, got {self.log_dir!r}")
 

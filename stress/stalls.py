@@ -1,8 +1,12 @@
-"""Measure the longest wait in `next()` after each fault, with default settings and 2 workers."""
+"""Measure the longest wait in `next()` after each fault, with default settings."""
 
 import argparse
+import contextlib
 import itertools
 import logging
+import logging.handlers
+import math
+import os
 import statistics
 import tempfile
 import time
@@ -11,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from steadyloader import SteadyLoader
+from steadyloader import BatchFailedError, SteadyLoader
 from stress import faults
 from stress.digest import digest
 from stress.graphs import WORKLOADS, mag
@@ -23,25 +27,44 @@ LIMITS = {
     **dict.fromkeys(["kill_template", "stop_template", "kill_supervisor", "stop_supervisor"], 5.0),
     **dict.fromkeys(["kill_pool", "stop_pool"], 5.0),
 }
+# Hangs that no idle worker can cover: workers, how many hang, after how many batches, and the limit
+HANGS = {
+    "only_worker": (1, 1, 100, 2.0),
+    "all_workers": (2, 2, 100, 2.0),
+    "only_worker_early": (1, 1, 1, 8.0),
+    "all_workers_early": (2, 2, 1, 8.0),
+}
+# Hangs that last: the seconds until a warning names the line, and until the error
+LASTING = {"every_attempt": (15.0, 180.0), "in_the_trainer": (20.0, None)}
 PATIENCE = 60.0  # for a faulty process to be gone
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--fault", choices=LIMITS, action="append", help="default: all")
+    parser.add_argument(
+        "--fault", choices=[*LIMITS, *HANGS, *LASTING], action="append", help="default: all"
+    )
     parser.add_argument("--rounds", type=int, default=2, help="times that each fault is injected")
 
 
 def main(arguments: argparse.Namespace) -> int:
-    logging.getLogger("steadyloader").setLevel(logging.ERROR)
+    logging.getLogger("steadyloader").addHandler(logging.NullHandler())
     data = mag(WORKLOADS["small"].scale)
     print(f"{'fault':<18}{'worst stall':>12}{'limit':>8}{'gone after':>12}")
     passed = True
-    for fault in arguments.fault or LIMITS:
-        stalls, gone, same = zip(*_inject(data, fault, arguments.rounds), strict=True)
-        good = max(stalls) < LIMITS[fault] and max(gone) < PATIENCE and all(same)
+    for fault in arguments.fault or [*LIMITS, *HANGS, *LASTING]:
+        if fault in LASTING:
+            passed &= _hang_for_good(data, fault)
+            continue
+        if fault in HANGS:
+            results = [_hang_all(data, *HANGS[fault][:3]) for _ in range(arguments.rounds)]
+        else:
+            results = _inject(data, fault, arguments.rounds)
+        stalls, gone, same = zip(*results, strict=True)
+        limit = HANGS[fault][3] if fault in HANGS else LIMITS[fault]
+        good = max(stalls) < limit and max(gone) < PATIENCE and all(same)
         passed &= good
         print(
-            f"{fault:<18}{max(stalls):>10.2f} s{LIMITS[fault]:>6.0f} s"
+            f"{fault:<18}{max(stalls):>10.2f} s{limit:>6.0f} s"
             f"{statistics.median(gone):>10.1f} s  {'same' if all(same) else 'DIFFERENT'} batches"
             f"{'' if good else '  MISSED'}",
             flush=True,
@@ -74,6 +97,67 @@ def _inject(data: Any, fault: str, rounds: int) -> list[tuple[float, float, bool
                 expected = [digest(next(clean)) for _ in seen]
                 results.append((stall, gone_after, seen == expected))
     return results
+
+
+def _hang_all(data: Any, workers: int, count: int, after: int) -> tuple[float, float, bool]:
+    options = {**WORKLOADS["small"].options(), "seed": 0}
+    with tempfile.TemporaryDirectory() as folder:
+        orders = [Path(folder, str(number)) for number in range(count)]
+
+        def hang_on_order(batch: Any) -> Any:
+            for order in filter(Path.exists, orders):
+                with contextlib.suppress(FileNotFoundError):
+                    order.rename(f"{order}.{os.getpid()}")
+                    faults.sleep()
+            return batch
+
+        with SteadyLoader(data, transform=hang_on_order, num_workers=workers, **options) as loader:
+            batches, clean = (_endless(x) for x in (loader, SteadyLoader(data, **options)))
+            same = [digest(next(batches)) == digest(next(clean)) for _ in range(after)]
+            for order in orders:
+                order.touch()
+            started, stall = time.monotonic(), 0.0
+            while time.monotonic() - started < PATIENCE:
+                asked, batch = time.monotonic(), next(batches)
+                stall = max(stall, time.monotonic() - asked)
+                same.append(digest(batch) == digest(next(clean)))
+                victims = [int(proof.suffix[1:]) for proof in Path(folder).glob("*.*")]
+                if len(victims) == count and not any(map(_alive, victims)):
+                    break
+            return stall, time.monotonic() - started, all(same)
+
+
+def _hang_for_good(data: Any, fault: str) -> bool:
+    """The second batch hangs in any worker, or for a while without workers."""
+    warning_limit, error_limit = LASTING[fault]
+    options = {**WORKLOADS["small"].options(), "shuffle": False}
+
+    def hang(batch: Any) -> Any:
+        if batch["paper"].input_id[0] == options["batch_size"]:
+            time.sleep(3600 if error_limit else warning_limit + 1)
+        return batch
+
+    records = logging.handlers.BufferingHandler(100)
+    logging.getLogger("steadyloader").addHandler(records)
+    with SteadyLoader(data, transform=hang, num_workers=2 * bool(error_limit), **options) as loader:
+        batches = iter(loader)
+        next(batches)
+        started, failed = time.time(), math.inf
+        try:
+            next(batches)
+        except BatchFailedError:
+            failed = time.time() - started
+    logging.getLogger("steadyloader").removeHandler(records)
+    located = (r.created - started for r in records.buffer if " in hang" in r.getMessage())
+    warned = min(located, default=math.inf)
+    good = warned < warning_limit and (error_limit is None or failed < error_limit)
+    error = f", the error after {failed:.0f} s (limit {error_limit:.0f} s)" if error_limit else ""
+    print(
+        f"{fault:<18}a warning with the line after {warned:.1f} s (limit {warning_limit:.0f} s)"
+        f"{error}{'' if good else '  MISSED'}",
+        flush=True,
+    )
+    return good
 
 
 def _endless(loader: Any) -> Any:

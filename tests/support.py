@@ -33,9 +33,8 @@ def records(loader, event):
     path = loader.stats().log_path
     lines = path.read_text().splitlines(keepends=True) if path.exists() else []
     found = [json.loads(line) for line in lines if line.endswith("\n")]
-    return [
-        r for r in found if r["event"] == event and r.get("loader") in (None, loader._runtime.name)
-    ]
+    numbers = None, loader._runtime.monitor.identity.number
+    return [r for r in found if r["event"] == event and r.get("number") in numbers]
 
 
 def incidents(loader, cause=None):

@@ -3,6 +3,7 @@
 import pytest
 
 from steadyloader import SteadyLoader
+from steadyloader._engine.notices import Notices
 from steadyloader._engine.runtime import Runtime
 from tests.conftest import leaving_nothing
 from tests.graphs import ring
@@ -31,7 +32,8 @@ def pooled(warm_runtime):
         loader = kind(*arguments, **{"num_workers": 2, **options})
         if loader.num_workers:
             runtime = loader.__dict__["_maybe_runtime"] = Runtime()
-            runtime._keeper, runtime.name = warm_runtime._keeper, warm_runtime.name
+            runtime._keeper, runtime.monitor = warm_runtime._keeper, warm_runtime.monitor
+            runtime.notices = Notices(runtime.monitor)
             runtime.counters = warm_runtime.counters
         return loader
 

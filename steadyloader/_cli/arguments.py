@@ -43,7 +43,7 @@ def build_parser() -> argparse.ArgumentParser:
         "filters", "A record must pass them all. For several values, use commas or repeat the flag."
     )
     for flag, kind, name, meaning in (
-        ("--loader", _loaders, "N", "the loader's number"),
+        ("--loader", _loaders, "NAME", "the loader's name, number or FILE:LINE"),
         ("--rank", _numbers, "N", "the trainer's rank"),
         ("--worker", _numbers, "N", "the worker's number"),
         ("--cause", _names, "NAME", "such as hang, silent, crash, memory_leak or exception"),
@@ -63,6 +63,11 @@ def build_parser() -> argparse.ArgumentParser:
     report = command("report", "Say where it hung or crashed, what leaks, and how the run ended.")
     report.add_argument(
         "--html", type=Path, metavar="FILE", help="also write a page with plots (needs matplotlib)"
+    )
+
+    report.add_argument("--json", action="store_true", help="print the findings as JSON")
+    report.add_argument(
+        "--check", action="store_true", help="exit with status 3 if a finding is a problem"
     )
 
     top = command("top", "Watch the pools of a live run; q quits.")

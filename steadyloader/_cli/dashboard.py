@@ -108,7 +108,7 @@ class Dashboard:
         latest = "; the latest:" if len(incidents) > MAX_INCIDENTS else ""
         table.add_column(count(len(incidents), "incident") + latest, no_wrap=True, ratio=1)
         for incident in incidents[-MAX_INCIDENTS:]:
-            who = f"rank {incident.rank}, " * self._history.distributed + incident.loader
+            who = f"rank {incident.rank}, " * self._history.distributed + incident.title
             who += "" if incident.worker is None else f", worker {incident.worker}"
             # The line comes before the detail, which a narrow screen cuts off.
             at = f" at {short_line(incident.where)}" if incident.where else ""
@@ -176,9 +176,7 @@ def _members(trainer: TrainerHistory) -> Iterator[tuple[str | None, ProcessUsage
     for sample in sorted(samples, key=lambda sample: sample.time)[-1:]:
         yield from ((None, p, sample.time) for p in sample.processes if p.role == "trainer")
     for sample in samples:
-        yield from (
-            (sample.loader, p, sample.time) for p in sample.processes if p.role != "trainer"
-        )
+        yield from ((sample.title, p, sample.time) for p in sample.processes if p.role != "trainer")
 
 
 def _activity(loader: LoaderHistory, state: RunState) -> Text:

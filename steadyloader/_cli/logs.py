@@ -17,7 +17,7 @@ from steadyloader._cli.words import duration, figure, listing, moment, percent
 from steadyloader._log import schema
 from steadyloader._log.reader import LogReader
 from steadyloader._log.schema import IncidentRecord, Record, RunRecord, SampleRecord
-from steadyloader._log.text import printable, size_text
+from steadyloader._log.text import at_line, printable, size_text
 
 POLL_SECONDS = 0.2
 POLLS_PER_SEARCH = 10  # Looking for new runs opens every log in the directory.
@@ -67,12 +67,16 @@ def _passes(record: Record, flags: argparse.Namespace) -> bool:
     asked_for = flags.samples and isinstance(record, SampleRecord)
     return (
         record.time >= flags.since
-        and (not flags.loader or record.loader in flags.loader)
+        and (not flags.loader or any(map(flags.loader.__contains__, _names(record))))
         and (not flags.rank or record.rank in flags.rank)
         and (not flags.worker or any(worker in flags.worker for worker in workers))
         and (not flags.cause or cause in flags.cause or asked_for)
         and (not flags.event or record.event in flags.event or asked_for)
     )
+
+
+def _names(record: Record) -> list[str | None]:
+    return [record.loader, f"loader {record.number}", record.built_at, record.title]
 
 
 def _json_line(record: Record) -> str:
@@ -89,15 +93,15 @@ def _lines(record: Record, distributed: bool, stacks: bool) -> Iterator[Text]:
     elif not isinstance(record, SampleRecord):
         style = "cyan"
     rank = f"rank {record.rank}  " if distributed else ""
-    origin = "trainer" if isinstance(record, RunRecord) else record.loader
+    origin = "trainer" if isinstance(record, RunRecord | schema.ExitRecord) else record.title
     yield Text.assemble(
         (moment(record.time), "dim"),
         f"  {rank}{origin:8}  ",
         (f"{label:11}", style),
         f"  {_message(record)}",
     )
-    if stacks and isinstance(record, IncidentRecord):
-        kernel = [f"The process was {record.kernel}."] if record.kernel else []
+    if stacks and isinstance(record, schema.LocatedRecord):
+        kernel = [f"The process was {state}."] if (state := getattr(record, "kernel", "")) else []
         for line in kernel + essential_lines(record.stacks or ""):
             yield Text.assemble(("    | ", "dim"), (line, "bold" * is_at(line, record.where)))
 
@@ -113,8 +117,14 @@ def _message(record: Record) -> str:
             return record.description
         case schema.PoolClosedRecord():
             return words.counts_text(record)
+        case schema.ExitRecord():
+            return record.detail + at_line(record.where, record.source)
         case IncidentRecord():
-            cost = f" (cost {duration(record.cost)})" if record.cost >= 0.05 else ""
+            cost = (
+                f" (cost {duration(record.cost)})"
+                if record.cost >= 0.05 and record.action != "warned"
+                else ""
+            )
             return record.describe() + cost
         case SampleRecord():
             waiting = percent(record.wait_share)

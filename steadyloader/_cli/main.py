@@ -10,6 +10,7 @@ from steadyloader._cli.arguments import build_parser
 from steadyloader._cli.errors import CommandError, tell
 from steadyloader._log.reader import LogError, LogReader
 
+PROBLEM_FOUND = 3  # 1 is for a log that cannot be read, and 2 for a bad flag.
 INTERRUPTED, PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPIPE
 
 
@@ -23,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
-            _run(arguments)
+            status = _run(arguments)
             sys.stdout.flush()
         except (CommandError, LogError) as error:
             tell(error)
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             _discard_output()
         tell(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error)
         return 1
-    return 0
+    return status
 
 
 def _discard_output() -> None:
@@ -46,7 +47,7 @@ def _discard_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def _run(arguments: argparse.Namespace) -> int:
     """The slow imports are made here, so that `main` catches a Ctrl-C during them."""
     from rich.console import Console
 
@@ -61,8 +62,10 @@ def _run(arguments: argparse.Namespace) -> None:
     console = Terminal(markup=False, emoji=False, highlight=False)
     with LogReader(arguments.path) as reader:
         if arguments.command == "report":
-            show_report(reader, console, arguments.html)
-        elif arguments.command == "top":
+            problems = show_report(reader, console, arguments.html, as_json=arguments.json)
+            return PROBLEM_FOUND if problems and arguments.check else 0
+        if arguments.command == "top":
             show_top(reader, console, arguments.rank)
         else:
             show_logs(reader, console, arguments)
+    return 0

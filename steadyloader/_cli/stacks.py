@@ -4,7 +4,7 @@ import itertools
 import re
 
 _FRAME = re.compile(r' {2}File "(.+)", line (\d+),? in (.+)')
-_THREAD = re.compile(r"(Current thread|Thread) 0x[0-9a-f]+ .*\(most recent call first\):")
+_THREAD = re.compile(r"(Current thread|Thread) 0x[0-9a-f]+ (.*)\(most recent call first\):")
 # A log may come from another machine or release. So these match the end of a path, and a name that
 # stored logs contain must stay here after the module has moved.
 _OWN = re.compile(r"/steadyloader/_[a-z]+/")
@@ -24,7 +24,7 @@ def essential_lines(stacks: str) -> list[str]:
             if are_frames:
                 entries = _called(entries[::-1])[::-1] if dump else _called(entries)
             kept += "\n".join(entries).split("\n")
-    return [_THREAD.sub(r"\1 (most recent call first):", line) for line in kept if line]
+    return [_THREAD.sub(r"\1 \2(most recent call first):", line) for line in kept if line]
 
 
 def is_at(line: str, where: str | None) -> bool:

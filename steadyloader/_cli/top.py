@@ -28,6 +28,8 @@ PIPED_COLUMNS = 400  # Wide enough to cut nothing off when the output is no term
 
 def show_top(reader: LogReader, console: Console, ranks: list[int]) -> None:
     history = History()
+    if reader.is_joined:
+        history.extend(reader.jobs()[-1])
     history.extend(reader.read(follow=True, sample_bytes=MAX_SAMPLE_BYTES))
     if not history.trainers:
         history.extend(reader.read())  # Without `follow`, it raises for an empty file.

@@ -17,4 +17,12 @@ def load_overlooked_states() -> None:
             return
 
 
+def loader_being_rebuilt() -> object:
+    """If Lightning is building a copy of a loader, as it does under DDP, return the original."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "_reinstantiate_wrapped_cls":
+            return frame.f_locals.get("orig_object")
+    return None
+
+
 _FIT_LOOPS = "lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop"

@@ -1,7 +1,9 @@
 """A loader's counts, and the snapshot of them that `stats()` returns."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
+from types import CodeType
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Stats:
 
 @dataclass
 class Counters:
-    """The calling thread writes the first group of fields, and the pool's thread the second."""
+    """The calling thread writes the first two groups of fields, and the pool's thread the last."""
 
     batches: int = 0
     skipped: int = 0
@@ -33,7 +35,18 @@ class Counters:
     ready: int = 0  # batches that were waiting for the trainer at its last `next()`
     wait_seconds: float = 0.0
     waiting_since: float | None = None
+    longest_wait: float = 0.0
+    epoch_seconds: float = 0.0  # from each `iter()` to its latest `next()`
 
+    # What the trainer is doing, for `TrainerWatch`
+    is_called: bool = False  # `iter()` or `next()` is running
+    awaits_pool: bool = False
+    used_at: float = 0.0  # when such a call last began or ended
+    thread: int = 0  # that made it
+    statement: CodeType | None = None
+    open_epoch: int = 0  # the id of the latest iterator, until that has ended
+
+    incidents: Counter[str] = field(default_factory=Counter)  # by cause
     restarts: int = 0
     retries: int = 0
     hedges: int = 0

@@ -1,7 +1,6 @@
 """The errors that the trainer raises for what happened in the pool, and their messages."""
 
 import contextlib
-import logging
 import shlex
 import traceback
 from collections import Counter
@@ -11,7 +10,8 @@ from typing import Any
 
 from steadyloader._errors import BatchFailedError, PoolFailedError, summary
 from steadyloader._log.schema import IncidentRecord
-from steadyloader._log.text import printable, short_line, user_line
+from steadyloader._log.stacks import user_line
+from steadyloader._log.text import printable, short_line
 from steadyloader._memory.parcel import Contents
 from steadyloader._pool.messages import Incident
 from steadyloader._worker.program import Raised
@@ -108,11 +108,6 @@ def incident_of(error: Exception, record: dict[str, Any], skipped: bool) -> Inci
         stacks=stacks,
         record=record,
     )
-
-
-def warn_of_skip(incident: IncidentRecord) -> None:
-    """For a loader without a pool, which has no log."""
-    logging.getLogger("steadyloader").warning("steadyloader: %s", incident.describe())
 
 
 def pool_failed(incident: Incident, log: Path) -> PoolFailedError:

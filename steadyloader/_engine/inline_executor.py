@@ -1,6 +1,5 @@
 """Runs all stages on the calling thread, at `next()`."""
 
-from steadyloader._engine import failures
 from steadyloader._engine.stages import Plan
 from steadyloader._engine.tickets import FROM_THE_START, Handoff, Task, Ticket
 from steadyloader._memory.buffers import HELD_BY_THE_USER, BatchAllocator, BufferPool
@@ -22,11 +21,6 @@ class InlineExecutor:
         inputs = self.plan.select(task.positions)
         context = BatchContext(task.key, inputs, BatchAllocator(self._buffers, HELD_BY_THE_USER))
         return run_in_turn(self._functions, inputs, context)
-
-    def report(self, task: Task, error: Exception, *, skipped: bool) -> None:
-        incident = failures.incident_of(error, task.record(), skipped)
-        if skipped:
-            failures.warn_of_skip(incident)
 
     # Nothing runs in the background, so there is nothing to wait for or to stop.
 

@@ -5,11 +5,14 @@ So it takes no lock, and a batch counts as delivered only when its ticket has be
 """
 
 import contextlib
+import threading
 import time
 from typing import Any
 
 from steadyloader._compat.lightning import load_overlooked_states
+from steadyloader._engine import failures
 from steadyloader._engine.inline_executor import InlineExecutor
+from steadyloader._engine.notices import UnsupervisedError
 from steadyloader._engine.order import OrderConfig, order_for
 from steadyloader._engine.packed_program import NeedsGlobalsError, NotPicklableError
 from steadyloader._engine.ranks import rank_and_world
@@ -17,10 +20,12 @@ from steadyloader._engine.runtime import Runtime
 from steadyloader._engine.stages import BatchSource, PoolConfig
 from steadyloader._engine.state import Epochs
 from steadyloader._engine.tickets import FROM_THE_START, Executor, Task, Ticket
+from steadyloader._engine.trainer_watch import calling_statement
 from steadyloader._errors import raise_if_interrupt, warn
 from steadyloader._memory.buffers import BufferPool
 
 MAX_SKIPS_IN_A_ROW = 20  # Beyond that the fault is in the code, and not in some batches.
+CALLER_INTERVAL = 0.05  # Looking up who calls `next()` takes a walk of the stack.
 
 
 class EpochIterator:
@@ -40,6 +45,16 @@ class EpochIterator:
         self._raised: Task | None = None
         self._calls = 0  # of `next()`
         self._length: int | None = None
+        self._returned_at, self._note_caller_at = time.monotonic(), 0.0
+        runtime.monitor.begin_epoch(pool)
+        self._enter(self._returned_at)
+        try:
+            self._begin()
+        finally:
+            self._counters.is_called, self._counters.used_at = False, time.monotonic()
+
+    def _begin(self) -> None:
+        source, order, pool = self._source, self._config, self._pool_config
         with contextlib.suppress(TypeError):  # A sampler need not have a length.
             self._length = len(source)
         self._skips = pool.watchdog.on_failure == "skip"
@@ -48,9 +63,9 @@ class EpochIterator:
                 'on_failure="skip" can desynchronise DDP: a rank that skips a batch takes one '
                 "step fewer, and the others wait for it. Wrap the loop in model.join()."
             )
-        self._progress = order.begin(epochs.upcoming())
+        self._progress = order.begin(self._epochs.upcoming())
         self._order, self._next_number = order_for(order, self._progress), self._progress.done
-        self._executor = runtime.executor(source, pool, self._key)
+        self._executor = self._runtime.executor(source, pool, self._key)
         # The trainer waits for an epoch's first batch, so that one gets the cores to itself.
         self._alone = self._executor.starts_alone and self._order.is_pure and order.in_order
         # A user's sampler is first asked at `next()`: Lightning calls `set_epoch` after `iter()`.
@@ -69,6 +84,7 @@ class EpochIterator:
 
     def __del__(self) -> None:
         if hasattr(self, "_executor"):
+            self._close_epoch()
             self._executor.cancel(list(self._tickets.values()))
             self._executor.close()
 
@@ -81,10 +97,25 @@ class EpochIterator:
         counters = self._counters
         started = counters.waiting_since = time.monotonic()
         try:
+            self._enter(started)
             return self._next_batch()
         finally:
-            counters.waiting_since = None
-            counters.wait_seconds += time.monotonic() - started
+            counters.waiting_since, counters.is_called = None, False
+            now = counters.used_at = time.monotonic()
+            counters.wait_seconds += now - started
+            counters.epoch_seconds += now - self._returned_at
+            counters.longest_wait = max(counters.longest_wait, now - started)
+            self._returned_at = now
+
+    def _enter(self, now: float) -> None:
+        counters = self._counters
+        counters.thread, counters.used_at, counters.is_called = threading.get_ident(), now, True
+        if now >= self._note_caller_at:
+            counters.statement, self._note_caller_at = calling_statement(), now + CALLER_INTERVAL
+
+    def _close_epoch(self) -> None:
+        if self._counters.open_epoch == id(self):
+            self._counters.open_epoch = 0
 
     def _next_batch(self) -> object:
         if self._calls < 2:
@@ -107,6 +138,8 @@ class EpochIterator:
             except (NotPicklableError, NeedsGlobalsError) as error:
                 self._start_over(error)
                 continue
+            except UnsupervisedError:
+                raise
             except Exception as error:
                 raise_if_interrupt(error)
                 if self._tickets.pop(ticket.task.number, None) and not self._skip(ticket, error):
@@ -126,6 +159,7 @@ class EpochIterator:
                 self._counters.skipped_in_a_row = 0
                 return batch
         self._progress.finished = True
+        self._close_epoch()
         # A script may keep a finished iterator, and that must keep nothing of the pool.
         used, self._executor = self._executor, InlineExecutor(self._executor.plan, BufferPool())
         used.close()
@@ -187,7 +221,8 @@ class EpochIterator:
     def _skip(self, ticket: Ticket, error: Exception) -> bool:
         """Log a batch's failure, and return whether to go on without the batch."""
         skip = self._skips and self._counters.skipped_in_a_row < MAX_SKIPS_IN_A_ROW
-        self._executor.report(ticket.task, error, skipped=skip)
+        self._runtime.monitor.record(failures.incident_of(error, ticket.task.record(), skip))
+        self._runtime.monitor.flush()
         if skip:
             self._counters.skipped += 1
             self._counters.skipped_in_a_row += 1
@@ -225,4 +260,4 @@ class EpochIterator:
     def _take_turn(self) -> None:
         """Become the iterator that `state_dict()` and the log speak of."""
         self._epochs.progress, self._epochs.is_pending = self._progress, False
-        self._counters.epoch = self._progress.epoch
+        self._counters.epoch, self._counters.open_epoch = self._progress.epoch, id(self)

@@ -1,79 +1,191 @@
-"""Writes what happens in a pool to the watchdog log."""
+"""Writes what happens to a loader, and in its pools, to the watchdog log."""
 
 import contextlib
 import dataclasses
+import functools
 import os
 import time
-from typing import TypeVar
+import weakref
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeVar
 
 import psutil
 
 from steadyloader._engine.counters import Counters
+from steadyloader._engine.ranks import rank_and_world
+from steadyloader._engine.stages import PoolConfig
+from steadyloader._engine.trainer_watch import TrainerWatch
 from steadyloader._log import schema
-from steadyloader._log.logfile import LogFile
+from steadyloader._log.exits import watch_exit
+from steadyloader._log.logfile import LogFile, log_file
 from steadyloader._log.processes import measure
-from steadyloader._log.recorder import Recorder
-from steadyloader._log.schema import IncidentRecord, ProcessUsage, SampleRecord
+from steadyloader._log.recorder import Recorder, write
+from steadyloader._log.schema import IncidentRecord, ProcessUsage, Record, SampleRecord
+from steadyloader._log.stacks import remember_sources, source_at
 from steadyloader._memory.shared import Arena
-from steadyloader._pool.client import Pool
-from steadyloader._pool.messages import Incident, Limits
+from steadyloader._pool.messages import Incident, Limits, Status
+
+MIN_INTERVAL, MAX_INTERVAL = 1.0, 10.0  # Samples come often at first, so that a short run has some.
 
 _Counted = TypeVar("_Counted", bound=schema.CountsRecord)
 
 
-class Monitor:
-    """Turns what the pool reports, and what /proc says, into records of the log."""
+class Identity(NamedTuple):
+    """What tells a loader from the others of its process."""
 
-    def __init__(
-        self,
-        log: LogFile,
-        loader: str,
-        rank: int,
-        description: str,
-        limits: Limits,
-        counters: Counters,
-        arena: Arena,
-    ) -> None:
-        self._counters = counters
-        self._arena: Arena | None = arena
-        self.pool: Pool | None = None
-        self._last = time.monotonic(), counters.batches, counters.wait_seconds
-        self._recorder = Recorder(log, loader, rank, self._sample)
-        self._recorder.record(
-            schema.PoolStartedRecord(description=description, settings=dataclasses.asdict(limits))
-        )
+    number: int
+    name: str | None = None
+    built_at: str | None = None
+
+
+class WatchedPool(Protocol):
+    status: Status
+    supervisor_pid: int | None
+
+    @property
+    def running(self) -> bool: ...
+    @property
+    def has_work(self) -> bool: ...
+    @property
+    def result_bytes(self) -> int: ...
+    def close(self) -> None: ...
+
+
+@dataclass(eq=False)
+class Section:
+    """The log from a `pool_started` to its `pool_closed`. Without workers there is no pool."""
+
+    file: LogFile
+    arena: Arena | None = None
+    pool: WatchedPool | None = None
+
+
+class Monitor:
+    """One for each loader. From `begin_epoch` to `close`, it keeps the log's thread running."""
+
+    def __init__(self, identity: Identity, counters: Counters) -> None:
+        self.identity, self.counters, self._owner = identity, counters, os.getpid()
+        self.file: LogFile | None = None
+        self.stall_timeout: float | None = None
+        self.where: str | None = None  # the trainer's line, while no batch comes or is asked for
+        self._rank = 0
+        self._recorder: Recorder | None = None
+        self._sections: list[Section] = []
+        self._opened_at = self._sample_at = 0.0
+        self._last = 0.0, 0, 0.0  # the latest sample's time, batches and wait
+
+    def begin_epoch(self, config: PoolConfig) -> None:
+        self._rank, world_size = rank_and_world()
+        self.file = log_file(config.watchdog.log_dir, self._rank, world_size)
+        self.stall_timeout = config.watchdog.stall_timeout
+        watch_exit()
+        if self._recorder is None:
+            self._recorder = _shared_recorder()
+            self._recorder.put(remember_sources)
+            _monitors[self] = None
+
+    def open(self, description: str, limits: Limits, arena: Arena) -> Section:
+        for section in [section for section in self._sections if section.arena is None]:
+            self.close_section(section)
+        return self._open(description, dataclasses.asdict(limits), arena)
+
+    def open_without_pool(self, description: str) -> None:
+        for section in [s for s in self._sections if s.arena is None and s.file is not self.file]:
+            self.close_section(section)
+        if not self._sections:
+            self._open(description, {"workers": 0}, None)
+
+    def _open(self, description: str, settings: dict[str, object], arena: Arena | None) -> Section:
+        assert self.file is not None
+        now = self._opened_at = time.monotonic()
+        self._sample_at = now + MIN_INTERVAL
+        if not self._sections:
+            self._last = now, self.counters.batches, self.counters.wait_seconds
+        self.record(schema.PoolStartedRecord(description=description, settings=settings))
+        self._sections.append(section := Section(self.file, arena))
+        return section
+
+    def close_section(self, section: Section) -> None:
+        try:
+            self._sections.remove(section)  # The last sample must not be of a pool half gone.
+        except ValueError:
+            return
+        if self._owner != os.getpid():
+            return
+        if section.pool is None or section.pool.running:
+            self.record(self._sample(section), section.file)
+        if section.pool is not None:
+            section.pool.close()
+        self.record(self._with_counts(schema.PoolClosedRecord()), section.file)
+        section.pool = section.arena = None
+        self.flush()
+
+    def close(self) -> None:
+        for section in list(self._sections):
+            self.close_section(section)
+        _monitors.pop(self, None)
+        self._recorder = None
+
+    # Records
+
+    def record(self, record: Record, file: LogFile | None = None) -> None:
+        number, name, record.built_at = self.identity
+        record.loader, record.number, record.rank = name or f"loader {number}", number, self._rank
+        if isinstance(record, IncidentRecord):
+            self.counters.incidents[record.cause] += 1
+        if (file := file or self.file) is None:
+            return
+        if (recorder := self._recorder) is None:  # An iterator has outlived `close()`.
+            write(file, record)
+        else:
+            recorder.put(functools.partial(write, file, record))
 
     def flush(self) -> None:
-        self._recorder.flush()
-
-    def batch_failed(self, incident: IncidentRecord) -> None:
-        self._recorder.record(incident)
-        self._recorder.flush()
-
-    def close_pool(self) -> None:
-        if self.pool is None:
-            return
-        self._recorder.sampling = False  # The last sample must not be of a pool that is half gone.
-        if self.pool.running:
-            self._recorder.record(self._sample())
-        self.pool.close()
-        self._recorder.close(self._with_counts(schema.PoolClosedRecord()))
-        self.pool = self._arena = None
+        if (recorder := self._recorder) is not None:
+            recorder.flush()
 
     def report(self, incident: Incident) -> None:
-        record, counters = _incident_record(incident), self._counters
+        record, counters = _incident_record(incident), self.counters
         counters.restarts += record.is_restart
         counters.retries += record.retried + (record.resubmitted or 0)
         counters.hedges += record.action == "hedged"
-        self._recorder.record(record)
+        self.record(record)
 
-    def _with_counts(self, record: _Counted) -> _Counted:
-        for name in "epoch", "batches", "skipped", "restarts", "retries", "hedges":
-            setattr(record, name, getattr(self._counters, name))
-        return record
+    # Samples
 
-    def _sample(self) -> SampleRecord:
-        counters, pool, arena, now = self._counters, self.pool, self._arena, time.monotonic()
+    @property
+    def pool_has_work(self) -> bool:
+        return any(pool.has_work for section in list(self._sections) if (pool := section.pool))
+
+    def sample_if_due(self, *, is_latest: bool) -> None:
+        """A script may keep hundreds of loaders, so an idle one without a pool is passed over."""
+        now, counters = time.monotonic(), self.counters
+        for section in self._sections[-1:] if now >= self._sample_at else ():
+            age = now - self._opened_at
+            self._sample_at = now + min(max(age / 30, MIN_INTERVAL), MAX_INTERVAL)
+            is_idle = counters.batches == self._last[1] and counters.waiting_since is None
+            if is_idle and section.pool is None and not is_latest:
+                self._last = now, *self._last[1:]
+            else:
+                self.record(self._sample(section), section.file)
+
+    def processes(self, section: Section | None = None) -> list[ProcessUsage]:
+        """Measure the trainer, and the processes of this section's pool or else the latest's."""
+        processes, measured = [ProcessUsage(role="trainer", pid=os.getpid())], []
+        sections = [section] if section else self._sections[-1:]
+        for pool in filter(None, (each.pool for each in sections)):
+            processes.append(ProcessUsage(role="supervisor", pid=pool.supervisor_pid))
+            processes.append(ProcessUsage(role="template", pid=pool.status.template))
+            for number, pid, done in pool.status.workers:
+                processes.append(ProcessUsage(role="worker", worker=number, batches=done, pid=pid))
+        for process in processes:
+            with contextlib.suppress(psutil.Error, OSError):  # It may have just ended.
+                if process.pid and (usage := measure(process, psutil.Process(process.pid))).memory:
+                    measured.append(usage)
+        return measured
+
+    def _sample(self, section: Section) -> SampleRecord:
+        counters, pool, arena, now = self.counters, section.pool, section.arena, time.monotonic()
         since = counters.waiting_since
         waited = counters.wait_seconds + (max(0.0, now - since) if since else 0.0)
         then, batches_then, waited_then = self._last
@@ -84,21 +196,39 @@ class Monitor:
             rate=round((counters.batches - batches_then) / interval, 3),
             wait=round(min(max(waited - waited_then, 0.0), interval), 3),
             ready=counters.ready,
+            where=self.where,
+            source=source_at(self.where),
+            processes=self.processes(section),
         )
-        processes = [ProcessUsage(role="trainer", pid=os.getpid())]
         if pool is not None and arena is not None:
-            status = pool.status
-            sample.queued = status.queued
+            sample.queued = pool.status.queued
             sample.shared = pool.result_bytes + 512 * os.fstat(arena.fd).st_blocks
-            processes.append(ProcessUsage(role="supervisor", pid=pool.supervisor_pid))
-            processes.append(ProcessUsage(role="template", pid=status.template))
-            for number, pid, done in status.workers:
-                processes.append(ProcessUsage(role="worker", worker=number, batches=done, pid=pid))
-        for process in processes:
-            with contextlib.suppress(psutil.Error, OSError):  # It may have just ended.
-                if process.pid and (usage := measure(process, psutil.Process(process.pid))).memory:
-                    sample.processes.append(usage)
         return self._with_counts(sample)
+
+    def _with_counts(self, record: _Counted) -> _Counted:
+        for name in "epoch", "batches", "skipped", "restarts", "retries", "hedges":
+            setattr(record, name, getattr(self.counters, name))
+        return record
+
+
+_monitors: dict[Monitor, None] = {}  # Unlike a set, a dict can be copied while a thread adds to it.
+_recorders: "weakref.WeakValueDictionary[int, Recorder]" = weakref.WeakValueDictionary()  # by pid
+
+
+def _shared_recorder() -> Recorder:
+    if (recorder := _recorders.get(os.getpid())) is None:
+        recorder = _recorders[os.getpid()] = Recorder(functools.partial(_tick, TrainerWatch()))
+    return recorder
+
+
+def _tick(watch: TrainerWatch) -> None:
+    monitors = [monitor for monitor in _monitors.copy() if monitor._owner == os.getpid()]
+    monitors.sort(key=lambda monitor: monitor.counters.used_at)
+    try:
+        watch.look_at(monitors)
+    finally:
+        for monitor in monitors:
+            monitor.sample_if_due(is_latest=monitor is monitors[-1])
 
 
 def _incident_record(incident: Incident) -> IncidentRecord:

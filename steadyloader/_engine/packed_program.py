@@ -10,13 +10,13 @@ from steadyloader._memory.files import MappedFiles
 from steadyloader._memory.parcel import Parcel, pack
 from steadyloader._memory.shared import Arena
 from steadyloader._memory.snapshots import Snapshots
+from steadyloader._origins import own_modules
 from steadyloader._pool import messages
 from steadyloader._worker.code_pickler import Findings, pack_code
 from steadyloader._worker.codec import Codec
 from steadyloader._worker.context import StageFunction
 from steadyloader._worker.environment import WorkerEnvironment
 from steadyloader._worker.modules import Global, outline_of
-from steadyloader._worker.origins import own_modules
 from steadyloader._worker.preload import FOR_JOBS, FOR_USER_CODE
 from steadyloader._worker.program import WorkerProgram, WorkerSetup
 from steadyloader._worker.user_code import UserCode

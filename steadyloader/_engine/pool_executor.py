@@ -14,9 +14,10 @@ import numpy as np
 
 from steadyloader._engine import failures
 from steadyloader._engine.inline_executor import InlineExecutor
+from steadyloader._engine.notices import Notices
 from steadyloader._engine.packed_program import NeedsGlobalsError, NotPicklableError, PackedProgram
 from steadyloader._engine.pool_handle import PoolHandle
-from steadyloader._engine.stages import Place, Plan
+from steadyloader._engine.stages import Place, Plan, PoolConfig
 from steadyloader._engine.tickets import Handoff, Task, Ticket
 from steadyloader._errors import raise_if_interrupt, summary
 from steadyloader._memory.buffers import HELD_BY_THE_USER, BatchAllocator, BufferPool
@@ -53,10 +54,11 @@ class PoolExecutor:
         packed: PackedProgram,
         handle: PoolHandle,
         buffers: tuple[BufferPool, BufferPool],
-        window: int,
-        warn: Callable[[str], None],
+        config: PoolConfig,
+        notices: Notices,
     ) -> None:
-        self.plan, self.window, self._packed, self._warn = plan, window, packed, warn
+        self.plan, self._packed, self._config, self._notices = plan, packed, config, notices
+        self.window = config.prefetch_factor * config.num_workers
         self._private, self._shared = buffers
         self._segments = packed.segments
         self._handle: PoolHandle | None = handle
@@ -64,7 +66,7 @@ class PoolExecutor:
         self._thread_work = handle.threads.for_stages.chores
         self._jobs: dict[Ticket, Job] = {}
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._bundles = all(stage.is_instant for stage in self._segments[1].stages)
+        self._bundles = all(stage.shares_jobs for stage in self._segments[1].stages)
         self.bundle_size, self._quick_enough = 1, MAX_BUNDLE_BATCHES  # They follow the replies.
         # With a second job, or an import of torch ahead, the workers had better start at once.
         jobs = sum(segment.place is Place.WORKER for segment in self._segments)
@@ -139,9 +141,8 @@ class PoolExecutor:
             raise _BatchNotPicklableError(
                 f"its input cannot be pickled: {summary(error)}"
             ) from error
-        kind = name if len(batches) == 1 else f"{name}, bundled"
         label = ticket.task.epoch, ticket.task.number, name
-        job = self._jobs[ticket] = Job(self._packed.program, kind, label, payload, done, holds)
+        job = self._jobs[ticket] = Job(self._packed.program, name, label, payload, done, holds)
         self._pool.submit(job)
         if ticket.cancelled:
             self.cancel([ticket])
@@ -248,18 +249,20 @@ class PoolExecutor:
                 "this iterator's pool is gone: the loader was closed, or this is a forked copy of "
                 "the process that called iter(). Call iter() again."
             )
-        with contextlib.suppress(queue.Empty):
-            self._wakeups.get(timeout=CHECK_INTERVAL)
+        counters = self._monitor.counters
+        counters.awaits_pool = True
+        try:
+            with contextlib.suppress(queue.Empty):
+                self._wakeups.get(timeout=CHECK_INTERVAL)
+        finally:
+            counters.awaits_pool = False
 
     def finish(self, task: Task, handoff: Handoff) -> object:
         self._warn_of_changes()
         try:
             return self._finish(task, handoff)
         except _BatchNotPicklableError as error:
-            self._warn(
-                "For some batches this loader's transform, sampler or other code runs in the "
-                f"trainer, without supervision, because {error}. The batches are the same."
-            )
+            self._notices.not_picklable(str(error), self._config, one_batch=True)
         self._watches = False  # The code may change its own state here.
         return InlineExecutor(self.plan, self._private).finish(task)
 
@@ -318,15 +321,12 @@ class PoolExecutor:
         due = self._watches and (count <= 8 or count % min(1 << count.bit_length() - 3, 64) == 0)
         if due and (changed := self._packed.findings.changes.first()):
             self._watches = False
-            self._warn(
+            self._notices.warn(
                 f"The script has changed {changed} in mid-epoch, but workers have the transform's "
                 "state as it was at iter(), and see the change from the next epoch. For a value "
                 "that changes at each step use a tensor with share_memory_(), or pass "
                 "filter_per_worker=False to run the transform in the trainer."
             )
-
-    def report(self, task: Task, error: Exception, *, skipped: bool) -> None:
-        self._monitor.batch_failed(failures.incident_of(error, task.record(), skipped))
 
     def cancel(self, tickets: list[Ticket]) -> None:
         for ticket in tickets:

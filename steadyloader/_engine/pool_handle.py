@@ -1,4 +1,4 @@
-"""What runs for a loader with workers: its pool, its threads, and its writer of the log."""
+"""What runs for a loader with workers: its pool and its threads."""
 
 import os
 import resource
@@ -6,8 +6,7 @@ import time
 import weakref
 
 from steadyloader._engine.monitor import Monitor
-from steadyloader._log.logfile import LogFile
-from steadyloader._memory.shared import File
+from steadyloader._memory.shared import Arena, File
 from steadyloader._pool.client import Pool
 from steadyloader._pool.messages import Limits
 from steadyloader._pool.threads import Threads
@@ -57,20 +56,17 @@ class PoolHandle:
         limits: Limits,
         preloads: frozenset[Preload],
         files: frozenset[File],
-        log: LogFile,
+        arena: Arena,
         monitor: Monitor,
+        description: str,
         threads: TrainerThreads,
     ) -> None:
-        self.limits, self.preloads, self.log = limits, preloads, log
-        self.monitor, self.threads = monitor, threads
+        section = monitor.open(description, limits, arena)
+        self.close = weakref.finalize(self, monitor.close_section, section)
+        self.limits, self.preloads, self.log, self.threads = limits, preloads, section.file, threads
+        self.monitor = monitor
         self.users: weakref.WeakSet[object] = weakref.WeakSet()  # the executors of live iterators
         self.used_at = time.monotonic()
         calls = sorted(map(tuple, preloads), key=str)
         warm_up = "steadyloader._worker.preload", "warm_up", (calls,)
-        self.pool = monitor.pool = Pool(limits, warm_up, files, monitor.report, threads.for_pool)
-        self.close = weakref.finalize(self, _close, os.getpid(), monitor)
-
-
-def _close(owner: int, monitor: Monitor) -> None:
-    if owner == os.getpid():
-        monitor.close_pool()
+        self.pool = section.pool = Pool(limits, warm_up, files, monitor.report, threads.for_pool)

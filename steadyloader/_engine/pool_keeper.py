@@ -3,16 +3,14 @@
 import os
 import time
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
-from steadyloader._engine.counters import Counters
 from steadyloader._engine.monitor import Monitor
+from steadyloader._engine.notices import Notices
 from steadyloader._engine.packed_program import PackedProgram
 from steadyloader._engine.pool_executor import PoolExecutor
 from steadyloader._engine.pool_handle import PoolHandle, TrainerThreads, limits_for
-from steadyloader._engine.ranks import rank_and_world
 from steadyloader._engine.stages import Plan, PoolConfig
-from steadyloader._log.logfile import LogFile, log_file
 from steadyloader._memory.buffers import BufferPool, private_buffers
 from steadyloader._memory.parcel import INLINE_BYTES
 from steadyloader._memory.shared import Arena
@@ -26,9 +24,8 @@ _not_persistent: "weakref.WeakSet[PoolKeeper]" = weakref.WeakSet()
 
 
 class PoolKeeper:
-    def __init__(self, name: str, counters: Counters) -> None:
-        self._name, self._counters, self._owner = name, counters, os.getpid()
-        self.log: LogFile | None = None
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor, self._owner = monitor, os.getpid()
         self.handle: PoolHandle | None = None
         self._handles: weakref.WeakSet[PoolHandle] = weakref.WeakSet()  # Old iterators hold theirs.
         self._memory: tuple[Arena, BufferPool] | None = None
@@ -40,7 +37,7 @@ class PoolKeeper:
         config: PoolConfig,
         key: int,
         asked: Collection[Global],
-        warn: Callable[[str], None],
+        notices: Notices,
     ) -> PoolExecutor:
         if self._memory is None:
             arena = Arena("a batch or a snapshot of user code", frees_early=True)
@@ -49,34 +46,31 @@ class PoolKeeper:
         seed = key >> 1  # It leaves room to add the worker's id.
         packed = self._packed = PackedProgram(plan, config, seed, asked, arena, self._packed)
         if packed.findings.generator and config.worker_init_fn is None:
-            warn(
+            notices.warn(
                 f"This loader's transform or sampler holds a {packed.findings.generator} of its "
                 "own. Each worker draws from a copy, so its draws repeat, and differ from those "
                 "without workers. Draw from the global generators, which follow the batch, or "
                 "seed it in worker_init_fn."
             )
         handle = self._handle_for(config, packed, arena)
-        window = config.prefetch_factor * config.num_workers
-        return PoolExecutor(plan, packed, handle, (private_buffers(), shared), window, warn)
+        return PoolExecutor(plan, packed, handle, (private_buffers(), shared), config, notices)
 
     def _handle_for(self, config: PoolConfig, packed: PackedProgram, arena: Arena) -> PoolHandle:
         limits = limits_for(config.watchdog, config.num_workers, config.timeout)
-        rank, world_size = rank_and_world()
-        log = self.log = log_file(config.watchdog.log_dir, rank, world_size)
         files, handle = frozenset(packed.snapshots.files), self.handle
         if not (
             handle is not None
             and handle.pool.running
-            and (handle.limits, handle.log) == (limits, log)
+            and (handle.limits, handle.log) == (limits, self._monitor.file)
             and handle.preloads >= packed.preloads
             and handle.pool.files >= files
         ):
             del handle
             threads = self._let_pool_go(limits.workers) or TrainerThreads(limits.workers)
             _end_spare_pools()
-            about = self._name, rank, config.description, limits
-            monitor = Monitor(log, *about, self._counters, arena)
-            handle = self.handle = PoolHandle(limits, packed.preloads, files, log, monitor, threads)
+            handle = self.handle = PoolHandle(
+                limits, packed.preloads, files, arena, self._monitor, config.description, threads
+            )
             self._handles.add(handle)
             if not config.persistent:
                 _not_persistent.add(self)

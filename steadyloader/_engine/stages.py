@@ -16,9 +16,7 @@ from steadyloader._worker.preload import Preload
 class Place(Enum):
     WORKER = "a worker"  # supervised, and ahead of `next()`
     THREAD = "a thread of the trainer"  # ahead of `next()`, unless the batch is too small to gain
-    CALLER = (
-        "the calling thread"  # before the first worker stage, when it is queued; else at `next()`
-    )
+    CALLER = "the calling thread"  # at `next()`, or when it is queued if no other place came before
 
 
 class Stage(NamedTuple):
@@ -29,8 +27,16 @@ class Stage(NamedTuple):
     place: Place
     reason: str  # why it runs there
     is_user_code: bool = False  # A worker then needs torch, and the state that the script set up.
-    is_instant: bool = False  # It waits for nothing and has no effects, so batches may share a job.
-    expansion: float = 0.0  # for a thread: the bytes that it writes for each byte of its input
+    shares_jobs: bool = False  # It waits for nothing and has no effects, so it may be bundled.
+    expansion: float = 0.0  # Bytes written for each byte of input: is a thread worth the handover?
+
+
+class Unsupervised(NamedTuple):
+    """Something that may hang, and that no worker does."""
+
+    what: str
+    reason: str
+    is_known: bool  # The user has asked for it, or is told in another way.
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class Plan:
     constants: tuple[object, ...] = ()  # what every batch refers to, and is so sent only once
     files: MappedFiles | None = None  # as they were when the stages were made
     revision: int = 0  # for the `BatchSource` to know it by
+    unsupervised: tuple[Unsupervised, ...] = ()
 
     @property
     def uses_workers(self) -> bool:

@@ -90,9 +90,6 @@ class Executor(Protocol):
     def finish(self, task: Task, handoff: Handoff) -> object:
         """On the calling thread, do what is left and return the batch."""
 
-    def report(self, task: Task, error: Exception, *, skipped: bool) -> None:
-        """Log that a batch has failed."""
-
     def cancel(self, tickets: list[Ticket]) -> None: ...
 
     def close(self) -> None:

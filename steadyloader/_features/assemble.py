@@ -15,17 +15,18 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import BaseStorage
-from torch_geometric.loader.utils import filter_custom_hetero_store, filter_custom_store
 
 from steadyloader._compat.pyg import Fields, build, key_of
 from steadyloader._features import columns
-from steadyloader._features.columns import Dense, EdgeOrder
+from steadyloader._features.columns import Dense, EdgeOrder, OnDisk
 from steadyloader._features.file_columns import FileColumn
+from steadyloader._features.stores import StoreReader
 from steadyloader._graph.reading import MATRIX_NAMES
 from steadyloader._graph.schema import Schema, name_of
 from steadyloader._memory import tensors
 from steadyloader._memory.buffers import BatchAllocator
 from steadyloader._memory.files import MappedFiles
+from steadyloader._sampling.estimate import BatchSize
 from steadyloader._sampling.gather import gather
 from steadyloader._sampling.sampler import Sample
 
@@ -47,7 +48,8 @@ class _Part:
     by_source: bool | None = None
     merges_repeats: bool = False
     dense: list[tuple[str, Dense]] = field(default_factory=list)
-    on_disk: list[tuple[str, Dense, int]] = field(default_factory=list)
+    on_disk: list[tuple[str, OnDisk, int]] = field(default_factory=list)
+    in_memory: list[tuple[object, int]] = field(default_factory=list)  # all others, with their dim
     # (name, function of sample, index and edge order): `gather` runs `other`, `complete` `late`.
     other: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
     late: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
@@ -74,14 +76,16 @@ class Assembler:
         files: MappedFiles | None = None,
         still_on_disk: Mapping[tuple[Any, str], int] | None = None,
     ) -> None:
-        self._schema, self._files, self._custom_cls = schema, files, custom_cls
+        self._schema, self._files = schema, files
         self.file_columns: list[FileColumn] = []
+        self.files_read_here: list[str] = []  # attributes on disk that workers cannot map
         self.on_disk = dict(still_on_disk or {})
         self.item_types: list[type] = []  # of attributes that are lists
-        self._stores = None if isinstance(data, Data | HeteroData) else data
-        self.skeleton: Any = None if self._stores else copy.copy(data)
-        self.needs_calling_thread = self._stores is not None
+        self.stores: StoreReader | None = None
+        self.skeleton: Any = copy.copy(data) if isinstance(data, Data | HeteroData) else None
+        self.has_late_columns = False  # which only the calling thread may read
         if self.skeleton is None:
+            self.stores = StoreReader(data[0], data[1].get_all_edge_attrs(), schema, custom_cls)
             self._parts = [_Part(k, False, n) for n, k in enumerate(schema.node_types)]
             self._parts += [_Part(k, True, n) for n, k in enumerate(schema.edge_types)]
         else:
@@ -90,12 +94,12 @@ class Assembler:
             self._parts = [self._plan(data, *pair, on_edges=False) for pair in nodes]
             self._parts += [self._plan(data, *pair, on_edges=True) for pair in edges]
             values = (value for store in data.stores for value in store.values())
-            self.needs_calling_thread = any(map(columns.needs_calling_thread, values))
+            self.has_late_columns = any(map(columns.needs_calling_thread, values))
         self._node_parts = [part for part in self._parts if not part.on_edges]
         self._edge_parts = [part for part in self._parts if part.on_edges]
         self._matrix_parts = [part for part in self._parts if part.by_source is not None]
         self._pads = any(part.number == ADDED_LATER for part in self._parts)
-        self.is_all_dense = not self._stores and not any(p.other or p.late for p in self._parts)
+        self.is_all_dense = not self.stores and not any(p.other or p.late for p in self._parts)
         self.widest_row = max([0, *(sum(d.row_bytes for _, d in p.dense) for p in self._parts)])
 
     def _plan(
@@ -123,10 +127,12 @@ class Assembler:
                     part.has_edge_index = True
             elif store.is_edge_attr(name) if on_edges else store.is_node_attr(name):
                 dim = data.__cat_dim__(name, value, store)
-                if not late and (dense := columns.as_dense(value, dim)):
-                    self._add_dense(part, name, dense)
-                else:
-                    steps.append((name, _rows_step(columns.selector(value, dim))))
+                if late or not self._leave_to_workers(part, name, value, dim):
+                    part.in_memory.append((value, dim))
+                    if not late and (dense := columns.as_dense(value, dim)):
+                        part.dense.append((name, dense))
+                    else:
+                        steps.append((name, _rows_step(columns.selector(value, dim))))
                 if isinstance(value, list | tuple):
                     self.item_types += map(type, value[:1])
             else:
@@ -134,16 +140,20 @@ class Assembler:
             bare[name] = 0  # A placeholder, so that the batch's keys keep the graph's order.
         return part
 
-    def _add_dense(self, part: _Part, name: str, dense: Dense) -> None:
-        if self._files is not None and part.number != ADDED_LATER:
-            rows = dense.as_rows()
-            if rows is not None and self._files.locate(rows):
-                self.on_disk[part.kind, name] = len(self.file_columns)
-                self.file_columns.append(FileColumn(part.on_edges, part.number, rows))
-        if (column := self.on_disk.get((part.kind, name))) is None:
-            part.dense.append((name, dense))
-        else:
-            part.on_disk.append((name, dense, column))
+    def _leave_to_workers(self, part: _Part, name: str, value: object, dim: int) -> bool:
+        """Return whether an attribute is one of the `file_columns`, to which it is added if new."""
+        if self._files is None and (part.kind, name) not in self.on_disk:
+            return False
+        if part.number == ADDED_LATER or (mapped := OnDisk.of(value, dim)) is None:
+            return False
+        if self._files is not None:
+            if not self._files.locate(mapped.rows.span):
+                self.files_read_here += [name] * self._files.maps_a_file(mapped.rows.span)
+                return False
+            self.on_disk[part.kind, name] = len(self.file_columns)
+            self.file_columns.append(FileColumn(part.on_edges, part.number, mapped.rows))
+        part.on_disk.append((name, mapped, self.on_disk[part.kind, name]))
+        return True
 
     def _adjacency_step(self, part: _Part, name: str, matrix: Any) -> Callable[..., Any]:
         build = columns.adjacency_builder(matrix, name)
@@ -176,11 +186,11 @@ class Assembler:
                     d.pages.advance(source[0], count * d.row_bytes)
                     tasks.append((*source, at, count, rows.data_ptr()))
                     sources.append((part.kind, name, d.num_rows, index))
-                for name, d, column in part.on_disk:
-                    read = file_rows[column]
+                for name, mapped, column in part.on_disk:
+                    read = file_rows[column].reshape(-1, mapped.rows.row_bytes)
                     if order:  # Workers read in sampling order.
-                        read = read.reshape(-1, d.row_bytes)[order.positions.numpy()].reshape(-1)
-                    out[name] = tensors.over(read, (count, *d.row_shape), d.dtype)
+                        read = read[order.positions.numpy()]
+                    out[name] = mapped.value(read.reshape(-1), count)
             for name, step in part.other:
                 out[name] = step(sample, index, order)
             if part.on_edges:
@@ -220,14 +230,13 @@ class Assembler:
             fields.setdefault(kind, {})[name] = value
         return fields
 
-    def bytes_for(self, sample: Sample) -> tuple[int, int]:
-        """Return what a sample's rows take: of the dense attributes on disk, and of the others."""
-        on_disk = in_memory = 0
+    def bytes_for(self, size: BatchSize) -> tuple[float, float]:
+        """Return what a batch's rows take: of the attributes on disk, and of the others."""
+        on_disk = in_memory = 0.0
         for part in self._parts:
-            ids = [*(sample.edge_ids if part.on_edges else sample.nodes), None][part.number]
-            count = 0 if ids is None else len(ids)
-            on_disk += count * sum(dense.row_bytes for _, dense, _ in part.on_disk)
-            in_memory += count * sum(dense.row_bytes for _, dense in part.dense)
+            count = [*(size.edges if part.on_edges else size.nodes), 0][part.number]
+            on_disk += count * sum(mapped.rows.row_bytes for _, mapped, _ in part.on_disk)
+            in_memory += count * sum(columns.bytes_per_row(*column) for column in part.in_memory)
         return on_disk, in_memory
 
     def _in_matrix_order(self, sample: Sample) -> tuple[Sample, dict[object, EdgeOrder]]:
@@ -266,9 +275,9 @@ class Assembler:
 
     def complete(self, sample: Sample, fields: Fields) -> Any:
         """Finish a batch on the calling thread."""
-        if self._stores is not None:
-            return self._from_stores(sample, fields)
-        if not self.needs_calling_thread:
+        if self.stores is not None:
+            return self.stores.read(sample, fields)
+        if not self.has_late_columns:
             return build(self.skeleton, fields)
         sample, orders = self._in_matrix_order(self._padded(sample))
         for part in self._parts:
@@ -278,29 +287,6 @@ class Assembler:
                         sample, part.index(sample), orders.get(part.kind)
                     )
         return build(self.skeleton, fields)
-
-    def _from_stores(self, sample: Sample, fields: Fields) -> Any:
-        schema = self._schema
-        groups = (
-            dict(zip(schema.node_types, sample.nodes, strict=True)),
-            *(
-                dict(zip(schema.edge_types, values, strict=True))
-                for values in (
-                    [index[0] for index in sample.edge_index],
-                    [index[1] for index in sample.edge_index],
-                    sample.edge_ids,
-                )
-            ),
-        )
-        assert self._stores is not None
-        if schema.hetero:
-            batch = filter_custom_hetero_store(*self._stores, *groups, self._custom_cls)
-        else:
-            batch = filter_custom_store(*self._stores, *(g[None] for g in groups), self._custom_cls)
-        for store in batch.node_stores:
-            if "n_id" in store:
-                del fields[key_of(store)]["n_id"]
-        return build(batch, fields)
 
 
 def _rows_step(select: Callable[[Tensor], Any]) -> Callable[..., Any]:

@@ -1,8 +1,8 @@
 """One attribute of the user's graph, and how a batch's rows of it are selected."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -11,8 +11,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from torch_geometric.typing import SparseTensor, TensorFrame
 
 from steadyloader._compat.torch import stored_entries, version_of
+from steadyloader._features.file_columns import Strided
 from steadyloader._memory.hugepages import Collapser
-from steadyloader._memory.tensors import bytes_of, is_plain
+from steadyloader._memory.tensors import is_plain, over
 
 
 class Dense(NamedTuple):
@@ -27,17 +28,69 @@ class Dense(NamedTuple):
     dtype: torch.dtype
     pages: Collapser
 
-    def as_rows(self) -> np.ndarray | None:
-        """View as uint8 [rows, bytes], if the rows are adjacent and might be a file's."""
-        if self.stride != self.row_bytes or not self.num_rows * self.row_bytes:
-            return None
-        if isinstance(self.value, np.ndarray):
-            flat = np.asarray(self.value).reshape(-1).view(np.uint8)
-        elif self.value.untyped_storage().resizable():  # torch allocated it, so it is no file.
-            return None
+
+class OnDisk(NamedTuple):
+    """An attribute that may be a view of a file, and how its rows' bytes become a batch's value."""
+
+    rows: Strided
+    dtype: "torch.dtype | np.dtype[Any]"
+    dim: int
+
+    @classmethod
+    def of(cls, value: object, dim: int) -> "OnDisk | None":
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            array, dtype = np.asarray(value), value.dtype
+        elif _is_ordinary(value) and not value.untyped_storage().resizable():  # Else torch's own.
+            as_bytes = value.detach().unsqueeze(-1).view(torch.uint8).numpy()
+            array, dtype = as_bytes.view((np.void, value.itemsize))[..., 0], value.dtype
         else:
-            flat = bytes_of(self.value)
-        return flat.reshape(self.num_rows, self.row_bytes)
+            return None
+        return cls(Strided.of(np.moveaxis(array, dim, 0)), dtype, dim) if array.nbytes else None
+
+    def value(self, read: np.ndarray, count: int) -> Tensor | np.ndarray:
+        shape = count, *self.rows.shape[1:]
+        if isinstance(self.dtype, torch.dtype):
+            return over(read, shape, self.dtype).movedim(0, self.dim).contiguous()
+        return _as_attribute(np.moveaxis(read.view(self.dtype).reshape(shape), 0, self.dim))
+
+
+def _is_ordinary(value: object) -> TypeGuard[Tensor]:
+    if not (isinstance(value, Tensor) and type(value) in (Tensor, torch.nn.Parameter)):
+        return False
+    return is_plain(value) and not (value.is_conj() or value.is_neg())
+
+
+def _as_attribute(rows: np.ndarray) -> Tensor | np.ndarray:
+    """As in PyG, an array becomes a tensor if torch has its type."""
+    native = rows.dtype.newbyteorder("=") if rows.dtype.byteorder in "<>" else rows.dtype
+    rows = np.ascontiguousarray(rows, native)
+    return rows if _torch_dtype(native) is None else torch.from_numpy(rows)
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, SparseTensor):
+        yield from tensors_in(value.storage.value())
+    elif isinstance(value, TensorFrame):
+        for column in *value.feat_dict.values(), value.y:
+            for part in column.values() if isinstance(column, dict) else [column]:
+                yield from tensors_in(part if isinstance(part, Tensor | None) else part.values)
+
+
+def bytes_per_row(value: Any, dim: int) -> float:
+    """On average. A sparse entry is taken to have two indices."""
+    if isinstance(value, list | tuple):
+        return 8
+    if isinstance(value, np.ndarray):
+        return value.nbytes / max(value.shape[dim], 1)
+    size = sum(
+        t.nbytes
+        if t.layout == torch.strided
+        else _coalesced(t).values().numel() * (t.itemsize + 16)
+        for t in tensors_in(value)
+    )
+    return size / max(value.size(dim) if isinstance(value, Tensor) else len(value), 1)
 
 
 def as_dense(value: Any, dim: int) -> Dense | None:
@@ -47,8 +100,8 @@ def as_dense(value: Any, dim: int) -> Dense | None:
             return None
         start = value.ctypes.data
         address, stride = (lambda: start), value.strides[0]
-    elif type(value) in (Tensor, torch.nn.Parameter) and is_plain(value):
-        if dim % value.ndim or value.is_conj() or value.is_neg() or not value[:1].is_contiguous():
+    elif _is_ordinary(value):
+        if dim % value.ndim or not value[:1].is_contiguous():
             return None
         value = value.detach()
         address, stride, dtype = value.data_ptr, value.stride(0) * value.itemsize, value.dtype
@@ -83,15 +136,9 @@ def selector(value: Any, dim: int) -> Callable[[Tensor], Any]:
         kind = tuple if isinstance(value, tuple) else list
         return lambda index: kind(map(value.__getitem__, index.tolist()))
     if isinstance(value, np.ndarray):
-        native = value.dtype.newbyteorder("=") if value.dtype.byteorder in "<>" else value.dtype
-
-        def take(index: Tensor) -> Any:
-            # Unlike np.take, indexing does not first copy an array that is not contiguous.
-            rows = np.asarray(value[(slice(None),) * (dim % value.ndim) + (index.numpy(),)])
-            rows = np.ascontiguousarray(rows, native)
-            return rows if _torch_dtype(native) is None else torch.from_numpy(rows)
-
-        return take
+        # Unlike np.take, indexing does not first copy an array that is not contiguous.
+        before: Any = (slice(None),) * (dim % value.ndim)
+        return lambda index: _as_attribute(np.asarray(value[(*before, index.numpy())]))
     if isinstance(value, TensorFrame):
         return lambda index: value[index.to(value.device)]
     if value.layout in (torch.strided, torch.sparse_coo):

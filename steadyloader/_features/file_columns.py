@@ -1,5 +1,7 @@
 """Attributes that map a file. Workers read them, so that a stalled disk is a supervised hang."""
 
+import math
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,10 +10,45 @@ from steadyloader._sampling.gather import gather
 from steadyloader._sampling.sampler import Sample
 
 
+class Strided(NamedTuple):
+    """Any view of an array, with the rows first. Unlike the view, it is pickled without a copy."""
+
+    span: np.ndarray  # uint8, from its lowest address to its highest
+    offset: int  # of its first item
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Strided":
+        reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+        offset = -sum(reach for reach in reaches if reach < 0)
+        size, start = sum(map(abs, reaches)) + array.itemsize, array.ctypes.data - offset
+        interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (start, False)}
+        span = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+        return cls(span, offset, array.shape, array.strides, array.itemsize)
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.itemsize
+
+    def take(self, index: np.ndarray) -> np.ndarray:
+        """Return those rows' bytes. It raises IndexError for a row that there is not."""
+        item = np.dtype((np.void, self.itemsize))
+        view = np.ndarray(self.shape, item, self.span.data, self.offset, self.strides)
+        if not view[:1].flags.c_contiguous:
+            return np.ascontiguousarray(view[index]).reshape(-1).view(np.uint8)
+        out = np.empty(len(index) * self.row_bytes, np.uint8)
+        source = view.ctypes.data, len(view), self.strides[0], self.row_bytes
+        if gather([(*source, index.ctypes.data, len(index), out.ctypes.data)]) is not None:
+            raise IndexError
+        return out
+
+
 class FileColumn(NamedTuple):
     on_edges: bool
     kind: int  # the number of its node or edge type
-    rows: np.ndarray  # uint8 [rows, bytes]
+    rows: Strided
 
     def read(self, sample: Sample) -> np.ndarray | None:
         index = (sample.edge_ids if self.on_edges else sample.nodes)[self.kind]
@@ -19,11 +56,10 @@ class FileColumn(NamedTuple):
             return None
         # A user's sampler gives tensors, of any width and on any device.
         index = np.ascontiguousarray(index.cpu() if hasattr(index, "cpu") else index, np.int64)
-        count, size = self.rows.shape
-        out = np.empty(len(index) * size, np.uint8)
-        source = self.rows.ctypes.data, count, size, size
-        if gather([(*source, index.ctypes.data, len(index), out.ctypes.data)]) is not None:
+        try:
+            return self.rows.take(index)
+        except IndexError:
             raise IndexError(
-                f"an attribute on disk has {count} rows, but row {index.max()} is needed"
-            )
-        return out
+                f"an attribute on disk has {self.rows.shape[0]} rows, but row {index.max()} is "
+                "needed"
+            ) from None

@@ -1,18 +1,19 @@
 """Follows the user's graph from one `next()` to the next, so that a batch has it as it is then."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, FeatureStore, GraphStore, HeteroData
-from torch_geometric.typing import SparseTensor, TensorFrame
 
 from steadyloader._compat.pyg import key_of, mappings_of
 from steadyloader._compat.torch import edit_state
 from steadyloader._features.assemble import Assembler
+from steadyloader._features.columns import tensors_in
+from steadyloader._features.stores import StoreWatch
 from steadyloader._graph.schema import Schema
 from steadyloader._memory.files import MappedFiles
 
@@ -33,7 +34,7 @@ class _Stamp(NamedTuple):
     def of(cls, named: list[tuple[str, object]]) -> "_Stamp":
         values = [value for _, value in named]
         # Edges are read once, at construction.
-        tensors = [t for name, value in named if name != "edge_index" for t in _tensors_in(value)]
+        tensors = [t for name, value in named if name != "edge_index" for t in tensors_in(value)]
         counted = [t for t in tensors if not t.is_inference()]
         plain = [t for t in tensors if _has_storage(t)]
         states, views = list(map(edit_state, counted)), [t.detach() for t in plain]
@@ -52,19 +53,8 @@ def _has_storage(tensor: Tensor) -> bool:
     return ordinary and (tensor.is_cpu or tensor.is_cuda) and not tensor.is_nested
 
 
-def _tensors_in(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, SparseTensor):
-        yield from _tensors_in(value.storage.value())
-    elif isinstance(value, TensorFrame):
-        for column in *value.feat_dict.values(), value.y:
-            for part in column.values() if isinstance(column, dict) else [column]:
-                yield from _tensors_in(part if isinstance(part, Tensor | None) else part.values)
-
-
 class LiveGraph:
-    """With `files`, attributes that map a file are set apart as `file_columns`."""
+    """`files` is given if there are workers. Attributes on disk are then `file_columns`."""
 
     def __init__(
         self, data: GraphData, schema: Schema, custom_cls: type | None, files: MappedFiles | None
@@ -72,6 +62,15 @@ class LiveGraph:
         self._schema, self._custom_cls, self.files = schema, custom_cls, files
         self.edits = 0  # how often `refresh` has found one
         self._take(data)
+        self._store = (
+            StoreWatch(data[0], files) if files and isinstance(data, tuple | list) else None
+        )
+
+    @property
+    def why_store_stays(self) -> str | None:
+        """Why the workers cannot read the feature store, if there is one."""
+        replaced = "the script has replaced the stores" if self.edits else None
+        return (self._store.reason_to_stay or replaced) if self._store else None
 
     def _take(self, data: GraphData) -> None:
         mappings = _mappings(data)
@@ -93,6 +92,7 @@ class LiveGraph:
         mappings = _mappings(data)
         if (
             data is self.data
+            and not (self._store and not self.edits and self._store.was_written())
             and list(map(list, mappings)) == self._names
             and self._stamp.holds_for(chain.from_iterable(map(dict.values, mappings)))
         ):
@@ -114,5 +114,5 @@ def _attribute(data: GraphData, kind: object, name: str) -> object:
 
 
 def _mappings(data: GraphData) -> list[dict[str, object]]:
-    """Stores are read at `next()` in any case."""
+    """Stores have a watch of their own."""
     return [] if isinstance(data, tuple | list) else mappings_of(data)

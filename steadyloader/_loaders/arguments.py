@@ -35,13 +35,15 @@ def check_arguments(arguments: dict[str, Any], kwargs: dict[str, Any]) -> None:
     if kwargs.get("num_workers") in (False, 0.0):
         kwargs["num_workers"] = 0
     for given in arguments, kwargs:
-        for name in given.keys() & {"transform", "transform_sampler_output", "worker_init_fn"}:
-            if not callable(hook := given[name]):
+        for key in given.keys() & {"transform", "transform_sampler_output", "worker_init_fn"}:
+            if not callable(hook := given[key]):
                 if hook:
-                    raise TypeError(f"{name} must be callable, got {hook!r:.80}")
-                given[name] = None
+                    raise TypeError(f"{key} must be callable, got {hook!r:.80}")
+                given[key] = None
     if (seed := arguments["seed"]) is not None and not isinstance(seed, numbers.Integral):
         raise TypeError(f"seed must be an integer or None, got {seed!r}")
+    if not isinstance(name := arguments["name"], str | None):
+        raise TypeError(f"name must be a string or None, got {name!r:.80}")
     if not isinstance(watchdog := arguments["watchdog"], Watchdog | None):
         raise TypeError(f"watchdog must be a Watchdog or None, got {watchdog!r}")
     check_count("num_workers", kwargs.get("num_workers", 0), least=0)

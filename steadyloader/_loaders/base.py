@@ -16,6 +16,7 @@ from steadyloader._engine import state
 from steadyloader._engine.counters import Stats
 from steadyloader._engine.inline_executor import InlineExecutor
 from steadyloader._engine.iterator import EpochIterator
+from steadyloader._engine.metrics import metrics_of
 from steadyloader._engine.order import EpochListener, OrderConfig
 from steadyloader._engine.runtime import Runtime
 from steadyloader._engine.shard import ShardSampler
@@ -25,12 +26,11 @@ from steadyloader._engine.tickets import Task
 from steadyloader._errors import warn
 from steadyloader._features.assemble import Assembler, Labels
 from steadyloader._graph.schema import Schema
-from steadyloader._loaders.arguments import (
-    follow_assignment,
-)
+from steadyloader._loaders.arguments import follow_assignment
 from steadyloader._loaders.config import LoaderConfig
 from steadyloader._loaders.identity import describe_setup
 from steadyloader._loaders.memory_plan import MemoryPlan, MemoryPlanner
+from steadyloader._loaders.origin import building_line
 from steadyloader._loaders.source import GraphSource
 from steadyloader._loaders.steps import Collate, CollateSample
 from steadyloader._memory.buffers import BatchAllocator
@@ -52,7 +52,9 @@ _DEFAULT_WATCHDOG = Watchdog()
 class SteadyBase(_PyGLoader):
     """Comes before PyG's loader in the bases, and replaces how it samples and iterates."""
 
+    name: str | None = None
     worker_init_fn: Callable[[int], None] | None
+    _built_at: str | None = None
     _is_link: bool
     _schema: Schema
     _worker_cores: tuple[tuple[int, ...], ...] | None = None
@@ -75,8 +77,12 @@ class SteadyBase(_PyGLoader):
         self, schema: Schema, arguments: dict[str, Any], kwargs: dict[str, Any]
     ) -> None:
         # Lightning rebuilds a loader from the attributes that are named like its arguments.
-        inferred = "filter_per_worker", "neg_sampling"
+        inferred = "filter_per_worker", "neg_sampling", "name"
         self.__dict__.update({k: v for k, v in arguments.items() if k not in inferred})
+        if arguments["name"] is not None:  # A subclass may have set one already.
+            self.__dict__["name"] = arguments["name"]
+        self.__dict__["_built_at"] = building_line(self)
+        self.__dict__["_maybe_runtime"] = Runtime(self._built_at)  # It takes the loader's number.
         # DataLoader has stored a bound method, and that cycle would keep a dropped pool running.
         del self.__dict__["collate_fn"]
         self._schema = schema
@@ -105,7 +111,9 @@ class SteadyBase(_PyGLoader):
         if (runtime := self._maybe_runtime) is None or runtime.owner != os.getpid():
             # Lightning records assignments and replays them on its copy of the loader, so this and
             # others like it bypass `__setattr__`.
-            runtime = self.__dict__["_maybe_runtime"] = Runtime()
+            runtime = self.__dict__["_maybe_runtime"] = Runtime(self._built_at)
+        name = self.name if isinstance(self.name, str) else None
+        runtime.monitor.identity = runtime.monitor.identity._replace(name=name)
         return runtime
 
     # Iteration
@@ -113,7 +121,7 @@ class SteadyBase(_PyGLoader):
     def __iter__(self) -> EpochIterator:
         runtime = self._runtime
         if self.num_workers and sys.platform != "linux":
-            runtime.warn_once(
+            runtime.notices.warn(
                 f"SteadyLoader's workers need Linux. On {sys.platform} the same batches are "
                 "computed in this process, without supervision."
             )
@@ -220,6 +228,10 @@ class SteadyBase(_PyGLoader):
     def stats(self) -> Stats:
         """Return a snapshot of the pool's pids, the loader's counts and the path of its log."""
         return self._runtime.stats()
+
+    def metrics(self) -> dict[str, int | float]:
+        """Return counts, waits and memory as a flat dict, for W&B, TensorBoard or MLflow."""
+        return metrics_of(self._runtime.monitor)
 
     def memory_plan(self) -> MemoryPlan:
         """Return the bytes that this loader is expected to add to memory. It starts no process."""

@@ -37,6 +37,7 @@ class SteadyLinkLoader(SteadyBase, LinkNeighborLoader):
     It takes every argument of `LinkNeighborLoader` and `DataLoader`, and these more.
 
     Args:
+        name: what the log and `metrics()` call this loader, such as "train".
         seed: fixes every epoch's batches, whatever `torch.manual_seed` was given.
         watchdog: how the workers are supervised. The default suits a long run.
         shard: True gives each rank of a distributed job its share of the seeds, repeating a few so
@@ -73,6 +74,7 @@ class SteadyLinkLoader(SteadyBase, LinkNeighborLoader):
         neighbor_sampler: Any = None,
         directed: bool = True,
         *,
+        name: str | None = None,
         seed: int | None = None,
         watchdog: Watchdog | None = None,
         shard: bool | Literal["unpadded"] = False,

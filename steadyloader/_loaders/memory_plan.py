@@ -1,25 +1,20 @@
 """What a loader will add to memory, worked out before it starts. docs/memory.md has the formula."""
 
 import contextlib
-import dataclasses
 import math
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from steadyloader._engine.inline_executor import InlineExecutor
 from steadyloader._engine.order import OrderConfig
 from steadyloader._engine.stages import Place, PoolConfig
-from steadyloader._engine.tickets import Task
 from steadyloader._loaders.source import GraphSource
+from steadyloader._loaders.steps import Select
 from steadyloader._log.text import size_text
-from steadyloader._memory.buffers import HELD_BY_THE_USER, BufferPool
+from steadyloader._memory.buffers import HELD_BY_THE_USER
 from steadyloader._memory.files import MappedFiles
 from steadyloader._memory.limits import memory_limit, room, warn_unless_it_fits
-from steadyloader._samplers.kernel_step import Sampled
 from steadyloader._sampling.sampler import DENSE_LIMIT
 
 MB = 10**6
@@ -27,8 +22,6 @@ MB = 10**6
 SUPERVISOR, TEMPLATE, WORKER = 16 * MB, 85 * MB, 6 * MB
 TEMPLATE_WITH_TORCH, WORKER_WITH_TORCH = 340 * MB, 20 * MB
 KERNELS_IN_THE_TRAINER = 55 * MB  # numba's compiler, which loading a kernel brings in
-TRIAL_BATCHES = 3
-_UP_TO_THE_TRANSFORM = "seeds", "sample", "read files", "gather", "build", "filter"
 
 
 @dataclass(frozen=True)
@@ -71,7 +64,7 @@ class MemoryPlanner:
         return self._plan_for(self._typical_batch())
 
     def warn_if_too_large(self) -> None:
-        """No batch is tried unless the largest conceivable ones would not fit."""
+        """The degrees are not looked at unless the largest conceivable batch would not fit."""
         if self._config.collate is not None or self._config.sampler.is_user_code:
             return
         if self._plan_for(self._largest_batch(), with_saved_tables=True).total > room():
@@ -94,7 +87,7 @@ class MemoryPlanner:
             buffers = (under_way + HELD_BY_THE_USER) * whole + replies
             buffers += workers * (workspace + batch.from_files)
             code = {s.name for s in self._plan.stages if s.is_user_code and s.place is Place.WORKER}
-            if "transform" in code:  # Each batch is also held in shared memory, for a retry.
+            if code - {"sample"}:  # Each batch is also held in shared memory, for a retry.
                 buffers += under_way * whole
             with_torch = code or self._pool.worker_init_fn is not None
             processes += SUPERVISOR + (TEMPLATE_WITH_TORCH if with_torch else TEMPLATE)
@@ -118,30 +111,10 @@ class MemoryPlanner:
         return _BatchBytes(40 * nodes, 0.0, 2 * nodes * self._graph.assembler.widest_row)
 
     def _typical_batch(self) -> _BatchBytes:
-        """Sample a few batches here. No epoch begins, and no random generator moves."""
-        size, trials = self._batch_size(), []
-        only_samples = self._config.collate is None and self._graph.assembler.is_all_dense
-        wanted = ("seeds", "sample") if only_samples else _UP_TO_THE_TRANSFORM
-        stages = tuple(stage for stage in self._plan.stages if stage.name in wanted)
-        executor = InlineExecutor(dataclasses.replace(self._plan, stages=stages), BufferPool())
-        for number in range(TRIAL_BATCHES if size else 0):
-            positions = np.random.default_rng(number).integers(self._order.count, size=size)
-            result = executor.finish(Task(0, 0, 0, number, positions))
-            if isinstance(result, Sampled):
-                rows = self._graph.assembler.bytes_for(result.sample)
-                trials.append((_size_of(result.sample), *rows))
-            else:
-                trials.append((0, 0, _size_of(result)))
-        return _BatchBytes(*np.mean(trials, axis=0)) if trials else _BatchBytes()
-
-
-def _size_of(value: object) -> int:
-    if isinstance(value, Tensor) and value.layout != torch.strided:
-        coo = value.detach().to_sparse_coo().coalesce()
-        return coo.indices().nbytes + coo.values().nbytes
-    if isinstance(value, Tensor | np.ndarray):
-        return value.nbytes
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    parts = getattr(value, "stores", value)
-    return sum(map(_size_of, parts)) if isinstance(parts, list | tuple) else 0
+        """No batch is sampled for this: a single one at a hub could fill the trainer's memory."""
+        count, select = self._batch_size(), Select(self._config.seeds)
+        positions = np.random.default_rng(0).integers(max(self._order.count, 1), size=count)
+        if not count or (size := self._config.sampler.estimate(select(positions))) is None:
+            return _BatchBytes()
+        ids = 8 * sum(size.nodes) + 24 * sum(size.edges)
+        return _BatchBytes(ids, *self._graph.assembler.bytes_for(size))

@@ -24,6 +24,7 @@ class SteadyLoader(SteadyBase, NeighborLoader):
     It takes every argument of `NeighborLoader` and `DataLoader`, and these more.
 
     Args:
+        name: what the log and `metrics()` call this loader, such as "train".
         seed: fixes every epoch's batches, whatever `torch.manual_seed` was given.
         watchdog: how the workers are supervised. The default suits a long run.
         shard: True gives each rank of a distributed job its share of the seeds, repeating a few so
@@ -54,6 +55,7 @@ class SteadyLoader(SteadyBase, NeighborLoader):
         neighbor_sampler: Any = None,
         directed: bool = True,
         *,
+        name: str | None = None,
         seed: int | None = None,
         watchdog: Watchdog | None = None,
         shard: bool | Literal["unpadded"] = False,

@@ -1,81 +1,81 @@
 """Decides where each stage of a batch runs. docs/architecture.md has the same rules as a table."""
 
-from typing import NamedTuple
-
 from steadyloader._engine.stages import Place, Stage
 from steadyloader._features.live_graph import LiveGraph
 from steadyloader._loaders import steps
 from steadyloader._loaders.config import LoaderConfig
 from steadyloader._samplers.kernel_step import ReadFiles
 
-WORKER, THREAD, CALLER = Place.WORKER, Place.THREAD, Place.CALLER
 BYTES_PER_SAMPLED_NODE = 32  # its id, and the edge that found it
+NO_WORKERS, FILTERS_LATE = "there are no workers", "filter_per_worker is False"
+
+Where = tuple[Place, str]  # with the reason
+SUPERVISED: Where = Place.WORKER, "a worker can be timed and replaced"
 
 
-class _Where(NamedTuple):
-    place: Place
-    reason: str
+def _unless(usual: Where, *objections: str | None) -> Where:
+    """A stage runs in its usual place, unless a reason keeps it on the calling thread."""
+    return next(((Place.CALLER, reason) for reason in objections if reason), usual)
 
 
-def _first(*rules: tuple[object, Place, str]) -> _Where:
-    """Each rule is a condition, a place and a reason. The first whose condition holds decides."""
-    return next(_Where(place, reason) for condition, place, reason in rules if condition)
+def _if(condition: object, reason: str) -> str | None:
+    return reason if condition else None
 
 
 def plan(config: LoaderConfig, graph: LiveGraph, *, code_is_picklable: bool) -> list[Stage]:
     """Return a batch's stages, in order. It changes nothing, and starts nothing."""
-    no_workers = not config.has_workers, CALLER, "there are no workers"
-    filters_late = not config.filter_per_worker, CALLER, "filter_per_worker is False"
-    not_picklable = not code_is_picklable, CALLER, "user code cannot be pickled"
-    supervised = True, WORKER, "a worker can be timed and replaced"
-    pin = [Stage("pin", steps.pin, CALLER, "pin_memory is True")] if config.pins else []
+    no_workers = _if(not config.has_workers, NO_WORKERS)
+    filters_late = _if(not config.filter_per_worker, FILTERS_LATE)
+    not_picklable = _if(not code_is_picklable, "user code cannot be pickled")
+    pin = [Stage("pin", steps.pin, Place.CALLER, "pin_memory is True")] if config.pins else []
 
-    if config.collate is not None:  # The loader's own methods then do all the other steps.
-        collate = _first(no_workers, not_picklable, supervised)
+    if config.collate is not None:
+        # The batch passes through the loader's own methods. The transform is a part of `filter_fn`,
+        # which is the second stage if there is one, and else a part of `collate_fn`.
+        store_stays = graph.why_store_stays if config.filter_fn is None else None
+        collate = _unless(SUPERVISED, no_workers, not_picklable, store_stays)
         stages = [Stage("sample", config.collate, *collate, is_user_code=True)]
         if config.filter_fn is not None:
             filter_fn = steps.Transform(config.filter_fn)
-            stages.append(Stage("filter", filter_fn, *_first(filters_late), is_user_code=True))
+            stages.append(Stage("filter", filter_fn, Place.CALLER, FILTERS_LATE, is_user_code=True))
         return stages + pin
 
     sampler, assembler = config.sampler, graph.assembler
-    sample = (
-        _first(no_workers, not_picklable, supervised)
-        if sampler.is_user_code
-        else _first(no_workers, supervised)
-    )
-    sampled_here = sample.place is CALLER, *sample
-    read_files = _first(sampled_here, (True, WORKER, "a stalled disk is then a supervised hang"))
-    gather = _first(
-        sampled_here,
+    sample = _unless(SUPERVISED, no_workers, not_picklable if sampler.is_user_code else None)
+    sampled_in_trainer = _if(sample[0] is Place.CALLER, sample[1])
+    read_files = _unless((Place.WORKER, "a stalled disk is a supervised hang"), sampled_in_trainer)
+    gather = _unless(
+        (Place.THREAD, "the features are in the trainer, and gathering needs no GIL"),
+        sampled_in_trainer,
         filters_late,
-        (graph.edits, CALLER, "the script edits the graph between batches"),
-        (True, THREAD, "the features are in the trainer, and gathering needs no GIL"),
+        _if(graph.edits, "the script edits the graph between batches"),
     )
-    transform = _first(
+    transform = read_stores = _unless(
+        SUPERVISED,
         no_workers,
         filters_late,
         not_picklable,
-        (assembler.needs_calling_thread, CALLER, "there are stores, GPU tensors or gradients"),
-        supervised,
-    )
-    has_transform = config.transform is not None
-    sends_fields = has_transform and (gather.place, transform.place) == (THREAD, WORKER)
-    build = _first(
-        (sends_fields, WORKER, "the transform is there, and fields are less to send than a batch"),
-        (True, CALLER, "it needs the GIL"),
+        graph.why_store_stays,
+        _if(assembler.has_late_columns, "the graph has GPU tensors or gradients"),
     )
 
-    is_user_code, expansion = sampler.is_user_code, assembler.widest_row / BYTES_PER_SAMPLED_NODE
-    builder = steps.BuildInWorker(assembler.skeleton) if sends_fields else steps.Build(graph)
+    is_ours, expansion = not sampler.is_user_code, assembler.widest_row / BYTES_PER_SAMPLED_NODE
     stages = [
-        Stage("seeds", sampler.seeds, CALLER, "the seeds are in the trainer"),
-        Stage("sample", sampler.sample, *sample, is_user_code, is_instant=not is_user_code),
+        Stage("seeds", sampler.seeds, Place.CALLER, "the seeds are in the trainer"),
+        Stage("sample", sampler.sample, *sample, is_user_code=not is_ours, shares_jobs=is_ours),
     ]
     if graph.file_columns:
         stages.append(Stage("read files", ReadFiles(graph.file_columns), *read_files))
     stages.append(Stage("gather", steps.Gather(config, graph), *gather, expansion=expansion))
-    stages.append(Stage("build", builder, *build))
+    if assembler.stores is not None:
+        in_worker = read_stores[0] is Place.WORKER
+        reader = steps.ReadStores(assembler.stores) if in_worker else steps.Build(graph)
+        stages.append(Stage("read stores", reader, *read_stores, is_user_code=True))
+    elif config.transform is not None and (gather[0], transform[0]) == (Place.THREAD, Place.WORKER):
+        reason = "the transform is there, and fields are less to send than a batch"
+        stages.append(Stage("build", steps.BuildInWorker(assembler.skeleton), Place.WORKER, reason))
+    else:
+        stages.append(Stage("build", steps.Build(graph), Place.CALLER, "it needs the GIL"))
     if config.transform is not None:
         function = steps.Transform(config.transform)
         stages.append(Stage("transform", function, *transform, is_user_code=True))

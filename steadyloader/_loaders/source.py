@@ -1,19 +1,27 @@
 """A loader as the engine sees it during one epoch."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 from torch import Tensor
 from torch_geometric.loader import LinkLoader, NodeLoader
 
-from steadyloader._engine.stages import Place, Plan, Stage
+from steadyloader._engine.stages import Place, Plan, Stage, Unsupervised
 from steadyloader._features.live_graph import LiveGraph
 from steadyloader._loaders import steps
 from steadyloader._loaders.config import LoaderConfig
-from steadyloader._loaders.plan import plan
+from steadyloader._loaders.plan import FILTERS_LATE, NO_WORKERS, plan
 from steadyloader._memory.files import MappedFiles
 from steadyloader._memory.parcel import INLINE_BYTES
 from steadyloader._worker.preload import Preload
+
+_USER_CODE = {
+    "sample": "the sampler or collate_fn",
+    "filter": "filter_fn",
+    "read stores": "the feature store",
+    "transform": "the transform",
+}
 
 
 class GraphSource:
@@ -44,13 +52,24 @@ class GraphSource:
             self._constants(stages[-1 - config.pins]),
             graph.files,
             graph.edits,
+            tuple(self._unsupervised(stages)),
         )
+
+    def _unsupervised(self, stages: tuple[Stage, ...]) -> Iterator[Unsupervised]:
+        for stage in stages:
+            if stage.is_user_code and stage.place is not Place.WORKER:
+                is_requested = stage.reason in (NO_WORKERS, FILTERS_LATE)
+                yield Unsupervised(_USER_CODE[stage.name], stage.reason, is_requested)
+        if self.config.collate is None and (names := self.graph.assembler.files_read_here):
+            reason = "its file's mapping has been edited, or the file cannot be opened again"
+            yield Unsupervised(f"reading {names[0]!r} from disk", reason, is_known=False)
 
     def _constants(self, last: Stage) -> tuple[object, ...]:
         """Return what a transform's worker would otherwise be sent with every batch."""
         if (last.name, last.place) != ("transform", Place.WORKER):
             return ()
-        assembler = self.graph.assembler
+        if (assembler := self.graph.assembler).skeleton is None:
+            return ()
         values = (value for store in assembler.skeleton.stores for value in store.values())
         arrays = (v for v in values if isinstance(v, Tensor | np.ndarray) and not self.graph.edits)
         large = (a for a in arrays if math.prod(a.shape) * a.itemsize > INLINE_BYTES)

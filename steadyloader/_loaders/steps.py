@@ -13,6 +13,7 @@ from torch_geometric.sampler import NodeSamplerInput
 from steadyloader._compat.pyg import Fields, build
 from steadyloader._compat.torch import pinned
 from steadyloader._features.live_graph import LiveGraph
+from steadyloader._features.stores import StoreReader
 from steadyloader._keys import derive
 from steadyloader._loaders.config import LoaderConfig, SeedTable
 from steadyloader._samplers.kernel_step import Sampled
@@ -51,7 +52,7 @@ class Select:
 
 class Gathered(NamedTuple):
     fields: Fields
-    sample: Sample | None  # only if the calling thread has attributes left to read
+    sample: Sample | None  # only if there are attributes left to read
 
 
 @dataclass(frozen=True)
@@ -66,14 +67,16 @@ class Gather:
         assert metadata is not None and context.allocator is not None
         labels, assembler = [*extras, *self.config.labels(metadata)], self.graph.assembler
         fields = assembler.gather(sample, file_rows, labels, context.allocator)
-        return Gathered(fields, sample if assembler.needs_calling_thread else None)
+        return Gathered(fields, sample if assembler.has_late_columns or assembler.stores else None)
 
 
 @dataclass(frozen=True)
 class Build:
     graph: LiveGraph
 
-    def __call__(self, gathered: Gathered, _context: BatchContext) -> Data | HeteroData:
+    def __call__(self, gathered: Gathered, context: BatchContext) -> Data | HeteroData:
+        if stores := self.graph.assembler.stores:
+            return ReadStores(stores)(gathered, context)
         if gathered.sample is None:
             return build(self.graph.assembler.skeleton, gathered.fields)
         return self.graph.assembler.complete(gathered.sample, gathered.fields)
@@ -87,6 +90,16 @@ class BuildInWorker:
 
     def __call__(self, gathered: Gathered, _context: BatchContext) -> Data | HeteroData:
         return build(self.skeleton, gathered.fields)
+
+
+@dataclass(frozen=True)
+class ReadStores:
+    stores: StoreReader
+
+    def __call__(self, gathered: Gathered, context: BatchContext) -> Data | HeteroData:
+        assert gathered.sample is not None
+        with keyed(derive(context.key, "stores")):
+            return self.stores.read(gathered.sample, gathered.fields)
 
 
 @dataclass(frozen=True)

@@ -8,20 +8,15 @@ import socket
 import sys
 import threading
 import time
-from collections import defaultdict
 from importlib import metadata
 from pathlib import Path
 
+from steadyloader._log.pruning import prune
 from steadyloader._log.schema import Record, RunRecord, serialize
 from steadyloader._version import __version__
 
 MAX_FILE_BYTES = 16 << 20
 MAX_OLD_FILES = 4  # NAME.jsonl is the newest part of a run, then NAME.jsonl.1 and so on.
-MAX_RUNS = 100
-MAX_DIRECTORY_BYTES = 512 << 20
-LIVE_SECONDS = 60  # A run that wrote this recently may be another rank, and is never pruned.
-
-NAME = re.compile(r"(run-\d{8}-\d{6}-[\w.-]+-\d+\.jsonl)(?:\.\d+)?")
 
 
 def default_directory() -> Path:
@@ -39,7 +34,7 @@ class LogFile:
     """Appends records. A log that cannot be written costs one warning and nothing else."""
 
     def __init__(self, directory: Path, rank: int, world_size: int) -> None:
-        host = host_name()
+        host, self.rank = host_name(), rank
         self.path = directory / f"run-{time.strftime('%Y%m%d-%H%M%S')}-{host}-{os.getpid()}.jsonl"
         rendezvous = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
         self._header = RunRecord(
@@ -83,7 +78,7 @@ class LogFile:
             line = serialize(self._header) + line
         elif self._cut_short:  # The last write failed, perhaps in mid-line.
             line = b"\n" + line
-        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
         self._cut_short = True
         with open(os.open(self.path, flags, 0o600), "wb") as file:
             file.write(line)
@@ -104,24 +99,6 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def prune(directory: Path) -> None:
-    """Delete the oldest runs beyond the bounds. No file is touched whose name is not a log's."""
-    runs: dict[str, list[tuple[float, int, Path]]] = defaultdict(list)
-    for path in directory.iterdir():
-        if match := NAME.fullmatch(path.name):
-            with contextlib.suppress(OSError):
-                status = path.stat()
-                runs[match[1]].append((status.st_mtime, status.st_size, path))
-    total = 0
-    for number, parts in enumerate(sorted(runs.values(), key=max, reverse=True), start=1):
-        total += sum(size for _, size, _ in parts)
-        over = number >= MAX_RUNS or total > MAX_DIRECTORY_BYTES
-        if over and time.time() - max(parts)[0] > LIVE_SECONDS:
-            for _, _, path in parts:
-                with contextlib.suppress(OSError):
-                    path.unlink()
-
-
 _files: dict[tuple[int, Path], LogFile] = {}
 
 
@@ -130,3 +107,7 @@ def log_file(directory: str | os.PathLike[str] | None, rank: int, world_size: in
     folder = default_directory() if directory is None else Path(os.path.expanduser(directory))
     key = os.getpid(), folder.absolute()
     return _files.get(key) or _files.setdefault(key, LogFile(key[1], rank, world_size))
+
+
+def open_files() -> list[LogFile]:
+    return [file for (pid, _), file in list(_files.items()) if pid == os.getpid()]

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import psutil
 
-from steadyloader._log.logfile import LIVE_SECONDS, host_name
+from steadyloader._log.logfile import host_name
+from steadyloader._log.pruning import LIVE_SECONDS
 from steadyloader._log.schema import ProcessUsage, RunRecord
 
 CLOCK_SLACK = 5.0  # The kernel's start times shift a little as the clock is corrected.

@@ -1,15 +1,16 @@
 """The records of a run, or of all ranks of a job, in order of time."""
 
 import contextlib
+import functools
 import heapq
 import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
+from steadyloader._log.jobs import Span, jobs_of
 from steadyloader._log.logfile import default_directory
 from steadyloader._log.parts import PART, LogPart, LogParts, all_parts, newest_part
 from steadyloader._log.processes import seems_alive
@@ -23,14 +24,6 @@ TAIL_BYTES = 1 << 16  # A run's last record is looked for in these.
 
 class LogError(Exception):
     """There is no log to read at a path. The message is written for the user."""
-
-
-class _RunSpan(NamedTuple):
-    """When a run wrote. Its records tell, since copying a directory resets the files' times."""
-
-    end: float
-    run: Path
-    first: Record
 
 
 @dataclass
@@ -47,7 +40,7 @@ class LogReader:
         self.path = default_directory() if path is None else Path(os.path.expanduser(path))
         if path is None and not self.path.exists():
             raise LogError(
-                f"there is no log in {self.path} yet. A loader writes one when num_workers > 0. "
+                f"there is no log in {self.path} yet. A loader begins one at its first iter(). "
                 "If it wrote elsewhere, give that file or directory."
             )
         self._runs = {run: _OpenRun(LogParts(run)) for run in find_runs(self.path)}
@@ -71,6 +64,31 @@ class LogReader:
         yield from heapq.merge(*streams, key=lambda record: record.time)
         if not self._records and (self.skipped or not follow):
             raise self._no_log()
+
+    @functools.cached_property
+    def is_joined(self) -> bool:
+        """Whether a file may be several, joined as by `cat`. A pipe cannot be read twice to see."""
+        if len(self._runs) > 1 or not (path := self.files[0]).exists():
+            return False
+        if not path.is_file():
+            return True
+        with contextlib.closing(LogPart(path)) as part:
+            headers = (line for line in part.lines() if '"run"' in line)
+            return sum(isinstance(parse(line), RunRecord) for line in headers) > 1
+
+    def jobs(self) -> list[Iterable[Record]]:
+        """Read all records, and return those of each job, the one that ended last at the end."""
+        if not self.is_joined:
+            return [self.read()]
+        runs: dict[object, list[Record]] = {}
+        for record in self.read():
+            header = self._runs[self.files[0]].header
+            runs.setdefault(header and (header.host, header.pid, header.time), []).append(record)
+        spans = (Span(run, run[0], max(record.time for record in run)) for run in runs.values())
+        return [
+            sorted((record for span in job for record in span.run), key=lambda record: record.time)
+            for job in reversed(jobs_of(spans))
+        ]
 
     def look_for_runs(self, *, or_the_next_job: bool) -> None:
         """Take in ranks that started late, and perhaps a new job once the present one is over."""
@@ -128,31 +146,14 @@ def find_runs(path: Path) -> list[Path]:
             raise LogError(f"{path} does not exist")
         return [newest_part(path)]
     runs = {newest_part(file) for file in path.iterdir() if PART.fullmatch(file.name)}
-    spans = sorted(filter(None, map(_span, runs)), reverse=True)
-    if not spans:
+    jobs = jobs_of(filter(None, map(_span, sorted(runs, reverse=True))))
+    if not jobs:
         raise LogError(f"{path} holds no readable watchdog log (run-*.jsonl)")
-    return [span.run for span in _job(spans)]
+    return [span.run for span in jobs[0]]
 
 
-def _job(spans: list[_RunSpan]) -> list[_RunSpan]:
-    """Jobs reuse a master's address, so the ranks of one job must also overlap in time."""
-    latest = spans[0].first
-    if not isinstance(latest, RunRecord) or latest.group is None:
-        return spans[:1]
-    ranks, start = {latest.rank: spans[0]}, latest.time
-    for span in spans[1:]:
-        header = span.first
-        if (
-            isinstance(header, RunRecord)
-            and (header.group, header.world_size) == (latest.group, latest.world_size)
-            and header.rank not in ranks
-            and span.end >= start
-        ):
-            ranks[header.rank], start = span, min(start, header.time)
-    return [ranks[rank] for rank in sorted(ranks)]
-
-
-def _span(run: Path) -> _RunSpan | None:
+def _span(run: Path) -> Span[Path] | None:
+    """Its records tell when a run wrote, since copying a directory resets the files' times."""
     for path in filter(Path.is_file, all_parts(run)):
         with contextlib.suppress(OSError), contextlib.closing(LogPart(path)) as part:
             lines = part.lines()
@@ -162,5 +163,5 @@ def _span(run: Path) -> _RunSpan | None:
                 part.jump_to_tail(TAIL_BYTES)
                 rest = [*lines, *part.unfinished_line()]
                 last = next(filter(None, map(parse, reversed(rest))), first)
-                return _RunSpan(last.time, run, first)
+                return Span(run, first, last.time)
     return None

@@ -1,82 +1,114 @@
-"""One loader's writer of the log, on a thread of its own: a slow disk must not delay a batch."""
+"""The log's thread, which all loaders of a process share: a slow disk must not delay a batch."""
 
 import contextlib
 import logging
+import os
 import queue
 import threading
 import time
+import traceback
+import weakref
 from collections.abc import Callable
 
 from steadyloader._log.logfile import LogFile
-from steadyloader._log.schema import IncidentRecord, PoolClosedRecord, Record
-from steadyloader._log.text import user_line
+from steadyloader._log.schema import IncidentRecord, LocatedRecord, Record, as_dict
+from steadyloader._log.stacks import source_at, user_line
 
-MIN_INTERVAL, MAX_INTERVAL = 1.0, 10.0  # Samples come often at first, so that a short run has some.
-MAX_BACKLOG = 1000  # Records beyond this many unwritten ones are dropped.
+TICK = 0.2
+MAX_BACKLOG = 1000  # Records beyond this many unwritten ones are dropped, and counted.
 MAX_STACKS_CHARS, MAX_DETAIL_CHARS = 1 << 15, 1000
 FLUSH_SECONDS = 2.0
 
-# Logged at INFO: nothing was lost and nobody was replaced.
-_ROUTINE = {"hedged", "ignored", "ended"}
+# Logged at INFO: nothing was lost and nobody was replaced, or the user has been told otherwise.
+_ROUTINE = {"hedged", "ignored", "ended", "noted"}
+_logger = logging.getLogger("steadyloader")
+
+Chore = Callable[[], object]
 
 
 class Recorder:
-    """Logs events as they come, and `take_sample()` now and then while `sampling`."""
+    """Does chores in order, and `tick()` between them, for as long as something refers to it."""
 
-    def __init__(
-        self, file: LogFile, loader: str, rank: int, take_sample: Callable[[], Record]
-    ) -> None:
-        self._file, self._loader, self._rank, self._take_sample = file, loader, rank, take_sample
-        self.sampling = True
-        self._queue: queue.SimpleQueue[Record | threading.Event] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="steadyloader-log", daemon=True)
+    def __init__(self, tick: Chore) -> None:
+        self._chores: queue.SimpleQueue[Chore | None] = queue.SimpleQueue()
+        self._dropped = 0
+        self._thread = threading.Thread(
+            target=_work, args=[self._chores, tick], name="steadyloader-log", daemon=True
+        )
         self._thread.start()
+        weakref.finalize(self, _end, os.getpid(), self._chores, self._thread).atexit = False
 
-    def record(self, record: Record) -> None:
-        if self._queue.qsize() < MAX_BACKLOG:
-            self._queue.put(record)
+    def put(self, chore: Chore) -> None:
+        if self._chores.qsize() >= MAX_BACKLOG:
+            self._dropped += 1
+            return
+        if dropped := self._dropped:
+            self._dropped = 0
+            text = f"steadyloader: the log fell behind, and lacks {dropped:,} records"
+            self._chores.put(lambda: _logger.warning(text))
+        self._chores.put(chore)
 
     def flush(self) -> None:
-        """Wait, briefly, until what was recorded has been written."""
+        """Wait, briefly, until what was put has been done."""
         if self._thread.is_alive() and self._thread is not threading.current_thread():
-            written = threading.Event()
-            self._queue.put(written)
-            written.wait(FLUSH_SECONDS)
+            done = threading.Event()
+            self._chores.put(done.set)
+            done.wait(FLUSH_SECONDS)
 
-    def close(self, last: PoolClosedRecord) -> None:
-        self._queue.put(last)
-        if self._thread is not threading.current_thread():
-            self._thread.join(FLUSH_SECONDS)
 
-    def _run(self) -> None:
-        started = time.monotonic()
-        due = started + MIN_INTERVAL
-        while True:
-            with contextlib.suppress(queue.Empty):
-                item = self._queue.get(timeout=max(0, due - time.monotonic()))
-                if isinstance(item, threading.Event):
-                    item.set()
-                else:
-                    self._write(item)
-                    if isinstance(item, PoolClosedRecord):
-                        return
-            if (now := time.monotonic()) >= due:
-                if self.sampling:
-                    self._write(self._take_sample())
-                due = now + min(max((now - started) / 30, MIN_INTERVAL), MAX_INTERVAL)
+def _work(chores: "queue.SimpleQueue[Chore | None]", tick: Chore) -> None:
+    due = time.monotonic() + TICK
+    failures: set[str] = set()
+    while True:
+        chore: Chore | None = tick
+        if (left := due - time.monotonic()) > 0:
+            try:
+                chore = chores.get(timeout=left)
+            except queue.Empty:
+                continue
+        if chore is None:
+            return
+        try:
+            chore()
+        except BaseException as error:  # Even a logging handler's `sys.exit`.
+            _tell_of_failure(error, failures)
+        if chore is tick:
+            due = time.monotonic() + TICK
+        del chore
 
-    def _write(self, record: Record) -> None:
-        record.loader, record.rank = self._loader, self._rank
-        if isinstance(record, IncidentRecord):
+
+def _tell_of_failure(error: BaseException, told: set[str]) -> None:
+    """Once for each kind, and not through `logging`, whose handler may be what failed."""
+    if (kind := type(error).__name__) not in told:
+        told.add(kind)
+        text = "".join(traceback.format_exception(error))
+        with contextlib.suppress(OSError):
+            message = f"steadyloader: the log's thread met an error, and goes on:\n{text}"
+            os.write(2, message.encode(errors="replace"))
+
+
+def _end(owner: int, chores: "queue.SimpleQueue[Chore | None]", thread: threading.Thread) -> None:
+    if owner == os.getpid():
+        chores.put(None)
+        if thread is not threading.current_thread():
+            thread.join(FLUSH_SECONDS)
+
+
+def write(file: LogFile, record: Record) -> None:
+    """Add the user's line to a record, tell `logging` of an incident, and append it to the file."""
+    try:
+        if isinstance(record, LocatedRecord):
             record.where = user_line(record.stacks or "")
             record.stacks = record.stacks and _shortened(record.stacks, MAX_STACKS_CHARS)
             record.detail = _shortened(record.detail, MAX_DETAIL_CHARS)
+            record.source = source_at(record.where)
+        if isinstance(record, IncidentRecord):
             level = logging.INFO if record.action in _ROUTINE else logging.WARNING
-            rank = f" on rank {record.rank}" if record.rank else ""
-            logging.getLogger("steadyloader").log(
-                level, "steadyloader: %s%s: %s", record.loader, rank, record.describe()
-            )
-        self._file.write(record)
+            who = record.title + (f" on rank {record.rank}" if record.rank else "")
+            extra = {"incident": as_dict(record)}
+            _logger.log(level, "steadyloader: %s: %s", who, record.describe(), extra=extra)
+    finally:
+        file.write(record)
 
 
 def _shortened(text: str, limit: int) -> str:

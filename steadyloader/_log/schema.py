@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, fields
 from types import UnionType
 from typing import Any, get_args, get_origin
 
-from steadyloader._log.text import printable, short_line
+from steadyloader._log.text import at_line, printable
 
 VERSION = 1
 MAX_TIME = 1e11  # `datetime` cannot write dates much later than this.
@@ -34,7 +34,15 @@ _ACTIONS = {
     "ignored": "ignored it",
     "ended": "ended it with the pool",
     "gave_up": "gave up",
+    "warned": "",
+    "noted": "",
 }
+CAUSES = (
+    *("crash", "slow", "hang", "silent", "runaway", "exhausted", "bad_message"),
+    *("memory_leak", "descriptor_leak", "leak_found", "start_failed", "start_hang"),
+    *("template_lost", "template_frozen", "supervisor_lost", "supervisor_frozen"),
+    *("exception", "batch_failed", "pool_failed", "loader_stall", "trainer_stall", "unsupervised"),
+)
 
 
 @dataclass(kw_only=True)
@@ -45,12 +53,20 @@ class Record:
     time: float = field(default_factory=lambda: round(time.time(), 3))
     event: str = ""
     loader: str = "a loader"
+    number: int | None = field(default=None, metadata=_RARE)
+    built_at: str | None = field(default=None, metadata=_RARE)
     rank: int = 0
     raw: str = ""  # The line that it was read from. It is never written.
 
     def __init_subclass__(cls) -> None:
         if "event" in vars(cls):
             EVENTS[cls.event] = cls
+
+    @property
+    def title(self) -> str:
+        """The loader's name, or else its number and the line that built it."""
+        is_unnamed = self.built_at and self.loader == f"loader {self.number}"
+        return printable(f"{self.loader} ({self.built_at})" if is_unnamed else self.loader)
 
 
 @dataclass(kw_only=True)
@@ -87,11 +103,25 @@ class PoolClosedRecord(CountsRecord):
 
 
 @dataclass(kw_only=True)
-class IncidentRecord(Record):
+class LocatedRecord(Record):
+    """Something that happened at a line. The writer finds `where` and `source` from `stacks`."""
+
+    detail: str = ""
+    stacks: str | None = None
+    where: str | None = None
+    source: str | None = field(default=None, metadata=_RARE)
+
+
+@dataclass(kw_only=True)
+class ExitRecord(LocatedRecord):
+    event: str = "exit"
+
+
+@dataclass(kw_only=True)
+class IncidentRecord(LocatedRecord):
     event: str = "incident"
     cause: str = "unknown"
     action: str = "no action is recorded"
-    detail: str = ""
     cost: float = 0.0
     worker: int | None = None
     pid: int | None = None
@@ -100,7 +130,6 @@ class IncidentRecord(Record):
     step: str | None = None
     attempt: int | None = None
     retried: bool = False
-    stacks: str | None = None
     record: dict[str, object] | None = field(default=None, metadata=_RARE)
     timeout: float | None = field(default=None, metadata=_RARE)
     growth: float | None = field(default=None, metadata=_RARE)
@@ -108,7 +137,6 @@ class IncidentRecord(Record):
     memory: float | None = field(default=None, metadata=_RARE)
     resubmitted: int | None = field(default=None, metadata=_RARE)
     kernel: str | None = field(default=None, metadata=_RARE)
-    where: str | None = None
 
     @property
     def is_restart(self) -> bool:
@@ -119,8 +147,8 @@ class IncidentRecord(Record):
         subject = [f"worker {self.worker}"] if self.worker is not None else []
         subject += [f"batch {self.batch} of epoch {self.epoch}"] if self.batch is not None else []
         line = (f"{', '.join(subject)}: " if subject else "") + (self.detail or self.cause)
-        line += f" at {short_line(self.where)}" if self.where else ""
-        line += f"; {_ACTIONS.get(self.action, self.action)}"
+        line += at_line(self.where, self.source)
+        line += f"; {action}" if (action := _ACTIONS.get(self.action, self.action)) else ""
         return printable(f"{line} and retried the batch" if self.retried else line)
 
 
@@ -148,6 +176,8 @@ class SampleRecord(CountsRecord):
     queued: int = 0
     ready: int = 0
     shared: float = 0
+    where: str | None = field(default=None, metadata=_RARE)
+    source: str | None = field(default=None, metadata=_RARE)
     processes: list[ProcessUsage] = field(default_factory=list)
 
     @property
@@ -157,7 +187,7 @@ class SampleRecord(CountsRecord):
 
 def as_dict(record: Record | ProcessUsage) -> dict[str, object]:
     """Return the keys and values that are written."""
-    absent = {"raw", "loader"} if isinstance(record, RunRecord) else {"raw"}
+    absent = {"raw", "loader"} if isinstance(record, RunRecord | ExitRecord) else {"raw"}
     if isinstance(record, IncidentRecord) and record.record is not None:
         absent |= {"pid", "step", "attempt", "retried"}  # The trainer knows of no single attempt.
     absent |= {f.name for f in fields(record) if f.metadata and getattr(record, f.name) is None}

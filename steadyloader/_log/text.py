@@ -1,12 +1,4 @@
-"""Sizes, stacks and untrusted text in plain words. The supervisor imports it, so keep it light."""
-
-import os
-import re
-import sysconfig
-
-_FRAME = re.compile(r'^ *File "(.+)", line (\d+),? in (.+)$', re.MULTILINE)
-_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARY = (_OWN, sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<string>")
+"""Sizes and untrusted text in plain words. The supervisor imports it, so keep it light."""
 
 
 def printable(text: object) -> str:
@@ -22,18 +14,10 @@ def size_text(size: float) -> str:
     return f"{size:.1f} GiB"
 
 
-def user_line(stacks: str) -> str | None:
-    """Find the innermost line of the user's code in a traceback or a faulthandler dump."""
-    if "most recent call first" in stacks:
-        # One block a thread, innermost frame first. The thread that ran the batch is listed last.
-        threads = [_FRAME.findall(block) for block in stacks.split("most recent call first")[1:]]
-        frames = threads[-1]
-    else:
-        frames = _FRAME.findall(stacks)[::-1]
-    frames = [frame for frame in frames if not frame[0].startswith(_OWN)] or frames
-    mine = [f for f in frames if not f[0].startswith(_LIBRARY) and "-packages/" not in f[0]]
-    return "{}:{} in {}".format(*(mine or frames)[0]) if frames else None
-
-
 def short_line(where: str) -> str:
     return where.rpartition("/")[2]
+
+
+def at_line(where: str | None, source: str | None = None) -> str:
+    """Such as " at train.py:57 in add_features: `rows = fetch(ids)`", to go on a sentence with."""
+    return (f" at {short_line(where)}" if where else "") + (f": `{source}`" if source else "")

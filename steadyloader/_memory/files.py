@@ -1,11 +1,15 @@
 """Finds the file behind a buffer, so that workers can map it and need no copy."""
 
+import contextlib
 import functools
+import glob
+import itertools
 import mmap
 import os
 import re
 import stat
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +21,7 @@ from steadyloader._memory.parcel import Extent
 from steadyloader._memory.shared import PAGE, File, address_of, is_unwritten
 
 _MAPPING = re.compile(rb"^(\w+)-(\w+) r..([sp]) (\w+) \S+ (\d+) +(/.*)$", re.MULTILINE)
+_SHARED_MEMORY = re.compile(rb"/(memfd:|SYSV|dev/zero|dev/shm/).* \(deleted\)")
 
 _open: "weakref.WeakValueDictionary[tuple[int, int], File]" = weakref.WeakValueDictionary()
 
@@ -34,19 +39,38 @@ class MappedFiles:
         except OSError:
             return []
 
+    def _mapping_of(self, buffer: Any) -> tuple[bytes, ...] | None:
+        address = address_of(buffer)
+        for mapping in self._mappings:
+            if int(mapping[0], 16) <= address and address + buffer.nbytes <= int(mapping[1], 16):
+                return None if _SHARED_MEMORY.fullmatch(mapping[-1]) else mapping
+        return None
+
+    def maps_a_file(self, buffer: Any) -> bool:
+        return self._mapping_of(buffer) is not None
+
     def locate(self, buffer: Any) -> tuple[Extent, File] | None:
         """Say where a buffer is on disk. The file stays the same one even if its path is reused."""
-        address = address_of(buffer)
-        for start, end, sharing, offset, inode, path in self._mappings:
-            skip = address - int(start, 16)
-            if skip >= 0 and address + buffer.nbytes <= int(end, 16):
-                # A private mapping may hold edits that the file lacks.
-                if sharing == b"p" and not self._unwritten(address, buffer.nbytes):
-                    return None
-                if (file := _reopen(path, int(inode))) is None:
-                    return None
-                return Extent(file.fd, int(offset, 16) + skip, buffer.nbytes), file
-        return None
+        if (mapping := self._mapping_of(buffer)) is None:
+            return None
+        (start, end, sharing, offset, inode, path), address = mapping, address_of(buffer)
+        # A private mapping may hold edits that the file lacks.
+        if sharing == b"p" and not self._unwritten(address, buffer.nbytes):
+            return None
+        # A deleted file, such as a temporary one, is reached through its mapping if this process is
+        # privileged, and else through the descriptor that Python's `mmap` keeps.
+        names = [path, b"/proc/self/map_files/%x-%x" % (int(start, 16), int(end, 16))]
+        files = (_reopen(name, int(inode)) for name in itertools.chain(names, _descriptors(path)))
+        if (file := next(filter(None, files), None)) is None:
+            return None
+        return Extent(file.fd, int(offset, 16) + address - int(start, 16), buffer.nbytes), file
+
+
+def _descriptors(path: bytes) -> Iterator[bytes]:
+    for name in glob.glob(b"/proc/self/fd/*"):
+        with contextlib.suppress(OSError):
+            if os.readlink(name) == path:
+                yield name
 
 
 def _is_unwritten(address: int, size: int) -> bool:

@@ -82,6 +82,10 @@ class Pool:
         return not self._closed and self.failure is None and self._owner == os.getpid()
 
     @property
+    def has_work(self) -> bool:
+        return bool(self._waiting)
+
+    @property
     def result_bytes(self) -> int:
         link = self._link
         return 512 * os.fstat(link.slots.fd).st_blocks if link else 0

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from steadyloader._pool.messages import Load, Run, Usage
+from steadyloader._pool.messages import Incident, Load, Run, Usage
 
 
 class Tick(NamedTuple):
@@ -38,6 +38,13 @@ class Dump(NamedTuple):
     """Make the worker write out its stacks. That disturbs it, so a kill always follows."""
 
     serial: int
+
+
+class Peek(NamedTuple):
+    """Send the incident with the stacks of a worker that computes, which a signal cannot upset."""
+
+    serial: int
+    incident: Incident
 
 
 class Kill(NamedTuple):

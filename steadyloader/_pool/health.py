@@ -1,5 +1,6 @@
 """Measures of a process's health: is it alive, is it slow, does it leak? No I/O."""
 
+import math
 import statistics
 from collections import deque
 
@@ -65,35 +66,66 @@ class LivenessCheck:
 
 
 class JobTimes:
-    """How long one kind of job takes, and so when one is overdue or hung."""
+    """How long one kind of job takes, and so when one is overdue, worth a warning, or hung."""
 
-    # The FIRST_ limits apply to the first jobs, when caches are cold and code still compiles.
-    MIN_SAMPLES, FIRST_DEADLINE, FIRST_OVERDUE = 8, 300.0, 10.0
+    # Until one has finished, caches are cold and code may still compile.
+    FIRST_DEADLINE, FIRST_OVERDUE = 300.0, 5.0
+    MIN_SAMPLES = 8  # With fewer, the median may be that of a cold start.
     # An overdue job is also given to another worker (hedged), so the trainer does not wait for the
     # deadline, and it can be far beyond any healthy batch.
-    MIN_DEADLINE, TIMES_TYPICAL, TIMES_SLOWEST = 30.0, 100, 4
+    MIN_DEADLINE, DOUBLED_TIMES_TYPICAL, TIMES_TYPICAL, TIMES_SLOW = 30.0, 30, 55, 4
     # A needless hedge only takes an idle worker's time.
     MIN_OVERDUE, OVERDUE_TIMES_TYPICAL = 0.5, 5
+    MIN_WARNING = 10.0
+    MIN_SLOW = 5.0  # A quicker job bears on no limit, so it need not be remembered.
+    FIRST_MEMORY = 200  # jobs
 
     def __init__(self) -> None:
         self._recent: deque[float] = deque(maxlen=64)
-        self._slowest = 0.0
+        self._slowest_ever = self._slow = 0.0
+        self._since_slow, self._memory = 0, self.FIRST_MEMORY
 
     def finished(self, seconds: float) -> None:
+        """A slow job is forgotten after a while, but remembered longer once it has come again."""
         self._recent.append(seconds)
-        self._slowest = max(self._slowest, seconds)
+        self._slowest_ever = max(self._slowest_ever, seconds)
+        self._since_slow += 1
+        if seconds > max(self.MIN_SLOW, self._remembered / 2):
+            if self._slow:
+                self._memory = max(self._memory, 2 * self._since_slow)
+            self._slow, self._since_slow = seconds, 0
+
+    @property
+    def _remembered(self) -> float:
+        return self._slow if self._since_slow <= self._memory else 0.0
 
     def overdue(self, elapsed: float) -> bool:
         if elapsed < self.MIN_OVERDUE:
             return False
         if not self._recent:
             return elapsed > self.FIRST_OVERDUE
-        return elapsed > self.OVERDUE_TIMES_TYPICAL * statistics.median(self._recent)
+        typical = statistics.median(self._recent)
+        if len(self._recent) < self.MIN_SAMPLES and elapsed > max(self.FIRST_OVERDUE, 2 * typical):
+            return True
+        return elapsed > self.OVERDUE_TIMES_TYPICAL * typical
 
-    def deadline(self) -> float:
-        floor = self.MIN_DEADLINE if len(self._recent) >= self.MIN_SAMPLES else self.FIRST_DEADLINE
-        typical = statistics.median(self._recent or [0.0])
-        return max(floor, self.TIMES_TYPICAL * typical, self.TIMES_SLOWEST * self._slowest)
+    def unheard_of(self, elapsed: float) -> bool:
+        return self.overdue(elapsed) and elapsed > max(self._recent, default=math.inf)
+
+    def worth_a_warning(self, elapsed: float) -> bool:
+        return elapsed > max(self.MIN_WARNING, 2 * self._remembered) and self.overdue(elapsed)
+
+    def deadline(self, doubling: float, *, is_patient: bool) -> float:
+        """A patient deadline allows for the slowest job ever, however long ago that was."""
+        if not self._recent:
+            return doubling * self.FIRST_DEADLINE
+        typical = statistics.median(self._recent) * (len(self._recent) >= self.MIN_SAMPLES)
+        return max(
+            doubling * max(self.MIN_DEADLINE, self.DOUBLED_TIMES_TYPICAL * typical),
+            self.TIMES_TYPICAL * typical,
+            self.TIMES_SLOW * self._remembered,
+            2 * self._slowest_ever * is_patient,
+        )
 
 
 class UsageHistory:
@@ -122,6 +154,9 @@ class UsageHistory:
         """A new program may need more memory, so suspend `runaway_limit` until it is measured."""
         self._measured.clear()
 
+    def is_cold(self, kind: str) -> bool:
+        return kind not in self._measured
+
     def finished(self, kind: str, usage: Usage, spike: int) -> None:
         self._measured.add(kind)
         self._jobs[kind] = self._jobs.get(kind, 0) + 1
@@ -141,6 +176,6 @@ class UsageHistory:
 
     def runaway_limit(self, kind: str, limits: Limits, doublings: int) -> int:
         """The memory at which a job cannot be allowed to finish."""
-        if self.baseline is None or kind not in self._measured:
+        if self.baseline is None or self.is_cold(kind):
             return limits.memory_ceiling
         return self.baseline.memory + (2 * (limits.memory_growth + self.spike) << doublings)

@@ -26,9 +26,15 @@ class JobState:
     request: Submit
     program: Program
     wanted: bool = True
+    warned: bool = False
+    had_extra: bool = False
     ready_at: float = 0.0
     attempts: list["Attempt"] = field(default_factory=list)  # running now
     failures: list[Incident] = field(default_factory=list)
+
+    @property
+    def counted_attempts(self) -> list["Attempt"]:
+        return [attempt for attempt in self.attempts if not attempt.is_extra]
 
 
 @dataclass(eq=False)
@@ -38,6 +44,8 @@ class Attempt:
     slot: int
     started: float
     number: int  # from 1; each has twice the time of the one before
+    is_patient: bool  # It is the job's last, or its worker's first, which may load or compile.
+    is_extra: bool
     winner_took: float = math.inf  # seconds that another attempt took to answer the job
 
     def outrun(self, now: float) -> bool:
@@ -73,25 +81,48 @@ class JobTable:
             if not job.attempts:
                 if job.ready_at <= now:
                     return job
-            elif (
-                self._limits.hedge
-                and len(job.attempts) == 1
-                and len(job.failures) + 1 < self._limits.max_attempts
-                and self.overdue(job.attempts[0], now)
-            ):
+            elif self._limits.hedge and (self._may_hedge(job, now) or self._may_add(job, now)):
                 return job
         return None
+
+    def _may_hedge(self, job: JobState, now: float) -> bool:
+        counted = job.counted_attempts
+        has_more = len(job.failures) + len(counted) < self._limits.max_attempts
+        return has_more and len(counted) <= 1 and all(self.overdue(a, now) for a in counted)
+
+    def _may_add(self, job: JobState, now: float) -> bool:
+        """When all workers hang at once, the hedge may hang too. One extra attempt then follows.
+
+        It is not counted, so the last one still comes late enough for an outage to have passed.
+        """
+        if job.had_extra or len(job.attempts) != 2:
+            return False
+        return self._times[job.request.kind].unheard_of(now - job.attempts[-1].started)
 
     def overdue(self, attempt: Attempt, now: float) -> bool:
         return self._times[attempt.job.request.kind].overdue(now - attempt.started)
 
     def timeout(self, attempt: Attempt) -> float:
-        first = self._limits.batch_timeout or self._times[attempt.job.request.kind].deadline()
-        return float(first * 2 ** min(attempt.number - 1, 16))
+        doubling = 2.0 ** min(attempt.number - 1, 16)
+        if self._limits.batch_timeout:
+            return doubling * self._limits.batch_timeout
+        times = self._times[attempt.job.request.kind]
+        return times.deadline(doubling, is_patient=attempt.is_patient)
 
-    def begin(self, job: JobState, now: float) -> Attempt:
-        number = len(job.failures) + len(job.attempts) + 1
-        attempt = Attempt(next(self._ids), job, self._free_slots.pop(), now, number)
+    def take_stalled(self, now: float) -> Attempt | None:
+        """Return, once, an attempt at the oldest job if that has long been without an answer."""
+        job = next(iter(self.pending.values()), None)
+        if job is None or job.warned or job.failures or not job.attempts:
+            return None
+        job.warned = self._times[job.request.kind].worth_a_warning(now - job.attempts[0].started)
+        return job.attempts[0] if job.warned else None
+
+    def begin(self, job: JobState, now: float, *, is_cold: bool) -> Attempt:
+        is_extra = len(job.counted_attempts) == 2
+        job.had_extra |= is_extra
+        number = len(job.failures) + (1 if is_extra else len(job.counted_attempts) + 1)
+        is_patient, slot = is_cold or number >= self._limits.max_attempts, self._free_slots.pop()
+        attempt = Attempt(next(self._ids), job, slot, now, number, is_patient, is_extra)
         job.attempts.append(attempt)
         return attempt
 
@@ -120,6 +151,7 @@ class JobTable:
         job.attempts.remove(attempt)
         job.ready_at = now + RETRY_DELAY
         if incident is not None:
+            charge = charge and not attempt.is_extra
             spent = len(job.failures) + charge >= self._limits.max_attempts
             incident = dataclasses.replace(
                 incident,

@@ -3,6 +3,7 @@
 A job is a pure function of its program and payload, so it can run again, or twice at once. Each run
 is an attempt, and writes its large results to a slot of shared memory (see `wiring`). A
 serial names one worker process and is never reused; a worker id, from 0, passes to its replacement.
+A seat is a worker's place in the pool: its id, or for the spare, which borrows an id, one more.
 """
 
 import pickle
@@ -50,7 +51,7 @@ class Limits:
 
     @property
     def slots(self) -> int:
-        """One for each worker, two for results being read, and some for unkillable workers."""
+        """One for each worker, two for results being read, and some for the spare or the stuck."""
         return 3 * self.workers + 2
 
 
@@ -191,6 +192,13 @@ class Broken(NamedTuple):
 
 class Beat(NamedTuple):
     serial: int
+    stacks: str = ""  # if it has been at one request for some seconds
+
+
+class LeakFound(NamedTuple):
+    serial: int
+    detail: str
+    stacks: str  # of the allocation
 
 
 # Between the supervisor and the template, whose own messages carry this serial.
@@ -201,6 +209,8 @@ TEMPLATE = -1
 class Fork(NamedTuple):
     serial: int
     worker_id: int
+    seat: int
+    finds_leaks: bool = False
 
 
 class Forked(NamedTuple):

@@ -1,10 +1,11 @@
 """The rules of supervision, as a state machine without I/O: `(event, now) -> commands`.
 
 1. A worker has one program and runs one attempt at a time, so no job waits behind a slow one.
-2. The oldest job goes first. One that is overdue is also given to an idle worker.
+2. The oldest job goes first. One that is overdue is also given to an idle worker. While all workers
+   are stuck, a spare one stands in. If even that brings no answer, the trainer is warned.
 3. A worker that fails a check (`processes`) is asked for its stacks, then killed. It is replaced,
    and its job retried, once it has been reaped or has had REAP_GRACE to die.
-4. A worker that leaks is recycled between jobs, one at a time.
+4. A worker that leaks is recycled between jobs, one at a time. Its successor looks for the leak.
 5. Each loss is charged to one budget: the job's attempts, the worker id's failed starts in a
    row, or the losses since the last finished job. A good start resets the second, and a result
    the third.
@@ -16,7 +17,7 @@ import itertools
 
 from steadyloader._pool import events as e
 from steadyloader._pool import messages as m
-from steadyloader._pool.health import LivenessCheck
+from steadyloader._pool.health import JobTimes, LivenessCheck
 from steadyloader._pool.jobs import JobTable
 from steadyloader._pool.processes import (
     NO_INCIDENT,
@@ -30,12 +31,16 @@ from steadyloader._pool.processes import (
     hang_at_close,
     hedge_incident,
     leak_reason,
+    stall_incident,
 )
 
 DUMP_GRACE = 0.15  # for a worker to write its stacks before it is killed
 REAP_GRACE = 5.0  # A process that waits for a dead disk outlives SIGKILL.
 MAX_FAILED_STARTS = 5
 MAX_LOSSES_PER_WORKER = 10  # with no job finished in between
+MAX_LEAK_SEARCHES = 3  # Tracing slows a worker, and may find nothing.
+
+_Report = m.Done | m.Beat | m.Hello | m.Forked | m.Loaded | m.Broken | m.LeakFound | e.Vitals
 
 
 def backoff(failures: int) -> float:
@@ -51,11 +56,15 @@ class Policy:
         self._template: Process | None = None
         self._template_child = ChildState()
         self._children = [ChildState() for _ in range(limits.workers)]
+        self._spare = ChildState()
+        self._seats = [*self._children, self._spare]
         self._workers: dict[int, Worker] = {}  # by serial
         self._unreaped: dict[int, int] = {}  # by serial: the slot that a removed worker still holds
         self._serials = itertools.count()
         self._losses = 0  # since the last finished job
+        self._leak_searches = 0
         self._all_forked = self._gave_up = False
+        self._watches_start = True  # until a worker has loaded, or the trainer has been warned
 
     def handle(self, event: object, now: float) -> list[object]:
         """Return commands for the supervisor, and messages for the trainer, in order."""
@@ -100,16 +109,12 @@ class Policy:
                 self._template_exited(event)
             case m.Exited():
                 self._worker_exited(event)
-            case (
-                m.Done() | m.Beat() | m.Hello() | m.Forked() | m.Loaded() | m.Broken() | e.Vitals()
-            ):
+            case _ if isinstance(event, _Report):
                 self._process_event(event)
             case _:
                 raise ValueError(f"the policy cannot take {event!r} with program {self._program}")
 
-    def _process_event(
-        self, event: m.Done | m.Beat | m.Hello | m.Forked | m.Loaded | m.Broken | e.Vitals
-    ) -> None:
+    def _process_event(self, event: _Report) -> None:
         process = self._template if event.serial == m.TEMPLATE else self._workers.get(event.serial)
         if process is None or process.kill_reason is not None:
             if isinstance(event, m.Forked):  # It had no pid for the earlier kills to reach.
@@ -129,7 +134,7 @@ class Policy:
             return
         match event:
             case m.Done() if process.attempt and process.attempt.id == event.attempt:
-                attempt, process.attempt = process.attempt, None
+                attempt, process.attempt, process.stacks = process.attempt, None, ""
                 self._losses = 0
                 self._jobs.answered(attempt, event.reply, self._now)
                 process.usage.finished(attempt.job.request.kind, event.usage, event.spike)
@@ -138,8 +143,17 @@ class Policy:
             case m.Hello() if process.phase is Phase.FORKING:
                 process.phase = Phase.SERVING
             case m.Loaded() if process.program and process.program.id == event.program:
-                process.phase, self._children[process.worker_id].failed_starts = Phase.SERVING, 0
+                process.phase, self._seats[process.seat].failed_starts = Phase.SERVING, 0
                 process.usage.loaded()
+                self._watches_start = False
+            case m.Beat():
+                process.stacks = event.stacks
+            case m.LeakFound(_, detail, stacks):
+                self._leak_searches = MAX_LEAK_SEARCHES
+                who = process.worker_id, process.pid
+                self._commands.append(
+                    m.Incident("leak_found", "warned", detail, 0.0, *who, stacks=stacks or None)
+                )
             case m.Broken():
                 reason = ExitReason("exhausted", event.detail, stacks=event.traceback)
                 self._terminate(process, reason)
@@ -151,6 +165,9 @@ class Policy:
         )
         if not self._all_forked:
             return
+        spare = self._spare.worker
+        if spare and not (spare.attempt or spare.kill_reason) and self._a_worker_is_well():
+            self._terminate(spare, NO_INCIDENT)
         for worker in self._workers.values():
             if not worker.idle:
                 continue
@@ -161,9 +178,10 @@ class Policy:
                 self._commands.append(e.Send(worker.serial, m.Load(program)))
             elif job is not None:
                 if job.attempts:
-                    slow = next(w for w in self._workers.values() if w.attempt in job.attempts)
-                    self._commands.append(hedge_incident(slow, job.attempts[0], self._now))
-                attempt = worker.attempt = self._jobs.begin(job, self._now)
+                    slow = next(w for w in self._workers.values() if w.attempt is job.attempts[-1])
+                    self._commands.append(hedge_incident(slow, job.attempts[-1], self._now))
+                is_cold = worker.usage.is_cold(job.request.kind)
+                attempt = worker.attempt = self._jobs.begin(job, self._now, is_cold=is_cold)
                 run = m.Run(attempt.id, attempt.slot, job.request.payload)
                 self._commands.append(e.Send(worker.serial, run))
 
@@ -194,19 +212,45 @@ class Policy:
             elif worker.worth_examining(limits, now):
                 self._commands.append(e.Examine(worker.serial))
         self._free_a_worker()
+        self._warn_of_a_stall()
         self._start_workers()
         if len(self._unreaped) == limits.slots and self._jobs.pending:
             self._give_up(f"{limits.slots} killed workers would not die; a disk may have stalled")
 
+    def _a_worker_is_well(self) -> bool:
+        serving = (child.worker for child in self._children if child.serving)
+        return any(worker and not worker.is_stuck(self._jobs, self._now) for worker in serving)
+
     def _free_a_worker(self) -> None:
-        """If all workers are stuck and work waits, kill one whose job is done, deadline or not."""
+        """If all workers are stuck and work waits, replace one whose job is done, or add one."""
         stuck = [w for w in self._workers.values() if w.is_stuck(self._jobs, self._now)]
-        if len(stuck) == len(self._children) and self._jobs.next_job(self._now):
-            for worker in stuck:
-                if worker.attempt and worker.attempt.outrun(self._now):
-                    detail = "hung on a batch that another worker has since delivered"
-                    self._terminate(worker, ExitReason("hang", detail), ask_for_stacks=True)
-                    return
+        seats = len(self._children) + (self._spare.worker is not None)
+        if len(stuck) < seats or not self._jobs.next_job(self._now):
+            return
+        busy = [(worker, worker.attempt) for worker in stuck if worker.attempt]
+        for worker, attempt in busy:
+            if attempt.outrun(self._now):
+                detail = "hung on a batch that another worker has since delivered"
+                self._terminate(worker, ExitReason("hang", detail), ask_for_stacks=True)
+                return
+        hedges = self._limits.hedge and self._limits.max_attempts > 1
+        if busy and hedges and self._spare.failed_starts < MAX_FAILED_STARTS:
+            self._fork(busy[0][0].worker_id, seat=len(self._children))
+
+    def _warn_of_a_stall(self) -> None:
+        """The deadlines are generous, so say well before them where the trainer's batch is."""
+        now, workers = self._now, [w for w in self._workers.values() if w.kill_reason is None]
+        if self._watches_start and self._jobs.pending:
+            loading = (w for w in workers if w.phase is Phase.LOADING)
+            slow = next((w for w in loading if now - w.since > JobTimes.MIN_WARNING), None)
+            self._watches_start = slow is None
+        else:
+            attempt = self._jobs.take_stalled(now)
+            slow = next((w for w in workers if attempt and w.attempt is attempt), None)
+        if slow is not None:
+            incident = stall_incident(slow, now)
+            peeks = slow.computes_in_silence(self._limits, now)
+            self._commands.append(e.Peek(slow.serial, incident) if peeks else incident)
 
     def _recycle_if_leaking(self, worker: Worker) -> bool:
         share, what = worker.usage.excess(self._limits)
@@ -216,6 +260,9 @@ class Policy:
         if share < 1.5 and not all(child.serving for child in self._children):
             return False
         self._terminate(worker, leak_reason(worker.usage, what))
+        if self._leak_searches < MAX_LEAK_SEARCHES:
+            self._leak_searches += 1
+            self._seats[worker.seat].finds_leaks = True
         return True
 
     def _garbled(self, serial: int | None) -> None:
@@ -235,14 +282,20 @@ class Policy:
         self._commands.append((e.Dump if ask_for_stacks else e.Kill)(process.serial))
 
     def _start_workers(self) -> None:
-        if self._template is None or self._template.starting or self._template.kill_reason:
+        for number in range(len(self._children)):
+            self._fork(number, number)
+
+    def _fork(self, worker_id: int, seat: int) -> None:
+        """Fill a seat, if it is empty and its time has come."""
+        child, now, template = self._seats[seat], self._now, self._template
+        if template is None or template.starting or template.kill_reason or self._gave_up:
             return
-        for number, child in enumerate(self._children):
-            if child.worker is None and self._now >= child.restart_at and not self._gave_up:
-                serial = next(self._serials)
-                worker = Worker(serial, self._now, LivenessCheck(self._now), worker_id=number)
-                child.worker = self._workers[serial] = worker
-                self._commands.append(m.Fork(serial, number))
+        if child.worker is None and now >= child.restart_at:
+            serial = next(self._serials)
+            worker = Worker(serial, now, LivenessCheck(now), worker_id=worker_id, seat=seat)
+            child.worker = self._workers[serial] = worker
+            self._commands.append(m.Fork(serial, worker_id, seat, child.finds_leaks))
+            child.finds_leaks = False
 
     def _worker_exited(self, exited: m.Exited) -> None:
         if worker := self._workers.get(exited.serial):
@@ -252,7 +305,7 @@ class Policy:
         self._start_workers()
 
     def _remove_worker(self, worker: Worker, exited: m.Exited) -> None:
-        child, attempt = self._children[worker.worker_id], worker.attempt
+        child, attempt = self._seats[worker.seat], worker.attempt
         child.worker = None
         del self._workers[worker.serial]
         reason = worker.exit_reason(exited)
@@ -297,7 +350,7 @@ class Policy:
             spent = failures >= MAX_LOSSES_PER_WORKER and bool(self._jobs.pending)
             reason = f"{self._losses} workers lost without a batch finishing"
         child.restart_at = self._now + backoff(failures)
-        if spent:
+        if spent and child is not self._spare:  # A spare may want what a stuck worker still holds.
             self._give_up(f"{reason}; the last time, {incident.detail}", incident.stacks)
 
     def _give_up(self, detail: str, stacks: str | None = None) -> None:

@@ -83,6 +83,8 @@ class Process:
 @dataclass(eq=False)
 class Worker(Process):
     worker_id: int = 0
+    seat: int = 0
+    stacks: str = ""  # from its latest heartbeat
     program: Program | None = None
     attempt: Attempt | None = None
     usage: UsageHistory = field(default_factory=UsageHistory)
@@ -100,6 +102,11 @@ class Worker(Process):
             return now - self.since > SLOW_START
         return self.attempt is not None and jobs.overdue(self.attempt, now)
 
+    def computes_in_silence(self, limits: Limits, now: float) -> bool:
+        """Whether a call holds the GIL, so that no heartbeat can tell where it is."""
+        is_silent = now - self.liveness.heard_at > 2 * limits.heartbeat_interval
+        return is_silent and self.state == "running"
+
     def worth_examining(self, limits: Limits, now: float) -> bool:
         missed_a_beat = now - self.liveness.heard_at > 1.2 * limits.heartbeat_interval
         long_job = self.attempt is not None and now - self.attempt.started > EXAMINE_AFTER
@@ -115,11 +122,12 @@ class Worker(Process):
 
 @dataclass
 class ChildState:
-    """What lasts across restarts of one worker id, or of the template."""
+    """What lasts across restarts of one seat's worker, or of the template."""
 
     worker: Worker | None = None
     failed_starts: int = 0  # in a row
     restart_at: float = 0.0
+    finds_leaks: bool = False  # for its next worker
 
     @property
     def serving(self) -> bool:
@@ -174,6 +182,15 @@ def hedge_incident(slow: Worker, attempt: Attempt, now: float) -> Incident:
     return Incident(
         "slow", "hedged", detail, waited, slow.worker_id, slow.pid, attempt.job.request.label
     )
+
+
+def stall_incident(slow: Worker, now: float) -> Incident:
+    attempt = slow.attempt
+    waited = now - (attempt.started if attempt else slow.since)
+    detail = f"still {'running' if attempt else 'starting'} after {waited:.0f} s"
+    label, stacks = attempt.job.request.label if attempt else None, slow.stacks or None
+    who = slow.worker_id, slow.pid
+    return Incident("slow", "warned", detail, waited, *who, label, stacks=stacks)
 
 
 def hang_at_close(worker: Worker, jobs: JobTable, now: float) -> Incident | None:

@@ -30,7 +30,7 @@ MAX_DUMP_BYTES = 1 << 16
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS"), "1"
 ) | {"JE_ARROW_MALLOC_CONF": "background_thread:false"}  # PyG imports pyarrow if it is there.
-_FROM_WORKERS = m.Done, m.Beat, m.Hello, m.Loaded, m.Broken
+_FROM_WORKERS = m.Done, m.Beat, m.Hello, m.Loaded, m.Broken, m.LeakFound
 
 
 def main(config: tuple[Wiring, int, int]) -> NoReturn:
@@ -57,9 +57,9 @@ class _Supervisor:
         self._template: subprocess.Popen[bytes] | None = None
         self._channel: socket.socket | None = None
         self._pids: dict[int, int] = {}  # by serial
-        self._worker_ids: dict[int, int] = {}  # by serial, until the process is reaped
+        self._seats: dict[int, int] = {}  # by serial, until the process is reaped
         self._orphans: set[int] = set()  # serials of workers whose template is gone
-        self._dumps = [memfd("stacks") for _ in range(wiring.limits.workers + 1)]
+        self._dumps = [memfd("stacks") for _ in range(wiring.limits.workers + 2)]
         for dump in self._dumps:
             fcntl.fcntl(dump, fcntl.F_SETFL, os.O_APPEND)
 
@@ -146,7 +146,7 @@ class _Supervisor:
         events = deque([event])
         while events:
             event = events.popleft()
-            if isinstance(event, m.Forked | m.Hello) and event.serial in self._worker_ids:
+            if isinstance(event, m.Forked | m.Hello) and event.serial in self._seats:
                 self._pids[event.serial] = event.pid
             elif isinstance(event, m.Exited):
                 event = self._clean_up_after(event)
@@ -157,14 +157,14 @@ class _Supervisor:
     def _clean_up_after(self, exited: m.Exited) -> m.Exited:
         if (pid := self._pids.pop(exited.serial, None)) is not None:
             linux.kill_descendants(tagged_by=pid)
-        if (worker_id := self._worker_ids.pop(exited.serial, None)) is None:
+        if (seat := self._seats.pop(exited.serial, None)) is None:
             return exited
-        stacks = self._stacks(worker_id)
+        stacks = self._stacks(seat)
         attempt = self._policy.attempt_of(exited.serial)
         return exited._replace(stacks=stacks, begun=not attempt or self._wiring.has_begun(*attempt))
 
-    def _stacks(self, worker_id: int) -> str:
-        dump = os.pread(self._dumps[worker_id], MAX_DUMP_BYTES, 0).decode(errors="replace")
+    def _stacks(self, seat: int) -> str:
+        dump = os.pread(self._dumps[seat], MAX_DUMP_BYTES, 0).decode(errors="replace")
         return dump.partition("\nExtension modules:")[0]
 
     def _execute(self, command: object) -> object | None:
@@ -177,10 +177,12 @@ class _Supervisor:
             case e.Dump(serial):
                 if serial in self._pids:
                     linux.ask_for_stacks(self._pids[serial])
+            case e.Peek(serial, incident):
+                self._send_with_stacks({serial: incident})
             case e.Kill(serial):
                 self._kill(serial)
-            case m.Fork(serial, worker_id):
-                self._register(serial, worker_id)
+            case m.Fork(serial, _, seat):
+                self._register(serial, seat)
                 if self._channel is not None:
                     with contextlib.suppress(OSError):  # Its exit is about to be noticed.
                         self._channel.send(m.encode(command), socket.MSG_DONTWAIT)
@@ -198,13 +200,13 @@ class _Supervisor:
         with contextlib.suppress(KeyError, ProcessLookupError):
             os.kill(self._pids[serial], signal.SIGKILL)
 
-    def _register(self, serial: int, worker_id: int) -> None:
-        self._worker_ids[serial] = worker_id
-        os.ftruncate(self._dumps[worker_id], 0)
+    def _register(self, serial: int, seat: int) -> None:
+        self._seats[serial] = seat
+        os.ftruncate(self._dumps[seat], 0)
 
     def _disown_template(self) -> None:
         self._close_channel()
-        self._orphans.update(serial for serial in self._worker_ids if serial != m.TEMPLATE)
+        self._orphans.update(serial for serial in self._seats if serial != m.TEMPLATE)
 
     def _start_template(self) -> object:
         self._disown_template()  # The last one may have outlived its kill.
@@ -226,13 +228,17 @@ class _Supervisor:
     def _report_hangs(self) -> None:
         """Someone who gives up on a frozen run with Ctrl-C should still learn where it was."""
         if stuck := self._policy.stuck(self._clock.read(time.monotonic())):
-            for serial in stuck:
-                self._execute(e.Dump(serial))
-            time.sleep(DUMP_GRACE)
-            for serial, incident in stuck.items():
-                stacks = self._stacks(self._worker_ids[serial])
-                self._send(m.TRAINER, dataclasses.replace(incident, stacks=stacks or None))
+            self._send_with_stacks(stuck)
             self._router.context.destroy(linger=200)
+
+    def _send_with_stacks(self, incidents: dict[int, m.Incident]) -> None:
+        for serial in incidents:
+            self._execute(e.Dump(serial))
+        time.sleep(DUMP_GRACE)
+        for serial, incident in incidents.items():
+            stacks = self._stacks(self._seats[serial])
+            os.ftruncate(self._dumps[self._seats[serial]], 0)
+            self._send(m.TRAINER, dataclasses.replace(incident, stacks=stacks or None))
 
     def _stop(self) -> NoReturn:
         """Reap the pool before leaving: a container's init often reaps nothing."""

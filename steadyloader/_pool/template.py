@@ -22,7 +22,7 @@ BEAT_INTERVAL = 0.5
 
 
 def main(config: tuple[Wiring, int, int, list[int]]) -> NoReturn:
-    wiring, parent, channel_fd, dumps = config  # Files for stacks: by worker id, then its own.
+    wiring, parent, channel_fd, dumps = config  # Files for stacks: by seat, then its own.
     linux.die_with(parent)
     linux.set_name("steady-template")
     channel = socket.socket(fileno=channel_fd)
@@ -62,7 +62,7 @@ def main(config: tuple[Wiring, int, int, list[int]]) -> NoReturn:
             request = _receive(channel)
             child = multiprocess.get_context("fork").Process(
                 target=worker.main,
-                args=(wiring, request, os.getpid(), dumps[request.worker_id], own_fds),
+                args=(wiring, request, os.getpid(), dumps[request.seat], own_fds),
             )
             try:
                 child.start()

@@ -2,9 +2,11 @@
 
 import contextlib
 import faulthandler
+import math
 import os
 import resource
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -16,6 +18,7 @@ from typing import NoReturn
 import numpy as np
 import zmq
 
+from steadyloader._log.stacks import dump_of
 from steadyloader._memory.parcel import Contents, Extent, Parcel, Put, fetch
 from steadyloader._memory.shared import (
     PAGE,
@@ -27,7 +30,10 @@ from steadyloader._memory.shared import (
 )
 from steadyloader._pool import linux
 from steadyloader._pool import messages as m
+from steadyloader._pool.leak_finder import LeakFinder
 from steadyloader._pool.wiring import SLOT_HEADER, Wiring
+
+STACKS_AFTER = 3.0  # seconds at one request, from when heartbeats say where it is
 
 
 def main(
@@ -61,6 +67,8 @@ class _WorkerLoop:
         self._context = zmq.Context()
         self._socket = self._connect(b"w")
         self._job_function: Callable[[Contents, Put], Parcel] | None = None
+        self._busy_since = math.inf
+        self._leak_finder = LeakFinder(wiring.limits) if request.finds_leaks else None
         # Opened now, since user code may later use up all descriptors.
         self._status = os.open("/proc/self/status", os.O_RDONLY)
         self._descriptors = os.open("/proc/self/fd", os.O_RDONLY)
@@ -75,19 +83,23 @@ class _WorkerLoop:
         return socket
 
     def _beat(self, socket: "zmq.Socket[bytes]") -> NoReturn:
-        beat = m.encode(m.Beat(self._serial))
+        main = threading.main_thread().ident or 0
         while True:
             time.sleep(self._wiring.limits.heartbeat_interval)
+            is_slow = time.monotonic() - self._busy_since > STACKS_AFTER
+            stacks = dump_of("Current thread", main, sys._current_frames()[main]) if is_slow else ""
             with contextlib.suppress(zmq.Again):
-                socket.send(beat, zmq.NOBLOCK)
+                socket.send(m.encode(m.Beat(self._serial, stacks)), zmq.NOBLOCK)
 
     def serve(self) -> NoReturn:
         threading.Thread(target=self._beat, args=[self._connect(b"h")], daemon=True).start()
         answer: object = m.Hello(self._serial, os.getpid())
         while True:
+            self._busy_since = math.inf
             self._socket.send(m.encode(answer))
             try:
-                answer = self._handle(m.decode(self._socket.recv()))
+                request, self._busy_since = m.decode(self._socket.recv()), time.monotonic()
+                answer = self._handle(request)
             except Exception as error:
                 detail = traceback.format_exception_only(error)[0].strip()
                 answer = m.Broken(self._serial, detail, traceback.format_exc())
@@ -104,7 +116,11 @@ class _WorkerLoop:
             memory = _AttemptMemory(self._wiring, request.slot, self._pagemap)
             reply = self._job_function(fetch(request.payload, memory.get), memory.put)
             memory.release_inputs()
-            return m.Done(self._serial, request.attempt, reply, *self._measure())
+            usage, spike = self._measure()
+            finder = self._leak_finder
+            if finder and (found := finder.after_job(self._job_function, usage)):
+                self._socket.send(m.encode(m.LeakFound(self._serial, *found)))
+            return m.Done(self._serial, request.attempt, reply, usage, spike)
         raise ValueError("the supervisor's message was garbled")
 
     def _measure(self) -> tuple[m.Usage, int]:

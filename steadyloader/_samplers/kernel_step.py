@@ -84,7 +84,7 @@ class ReadFiles:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A worker has just mapped the files."""
         vars(self).update(state)
-        spare_readahead([column.rows for column in self.columns])
+        spare_readahead([column.rows.span for column in self.columns])
 
 
 def load(index_type: str, variants: tuple[str, ...]) -> None:

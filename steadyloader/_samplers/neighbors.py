@@ -24,6 +24,7 @@ from steadyloader._samplers.options import (
 from steadyloader._samplers.outputs import to_output
 from steadyloader._samplers.seeds import MixedInput
 from steadyloader._sampling.checks import check_weights
+from steadyloader._sampling.estimate import BatchSize, estimate
 from steadyloader._sampling.links import LinkSampler
 from steadyloader._sampling.negatives import Candidates, Negatives
 from steadyloader._sampling.pagerank import PageRank
@@ -195,6 +196,23 @@ class KernelSampler(BaseSampler):
         if self.is_temporal and times is None:
             times = self.own_times(inputs.input_type)[nodes]
         return ((self.schema.node_number(inputs.input_type, "input_nodes"), nodes, times),)
+
+    def estimate(self, inputs: Any, neg_sampling: Any) -> BatchSize:
+        sampler, seeds = self.kernel_step(inputs, neg_sampling).sampler, self.kernel_seeds(inputs)
+        groups, weight = [group[:2] for group in seeds if isinstance(group, tuple)], 1.0
+        if isinstance(sampler, LinkSampler):
+            groups = list(zip(self.schema.ends(inputs.input_type), seeds[:2], strict=True))
+            if neg_sampling is not None:
+                weight += neg_sampling.amount * (0.5 if neg_sampling.is_triplet() else 1)
+            sampler = sampler.sampler
+        if isinstance(sampler, Sampler):
+            return estimate(sampler, groups, weight)
+        graph = self.topology.graph  # PageRank takes all that it may, and about two edges a node.
+        count = weight * sum(len(nodes) for _, nodes in groups) * (1 + self.options()["ppr"][0])
+        nodes = [count * n / sum(graph.num_nodes) for n in graph.num_nodes]
+        return BatchSize(
+            nodes, [2 * count * n / max(sum(graph.num_edges), 1) for n in graph.num_edges]
+        )
 
     def own_times(self, node_type: Any) -> np.ndarray:
         times = self.topology.node_times[self.schema.node_number(node_type, "input_nodes")]

@@ -21,6 +21,7 @@ from steadyloader._samplers.kernel_step import KernelSeeds, Sampled, convert_arr
 from steadyloader._samplers.neighbors import KernelSampler, is_native, metadata_of, narrowed
 from steadyloader._samplers.outputs import from_output
 from steadyloader._samplers.seeds import MixedInput
+from steadyloader._sampling.estimate import BatchSize
 from steadyloader._sampling.links import LinkSampler
 from steadyloader._worker.context import BatchContext, StageFunction
 from steadyloader._worker.preload import Preload
@@ -47,6 +48,9 @@ class EpochSampler(Protocol):
 
     def max_nodes_per_seed(self) -> float:
         """An upper bound, or infinity."""
+
+    def estimate(self, inputs: SamplerInput) -> BatchSize | None:
+        """How large that batch would be, if that can be told without sampling it."""
 
 
 def epoch_sampler(
@@ -98,6 +102,9 @@ class CompiledSampler:
         roots = 2 + 2 * negatives if isinstance(self.sample.sampler, LinkSampler) else 1
         return float(roots * np.prod(1.0 + np.sum(fanouts, axis=0)))
 
+    def estimate(self, inputs: SamplerInput) -> BatchSize | None:
+        return self._sampler.estimate(inputs, self._neg_sampling)
+
 
 class UserSampler:
     """Any sampler with PyG's interface, and `transform_sampler_output` after it."""
@@ -122,6 +129,10 @@ class UserSampler:
 
     def max_nodes_per_seed(self) -> float:
         return np.inf
+
+    def estimate(self, inputs: SamplerInput) -> BatchSize | None:
+        sampler, negatives = self.sample.sampler, self.sample.neg_sampling
+        return sampler.estimate(inputs, negatives) if isinstance(sampler, KernelSampler) else None
 
 
 @dataclass(frozen=True)

@@ -31,12 +31,12 @@ from steadyloader._memory.parcel import Extent, Parcel, pack
 from steadyloader._memory.shared import File, Mapping
 from steadyloader._memory.snapshots import Snapshots
 from steadyloader._memory.tensors import is_plain
+from steadyloader._origins import is_own
 from steadyloader._worker import functions, libraries, modules, resources
 from steadyloader._worker.changes import Changes
 from steadyloader._worker.codec import TensorPickler
 from steadyloader._worker.mentions import Namespace, mentions
 from steadyloader._worker.modules import Global
-from steadyloader._worker.origins import is_own
 from steadyloader._worker.randomness import GLOBAL_GENERATORS, global_generator
 from steadyloader._worker.resources import Reduced
 

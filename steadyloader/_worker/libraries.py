@@ -15,8 +15,8 @@ import cloudpickle
 import xxhash
 
 from steadyloader._errors import raise_if_interrupt
+from steadyloader._origins import PRELOADED, is_own
 from steadyloader._worker.mentions import mentions
-from steadyloader._worker.origins import PRELOADED, is_own
 
 # The code of the standard and the preloaded libraries is too much to search, and their globals are
 # the process's own. These parts of them exist to be configured.

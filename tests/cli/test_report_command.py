@@ -46,7 +46,11 @@ def test_a_real_loaders_hang_and_leak_are_diagnosed(tmp_path):
     finish(start_script(tmp_path, source))
     report = run("report").prose
     assert "1 hang at train.py:11 in careless." in report
-    assert 1.9 <= float(re.search(r"loader 1 leak memory: (\S+) MiB a batch", report)[1]) <= 2.2
+    assert (
+        1.9
+        <= float(re.search(r"loader 1 \(train.py:16\) leak memory: (\S+) MiB a batch", report)[1])
+        <= 2.2
+    )
     assert "The run ended cleanly." in report
     # The names by which the worker's own frames and heartbeat thread are hidden are today's too.
     shown = run("logs", "--stacks", "--cause", "hang").out

@@ -6,6 +6,7 @@ import io
 import os
 import pickle
 import re
+import tracemalloc
 
 import cloudpickle
 import pytest
@@ -15,6 +16,7 @@ from torch_geometric.data import Data
 from steadyloader._compat import pyg
 from steadyloader._compat import torch as private_torch
 from steadyloader._compat.cloudpickle import reduce_class
+from steadyloader._compat.cpython import allocation_of
 from steadyloader._sampling import jit, streams
 from tests.graphs import CITES, assert_same, papers, ring
 from tests.support import ROOT
@@ -125,6 +127,20 @@ def test_lightning_load_combined_loader_states():
     from lightning.pytorch.loops.fit_loop import _FitLoop
 
     assert "self.restarting" in inspect.getsource(_FitLoop._load_combined_loader_states)
+
+
+def test_lightning_reinstantiate_wrapped_cls():
+    from lightning.fabric.utilities.data import _reinstantiate_wrapped_cls
+
+    assert "orig_object" in inspect.signature(_reinstantiate_wrapped_cls).parameters
+
+
+def test_cpython_tracemalloc_get_traceback():
+    tracemalloc.start()
+    try:
+        assert allocation_of(torch.ones(1))[0].filename == __file__
+    finally:
+        tracemalloc.stop()
 
 
 def test_numba_function_cache():

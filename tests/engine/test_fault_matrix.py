@@ -121,9 +121,9 @@ def test_a_stopped_process_shows_its_stacks_before_it_runs_on():
         assert stacks.partition("Current thread")[2].splitlines()[1].endswith(" in stop"), stacks
 
 
-@pytest.mark.parametrize(("workers", "hedge"), [(1, True), (2, False)])
-def test_without_hedging_the_loaders_timeout_ends_a_hang(tmp_path, workers, hedge):
-    rig = Rig(tmp_path, workers, hedge=hedge)
+@pytest.mark.parametrize("workers", [1, 2])
+def test_without_hedging_the_loaders_timeout_ends_a_hang(tmp_path, workers):
+    rig = Rig(tmp_path, workers, hedge=False)
     rig.loader.timeout = 2
     incident = rig.incident_of(rig.inject("sleep"))
     assert (incident["cause"], incident["timeout"], incident["retried"]) == ("hang", 2, True)

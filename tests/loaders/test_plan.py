@@ -32,7 +32,7 @@ def places(data=None, kind=SteadyLoader, picklable=True, edited=False, **options
 
 
 HOOK, TRANSFORM = {"transform_sampler_output": code}, {"transform": code}
-LATE = {"filter_per_worker": False}
+LATE, STORES = {"filter_per_worker": False}, {"data": ring_in_stores()}
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,9 @@ LATE = {"filter_per_worker": False}
         (TRANSFORM | {"picklable": False}, "seeds SAMPLE [gather] build transform"),
         (TRANSFORM | {"edited": True}, "seeds SAMPLE gather build TRANSFORM"),
         (TRANSFORM | {"data": trainable()}, "seeds SAMPLE [gather] build transform"),
-        (TRANSFORM | {"data": ring_in_stores()}, "seeds SAMPLE [gather] build transform"),
+        (TRANSFORM | STORES, "seeds SAMPLE [gather] READ STORES TRANSFORM"),
+        (TRANSFORM | STORES | LATE, "seeds SAMPLE gather read stores transform"),
+        (STORES | {"picklable": False}, "seeds SAMPLE [gather] read stores"),
         ({"data": ring_in_stores(), "filter_per_worker": True}, "SAMPLE"),
         (HOOK, "seeds SAMPLE [gather] build"),
         (HOOK | {"picklable": False}, "seeds sample gather build"),

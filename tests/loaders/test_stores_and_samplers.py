@@ -54,7 +54,7 @@ def test_stores_give_the_subgraph_that_the_same_data_gives(pooled, workers, time
         for kind in data.edge_types:
             assert global_edges(batch, kind) == global_edges(expected, kind)
         assert torch.equal(batch["author"].x, data["author"].x[batch["author"].n_id])
-        assert set(batch["paper"].pid.tolist()) == {os.getpid()}
+        assert (int(batch["paper"].pid[0]) == os.getpid()) == (workers == 0)
 
 
 def test_filter_per_worker_sends_a_store_to_the_workers(pooled):

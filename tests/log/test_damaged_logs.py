@@ -64,6 +64,7 @@ def test_a_field_of_any_wrong_type_costs_no_other_record(tmp_path, wrong):
     for name in kinds["sample"]["processes"][-1]:
         log.records.append(copy.deepcopy(kinds["sample"]))
         log.records[-1]["processes"][-1][name] = wrong
+    log.now += 60
     path = log.incident("crash", where="whole.py:1 in f").save(tmp_path)
     for command in ["logs", "--samples", "--stacks"], ["report"], ["top"]:
         output = run(*command, path)

@@ -8,9 +8,9 @@ import time
 import pytest
 
 from steadyloader import SteadyLoader, Watchdog
-from steadyloader._log import logfile
+from steadyloader._log import logfile, pruning
 from steadyloader._log.schema import IncidentRecord, SampleRecord
-from steadyloader._log.text import user_line
+from steadyloader._log.stacks import user_line
 from steadyloader._pool.client import Pool
 from steadyloader._settings import parse_size
 from stress.faults import signal_pool
@@ -74,9 +74,9 @@ def test_files_rotate_within_their_bounds_and_each_has_a_header(tmp_path, monkey
     assert numbers == list(range(numbers[0], 1000))
 
 
-@pytest.mark.parametrize(("bound", "value"), [("MAX_RUNS", 4), ("MAX_DIRECTORY_BYTES", 650)])
+@pytest.mark.parametrize(("bound", "value"), [("MAX_JOBS", 4), ("MAX_DIRECTORY_BYTES", 650)])
 def test_old_runs_are_pruned_and_nothing_else(tmp_path, monkeypatch, bound, value):
-    monkeypatch.setattr(logfile, bound, value)
+    monkeypatch.setattr(pruning, bound, value)
     names = [f"run-20250101-000000-host-{age}.jsonl" for age in range(1, 7)]
     for age, name in enumerate(["notes.jsonl", *names][::-1]):
         for path in tmp_path / name, tmp_path / f"{name}.1":

@@ -11,6 +11,8 @@ class Kind(Enum):
     FAILURE = "failure"
     LEAK = "leak"
     SLOW = "slow"
+    STALL = "stall"
+    UNSUPERVISED = "unsupervised"
     OTHER = "other"
 
 
@@ -18,11 +20,13 @@ _CAUSES = {
     Kind.HANG: ("hang", "silent", "start_hang"),
     Kind.CRASH: ("crash", "runaway", "exhausted", "start_failed"),
     Kind.FAILURE: ("exception", "batch_failed", "pool_failed"),
-    Kind.LEAK: ("memory_leak", "descriptor_leak"),
+    Kind.LEAK: ("memory_leak", "descriptor_leak", "leak_found"),
     Kind.SLOW: ("slow",),
+    Kind.STALL: ("loader_stall", "trainer_stall"),
+    Kind.UNSUPERVISED: ("unsupervised",),
 }
 _KINDS = {cause: kind for kind, causes in _CAUSES.items() for cause in causes}
-_STYLES = {Kind.LEAK: "yellow", Kind.SLOW: "dim", Kind.OTHER: "yellow"}
+_STYLES = {Kind.LEAK: "yellow", Kind.SLOW: "dim", Kind.UNSUPERVISED: "dim", Kind.OTHER: "yellow"}
 
 
 def kind_of(incident: IncidentRecord) -> Kind:

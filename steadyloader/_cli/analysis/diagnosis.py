@@ -7,10 +7,12 @@ from typing import Any
 
 from steadyloader._cli import words
 from steadyloader._cli.analysis import faults
-from steadyloader._cli.analysis.ending import find_ending
+from steadyloader._cli.analysis.causes import Kind, kind_of
+from steadyloader._cli.analysis.ending import find_ending, state_of
 from steadyloader._cli.analysis.findings import Diagnosis, bounded
 from steadyloader._cli.analysis.history import History, LoaderHistory
 from steadyloader._cli.analysis.leaks import find_leaks
+from steadyloader._cli.analysis.stalls import find_stalls, find_unsupervised
 from steadyloader._cli.analysis.waiting import find_waiting
 from steadyloader._cli.words import clipped, count, duration, listing, moment
 from steadyloader._log.schema import PoolStartedRecord
@@ -19,19 +21,27 @@ from steadyloader._log.text import printable
 MAX_LOADERS = 12
 
 
-def diagnose(history: History, files: list[Path], now: float) -> Diagnosis:
+def diagnose(
+    history: History, files: list[Path], now: float, directory: Path | None = None
+) -> Diagnosis:
+    """`directory` is where this run was found as the newest."""
+    has_workers = any(loader.had_workers for loader in history.loaders) or any(
+        kind_of(incident) in (Kind.HANG, Kind.CRASH) for incident in history.incidents
+    )
     sections = {
         "Run": find_ending(history, now),
-        "Hangs": faults.find_hangs(history),
-        "Crashes": faults.find_crashes(history),
+        "Stalls": find_stalls(history),
+        "Hangs": faults.find_hangs(history) if has_workers else [],
+        "Crashes": faults.find_crashes(history) if has_workers else [],
         "Failures": faults.find_failures(history, files),
         "Leaks": find_leaks(history),
         "Waiting": find_waiting(history),
+        "Trainer": find_unsupervised(history),
         "Other": faults.find_others(history),
     }
     return Diagnosis(
         title_of(history),
-        _facts(history, files),
+        _facts(history, files) + _age(history, now, directory),
         _loaders(history),
         {name: bounded(findings) for name, findings in sections.items() if findings},
     )
@@ -65,6 +75,18 @@ def _facts(history: History, files: list[Path]) -> list[str]:
     return facts
 
 
+def _age(history: History, now: float, directory: Path | None) -> list[str]:
+    states = (state_of(trainer, history.incidents, now) for trainer in history.trainers.values())
+    if directory is None or not all(state.over for state in states):
+        return []
+    return [
+        f"This is the newest log in {printable(directory)}, and its run ended "
+        f"{duration(now - history.end)} ago.",
+        "If you have run anything since, this is an earlier run: yours iterated no loader, or "
+        "logged elsewhere.",
+    ]
+
+
 def _loaders(history: History) -> list[tuple[str, str, str]]:
     """Ranks run the same program, so their loaders of one name are added up."""
     named: dict[str, list[LoaderHistory]] = defaultdict(list)
@@ -78,8 +100,9 @@ def _loaders(history: History) -> list[tuple[str, str, str]]:
             sums: dict[str, Any] = {f: sum(getattr(each, f) for each in counts) for f in fields}
             text = words.counts_text(dataclasses.replace(counts[0], **sums))
         if len(loaders) > 1:
-            text += f", over {len(loaders)} ranks"
-        rows.append((clipped(name, 40), clipped(loaders[0].description), text))
+            ranks = len({loader.rank for loader in loaders})
+            text += f", over {len(loaders)} {'ranks' if ranks == len(loaders) else 'loaders'}"
+        rows.append((clipped(name, 80), clipped(loaders[0].description), text))
     if len(named) > MAX_LOADERS:
         rows.append(("...", "", f"and {count(len(named) - MAX_LOADERS, 'more loader')}"))
     return rows

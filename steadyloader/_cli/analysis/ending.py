@@ -4,12 +4,14 @@ import itertools
 from collections import defaultdict
 from enum import Enum
 
+from steadyloader._cli.analysis.faults import source_line
 from steadyloader._cli.analysis.findings import Finding, Level
 from steadyloader._cli.analysis.history import History, TrainerHistory
 from steadyloader._cli.words import clipped, duration, moment, numbered, sentence
-from steadyloader._log.logfile import LIVE_SECONDS
 from steadyloader._log.processes import on_this_host, seems_alive
+from steadyloader._log.pruning import LIVE_SECONDS
 from steadyloader._log.schema import IncidentRecord
+from steadyloader._log.text import at_line, short_line
 
 MIN_STALL_WAIT = 10.0  # seconds in `next()` without a batch
 MIN_STALL_IDLE = 60.0  # seconds outside `next()`; a checkpoint often takes less
@@ -18,7 +20,9 @@ MAX_ERROR_TO_END = 10.0  # An error within this many seconds of the end is taken
 
 class RunState(Enum):
     KILLED = "was killed"
+    DIED = "died of an exception"
     FAILED = "ended after an error"
+    INTERRUPTED = "was interrupted"
     SILENT = "is alive, but its log has stopped"
     RUNNING = "is still running"
     CLEAN = "ended cleanly"
@@ -29,6 +33,8 @@ class RunState(Enum):
 
 
 def state_of(trainer: TrainerHistory, incidents: list[IncidentRecord], now: float) -> RunState:
+    if trainer.exit is not None:
+        return RunState.INTERRUPTED if trainer.exit.detail == "KeyboardInterrupt" else RunState.DIED
     alive = seems_alive(trainer.header, trainer.last_time, now)
     if trainer.open_loaders or not trainer.loaders:
         if not alive:
@@ -51,18 +57,20 @@ def find_ending(history: History, now: float) -> list[Finding]:
             who += f" on {numbered('rank', [trainer.rank for trainer in trainers])}"
         first = min(trainers, key=lambda trainer: trainer.last_time)
         details = _details(first, state, history.incidents, now)
-        if len(trainers) > 1 and state in (RunState.KILLED, RunState.FAILED, RunState.SILENT):
+        if len(trainers) > 1 and state not in (RunState.CLEAN, RunState.RUNNING):
             details.insert(0, f"The log of rank {first.rank} stops first.")
         stalls = [(trainer.rank, text) for trainer in trainers if (text := stall(trainer))]
-        if state in (RunState.CLEAN, RunState.FAILED):
+        if state.over and state is not RunState.KILLED:
             stalls = []
         for rank, text in stalls[:4]:
             details.append(f"Rank {rank}: {text}" if history.distributed else text)
         if (stalls or state is RunState.SILENT) and not state.over:
             details.append("`py-spy dump --pid PID` shows where a live trainer is.")
         level = Level.FINE if state in (RunState.CLEAN, RunState.RUNNING) else Level.PROBLEM
-        level = Level.NOTE if stalls and level is Level.FINE else level
-        findings.append(Finding(level, sentence(f"{who} {state.value}"), details))
+        if state is RunState.INTERRUPTED or (stalls and level is Level.FINE):
+            level = Level.NOTE
+        headline = sentence(f"{who} {state.value}")
+        findings.append(Finding(level, headline, details, example=first.exit))
     return findings
 
 
@@ -76,7 +84,7 @@ def stall(trainer: TrainerHistory) -> str | None:
             first = "the first" if loader.starting else "a"
             return (
                 f"At the last record, the trainer had waited {duration(wait)} for {first} batch "
-                f"of {clipped(loader.name)}."
+                f"of {clipped(loader.name)}.{_last_seen(trainer)}"
             )
     uses = [
         next((interval.end for interval in reversed(loader.intervals) if interval.in_use), 0.0)
@@ -86,19 +94,33 @@ def stall(trainer: TrainerHistory) -> str | None:
         return (
             f"At the last record, the trainer had asked for no batch for {duration(idle)}: it was "
             "busy or stuck outside these loaders, such as in the model or a collective."
+            + _last_seen(trainer)
         )
-    return None
+    return _last_seen(trainer).strip() or None
+
+
+def _last_seen(trainer: TrainerHistory) -> str:
+    samples = [loader.sample for loader in trainer.open_loaders if loader.sample]
+    last = max(samples, key=lambda sample: sample.time, default=None)
+    if last is None or not last.where:
+        return ""
+    return f" It was last seen{clipped(at_line(last.where, last.source), 500)}."
 
 
 def _details(
     trainer: TrainerHistory, state: RunState, incidents: list[IncidentRecord], now: float
 ) -> list[str]:
     last, silence = moment(trainer.last_time), duration(now - trainer.last_time)
+    if (end := trainer.exit) is not None:
+        place = f" at {clipped(short_line(end.where))}" if end.where else ""
+        return [f"{clipped(end.detail, 400)}{place}.", *source_line(end)]
     if state is RunState.KILLED:
         copied = "" if on_this_host(trainer.header) else " Or this is a copy of a live log."
         return [
-            f"Its log stops at {last} with a pool still open, as after a signal from a scheduler, "
-            f"a user or the out-of-memory killer, or a crash of the trainer itself.{copied}"
+            f"Its log stops at {last} with a loader still open, as after a signal from a "
+            "scheduler, a user or the out-of-memory killer, or a crash of the trainer itself. If "
+            "the job ran on well after that time, it was stuck in a call that holds the GIL."
+            + copied
         ]
     if state is RunState.SILENT:
         return [
@@ -106,10 +128,10 @@ def _details(
             "holds the GIL, or cannot write the log."
         ]
     if state is RunState.RUNNING:
-        idle = "" if trainer.open_loaders else " No pool is open."
+        idle = "" if trainer.open_loaders else " No loader is open."
         return [f"Its last record is {silence} old.{idle}"]
     error = _last_error(trainer, incidents)
-    return [f"{clipped(error.loader)}: {clipped(error.describe(), 400)}."] if error else []
+    return [f"{clipped(error.title)}: {clipped(error.describe(), 400)}."] if error else []
 
 
 def _last_error(trainer: TrainerHistory, incidents: list[IncidentRecord]) -> IncidentRecord | None:

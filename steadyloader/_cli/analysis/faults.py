@@ -3,13 +3,14 @@
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from pathlib import Path
 
 from steadyloader._cli.analysis.causes import Kind, kind_of
 from steadyloader._cli.analysis.findings import Finding, Level, whose
 from steadyloader._cli.analysis.history import History
 from steadyloader._cli.words import clipped, count, duration, listing, sentence
-from steadyloader._log.schema import IncidentRecord
+from steadyloader._log.schema import IncidentRecord, LocatedRecord
 from steadyloader._log.text import short_line
 
 _WHY_NO_LINE = {
@@ -20,20 +21,28 @@ _OOM = "Unless someone sent it, SIGKILL comes from the out-of-memory killer: see
 
 
 def find_hangs(history: History) -> list[Finding]:
-    groups = _groups(history, Kind.HANG, lambda incident: incident.where or incident.cause)
+    groups = groups_of(history, Kind.HANG, lambda incident: incident.where or incident.cause)
     findings = [_at_line(history, group, "hang") for group in groups]
-    findings = findings or [Finding(Level.FINE, "No worker hung.")]
     # Most hangs are hedged first, and have been counted above.
     lost = {_attempt(i) for i in history.incidents if kind_of(i) in (Kind.HANG, Kind.CRASH)}
-    if slow := [i for i in history.incidents if i.cause == "slow" and _attempt(i) not in lost]:
+    slow = [i for i in history.incidents if i.cause == "slow" and _attempt(i) not in lost]
+    warned = [incident for incident in slow if incident.action == "warned"]
+    for group in _grouped(warned, lambda incident: incident.where):
+        if all(history.stall_of(incident).has_ended for incident in group):
+            findings.append(replace(_at_line(history, group, "very slow batch"), level=Level.NOTE))
+        else:  # The log ends before its timeout.
+            findings.insert(0, _at_line(history, group, "hang"))
+    if not any(finding.level is Level.PROBLEM for finding in findings):
+        findings.insert(0, Finding(Level.FINE, "No worker hung."))
+    if slow := [i for i in slow if _attempt(i) not in set(map(_attempt, warned))]:
         verb = "was" if len(slow) == 1 else "were"
         headline = f"{count(len(slow), 'batch')} {verb} slow, and went to a second worker too."
-        findings.append(Finding(Level.NOTE, headline, [_when_and_where(history, slow)]))
+        findings.append(Finding(Level.NOTE, headline, [when_and_where(history, slow)]))
     return findings
 
 
 def find_crashes(history: History) -> list[Finding]:
-    groups = _groups(history, Kind.CRASH, lambda incident: incident.where or incident.cause)
+    groups = groups_of(history, Kind.CRASH, lambda incident: incident.where or incident.cause)
     findings = [_at_line(history, group, "crash") for group in groups]
     return findings or [Finding(Level.FINE, "No worker crashed.")]
 
@@ -41,19 +50,20 @@ def find_crashes(history: History) -> list[Finding]:
 def find_failures(history: History, files: list[Path]) -> list[Finding]:
     findings = []
     places = _places_of_lost_batches(history)
-    groups = _groups(
+    groups = groups_of(
         history, Kind.FAILURE, lambda i: (i.cause, i.action, i.where or places.get(_batch(i)))
     )
     for group in groups:
         first = group[0]
         where = first.where or places.get(_batch(first))
         at = f" at {clipped(short_line(where))}" if where else ""
-        details = [_what_happened(group), _when_and_where(history, group)]
+        details = [_what_happened(group), when_and_where(history, group)]
         if first.cause == "pool_failed":
             headline = f"A pool gave up {_times(len(group))}{at}."
         else:
             fate = "skipped" if first.action == "skipped" else "raised in the trainer"
             headline = f"{count(len(group), 'batch')} failed{at} ({fate})."
+        details += source_line(first) if first.source else []
         code = []
         if first.record is not None:
             details.append("To compute the first again under a debugger, with the same loader:")
@@ -67,40 +77,52 @@ def find_others(history: History) -> list[Finding]:
         Finding(
             Level.NOTE,
             f"{clipped(group[0].cause)}, {_times(len(group))} ({clipped(group[0].action)}).",
-            [_what_happened(group), _when_and_where(history, group)],
+            [_what_happened(group), when_and_where(history, group)],
             example=_example(group),
         )
-        for group in _groups(history, Kind.OTHER, lambda i: (i.cause, i.action))
+        for group in groups_of(history, Kind.OTHER, lambda i: (i.cause, i.action))
     ]
 
 
-def _groups(
+def groups_of(
     history: History, kind: Kind, key: Callable[[IncidentRecord], Hashable]
+) -> list[list[IncidentRecord]]:
+    return _grouped([incident for incident in history.incidents if kind_of(incident) is kind], key)
+
+
+def _grouped(
+    incidents: list[IncidentRecord], key: Callable[[IncidentRecord], Hashable]
 ) -> list[list[IncidentRecord]]:
     """The largest first."""
     groups = defaultdict(list)
-    for incident in history.incidents:
-        if kind_of(incident) is kind:
-            groups[key(incident)].append(incident)
+    for incident in incidents:
+        groups[key(incident)].append(incident)
     return sorted(groups.values(), key=len, reverse=True)
 
 
 def _at_line(history: History, group: list[IncidentRecord], noun: str) -> Finding:
     where = group[0].where
     place = f"at {clipped(short_line(where))}" if where else "at no known line"
-    details = [_what_happened(group), _when_and_where(history, group)]
+    details = [_what_happened(group), when_and_where(history, group)]
     if (cost := sum(incident.cost for incident in group)) >= 0.5:
         details[0] += f" Workers lost {duration(cost)} to this."
     if kernel := [clipped(incident.kernel) for incident in group if incident.kernel]:
         details.append(f"The process was {listing(kernel, limit=2)}.")
-    if where:
-        details.append(f"Source: {clipped(where.rpartition(' in ')[0] or where, 500)}")
-    elif group[0].cause in _WHY_NO_LINE:
+    details += source_line(group[0])
+    if not where and group[0].cause in _WHY_NO_LINE:
         details.append(_WHY_NO_LINE[group[0].cause])
     if any("SIGKILL" in incident.detail for incident in group):
         details.append(_OOM)
     headline = f"{count(len(group), noun)} {place}."
     return Finding(Level.PROBLEM, headline, details, example=_example(group))
+
+
+def source_line(record: LocatedRecord) -> list[str]:
+    """The whole path of its line, and the line's text if the log has that."""
+    if not record.where:
+        return []
+    text = f": `{clipped(record.source)}`" if record.source else ""
+    return [f"Source: {clipped(record.where.rpartition(' in ')[0] or record.where, 500)}{text}"]
 
 
 def _what_happened(group: list[IncidentRecord]) -> str:
@@ -115,8 +137,8 @@ def _what_happened(group: list[IncidentRecord]) -> str:
     return f"What happened: {'; '.join(phrases)}."
 
 
-def _when_and_where(history: History, group: list[IncidentRecord]) -> str:
-    origin = whose([(incident.loader, incident.rank) for incident in group], history.distributed)
+def when_and_where(history: History, group: list[IncidentRecord]) -> str:
+    origin = whose([(incident.title, incident.rank) for incident in group], history.distributed)
     batches = [f"batch {i.batch} of epoch {i.epoch}" for i in group if i.batch is not None]
     first, last = (duration(group[end].time - history.start) for end in (0, -1))
     when = first if first == last else f"{first} to {last}"
@@ -126,7 +148,7 @@ def _when_and_where(history: History, group: list[IncidentRecord]) -> str:
 
 
 def _replay(history: History, wanted: IncidentRecord, files: list[Path]) -> list[str]:
-    number = 0
+    number = history.earlier[wanted.cause, wanted.rank]
     for incident in history.incidents:
         number += (incident.cause, incident.rank) == (wanted.cause, wanted.rank)
         if incident is wanted:
@@ -148,7 +170,7 @@ def _places_of_lost_batches(history: History) -> dict[Hashable, str]:
 
 
 def _batch(incident: IncidentRecord) -> Hashable:
-    return incident.rank, incident.loader, incident.epoch, incident.batch
+    return incident.rank, incident.title, incident.epoch, incident.batch
 
 
 def _attempt(incident: IncidentRecord) -> Hashable:

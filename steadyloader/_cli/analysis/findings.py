@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from steadyloader._cli.words import clipped, count, listing, numbered
-from steadyloader._log.schema import IncidentRecord
+from steadyloader._log.schema import LocatedRecord
 
 MAX_FINDINGS = 6  # in a section
 
@@ -22,7 +22,7 @@ class Finding:
     headline: str
     details: list[str] = field(default_factory=list)
     code: list[str] = field(default_factory=list)  # to be copied, so never wrapped
-    example: IncidentRecord | None = None  # one with stacks
+    example: LocatedRecord | None = None  # one with stacks
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,12 @@ class Diagnosis:
     facts: list[str]
     loaders: list[tuple[str, str, str]]  # name, description, counts
     sections: dict[str, list[Finding]]
+
+    @property
+    def problems(self) -> int:
+        return sum(
+            f.level is Level.PROBLEM for findings in self.sections.values() for f in findings
+        )
 
 
 def bounded(findings: list[Finding]) -> list[Finding]:

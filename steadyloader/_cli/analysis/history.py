@@ -1,6 +1,7 @@
 """What a log's records add up to: trainers, their loaders, and each process's use over time."""
 
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -27,6 +28,11 @@ class Interval(NamedTuple):
     @property
     def in_use(self) -> bool:
         return self.batches > 0 or self.wait > 0.01 * self.seconds
+
+
+class Stall(NamedTuple):
+    seconds: float
+    has_ended: bool
 
 
 def _column() -> "array[float]":
@@ -62,18 +68,22 @@ class LoaderHistory:
     intervals: list[Interval] = field(default_factory=list)
     open_pools: int = 0  # An old pool may outlive the start of the next.
     closed_at: float = 0.0
+    had_workers: bool = False
     starting: bool = False
     batches: int = 0
 
     def add(self, record: Record) -> None:
         if isinstance(record, schema.PoolStartedRecord):
-            self.description, self.starting = record.description, True
+            self.description = record.description
+            self.starting = record.settings.get("workers") != 0
+            self.had_workers |= self.starting
             self.open_pools += 1
         elif isinstance(record, schema.PoolClosedRecord):
             self.open_pools, self.closed_at = max(self.open_pools - 1, 0), record.time
         elif isinstance(record, SampleRecord):
             if record.time > self.closed_at + MAX_SAMPLE_DELAY:
                 self.open_pools = max(self.open_pools, 1)
+            self.had_workers |= any(process.role != "trainer" for process in record.processes)
             self.sample, done = record, round(record.rate * record.interval)
             start = record.time - record.interval
             if start < record.time:
@@ -90,9 +100,10 @@ class TrainerHistory:
     rank: int
     header: RunRecord | None = None
     first: Record | None = None  # after the header
+    exit: schema.ExitRecord | None = None
     last_time: float = 0.0
     batches: int = 0
-    loaders: dict[str, LoaderHistory] = field(default_factory=dict)
+    loaders: dict[tuple[str, int | None], LoaderHistory] = field(default_factory=dict)
 
     @property
     def open_loaders(self) -> list[LoaderHistory]:
@@ -103,6 +114,8 @@ class History:
     def __init__(self) -> None:
         self.trainers: dict[int, TrainerHistory] = {}
         self.incidents: list[IncidentRecord] = []
+        # By cause and rank, the incidents of runs that come before this one in the same file.
+        self.earlier: Counter[tuple[str, int]] = Counter()
         self.traces: dict[tuple[int, str | None, str, int | None, int], Trace] = {}
         self.start, self.end = float("inf"), 0.0
 
@@ -118,6 +131,17 @@ class History:
             for trainer in self.trainers.values()
         )
 
+    def stall_of(self, incident: IncidentRecord) -> Stall:
+        """How long its trainer had no batch, until the next or else until its log ends."""
+        trainer = self.trainers[incident.rank]
+        intervals = (i for loader in trainer.loaders.values() for i in loader.intervals)
+        # An interval that spans the incident may have had its batches before the stall began.
+        began = incident.time - incident.cost
+        resumed = [
+            i.end for i in intervals if i.batches and i.end > incident.time and i.start > began
+        ]
+        return Stall(min(resumed, default=trainer.last_time) - began, bool(resumed))
+
     def extend(self, records: Iterable[Record]) -> None:
         for record in records:
             self._add(record)
@@ -130,12 +154,17 @@ class History:
         if isinstance(record, RunRecord):
             trainer.header = record
             return
-        trainer.first = trainer.first or record
+        if isinstance(record, schema.ExitRecord):
+            trainer.exit = record
+            return
+        # `iter()` may log these two before it starts a pool.
+        if getattr(record, "cause", "") not in ("unsupervised", "loader_stall"):
+            trainer.first = trainer.first or record
         if isinstance(record, IncidentRecord):
             self.incidents.append(record)
         elif isinstance(record, schema.PoolStartedRecord | CountsRecord):
-            if (loader := trainer.loaders.get(record.loader)) is None:
-                loader = trainer.loaders[record.loader] = LoaderHistory(record.loader, record.rank)
+            if (loader := trainer.loaders.get(key := (record.loader, record.number))) is None:
+                loader = trainer.loaders[key] = LoaderHistory(record.title, record.rank)
             before = loader.batches
             loader.add(record)
             trainer.batches += loader.batches - before

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from steadyloader._cli.analysis.faults import source_line
 from steadyloader._cli.analysis.findings import Finding, Level, on_ranks, whose
 from steadyloader._cli.analysis.history import History, Trace
 from steadyloader._cli.analysis.trend import MIN_BATCHES, MIN_SAMPLES, Shape, Trend, judge
 from steadyloader._cli.words import clipped, count, figure, listing, sentence
 from steadyloader._log.schema import IncidentRecord
-from steadyloader._log.text import size_text
+from steadyloader._log.text import short_line, size_text
 
 MAX_STEP_BATCHES = 3  # Growth within this many batches is a step, and gives no rate.
 
@@ -66,7 +67,7 @@ def find_leaks(history: History) -> list[Finding]:
     for resource in RESOURCES:
         for key, group in _by_role(history, resource).items():
             everyone.append(key)
-            if finding := _finding(group, resource, history.distributed):
+            if finding := _finding(group, resource, history):
                 findings.append(finding)
                 reported.add(key)
             elif group.having(Shape.LEVEL):
@@ -107,7 +108,7 @@ def _by_role(history: History, resource: Resource) -> dict[Key, RoleTrends]:
         traces[trace.role, trace.loader].append(trace)
     for incident in history.incidents:
         if incident.cause == resource.cause:
-            recycled["worker", incident.loader].append(incident)
+            recycled["worker", incident.title].append(incident)
     return {
         key: RoleTrends(
             *key,
@@ -121,7 +122,10 @@ def _by_role(history: History, resource: Resource) -> dict[Key, RoleTrends]:
     }
 
 
-def _finding(group: RoleTrends, resource: Resource, distributed: bool) -> Finding | None:
+def _finding(group: RoleTrends, resource: Resource, history: History) -> Finding | None:
+    distributed = history.distributed
+    causes = (i for i in history.incidents if i.cause == "leak_found" and i.title == group.loader)
+    found = next(causes, None) if group.role == "worker" else None
     leaking, uneven = group.having(Shape.LEAK), group.having(Shape.UNEVEN)
     stepped = {(trace.rank, trace.pid) for trace in group.having(Shape.UNEVEN, Shape.LEVEL)}
     # The supervisor recycles a worker for any growth. It is a leak only if it came by degrees.
@@ -135,15 +139,21 @@ def _finding(group: RoleTrends, resource: Resource, distributed: bool) -> Findin
     ]
     ranks = [incident.rank for incident in group.recycled]
     details = [_recycling(group.recycled)] if group.recycled else []
+    if found and not rates:  # Its successor grew too, so it was no single step.
+        rates = [i.growth / i.batches for i in group.recycled if i.growth and i.batches]
     if rates or leaking:
         rate = statistics.median(rates or [trend.rate for trend in leaking.values()])
         who = group.name(ranks + [trace.rank for trace in leaking], distributed)
         verb = "leak" if group.role == "worker" else "leaks"
         if leaking:
             details.append(_evidence(leaking, resource))
-        details.append(_advice(group.role, resource))
+        if found:
+            at = f" at {short_line(found.where)}" if found.where else ""
+            details += [sentence(clipped(found.detail + at, 600)), *source_line(found)]
+        else:
+            details.append(_advice(group.role, resource))
         headline = f"{who} {verb} {resource.name}: {resource.text(rate)} a batch"
-        return Finding(Level.PROBLEM, sentence(headline), details)
+        return Finding(Level.PROBLEM, sentence(headline), details, example=found)
     if group.recycled:
         who = group.name(ranks, distributed)
         advice = (

@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from steadyloader._cli.analysis.findings import Finding, Level, on_ranks
 from steadyloader._cli.analysis.history import History, Interval, TrainerHistory
 from steadyloader._cli.words import clipped, duration, figure, percent, sentence
-from steadyloader._log.schema import IncidentRecord
 
 MIN_NOTE_SHARE, MIN_PROBLEM_SHARE = 0.1, 0.25  # of the trainer's time
 MIN_SECONDS = 3.0  # of steady work, for a verdict
@@ -35,10 +34,13 @@ class WaitTimes:
 
 
 def find_waiting(history: History) -> list[Finding]:
-    faults = defaultdict(list)
+    faults = defaultdict(list)  # by rank: when each began and ended
     for incident in history.incidents:
+        began = incident.time - incident.cost
         if incident.action in ("replaced", "restarted"):
-            faults[incident.rank].append(incident)
+            faults[incident.rank].append((began, incident.time))
+        elif incident.action == "warned" and incident.cost:
+            faults[incident.rank].append((began, began + history.stall_of(incident).seconds))
     ranks = [_wait_times(trainer, faults[rank]) for rank, trainer in history.trainers.items()]
     judged = [waits for waits in ranks if waits.seconds >= MIN_SECONDS]
     if not judged:
@@ -71,9 +73,9 @@ def find_waiting(history: History) -> list[Finding]:
     return [Finding(level, sentence(headline), details)]
 
 
-def _wait_times(trainer: TrainerHistory, faults: list[IncidentRecord]) -> WaitTimes:
+def _wait_times(trainer: TrainerHistory, faults: list[tuple[float, float]]) -> WaitTimes:
     waits = WaitTimes(trainer.rank)
-    troubled = _union((fault.time - fault.cost, fault.time) for fault in faults)
+    troubled = _union(faults)
     ends = [end for _, end in troubled]
     for loader in trainer.loaders.values():
         for interval in loader.intervals:

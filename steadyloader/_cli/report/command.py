@@ -3,6 +3,7 @@
 import importlib.util
 import textwrap
 import time
+from collections import Counter
 from pathlib import Path
 
 from rich.console import Console
@@ -12,6 +13,7 @@ from steadyloader._cli.analysis.diagnosis import diagnose
 from steadyloader._cli.analysis.findings import Diagnosis, Level
 from steadyloader._cli.analysis.history import History
 from steadyloader._cli.errors import CommandError, tell, tell_of_skipped_lines
+from steadyloader._cli.report.document import document
 from steadyloader._log.parts import PART
 from steadyloader._log.reader import LogReader
 from steadyloader._log.text import printable
@@ -25,20 +27,33 @@ MARKS = {
 }
 
 
-def show_report(reader: LogReader, console: Console, html: Path | None) -> None:
+def show_report(reader: LogReader, console: Console, html: Path | None, *, as_json: bool) -> int:
+    """Return the number of problems. Logs that were joined into one file get a report each."""
     if html is not None:
         _check_page(html, reader.files)
-    history = History()
-    history.extend(reader.read())
-    diagnosis = diagnose(history, reader.files, time.time())
+    diagnoses, earlier = [], Counter[tuple[str, int]]()
+    for records in reader.jobs():
+        history = History()
+        history.extend(records)
+        history.earlier = earlier.copy()
+        earlier.update((incident.cause, incident.rank) for incident in history.incidents)
+        directory = reader.path if reader.path.is_dir() else None
+        diagnoses.append(diagnose(history, reader.files, time.time(), directory))
     if html is not None:  # First, so that a pager that quits early does not cost the page.
         from steadyloader._cli.report.page import page  # matplotlib is optional, and imports numpy.
 
-        html.write_text(page(diagnosis, history), encoding="utf-8")
-    _print(diagnosis, console)
+        html.write_text(page(diagnoses[-1], history), encoding="utf-8")
+    if as_json:
+        console.file.write(document(diagnoses) + "\n")
+    for number, diagnosis in enumerate([] if as_json else diagnoses, start=1):
+        if len(diagnoses) > 1:
+            heading = "\n" * (number > 1) + f"Run {number} of {len(diagnoses)} in this file"
+            console.print(Text(heading, "bold underline"))
+        _print(diagnosis, console)
     tell_of_skipped_lines(reader)
     if html is not None:
-        tell(f"wrote {html}")
+        tell(f"wrote {html}" + ", of the last run" * (len(diagnoses) > 1))
+    return sum(diagnosis.problems for diagnosis in diagnoses)
 
 
 def _check_page(html: Path, logs: list[Path]) -> None:
@@ -69,7 +84,9 @@ def _print(diagnosis: Diagnosis, console: Console) -> None:
     if diagnosis.loaders:
         console.print()
     for name, description, counts in diagnosis.loaders:
-        entry(Text(f"{name} ", "bold"), description or counts)
+        if len(name) >= MARGIN:
+            console.print(Text(name, "bold"), soft_wrap=True)
+        entry(Text(name * (len(name) < MARGIN), "bold"), description or counts)
         entry(Text(), counts if description else "")
     for name, findings in diagnosis.sections.items():
         console.print()

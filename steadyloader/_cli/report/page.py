@@ -123,7 +123,7 @@ def _incidents(history: History) -> str:
         cells = [
             moment(incident.time),
             duration(incident.time - history.start),
-            clipped(incident.loader, 24) + rank,
+            clipped(incident.title, 40) + rank,
             clipped(incident.cause, 24),
             clipped(incident.describe(), 400),
         ]

@@ -101,7 +101,7 @@ class Bench:
 
     @property
     def causes(self):
-        return [incident.cause for incident in self.said(m.Incident)]
+        return [incident.cause for incident in self.said(m.Incident) if incident.action != "warned"]
 
     @property
     def workers(self):

@@ -138,7 +138,7 @@ class Worker(Process):
 
     def __init__(self, world, order, template):
         super().__init__(world, order.serial)
-        self.worker_id, self.template = order.worker_id, template
+        self.worker_id, self.seat, self.template = order.worker_id, order.seat, template
         self.order = None  # from when the policy sends it until it is answered
         self.program, self.begun, self.mute = None, False, False
         self.weight = self.leaked = self.descriptors = 0  # above FRESH

@@ -22,7 +22,7 @@ class Referee:
         self._starts, self._losses = (
             Counter(),
             0,
-        )  # by worker_id since it last served; since a result
+        )  # by seat since it last served; since a result
 
     def see(self, command):
         match command:
@@ -37,8 +37,16 @@ class Referee:
                 self._settle(number)
             case m.Incident():
                 self._incident(command)
-            case m.Fork(_, worker_id):
-                self._starts[worker_id] += 1
+            case e.Peek(serial, incident):
+                assert self.world.shell.workers[serial].paused != "stopped", "a peek continues it"
+                self._incident(incident)
+            case m.Fork(_, worker_id, seat):
+                assert worker_id < self.limits.workers, "user code gets an id out of range"
+                if seat == self.limits.workers:
+                    self.outcomes["spare"] += 1
+                    assert self.limits.hedge, "hedged against the settings"
+                else:
+                    self._starts[seat] += 1
                 self._starts["template"] = 0
             case e.StartTemplate():
                 self._starts["template"] += 1
@@ -57,7 +65,7 @@ class Referee:
         if not worker.dead:
             worker.order = order
         if isinstance(order, m.Run):
-            self._starts[worker.worker_id] = 0
+            self._starts[worker.seat] = 0
             assert 0 <= order.slot < self.limits.slots, "no such slot"
             self.writes(worker, order.slot)
             job = self.world.trainer.job_of(order)
@@ -87,7 +95,7 @@ class Referee:
     def begins(self, worker, job):
         assert worker.program == job.program, f"{worker} has the wrong program for {job}"
         copies = len(self._readers(job.number))
-        assert copies <= (2 if self.limits.hedge else 1), f"{copies} live copies of {job}"
+        assert copies <= (3 if self.limits.hedge else 1), f"{copies} live copies of {job}"
 
     def _result(self, result):
         self._answer(result.job, "result")
@@ -122,6 +130,8 @@ class Referee:
                 excuses.add("template_lost")
             if self._in_the_way(process):
                 excuses.add("hang")
+            if process.seat == self.limits.workers and not isinstance(process.order, m.Run):
+                excuses.add("no longer needed")  # It is the cause of no incident.
         self._excuses_at_kill[process] = excuses
         assert excuses, f"{process} is terminated though it is healthy"
 
@@ -136,7 +146,10 @@ class Referee:
 
     def _incident(self, incident):
         self.outcomes[incident.cause] += 1
-        if incident.cause == "slow":
+        if incident.action == "warned":
+            self.outcomes["warned"] += 1
+            assert incident.cost >= 10, "warned of a short wait"
+        elif incident.cause == "slow":
             assert self.limits.hedge, "hedged against the settings"
         elif incident.cause != "bad_message":
             self._losses += 1
@@ -147,7 +160,7 @@ class Referee:
     def check_bookkeeping(self, at_rest=False):
         """What the policy remembers depends on the limits and the window, not on the run."""
         items, kinds = _census(self.world.shell.policy)
-        jobs, workers = len(self.unsettled), self.limits.workers
+        jobs, workers = len(self.unsettled), self.limits.workers + 1  # with the spare
         for kind, most in (JobState, jobs), (Attempt, workers), (Worker, workers):
             assert kinds[kind] <= most, f"the policy holds {kinds[kind]} of {kind.__name__}"
         most = 150 + 10 * workers + (0 if at_rest else jobs * (3 + 5 * self.limits.max_attempts))

@@ -93,6 +93,8 @@ class Shell:
                 if process := self._known.get(serial):
                     world.referee.terminated(process)
                     (process.resume if isinstance(command, e.Dump) else process.kill)()
+            case e.Peek(_, incident):
+                world.post("to trainer", world.trainer.receive, incident)
             case m.Fork(serial):
                 self.unreported.add(serial)
                 if self.template is not None:

@@ -38,7 +38,9 @@ def test_failed_starts_back_off_and_then_give_up():
 def test_a_start_has_a_deadline_of_its_own():
     bench = Bench(ignored=[m.Load], workers=1, batch_timeout=1.0, start_timeout=20.0)
     bench.submit()
-    assert bench.wait_for(m.GaveUp) == pytest.approx(5 * 20, abs=4)
+    assert bench.wait_for(m.Incident) == pytest.approx(10, abs=0.2)
+    assert bench.said(m.Incident)[0].detail == "still starting after 10 s"
+    assert bench.wait_for(m.GaveUp) == pytest.approx(5 * 20 - 10, abs=4)
     assert bench.causes == ["start_hang"] * 5
 
 

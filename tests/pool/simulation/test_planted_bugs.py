@@ -71,7 +71,7 @@ BUGS = {
     ),
     "success does not refill a budget": (
         Policy._process_event,
-        "self._children[process.worker_id].failed_starts = Phase.SERVING, 0",
+        "self._seats[process.seat].failed_starts = Phase.SERVING, 0",
         "_ = Phase.SERVING, 0",
         "gave up with every budget unspent",
     ),
@@ -86,6 +86,18 @@ BUGS = {
         "del self._workers[worker.serial]",
         "self.__dict__.setdefault('past', []).append(self._workers.pop(worker.serial))",
         "the policy holds",
+    ),
+    "the spare stays for good": (
+        Policy._dispatch,
+        "self._terminate(spare, NO_INCIDENT)",
+        "pass",
+        "the pool is not whole again",
+    ),
+    "the spare is ended in mid-job": (
+        Policy._dispatch,
+        "spare.attempt or ",
+        "",
+        "terminated though it is healthy",
     ),
     "a busy worker counts as silent": (
         LivenessCheck.examined,

@@ -25,15 +25,80 @@ def test_the_deadline_starts_at_dispatch_and_doubles():
 
 @pytest.mark.parametrize(
     ("history", "deadline"),
-    [([], 300), ([0.1] * 7, 300), ([0.1] * 8, 30), ([1.0] * 8, 100), ([20.0] + [0.1] * 7, 80)],
-    ids=["nothing known", "too few", "the floor", "typical", "slowest"],
+    [([], 300), ([2.0], 30), ([0.1] * 8, 30), ([1.0] * 8, 55), ([20.0] + [0.1] * 7, 80)],
+    ids=["nothing known", "a cold start", "the floor", "typical", "slowest"],
 )
 def test_the_deadline_is_learned(history, deadline):
-    bench = Bench(workers=1)
+    bench = Bench(workers=1, hedge=False)
     for seconds in history:
         bench.learn(seconds, jobs=1)
     bench.submit()
     assert bench.wait_for(e.Dump) == pytest.approx(deadline, abs=0.15)
+
+
+def after_a_slow_job(seconds):
+    bench = Bench(workers=1, hedge=False)
+    bench.learn(seconds, jobs=1)
+    bench.learn(0.1, jobs=250)
+    return bench
+
+
+def test_a_slow_job_is_forgotten_except_by_a_new_worker_and_a_last_attempt():
+    bench = after_a_slow_job(100)
+    bench.submit()
+    bench.wait_for(m.Failed)
+    assert [i.facts["timeout"] for i in bench.said(m.Failed)[0].incidents] == pytest.approx(
+        [30, 200, 200]
+    )
+
+
+def test_a_slow_job_that_comes_again_is_remembered_for_longer():
+    bench = after_a_slow_job(25)
+    bench.learn(25, jobs=1)
+    bench.learn(0.1, jobs=400)
+    bench.submit()
+    assert bench.wait_for(e.Dump) == pytest.approx(100, abs=0.15)
+
+
+def test_a_spare_stands_in_only_while_every_worker_is_stuck():
+    bench = Bench()
+    bench.learn(0.1)
+    first, second = bench.submit(), bench.submit()
+    bench.wait(0.7)
+    assert bench.said(m.Fork)[-1] == m.Fork(2, worker_id=0, seat=2)
+    assert bench.running(first) == [0, 2]
+    bench.finish(2)
+    assert bench.running(second) == [1, 2]
+    bench.finish(1)
+    assert bench.workers == [0, 1, 2]
+    bench.finish(2)
+    assert bench.workers == [0, 1] and bench.causes == ["slow", "slow"]
+
+
+def test_a_spare_that_cannot_start_never_fails_the_pool():
+    bench = Bench(workers=1)
+    bench.learn(0.1)
+    bench.obeyed.remove(m.Load)
+    bench.submit()
+    for _ in range(5):
+        bench.wait_for(m.Fork)
+        bench.tell(m.Broken(bench.workers[-1], "the database is locked", ""))
+    bench.wait(20)
+    assert bench.workers == [0] and not bench.said(m.GaveUp)
+
+
+def test_a_few_successors_of_leakers_look_for_the_leak_until_it_is_found():
+    def searches(found):
+        bench = Bench(workers=1)
+        for _ in range(5):
+            for memory in 0, 0, 2 * GIB:
+                bench.submit()
+                if found and bench.workers == [1]:
+                    bench.tell(m.LeakFound(1, "a list", ""))
+                bench.finish(*bench.workers, memory=memory)
+        return [fork.serial for fork in bench.said(m.Fork) if fork.finds_leaks]
+
+    assert (searches(found=False), searches(found=True)) == ([1, 2, 3], [1])
 
 
 def test_each_kind_of_job_learns_its_own_deadline():
@@ -49,7 +114,7 @@ def test_an_overdue_job_is_hedged_once_and_the_first_answer_wins(winner):
     bench.learn(0.2)
     job = bench.submit()
     assert bench.wait_for(m.Incident) == pytest.approx(1.0, abs=0.15)
-    bench.wait(5)
+    bench.wait(0.9)
     assert bench.running(job) == [0, 1]
     bench.finish(winner)
     assert [r.settled for r in bench.said(m.Result) if r.job == job] == [False]
@@ -58,6 +123,25 @@ def test_an_overdue_job_is_hedged_once_and_the_first_answer_wins(winner):
     assert [r.job for r in bench.said(m.Result)].count(job) == 1
     assert bench.said(m.Settled) == [m.Settled(job)]
     assert bench.causes == ["slow"]
+
+
+def test_if_the_hedge_hangs_too_one_extra_attempt_follows_and_is_not_counted():
+    bench = Bench(workers=4)
+    bench.learn(0.1)
+    job = bench.submit()
+    bench.wait(20)
+    assert bench.running(job) == [0, 1, 2]
+    bench.wait_for(m.Failed)
+    assert [i.facts["timeout"] for i in bench.said(m.Failed)[0].incidents] == [30, 60, 120]
+
+
+def test_but_not_while_the_job_is_no_slower_than_a_recent_one():
+    bench = Bench(workers=4, max_attempts=2)
+    bench.learn(4, jobs=1)
+    bench.learn(0.1)
+    job = bench.submit()
+    bench.wait(4)
+    assert len(bench.running(job)) == 2
 
 
 @pytest.mark.parametrize("limits", [{"hedge": False}, {"max_attempts": 1}], ids=str)
@@ -84,7 +168,7 @@ def test_a_second_hang_does_not_wait_for_the_deadline_of_the_first():
 
 @pytest.mark.parametrize(("state", "causes"), [("running", []), ("sleeping", ["silent"])])
 def test_silence_kills_only_a_worker_that_uses_no_cpu(state, causes):
-    bench = Bench(workers=1)
+    bench = Bench(workers=1, hedge=False)
     bench.submit()
     bench.mute[0] = state
     bench.wait(9.9)
@@ -191,7 +275,7 @@ def test_a_hedge_that_hangs_makes_way_when_every_worker_is_stuck():
     bench.wait_for(m.Incident)
     bench.finish(0)
     job = bench.submit()
-    bench.wait(4)
+    bench.wait(0.9)
     assert bench.running(job) == [0, 2]
 
 

@@ -11,7 +11,7 @@ SEEDS = range(120)
 OUTCOMES = (
     *("result", "failed", "gave_up", "slow", "crash", "hang", "silent", "runaway", "exhausted"),
     *("memory_leak", "descriptor_leak", "start_failed", "start_hang", "bad_message"),
-    *("template_lost", "template_frozen"),
+    *("template_lost", "template_frozen", "spare", "warned"),
 )
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from steadyloader._pool.health import JobTimes
-from tests.pool.simulation import faults
+from tests.pool.simulation import faults, trainer
 from tests.pool.simulation.run import recover
 from tests.pool.simulation.scenario import DEFAULTS, GIB, HARMLESS, STRIKES, Scenario
 from tests.pool.simulation.world import World
@@ -29,7 +29,7 @@ def suffer(kind, seed=0, seconds=45.0, **scenario):
 
 
 def replacements(world):
-    return [incident for incident in world.trainer.incidents if incident.action != "hedged"]
+    return [incident for incident in world.trainer.incidents if incident.cause != "slow"]
 
 
 @pytest.mark.parametrize(
@@ -61,12 +61,46 @@ def test_one_fault_costs_a_short_stall_and_no_batch(kind, stall, causes):
         assert world.trainer.taken == list(range(len(world.trainer.taken)))
 
 
+@pytest.mark.parametrize("kind", ["hang", "spin", "silence"])
+@pytest.mark.parametrize("workers", [1, 2, 8])
+@pytest.mark.parametrize("batches", [1, 50])
+def test_all_workers_hanging_at_once_costs_a_short_stall_at_any_time(kind, workers, batches):
+    limits = replace(DEFAULTS, workers=workers)
+    world = World(Scenario(limits, typical=0.01, cores=16, step=0.1))
+    while len(world.trainer.taken) < batches:
+        world.run(0.005)
+    world.trainer.longest_wait, world.armed[kind] = 0.0, workers
+    world.run(45)
+    recover(world)
+    assert world.fired[kind] == workers == len(replacements(world))
+    assert world.trainer.longest_wait < 2
+    assert world.trainer.taken == list(range(len(world.trainer.taken)))
+
+
+@pytest.mark.parametrize("typical", [0.01, 1.0])
+@pytest.mark.parametrize("workers", [1, 2, 4])
+@pytest.mark.parametrize("batches", [1, 50])
+def test_a_batch_that_always_hangs_is_warned_of_and_fails(typical, workers, batches, monkeypatch):
+    monkeypatch.setattr(trainer, "POISONS", ["hang"])
+    world = World(Scenario(replace(DEFAULTS, workers=workers), typical=typical, cores=16))
+    while len(world.trainer.taken) < batches:
+        world.run(0.005)
+    world.armed["poison"] = 1
+    while not any(w.begun and world.trainer.job_of(w.order).poison for w in world.workers()):
+        world.run(0.005)
+    (job,) = (job for job in world.trainer.jobs if job.poison)
+    world.run(15)
+    assert [i.label for i in world.trainer.incidents if i.action == "warned"] == [job.number]
+    world.run(165)
+    assert [failed.job for failed in world.trainer.failed] == [job.number]
+
+
 def test_a_slow_leak_is_recycled_near_its_limit():
     (incident,) = replacements(suffer("leak_memory"))
     assert GIB < incident.facts["growth"] < 1.1 * GIB
 
 
-@pytest.mark.parametrize("workers", [2, 16])
+@pytest.mark.parametrize("workers", [1, 2, 16])
 def test_nothing_healthy_is_replaced(workers):
     for kind in HARMLESS:
         world = suffer(kind, seconds=20.0, limits=replace(DEFAULTS, workers=workers), typical=0.1)

@@ -1,0 +1,187 @@
+"""Finds the line at which the trainer itself is stuck. It runs on the log's thread.
+
+There are two stalls. In one, `next()` or `iter()` does not return, though no worker is to blame. In
+the other the loop stops asking in mid-epoch, and its stack shows no sign of other work.
+"""
+
+import contextlib
+import inspect
+import re
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Protocol
+
+from steadyloader._engine.counters import Counters
+from steadyloader._log.schema import IncidentRecord, Record
+from steadyloader._log.stacks import dump_all_threads, dump_of, is_users_file, user_line
+from steadyloader._pool.health import AwakeClock
+
+CALL_TIMEOUT = 15.0
+# Well before a collective's own timeout, which ends the job after 10 minutes at the earliest.
+MIN_LOOP_TIMEOUT, TIMES_LONGEST_PAUSE = 180.0, 4
+LOCATE_AFTER = 5.0  # From then on, samples say where the trainer is.
+MAX_POSITIONS = 3  # A loop that only polls is seen in no more places than this.
+MIN_IO_BYTES = 1 << 20  # A thread that reads or writes this much is at work, as on a checkpoint.
+
+_DEBUGGER = re.compile(r"[/\\](bdb\.py|pydevd\.py|_pydevd_bundle[/\\])")
+_TORCH = re.compile(r"[/\\](torch|torch_geometric)[/\\](nn|utils[/\\]data|loader)[/\\]")
+
+
+class Watched(Protocol):
+    counters: Counters
+    stall_timeout: float | None
+    where: str | None
+
+    @property
+    def pool_has_work(self) -> bool: ...
+    def record(self, record: Record) -> None: ...
+
+
+@dataclass
+class _Pause:
+    """A time in which a loader's `used_at` stays the same."""
+
+    used_at: float
+    began: float
+    still_since: float  # the last sign of progress, or excuse for the lack of it
+    is_reported: bool = False
+    positions: set[tuple[tuple[CodeType, int], ...]] = field(default_factory=set)
+    io_bytes: int | None = None
+
+
+class TrainerWatch:
+    def __init__(self) -> None:
+        self._clock = AwakeClock(time.monotonic())
+        self._pauses: dict[Watched, _Pause] = {}
+        self._longest_pause = 0.0  # of the loop, among those that ended
+        self._slow_lines: set[str | None] = set()
+
+    def look_at(self, loaders: Sequence[Watched]) -> None:
+        """The loader that was used last comes last."""
+        now, before = self._clock.read(time.monotonic()), self._pauses
+        called = [loader for loader in loaders if loader.counters.is_called]
+        watched, self._pauses = called or loaders[-1:], {}
+        for loader, past in before.items():
+            if loader not in watched or past.used_at != loader.counters.used_at:
+                loader.where = None
+                if past.positions:
+                    self._longest_pause = max(self._longest_pause, now - past.still_since)
+        for loader in watched:
+            pause, used_at = before.get(loader), loader.counters.used_at
+            if pause is None or pause.used_at != used_at:
+                self._pauses[loader] = _Pause(used_at, now, now)
+                continue
+            self._pauses[loader] = pause
+            if called:
+                self._look_into_call(loader, pause, now)
+            else:
+                self._look_at_loop(loaders, pause, now)
+
+    def _look_into_call(self, loader: Watched, pause: _Pause, now: float) -> None:
+        counters = loader.counters
+        stack = _stack_of(counters.thread)
+        if not stack or _in_debugger(stack) or (counters.awaits_pool and loader.pool_has_work):
+            pause.still_since, loader.where = now, None
+            return
+        waited, where = now - pause.still_since, _line_in(stack)
+        loader.where = where if waited > LOCATE_AFTER else None
+        timeout = min(loader.stall_timeout or CALL_TIMEOUT, CALL_TIMEOUT)
+        if where in self._slow_lines:  # It has come back from there, so it may only be slow.
+            timeout = max(timeout, 2 * counters.longest_wait)
+        if waited > timeout and not pause.is_reported:
+            pause.is_reported = True
+            self._slow_lines.add(where)
+            call = "iter()" if counters.waiting_since is None else "next()"
+            detail = f"{call} has been stuck in the trainer for {waited:.0f} s"
+            _report(loader, "loader_stall", detail, waited, counters.thread)
+
+    def _look_at_loop(self, loaders: Sequence[Watched], pause: _Pause, now: float) -> None:
+        latest = loaders[-1]
+        loader = next((each for each in loaders[::-1] if each.counters.open_epoch), latest)
+        thread, stack = loader.counters.thread, _stack_of(loader.counters.thread)
+        statement = loader.counters.statement
+        is_in_loop = statement is None or any(frame.f_code is statement for frame in stack)
+        if any(
+            frame.f_code.co_name == "put" for frame in stack[:2]
+        ):  # It reads ahead for the loop.
+            thread = threading.main_thread().ident or 0
+            stack = _stack_of(thread)
+            is_in_loop = any(is_users_file(frame.f_code.co_filename) for frame in stack)
+        is_in_loop = is_in_loop and bool(stack) and not _in_debugger(stack)
+        latest.where = _line_in(stack) if is_in_loop and now - pause.began > LOCATE_AFTER else None
+        if not (is_in_loop and loader.counters.open_epoch) or _is_at_work(pause, thread, stack):
+            pause.still_since = now
+            pause.positions.clear()
+            return
+        learned = max(MIN_LOOP_TIMEOUT, TIMES_LONGEST_PAUSE * self._longest_pause)
+        if now - pause.still_since > (loader.stall_timeout or learned) and not pause.is_reported:
+            pause.is_reported, waited = True, now - pause.began
+            detail = f"the training loop has asked for no batch for {waited:.0f} s, in mid-epoch"
+            _report(loader, "trainer_stall", f"{detail}, and stands still", waited, thread)
+
+
+def calling_statement() -> CodeType | None:
+    """Return the script, or the notebook's statement, that this thread runs.
+
+    Once that has ended, an unfinished iterator is only a variable that was left behind.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        frame = frame.f_back
+    return frame.f_code if frame else None
+
+
+def _stack_of(thread: int) -> list[FrameType]:
+    """The innermost frame is first. Holding one would keep its tensors alive, so none is stored."""
+    innermost = sys._current_frames().get(thread)
+    return [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
+
+
+def _line_in(stack: list[FrameType]) -> str | None:
+    return user_line(dump_of("Thread", 0, stack[0]))
+
+
+def _in_debugger(stack: list[FrameType]) -> bool:
+    return any(_DEBUGGER.search(frame.f_code.co_filename) for frame in stack)
+
+
+def _is_at_work(pause: _Pause, thread: int, stack: list[FrameType]) -> bool:
+    """Whether the thread moves about, calls a model or another loader, or reads or writes."""
+    pause.positions.add(tuple((frame.f_code, frame.f_lineno) for frame in stack))
+    is_new_call = False
+    if calls := [frame for frame in stack if _TORCH.search(frame.f_code.co_filename)]:
+        # A frame has no identity that outlasts a reference, so it is marked, by a flag that only
+        # debuggers read.
+        is_new_call, calls[-1].f_trace_lines = calls[-1].f_trace_lines, False
+    before, io_bytes = pause.io_bytes, _io_bytes(thread)
+    has_done_io = before is not None and io_bytes - before >= MIN_IO_BYTES
+    if before is None or has_done_io:
+        pause.io_bytes = io_bytes
+    return is_new_call or has_done_io or len(pause.positions) > MAX_POSITIONS
+
+
+def _io_bytes(thread: int) -> int:
+    task = next((each.native_id for each in threading.enumerate() if each.ident == thread), None)
+    with contextlib.suppress(OSError):
+        text = Path(f"/proc/self/task/{task}/io").read_text()
+        return sum(map(int, re.findall(r"[rw]char: (\d+)", text)))
+    return 0
+
+
+def _report(loader: Watched, cause: str, detail: str, waited: float, thread: int) -> None:
+    loader.record(
+        IncidentRecord(
+            cause=cause,
+            action="warned",
+            detail=detail,
+            cost=round(waited, 3),
+            epoch=loader.counters.epoch,
+            stacks=dump_all_threads(last=thread),
+        )
+    )

@@ -1,0 +1,96 @@
+"""Stacks as text, and the user's line in them."""
+
+import ast
+import contextlib
+import linecache
+import os
+import re
+import sys
+import sysconfig
+import threading
+import tokenize
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+from steadyloader._origins import own_modules
+
+MAX_FRAMES = 100
+_FRAME = re.compile(r'^ *File "(.+)", line (\d+),? in (.+)$', re.MULTILINE)
+_WHERE = re.compile(r"(.+):(\d+) in .+")
+_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARY = (_OWN, sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<string>")
+
+_sources: dict[str, list[str]] = {}  # by file
+
+
+def is_users_file(file: str) -> bool:
+    return not file.startswith(_LIBRARY) and "-packages/" not in file
+
+
+def user_line(stacks: str) -> str | None:
+    """Find the innermost line of the user's code in a traceback or a faulthandler dump."""
+    if "most recent call first" in stacks:
+        # One block a thread, innermost frame first. The thread that matters is listed last.
+        threads = [_FRAME.findall(block) for block in stacks.split("most recent call first")[1:]]
+        frames = threads[-1]
+    else:
+        frames = _FRAME.findall(stacks)[::-1]
+    frames = [frame for frame in frames if not frame[0].startswith(_OWN)] or frames
+    mine = [frame for frame in frames if is_users_file(frame[0])]
+    return "{}:{} in {}".format(*(mine or frames)[0]) if frames else None
+
+
+def dump_of(title: str, thread: int, innermost: FrameType) -> str:
+    """One thread's stack, in the form that faulthandler gives it."""
+    lines = [
+        f'  File "{frame.f_code.co_filename}", line {line or 0} in {frame.f_code.co_name}\n'
+        for frame, line in traceback.walk_stack(innermost)
+    ]
+    return f"{title} 0x{thread:016x} (most recent call first):\n{''.join(lines[:MAX_FRAMES])}"
+
+
+def dump_all_threads(last: int) -> str:
+    """The stacks of this process's threads, except the calling one."""
+    frames, names = sys._current_frames(), {t.ident: t.name for t in threading.enumerate()}
+    frames.pop(threading.get_ident())
+    return "\n".join(
+        dump_of("Thread", thread, frames[thread]).replace(" (", f" [{names.get(thread, '')}] (", 1)
+        for thread in sorted(frames, key=lambda thread: thread == last)
+    )
+
+
+def traceback_of(frames: Iterable[Any]) -> str:
+    """From tracemalloc's frames, which lack the functions' names. The outermost is first."""
+    lines = (
+        f'  File "{f.filename}", line {f.lineno}, in {_function_at(f.filename, f.lineno)}\n'
+        for f in frames
+    )
+    return f"Traceback (most recent call last):\n{''.join(lines)}"
+
+
+def _function_at(file: str, line: int) -> str:
+    with contextlib.suppress(SyntaxError, ValueError):
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(file) * is_users_file(file))))
+        functions = (node for node in nodes if isinstance(node, ast.FunctionDef))
+        if names := [f.name for f in functions if f.lineno <= line <= (f.end_lineno or 0)]:
+            return names[-1]
+    return "?"
+
+
+def remember_sources() -> None:
+    """Read the project's files now, since they may be edited before an incident names a line."""
+    for module in own_modules().values():
+        if (file := vars(module).get("__file__")) and file not in _sources:
+            _sources[file] = []
+            with contextlib.suppress(OSError, SyntaxError, ValueError), tokenize.open(file) as text:
+                _sources[file] = text.readlines()
+
+
+def source_at(where: str | None) -> str | None:
+    """Return the text of a line that `user_line` has named. `linecache` has a notebook's cells."""
+    if not (match := _WHERE.fullmatch(where or "")):
+        return None
+    lines, number = _sources.get(match[1]) or linecache.getlines(match[1]), int(match[2])
+    return lines[number - 1].strip()[:200] if 0 < number <= len(lines) else None
