@@ -11,6 +11,7 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+from steadyloader._pool import fork_client
 from tests.support import STARTED, wait_for
 
 settings.register_profile("default", deadline=None, suppress_health_check=list(HealthCheck))
@@ -35,9 +36,17 @@ def pytest_collection_finish():
     gc.freeze()  # Otherwise each collection walks through all that torch has imported.
 
 
+def _of_the_fork_server():
+    """It outlives its pools, so the tests share it. `test_ending` shows that it ends too."""
+    if (server := fork_client.servers.get(os.getpid())) is None:
+        return set()
+    fds = server.control.fileno(), server._lifeline.far_end, server._lifeline._near_end
+    return set(map(str, fds)) if server.end.alive else set()
+
+
 def _resources():
     links = []
-    for fd in os.listdir("/proc/self/fd"):
+    for fd in set(os.listdir("/proc/self/fd")) - _of_the_fork_server():
         with contextlib.suppress(OSError):
             links.append(os.readlink(f"/proc/self/fd/{fd}"))
     kinds = "/memfd:", "socket:", "pipe:", "anon_inode:"
@@ -51,12 +60,13 @@ def _resources():
 
 def _processes(marker):
     """Children, and whatever else inherited this test's environment."""
-    found = []
+    found, server = [], fork_client.servers.get(os.getpid())
+    shared = server and server.process.pid
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            ours = process.name().startswith("steady-") and process.ppid() == os.getpid()
+            ours = process.name().startswith("steady-") and process.ppid() in (os.getpid(), shared)
             marked = process.environ().get("STEADYLOADER_LOG_DIR") == marker
-            if ours or (marked and process.pid != os.getpid()):
+            if (ours or marked) and process.pid not in (os.getpid(), shared):
                 found.append(f"{process.name()} {process.pid}")
     return found
 

@@ -40,8 +40,9 @@ class Identity(NamedTuple):
 
 class WatchedPool(Protocol):
     status: Status
-    supervisor_pid: int | None
 
+    @property
+    def supervisor_pid(self) -> int | None: ...
     @property
     def running(self) -> bool: ...
     @property

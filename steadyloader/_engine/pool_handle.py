@@ -2,10 +2,10 @@
 
 import os
 import resource
-import time
 import weakref
 
 from steadyloader._engine.monitor import Monitor
+from steadyloader._log import progress
 from steadyloader._memory.shared import Arena, File
 from steadyloader._pool.client import Pool
 from steadyloader._pool.messages import Limits
@@ -66,7 +66,6 @@ class PoolHandle:
         self.limits, self.preloads, self.log, self.threads = limits, preloads, section.file, threads
         self.monitor = monitor
         self.users: weakref.WeakSet[object] = weakref.WeakSet()  # the executors of live iterators
-        self.used_at = time.monotonic()
         calls = sorted(map(tuple, preloads), key=str)
-        warm_up = "steadyloader._worker.preload", "warm_up", (calls,)
+        warm_up = "steadyloader._worker.preload", "warm_up", (calls, progress.has_announced)
         self.pool = section.pool = Pool(limits, warm_up, files, monitor.report, threads.for_pool)

@@ -1,7 +1,7 @@
 """Keeps a loader's pool from epoch to epoch, and decides when to start or replace it."""
 
 import os
-import time
+import random
 import weakref
 from collections.abc import Collection
 
@@ -17,8 +17,10 @@ from steadyloader._memory.shared import Arena
 from steadyloader._worker.modules import Global
 
 # NeighborLoader's workers end with the epoch, so a script may keep hundreds of loaders. Beyond this
-# many idle pools, the one unused for longest ends, unless it has `persistent_workers=True`.
+# many idle pools, one ends that lacks `persistent_workers=True`.
 MAX_IDLE_POOLS = 8
+# It is chosen by lot. In a round over many loaders, the one unused for longest is needed next.
+_chance = random.Random(0)
 
 _not_persistent: "weakref.WeakSet[PoolKeeper]" = weakref.WeakSet()
 
@@ -74,7 +76,6 @@ class PoolKeeper:
             self._handles.add(handle)
             if not config.persistent:
                 _not_persistent.add(self)
-        handle.used_at = time.monotonic()
         return handle
 
     def _let_pool_go(self, workers: int) -> TrainerThreads | None:
@@ -97,9 +98,9 @@ class PoolKeeper:
 
 def _end_spare_pools() -> None:
     idle = [
-        (keeper.handle.used_at, keeper)
+        keeper
         for keeper in list(_not_persistent)
         if keeper._owner == os.getpid() and keeper.handle is not None and not keeper.handle.users
     ]
-    for _, keeper in sorted(idle, key=lambda pair: -pair[0])[MAX_IDLE_POOLS - 1 :]:
+    for keeper in _chance.sample(idle, max(len(idle) - MAX_IDLE_POOLS + 1, 0)):
         keeper.close()

@@ -1,11 +1,14 @@
-"""A progress bar for the steps that take long on a large graph."""
+"""Telling the user of steps that take long."""
 
 import contextlib
+import logging
 import sys
 from collections.abc import Callable, Iterator
 
 MIN_BYTES = 1 << 26
 DELAY = 3.0  # A step that ends sooner shows nothing.
+
+has_announced = False  # A pool's processes take this over from the trainer.
 
 
 @contextlib.contextmanager
@@ -25,3 +28,12 @@ def progress(title: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
         mininterval=0.2 if sys.stderr.isatty() else DELAY,  # A file keeps every redraw.
     ) as bar:
         yield bar.update
+
+
+def announce_compiling(outlook: str) -> None:
+    global has_announced
+    if not has_announced:
+        has_announced = True
+        logging.getLogger("steadyloader").warning(
+            "steadyloader: compiling kernels, which takes some seconds; %s", outlook
+        )

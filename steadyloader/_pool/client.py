@@ -64,7 +64,6 @@ class Pool:
     ) -> None:
         self._limits, self._warm_up, self.files, self._report = limits, warm_up, files, report
         self.status = m.Status()
-        self.supervisor_pid: int | None = None
         self.failure: m.Incident | None = None
         self._owner = os.getpid()
         self._inbox: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
@@ -73,6 +72,7 @@ class Pool:
         self._waiting: dict[int, Job] = {}
         self._unsettled: dict[int, Job] = {}  # answered or cancelled, but perhaps still running
         self._losses, self._restart_at = 0, 0.0
+        self._forks = True  # until the fork server has failed this pool
         self._closed, self._ended = False, threading.Event()
         self._thread = thread
         thread.chores.put(self._run)
@@ -80,6 +80,10 @@ class Pool:
     @property
     def running(self) -> bool:
         return not self._closed and self.failure is None and self._owner == os.getpid()
+
+    @property
+    def supervisor_pid(self) -> int | None:
+        return link.process.pid if (link := self._link) else None
 
     @property
     def has_work(self) -> bool:
@@ -224,20 +228,19 @@ class Pool:
     def _start_link(self, context: "zmq.Context[zmq.Socket[bytes]]", now: float) -> None:
         fds = tuple(file.fd for file in self.files)
         try:
-            self._link = SupervisorLink(context, self._limits, self._warm_up, fds, now)
+            self._link = SupervisorLink(context, self._limits, self._warm_up, fds, now, self._forks)
         except (OSError, zmq.ZMQError) as error:
             self._lose_link("supervisor_lost", f"the supervisor could not start: {error}", now)
             return
-        self.supervisor_pid = self._link.process.pid
         for job in self._waiting.values():
             self._send_job(job)
 
     def _lose_link(self, cause: str, detail: str, now: float) -> None:
         cost = now - self._link.liveness.heard_at if self._link else 0.0
         facts = {"resubmitted": len(self._waiting)}
-        self._report(
-            m.Incident(cause, "restarted", detail, cost, pid=self.supervisor_pid, facts=facts)
-        )
+        pid, self._forks = self.supervisor_pid, self._forks and self.supervisor_pid is not None
+        if cause:
+            self._report(m.Incident(cause, "restarted", detail, cost, pid=pid, facts=facts))
         self._drop_link()
         self._restart_at = now + backoff(self._losses)
         self._losses += 1
@@ -248,7 +251,7 @@ class Pool:
 
     def _drop_link(self) -> None:
         link, self._link = self._link, None
-        self.status, self.supervisor_pid = m.Status(), None
+        self.status = m.Status()
         if link is not None:
             link.close()
         self._unsettled.clear()

@@ -73,7 +73,7 @@ class JobTimes:
     MIN_SAMPLES = 8  # With fewer, the median may be that of a cold start.
     # An overdue job is also given to another worker (hedged), so the trainer does not wait for the
     # deadline, and it can be far beyond any healthy batch.
-    MIN_DEADLINE, DOUBLED_TIMES_TYPICAL, TIMES_TYPICAL, TIMES_SLOW = 30.0, 30, 55, 4
+    MIN_DEADLINE, DOUBLED_TIMES_TYPICAL, TIMES_TYPICAL, TIMES_SLOW = 30.0, 25, 55, 4
     # A needless hedge only takes an idle worker's time.
     MIN_OVERDUE, OVERDUE_TIMES_TYPICAL = 0.5, 5
     MIN_WARNING = 10.0

@@ -9,6 +9,7 @@ from steadyloader._memory.libc import memfd
 from steadyloader._memory.shared import File
 from steadyloader._pool import linux
 from steadyloader._pool import messages as m
+from steadyloader._pool.fork_client import ForkedSupervisor
 from steadyloader._pool.health import MAX_BUSY_SILENCE, LivenessCheck
 from steadyloader._pool.wiring import WarmUp, Wiring, slot_size
 
@@ -25,6 +26,7 @@ class SupervisorLink:
         warm_up: WarmUp,
         files: tuple[int, ...],
         now: float,
+        forks: bool,
     ) -> None:
         self._limits, self._pinged_at, self._answered = limits, now, False
         self.liveness = LivenessCheck(now)
@@ -40,15 +42,8 @@ class SupervisorLink:
             self._lifeline = linux.Lifeline()
             undo.callback(self._lifeline.cut)
             wiring = Wiring(limits, warm_up, files, handle.fd, self.slots.fd, slot_size(limits))
-            # In a session of its own, so that signals to the trainer's group pass it by.
-            self.process = linux.start_python(
-                "steadyloader._pool.supervisor",
-                (wiring, listener.fd, self._lifeline.far_end),
-                (*wiring.fds, listener.fd, self._lifeline.far_end),
-                env={},
-                new_session=True,
-            )
-            self._lifeline.arm(self.process.pid)
+            config = wiring, listener.fd, self._lifeline.far_end
+            self.process = _start(config, (*wiring.fds, *config[1:]), forks)
             undo.pop_all()
         self.send(m.Ping())
 
@@ -57,24 +52,36 @@ class SupervisorLink:
             self.socket.send(m.encode(message), zmq.NOBLOCK)
 
     def heard(self, now: float) -> None:
+        if not self._answered:
+            self.process.poll()  # A forked supervisor has told its pid by now.
         self._answered = True
         self.liveness.heard(now)
 
     def check(self, now: float) -> tuple[str, str] | None:
         """Ping the supervisor, and return a cause and a description if it has died or frozen."""
         if (code := self.process.poll()) is not None:
-            return "supervisor_lost", f"the supervisor {linux.describe_exit(code)}"
+            # A fork server that has failed is not worth an incident: a fresh start tells why.
+            cause = "supervisor_lost" if self.process.pid else ""
+            return cause, f"the supervisor {linux.describe_exit(code)}"
         if now - self._pinged_at >= PING_INTERVAL:
             self._pinged_at = now
             self.send(m.Ping())
-        if now - self.liveness.heard_at > 2 * PING_INTERVAL:
-            if vitals := linux.examine(0, self.process.pid):
-                self.liveness.examined(vitals, now, starting=not self._answered)
-            timeout = MAX_BUSY_SILENCE if self._answered else self._limits.start_timeout
-            if self.liveness.frozen(now, timeout):
-                state = vitals.state if vitals else "unknown"
-                return "supervisor_frozen", f"the supervisor froze ({state})"
-        return None
+        if now - self.liveness.heard_at <= 2 * PING_INTERVAL:
+            return None
+        process = self.process
+        server = (
+            process.server if isinstance(process, ForkedSupervisor) and not process.pid else None
+        )
+        if vitals := linux.examine(0, server.process.pid if server else process.pid or 0):
+            self.liveness.examined(vitals, now, starting=not self._answered)
+        timeout = MAX_BUSY_SILENCE if self._answered else self._limits.start_timeout
+        if not self.liveness.frozen(now, timeout):
+            return None
+        state = vitals.state if vitals else "unknown"
+        if server is None:
+            return "supervisor_frozen", f"the supervisor froze ({state})"
+        server.end()
+        return "start_hang", f"the process that imports for the pools froze or was late ({state})"
 
     def ask_to_stop(self) -> list[m.Incident]:
         """Give the supervisor a moment to reap the pool, and return its last incidents."""
@@ -91,5 +98,19 @@ class SupervisorLink:
         self.process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(1.0)
+        if isinstance(self.process, ForkedSupervisor):
+            self.process.socket.close()
         self.socket.close()
         del self._handle
+
+
+def _start(
+    config: tuple[Wiring, int, int], fds: tuple[int, ...], forks: bool
+) -> "ForkedSupervisor | subprocess.Popen[bytes]":
+    """Either way it has a session of its own, so that signals to the trainer's group pass it by."""
+    if forks:
+        with contextlib.suppress(OSError):
+            return ForkedSupervisor(config, fds)
+    process = linux.start_python("steadyloader._pool.supervisor", config, fds, {}, new_session=True)
+    linux.arm_lifeline(config[2], process.pid)
+    return process

@@ -45,6 +45,10 @@ def _hash_seed() -> str:
     return found[1].decode() if found and not sys.flags.ignore_environment else "0"
 
 
+def environment_with(variables: dict[str, str]) -> dict[str, str]:
+    return {**os.environ, **variables, "PYTHONHASHSEED": _hash_seed()}
+
+
 def start_python(
     module: str, config: object, fds: Iterable[int], env: dict[str, str], new_session: bool = False
 ) -> subprocess.Popen[bytes]:
@@ -65,7 +69,7 @@ def start_python(
         command,
         stdin=subprocess.DEVNULL,
         pass_fds=tuple(fds),
-        env={**os.environ, **env, "PYTHONHASHSEED": _hash_seed()},
+        env=environment_with(env),
         start_new_session=new_session,
     )
 
@@ -111,12 +115,6 @@ class Lifeline:
             self.far_end, self._near_end = os.pipe()
             self._all.add(self)
 
-    def arm(self, group: int) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            fcntl.fcntl(self.far_end, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(self.far_end, fcntl.F_SETOWN, -group)
-            fcntl.fcntl(self.far_end, fcntl.F_SETFL, os.O_ASYNC)
-
     def cut(self) -> None:
         with self._no_fork:
             if self in self._all:
@@ -130,6 +128,13 @@ class Lifeline:
         cls._no_fork.release()
         for lifeline in list(cls._all):
             lifeline.cut()
+
+
+def arm_lifeline(far_end: int, group: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        fcntl.fcntl(far_end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(far_end, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(far_end, fcntl.F_SETFL, os.O_ASYNC)
 
 
 os.register_at_fork(

@@ -1,6 +1,6 @@
 """The supervisor process: turns messages and exits into events, and runs the policy's commands.
 
-It runs no user code and imports neither torch nor numpy.
+It runs no user code, and itself imports neither torch nor numpy.
 """
 
 import contextlib
@@ -18,30 +18,41 @@ import zmq
 
 from steadyloader._memory.libc import memfd
 from steadyloader._pool import events as e
-from steadyloader._pool import linux
+from steadyloader._pool import linux, template
 from steadyloader._pool import messages as m
 from steadyloader._pool.health import AwakeClock
 from steadyloader._pool.policy import DUMP_GRACE, Policy
-from steadyloader._pool.wiring import Wiring
+from steadyloader._pool.wiring import ONE_THREAD, Wiring
 
 TICK = 0.1
 MAX_DUMP_BYTES = 1 << 16
-# Set before the template imports anything: a thread pool does not survive a fork.
-ONE_THREAD = dict.fromkeys(
-    ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS"), "1"
-) | {"JE_ARROW_MALLOC_CONF": "background_thread:false"}  # PyG imports pyarrow if it is there.
 _FROM_WORKERS = m.Done, m.Beat, m.Hello, m.Loaded, m.Broken, m.LeakFound
 
 
-def main(config: tuple[Wiring, int, int]) -> NoReturn:
+@dataclasses.dataclass
+class _Forked:
+    pid: int
+    returncode: int | None = None
+
+
+def main(config: tuple[Wiring, int, int], to_fork_server: int | None = None) -> NoReturn:
     linux.set_name("steady-watchdog")
     linux.adopt_orphans()
-    _Supervisor(*config).run()
+    _Supervisor(*config, to_fork_server).run()
 
 
 class _Supervisor:
-    def __init__(self, wiring: Wiring, listener: int, lifeline: int) -> None:
+    def __init__(
+        self, wiring: Wiring, listener: int, lifeline: int, to_fork_server: int | None
+    ) -> None:
         self._wiring, self._lifeline = wiring, lifeline
+        self._dumps = [memfd("stacks") for _ in range(wiring.limits.workers + 2)]
+        for dump in self._dumps:
+            fcntl.fcntl(dump, fcntl.F_SETFL, os.O_APPEND)
+        # A fork of the server has all imports. It can pass them on until ZeroMQ starts its threads.
+        self._forked: tuple[_Forked, socket.socket] | None = None
+        if to_fork_server is not None:
+            self._forked = self._fork_template([listener, lifeline, to_fork_server])
         self._policy = Policy(wiring.limits)
         self._clock = AwakeClock(time.monotonic())
         self._router: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
@@ -54,20 +65,18 @@ class _Supervisor:
         for source in (self._router, self._child_exits.fileno(), lifeline):
             self._poller.register(source, zmq.POLLIN)
 
-        self._template: subprocess.Popen[bytes] | None = None
+        self._template: subprocess.Popen[bytes] | _Forked | None = None
         self._channel: socket.socket | None = None
         self._pids: dict[int, int] = {}  # by serial
         self._seats: dict[int, int] = {}  # by serial, until the process is reaped
         self._orphans: set[int] = set()  # serials of workers whose template is gone
-        self._dumps = [memfd("stacks") for _ in range(wiring.limits.workers + 2)]
-        for dump in self._dumps:
-            fcntl.fcntl(dump, fcntl.F_SETFL, os.O_APPEND)
 
     def run(self) -> NoReturn:
         # Nothing can be sent to the trainer until it has been heard from.
         while not self._router.poll(1000):
             if self._lifeline in dict(self._poller.poll(0)):
                 self._stop()
+        self._handle(e.Tick())  # Before anything is reaped, so that a forked template is known.
         tick_at = 0.0
         while True:
             ready = dict(self._poller.poll(max(0, 1 + int(1000 * (tick_at - time.monotonic())))))
@@ -208,9 +217,22 @@ class _Supervisor:
         self._close_channel()
         self._orphans.update(serial for serial in self._seats if serial != m.TEMPLATE)
 
+    def _fork_template(self, own_fds: list[int]) -> tuple[_Forked, socket.socket]:
+        (ours, theirs), parent = socket.socketpair(type=socket.SOCK_SEQPACKET), os.getpid()
+        if (pid := os.fork()) == 0:
+            for fd in ours.detach(), *own_fds:
+                os.close(fd)
+            template.main((self._wiring, parent, theirs.detach(), self._dumps))
+        theirs.close()
+        return _Forked(pid), ours
+
     def _start_template(self) -> object:
         self._disown_template()  # The last one may have outlived its kill.
         self._register(m.TEMPLATE, -1)
+        if self._forked is not None:
+            (self._template, self._channel), self._forked = self._forked, None
+            self._poller.register(self._channel.fileno(), zmq.POLLIN)
+            return m.Forked(m.TEMPLATE, self._template.pid)
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._poller.register(self._channel.fileno(), zmq.POLLIN)
         with theirs:

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from steadyloader._pool import linux
 from steadyloader._pool import messages as m
-from steadyloader._pool.wiring import Wiring
+from steadyloader._pool.wiring import WarmUp, Wiring
 
 BEAT_INTERVAL = 0.5
 
@@ -27,24 +27,12 @@ def main(config: tuple[Wiring, int, int, list[int]]) -> NoReturn:
     linux.set_name("steady-template")
     channel = socket.socket(fileno=channel_fd)
     faulthandler.enable(dumps[-1])
-    gc.disable()  # Collecting takes a good part of torch's import, and finds little.
-    # Hide these imports' warnings, which the trainer has shown. `catch_warnings` would also undo
-    # the filters that they install.
-    show, warnings.showwarning = warnings.showwarning, lambda *_, **__: None
-    try:  # Imported here, so that a failure is reported with its cause.
-        import multiprocess
-
-        from steadyloader._pool import worker
-
-        module, function, arguments = wiring.warm_up
-        getattr(importlib.import_module(module), function)(*arguments)
-    except BaseException:
-        os.write(dumps[-1], traceback.format_exc().encode(errors="replace"))
+    if failure := import_all(wiring.warm_up):
+        os.write(dumps[-1], failure.encode(errors="replace"))
         os._exit(1)
-    gc.freeze()  # A worker's collector would otherwise touch, and so copy, every inherited page.
-    gc.enable()
-    warnings.showwarning = show
-    linux.remove_openmp_marker()
+    import multiprocess
+
+    from steadyloader._pool import worker
 
     child_exits, wakeup_fd = linux.wake_on_child_exit()
     own_fds = [channel.fileno(), child_exits.fileno(), wakeup_fd]
@@ -77,6 +65,26 @@ def main(config: tuple[Wiring, int, int, list[int]]) -> NoReturn:
                 outbox.append(m.Exited(serial, linux.describe_exit(code)))
         for message in outbox:
             _send(channel, message)
+
+
+def import_all(warm_up: WarmUp) -> str | None:
+    """Load all that a worker needs, and return the traceback if that fails."""
+    gc.disable()  # Collecting takes a good part of torch's import, and finds little.
+    # Hide these imports' warnings, which the trainer has shown. `catch_warnings` would also undo
+    # the filters that they install.
+    show, warnings.showwarning = warnings.showwarning, lambda *_, **__: None
+    try:
+        for name in "multiprocess", "multiprocess.popen_fork", "steadyloader._pool.worker":
+            importlib.import_module(name)
+        module, function, arguments = warm_up
+        getattr(importlib.import_module(module), function)(*arguments)
+    except BaseException:
+        return traceback.format_exc()
+    gc.freeze()  # A worker's collector would otherwise touch, and so copy, every inherited page.
+    gc.enable()
+    warnings.showwarning = show
+    linux.remove_openmp_marker()
+    return None
 
 
 def _receive(channel: socket.socket) -> m.Fork:

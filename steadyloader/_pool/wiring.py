@@ -13,6 +13,10 @@ from dataclasses import dataclass
 from steadyloader._pool.messages import Limits
 
 SLOT_HEADER = 4096
+# Set before the template imports anything: a thread pool does not survive a fork.
+ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS"), "1"
+) | {"JE_ARROW_MALLOC_CONF": "background_thread:false"}  # PyG imports pyarrow if it is there.
 
 WarmUp = tuple[str, str, tuple[object, ...]]  # module, function, arguments: run in the template
 

@@ -41,7 +41,8 @@ def main(
 ) -> NoReturn:
     linux.die_with(parent)
     linux.tag_descendants()
-    linux.set_name(f"steady-worker{request.worker_id}")
+    is_spare = request.seat != request.worker_id
+    linux.set_name("steady-spare" if is_spare else f"steady-worker{request.worker_id}")
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
     for fd in template_only:

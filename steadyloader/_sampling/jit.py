@@ -1,9 +1,7 @@
 """How kernels are compiled and cached, and the machine operations that numba lacks."""
 
 import contextlib
-import functools
 import hashlib
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -14,6 +12,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.caching import FunctionCache, NullCache
 from numba.extending import intrinsic
+
+from steadyloader._log.progress import announce_compiling
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,16 +30,9 @@ _SOURCES = hashlib.sha256(
 ).hexdigest()
 
 
-@functools.cache
-def _announce(outlook: str) -> None:
-    logging.getLogger("steadyloader").warning(
-        "steadyloader: compiling kernels, which takes some seconds; %s", outlook
-    )
-
-
 class _NoCache(NullCache):
     def load_overload(self, sig: Any, target_context: Any) -> None:
-        _announce("set NUMBA_CACHE_DIR to a writable directory to have them cached")
+        announce_compiling("set NUMBA_CACHE_DIR to a writable directory to have them cached")
 
 
 class _Cache(FunctionCache):
@@ -59,7 +52,7 @@ class _Cache(FunctionCache):
         if found is not None and tuple(found.signature.args) != tuple(sig):
             found = None  # Two processes saved different signatures at once, under one name.
         if found is None:
-            _announce("they are then cached")
+            announce_compiling("they are then cached")
         return found
 
     def save_overload(self, sig: Any, data: Any) -> None:

@@ -50,7 +50,8 @@ class RestartCheck:
                 )
         for pid, member in members.items():
             ended = member.ended_at is not None and now - member.ended_at > 2 * GRACE
-            if ended and member.name.startswith("steady-") and not member.may_end:
+            is_fixed = member.name.startswith("steady-") and member.name != "steady-spare"
+            if ended and is_fixed and not member.may_end:
                 raise Failure("restarts", f"{member.name} {pid} ended with no fault injected")
 
     def _note(self, incident: IncidentRecord, now: float) -> None:

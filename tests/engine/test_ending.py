@@ -58,7 +58,7 @@ def test_kill_9_of_the_trainer_leaves_nothing_even_with_a_forked_child(tmp_path,
     child = int((tmp_path / "child").read_text())
     try:
         pool = [process for process in pool if process.pid != child]
-        assert len(pool) == 6
+        assert len(pool) == 7
         for process in pool if stopped else ():
             process.suspend()
         script.kill()

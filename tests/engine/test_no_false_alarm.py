@@ -91,7 +91,7 @@ def test_a_job_that_is_suspended_and_continued(tmp_path):
     for name in "all", "trainer":  # As a scheduler does it, and as Ctrl-Z does.
         assert script.stdout.readline() == "running\n"
         processes = [trainer, *trainer.children(recursive=True)] if name == "all" else [trainer]
-        assert len(processes) == (5 if name == "all" else 1)
+        assert len(processes) == (6 if name == "all" else 1)
         for process in processes:
             process.send_signal(signal.SIGSTOP)
         time.sleep(4)

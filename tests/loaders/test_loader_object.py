@@ -234,7 +234,7 @@ def test_hundreds_of_loaders_hold_no_descriptors_and_few_pools(monkeypatch):
     for loader in loaders[:5]:
         assert len(list(loader)) == 1
     running = [loader.stats().supervisor_pid is not None for loader in loaders[:5]]
-    assert running == [True, False, False, True, True]
+    assert running[0] and running[4] and sum(running) == 3
     assert len(list(loaders[1])) == 1
 
 

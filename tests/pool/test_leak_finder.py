@@ -63,13 +63,13 @@ def test_each_kind_of_object_is_traced(code, holder, source):
 def test_the_report_names_the_line_and_a_sound_worker_is_never_traced(tmp_path):
     kept = []
 
-    def careless(rows):
+    def careless(batch):
         (tmp_path / f"traced-{tracemalloc.is_tracing()}").touch()
         if (tmp_path / "leak").exists():
             kept.append(np.ones(1 << 17))
-        return rows
+        return batch
 
-    rig = Rig(workers=1, transform=careless, max_memory_growth="48MiB")
+    rig = Rig(workers=1, transform=careless, real=True, max_memory_growth="48MiB")
     rig.take(60)
     assert not (tmp_path / "traced-True").exists()
     (tmp_path / "leak").touch()

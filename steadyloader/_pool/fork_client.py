@@ -1,0 +1,125 @@
+"""Has the trainer's fork server start a supervisor, which then needs to import nothing."""
+
+import contextlib
+import os
+import resource
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+import weakref
+
+from steadyloader._pool import linux
+from steadyloader._pool import messages as m
+from steadyloader._pool.fork_server import FDS_AT_A_TIME, Start
+from steadyloader._pool.wiring import ONE_THREAD, Wiring
+
+_LIMITS = [
+    getattr(resource, f"RLIMIT_{name}") for name in ("NOFILE", "AS", "DATA", "FSIZE", "CORE")
+]
+
+
+class ForkServer:
+    """It ends with the trainer, or when nothing refers to this."""
+
+    def __init__(self, key: object) -> None:
+        self.key, self._lifeline = key, linux.Lifeline()
+        self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.control.setblocking(False)
+        processes: list[subprocess.Popen[bytes]] = []
+        self.end = weakref.finalize(
+            self, _end, os.getpid(), self._lifeline, self.control, processes
+        )
+        self.end.atexit = False  # `_end_at_exit` waits for the pools.
+        with theirs:
+            module, fd = "steadyloader._pool.fork_server", theirs.fileno()
+            self.process = linux.start_python(module, fd, [fd], ONE_THREAD, new_session=True)
+        processes.append(self.process)
+        linux.arm_lifeline(self._lifeline.far_end, self.process.pid)
+
+
+def _end(
+    owner: int, lifeline: linux.Lifeline, control: socket.socket, processes: list[subprocess.Popen]
+) -> None:
+    lifeline.cut()
+    control.close()
+    for process in processes if owner == os.getpid() else ():
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(1.0)
+
+
+servers: dict[int, ForkServer] = {}  # by the trainer's pid
+
+
+def _end_at_exit() -> None:
+    if server := servers.pop(os.getpid(), None):
+        server.end()
+
+
+weakref.finalize(ForkServer, _end_at_exit)  # It is older than any pool's, and so runs after those.
+
+
+def _server() -> ForkServer:
+    """A server serves for as long as a fresh interpreter would import what it has."""
+    prefixes = "PYTHON", "NUMBA_", "LD_"
+    variables = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
+    key = list(sys.path), variables, os.geteuid()
+    server = servers.get(os.getpid())
+    if server is None or server.key != key or server.process.poll() is not None:
+        server = servers[os.getpid()] = ForkServer(key)
+    return server
+
+
+class ForkedSupervisor:
+    """Much like `subprocess.Popen`, but it has a `pid` only once the server has imported."""
+
+    def __init__(self, config: tuple[Wiring, int, int], fds: tuple[int, ...]) -> None:
+        self.server = _server()
+        self.pid: int | None = None
+        self.returncode: int | None = None
+        fds = (*fds, *filter(_is_inherited, (1, 2)))
+        limits = {kind: resource.getrlimit(kind) for kind in _LIMITS}
+        environment = linux.environment_with(ONE_THREAD)
+        start = Start(config, fds, environment, os.getcwd(), os.sched_getaffinity(0), limits)
+        self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs, contextlib.ExitStack() as undo:
+            undo.enter_context(self.socket).setblocking(False)
+            for message in config[0].warm_up, start:
+                self.socket.send(m.encode(message))
+            for at in range(0, len(fds), FDS_AT_A_TIME):
+                socket.send_fds(self.socket, [b"."], fds[at : at + FDS_AT_A_TIME])
+            socket.send_fds(self.server.control, [b"."], [theirs.fileno()])
+            undo.pop_all()
+
+    def poll(self) -> int | None:
+        while self.returncode is None:
+            try:
+                message = m.decode(self.socket.recv(4096))
+            except BlockingIOError:
+                break
+            except ConnectionError:
+                message = None
+            # Without a word, the server is gone too, and cannot tell how the supervisor ended.
+            name, value = message or ("code", -signal.SIGKILL)
+            setattr(self, "pid" if name == "pid" else "returncode", value)
+        return self.returncode
+
+    def wait(self, seconds: float) -> None:
+        until, poller = time.monotonic() + seconds, select.poll()
+        poller.register(self.socket, select.POLLIN)
+        while self.poll() is None and self.pid and (left := until - time.monotonic()) > 0:
+            poller.poll(1000 * left)
+
+    def kill(self) -> None:
+        if self.poll() is None and self.pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+
+
+def _is_inherited(fd: int) -> bool:
+    try:
+        return os.get_inheritable(fd)
+    except OSError:
+        return False
