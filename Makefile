@@ -54,5 +54,5 @@ unexport PYTHONDONTWRITEBYTECODE
 .peer/installed: pyproject.toml
 	test -x $(PEER)/python || micromamba create -y -q -p ./.peer -c conda-forge python=3.11 \
 		'pyg-lib=0.4.0=cpu*' 'pytorch=2.7.1=cpu*' pytorch_sparse pip scipy
-	$(PEER)/python -m pip install -q --no-compile torch_geometric==2.8.1 pytest pytest-timeout hypothesis -e ".[plots]"
+	$(PEER)/python -m pip install -q --no-compile torch_geometric==2.8.1 pytorch-frame==0.3.0 pytest pytest-timeout hypothesis -e ".[plots]"
 	touch $@

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch_geometric.data import Data, HeteroData
 
+SHOP_SECONDS = 10**8
 MAG_NODES = {"paper": 736_389, "author": 1_134_649, "institution": 8_740, "field": 59_965}
 MAG_EDGES = {
     ("author", "affiliated_with", "institution"): 1_043_998,
@@ -32,6 +33,8 @@ class Workload:
         }
 
 
+MEDIUM, INFERENCE = Workload(1.0, 128, (10, 5)), Workload(1.0, 4096, (-1,))
+BIDIRECTIONAL = Workload(1.0, 256, (10, 10))
 WORKLOADS = {"large": Workload(1.0, 1024, (10, 10)), "small": Workload(0.02, 32, (2, 2))}
 
 
@@ -51,6 +54,56 @@ def mag(scale: float = 1.0, seed: int = 0, features: int = 128) -> Any:
         ends = [end_points(end, int(count * scale)) for end in relation[::2]]
         _add_both_ways(data, relation, torch.stack(ends))
     return data
+
+
+def shop(scale: float = 1.0) -> Any:
+    """A relational database as RelBench makes it a graph. It needs pytorch-frame."""
+    from torch_frame import TensorFrame, stype
+    from torch_frame.data import MultiEmbeddingTensor
+
+    generator, data = torch.Generator().manual_seed(0), HeteroData()
+    widths = {stype.numerical: 4, stype.categorical: 3, stype.timestamp: 1, stype.embedding: 2}
+    names = {kind: [f"{kind}{n}" for n in range(width)] for kind, width in widths.items()}
+    for table, rows in ("customer", 200_000), ("product", 50_000), ("review", 2_000_000):
+        rows = int(rows * scale)
+        embeddings = torch.rand(rows, 96, generator=generator)
+        columns: Any = {
+            stype.numerical: torch.rand(rows, 4, generator=generator),
+            stype.categorical: torch.randint(100, (rows, 3), generator=generator),
+            stype.timestamp: torch.randint(12, (rows, 1, 7), generator=generator),
+            stype.embedding: MultiEmbeddingTensor(rows, 2, embeddings, torch.tensor([0, 48, 96])),
+        }
+        data[table].tf = TensorFrame(columns, names)
+    data["review"].time = torch.randint(SHOP_SECONDS, (rows,), generator=generator).sort().values
+    for table in "customer", "product":
+        skewed = torch.rand(rows, generator=generator, dtype=torch.float64) ** 2
+        edges = torch.stack([torch.arange(rows), (skewed * data[table].num_nodes).long()])
+        _add_both_ways(data, ("review", f"f2p_{table}", table), edges)
+    return data
+
+
+class AttachLabels:
+    def __init__(self, labels: torch.Tensor) -> None:
+        self.labels = labels
+
+    def __call__(self, batch: Any) -> Any:
+        batch["customer"].y = self.labels[batch["customer"].input_id]
+        return batch
+
+
+def relational_options(data: Any, seeds: int = 100_000) -> dict[str, Any]:
+    """Random customers, each at a time in the later half."""
+    generator = torch.Generator().manual_seed(1)
+    customers = torch.randint(data["customer"].num_nodes, (seeds,), generator=generator)
+    return {
+        "num_neighbors": [128, 64],
+        "input_nodes": ("customer", customers),
+        "input_time": torch.randint(SHOP_SECONDS // 2, SHOP_SECONDS, (seeds,), generator=generator),
+        "time_attr": "time",
+        "transform": AttachLabels(torch.rand(seeds, generator=generator)),
+        "batch_size": 512,
+        "shuffle": True,
+    }
 
 
 def hubs(nodes: int = 1_000_000, edges: int = 10_000_000) -> Any:

@@ -20,11 +20,14 @@ def key_of(store: BaseStorage) -> Any:
 
 def mappings_of(data: Data | HeteroData) -> list[dict[str, Any]]:
     """Return the dict that holds each store's attributes."""
+    return [store._mapping for store in _stores_of(data)]
+
+
+def _stores_of(data: Data | HeteroData) -> tuple[BaseStorage, ...]:
+    """`data.stores` is several times slower, and this runs for every batch."""
     if isinstance(data, Data):
-        return [data._store._mapping]
-    # `data.stores` is several times slower, and this runs for every batch.
-    stores = data._global_store, *data._node_store_dict.values(), *data._edge_store_dict.values()
-    return [store._mapping for store in stores]
+        return (data._store,)
+    return data._global_store, *data._node_store_dict.values(), *data._edge_store_dict.values()
 
 
 def full_edge_type(data: HeteroData, parts: Sequence[str]) -> Any:
@@ -88,3 +91,31 @@ def _filled(store: Any, values: dict[str, Any], parent: Any) -> Any:
     if "_orig_edge_index" in mapping:
         own["_orig_edge_index"] = mapping.pop("_orig_edge_index")
     return out
+
+
+def copies_as_pyg_does(data: Data | HeteroData) -> bool:
+    graph_does = type(data).__copy__ in (Data.__copy__, HeteroData.__copy__)
+    return graph_does and all(type(s).__copy__ is BaseStorage.__copy__ for s in _stores_of(data))
+
+
+def replace_mappings(data: Data | HeteroData, mappings: Sequence[dict[str, Any]]) -> None:
+    for store, mapping in zip(_stores_of(data), mappings, strict=True):
+        vars(store)["_mapping"] = mapping
+
+
+_STRUCTURE = {"_store", "_global_store", "_node_store_dict", "_edge_store_dict"}
+_STRUCTURE |= {"_mapping", "_parent", "_cached_attr"}
+
+
+def layout_of(data: Any) -> list[object]:
+    """Equal for two graphs that differ at most in what their stores' dicts hold."""
+    return [
+        (type(part), [(name, id(v)) for name, v in vars(part).items() if name not in _STRUCTURE])
+        for part in (data, *_stores_of(data))
+    ]
+
+
+def set_frame_length(frame: Any, count: int) -> None:
+    """pytorch-frame stores a frame's length only if it was given one."""
+    if getattr(frame, "_num_rows", None) is not None:
+        frame._num_rows = count

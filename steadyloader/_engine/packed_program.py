@@ -46,9 +46,9 @@ class Segment(NamedTuple):
         return max(self.stages, key=lambda stage: stage.is_user_code).name
 
 
-def segments_of(plan: Plan) -> list[Segment]:
+def segments_of(stages: tuple[Stage, ...]) -> list[Segment]:
     """The first and the last are the calling thread's, and may be empty."""
-    groups = [(p, tuple(group)) for p, group in itertools.groupby(plan.stages, lambda s: s.place)]
+    groups = [(p, tuple(group)) for p, group in itertools.groupby(stages, lambda s: s.place)]
     ends: list[tuple[Place, tuple[Stage, ...]]] = [(Place.CALLER, ())]
     before, after = (ends * (groups[end][0] is not Place.CALLER) for end in (0, -1))
     return [
@@ -75,7 +75,9 @@ class PackedProgram:
     ) -> None:
         files, reusable = plan.files or MappedFiles(), earlier.snapshots if earlier else None
         self.snapshots: Snapshots = Snapshots(arena, files, reusable)
-        self.segments, self.asked = segments_of(plan), frozenset(asked)
+        self.segments, self.asked = segments_of(plan.stages), frozenset(asked)
+        self.shortcut_at = len(self.segments)  # The shortcut's segments follow the usual ones.
+        self.segments += segments_of(plan.shortcut.stages) if plan.shortcut else []
         jobs = [segment for segment in self.segments if segment.place is Place.WORKER]
         user_jobs = {job.name: job.functions for job in jobs if job.is_user_code}
         plain_jobs = {job.name: job.functions for job in jobs if not job.is_user_code}

@@ -17,14 +17,14 @@ from steadyloader._engine.inline_executor import InlineExecutor
 from steadyloader._engine.notices import Notices
 from steadyloader._engine.packed_program import NeedsGlobalsError, NotPicklableError, PackedProgram
 from steadyloader._engine.pool_handle import PoolHandle
-from steadyloader._engine.stages import Place, Plan, PoolConfig
-from steadyloader._engine.tickets import Handoff, Task, Ticket
+from steadyloader._engine.stages import Place, Plan, PoolConfig, ShortcutFailedError
+from steadyloader._engine.tickets import FROM_THE_START, Handoff, Task, Ticket
 from steadyloader._errors import raise_if_interrupt, summary
 from steadyloader._memory.buffers import HELD_BY_THE_USER, BatchAllocator, BufferPool
 from steadyloader._memory.parcel import Contents, Extent, fetch
 from steadyloader._memory.shared import locate, read_into
 from steadyloader._pool.client import Job, Reply
-from steadyloader._pool.messages import Failed
+from steadyloader._pool.messages import Failed, Incident
 from steadyloader._worker.context import BatchContext, run_in_turn
 from steadyloader._worker.program import NeedsGlobals, NotPicklable, PlainPickle, Raised, Request
 
@@ -66,25 +66,37 @@ class PoolExecutor:
         self._thread_work = handle.threads.for_stages.chores
         self._jobs: dict[Ticket, Job] = {}
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._bundles = all(stage.shares_jobs for stage in self._segments[1].stages)
+        self._may_bundle, self._start = True, 0  # the first segment of the way that batches take
         self.bundle_size, self._quick_enough = 1, MAX_BUNDLE_BATCHES  # They follow the replies.
         # With a second job, or an import of torch ahead, the workers had better start at once.
-        jobs = sum(segment.place is Place.WORKER for segment in self._segments)
-        self.starts_alone = jobs == 1 and not packed.has_user_code
+        self.starts_alone = not packed.has_user_code and (
+            sum(segment.place is Place.WORKER for segment in self._segments) == 1
+        )
         self._finished, self._watches = 0, packed.has_user_code
         handle.users.add(self)
 
     # On the calling thread, when a batch is queued
 
     def submit(self, tickets: list[Ticket]) -> None:
-        batches = [self._begin(ticket) for ticket in tickets]
-        values = [self._run(batch, 0, batch.context.inputs) for batch in batches]
-        if len(batches) == 1:
-            self._send(batches[0], 1, values[0])
-        else:
+        shortcut, batches = self.plan.shortcut, [self._begin(ticket) for ticket in tickets]
+        start = self._start = self._packed.shortcut_at if shortcut and shortcut.is_open() else 0
+        values = [self._run(batch, start, batch.context.inputs) for batch in batches]
+        if len(batches) > 1 and self._bundles(start + 1):
             pairs = [(b.context.key, value) for b, value in zip(batches, values, strict=True)]
-            done = functools.partial(self._on_bundle_reply, batches, values)
-            self._submit_job(tickets[0], 1, pairs, self._allocator(self._shared), done)
+            done = functools.partial(self._on_bundle_reply, batches, start + 1, values)
+            with contextlib.suppress(_BatchNotPicklableError):
+                self._submit_job(tickets[0], start + 1, pairs, self._allocator(self._shared), done)
+                return
+        for batch, value in zip(batches, values, strict=True):
+            self._send(batch, start + 1, value)
+
+    def _bundles(self, segment: int) -> bool:
+        """A fault in a bundle makes all its batches run again, so they must be allowed to."""
+        is_first_job, job = segment == self._start + 1, self._segments[segment]
+        may_repeat = self._config.watchdog.max_attempts > 1 or not job.is_user_code
+        feeds_no_worker = segment > self._packed.shortcut_at or self.plan.shortcut is None
+        allowed = self._may_bundle and is_first_job and may_repeat and feeds_no_worker
+        return allowed and all(stage.shares_jobs for stage in job.stages)
 
     def _begin(self, ticket: Ticket) -> _Batch:
         inputs = self.plan.select(ticket.task.positions)
@@ -100,13 +112,18 @@ class PoolExecutor:
         return run_in_turn(self._segments[segment].functions, value, context)
 
     def _send(
-        self, batch: _Batch, segment: int, value: object, shared: BatchAllocator | None = None
+        self,
+        batch: _Batch,
+        segment: int,
+        value: object,
+        shared: BatchAllocator | None = None,
+        failed: tuple[Incident, ...] = (),
     ) -> None:
         done = functools.partial(self._on_reply, batch, segment + 1)
         try:
             pairs = [(batch.context.key, value)]
             shared = shared or self._allocator(self._shared)
-            self._submit_job(batch.ticket, segment, pairs, shared, done)
+            self._submit_job(batch.ticket, segment, pairs, shared, done, failed)
         except _BatchNotPicklableError as error:
             self._hand_over(batch, segment, error=error)
 
@@ -117,6 +134,7 @@ class PoolExecutor:
         batches: list[tuple[int, object]],
         shared: BatchAllocator,
         done: Callable[[Reply | Failed], None],
+        failed: tuple[Incident, ...] = (),
     ) -> None:
         holds: list[object] = [self._packed]
 
@@ -142,7 +160,9 @@ class PoolExecutor:
                 f"its input cannot be pickled: {summary(error)}"
             ) from error
         label = ticket.task.epoch, ticket.task.number, name
-        job = self._jobs[ticket] = Job(self._packed.program, name, label, payload, done, holds)
+        is_bundle = len(batches) > 1
+        job = Job(self._packed.program, name, label, payload, done, holds, is_bundle, failed)
+        self._jobs[ticket] = job
         self._pool.submit(job)
         if ticket.cancelled:
             self.cancel([ticket])
@@ -160,12 +180,12 @@ class PoolExecutor:
             self.bundle_size = 1
             self._thread_work.put(functools.partial(self._on_thread, batch, segment, answer))
         else:
-            self._size_bundles(len(answer.parcel.head))
+            self._size_bundles(segment - 1, len(answer.parcel.head))
             answer.release()
             self._hand_over(batch, segment, pickled=Contents(answer.parcel.head, []))
 
     def _on_bundle_reply(
-        self, batches: list[_Batch], values: list[object], answer: Reply | Failed
+        self, batches: list[_Batch], segment: int, values: list[object], answer: Reply | Failed
     ) -> None:
         """Batches that the worker had no time for, or all after a failure, go one by one."""
         self._jobs.pop(batches[0].ticket, None)
@@ -178,13 +198,18 @@ class PoolExecutor:
             self._quick_enough = (
                 min(2 * len(pickles), MAX_BUNDLE_BATCHES) if whole else max(len(pickles), 2)
             )
-            self._size_bundles(sum(map(len, pickles)) // len(pickles))
+            self._size_bundles(segment, sum(map(len, pickles)) // len(pickles))
         else:
-            self._bundles, self.bundle_size, pickles = False, 1, []
+            self._may_bundle &= isinstance(answer, Failed)
+            self.bundle_size, pickles = 1, []
+        # Any of them may have cost the worker, so it counts against each, short of failing it.
+        failed = getattr(answer, "incidents", ())[: self._config.watchdog.max_attempts - 1]
         for batch, head in zip(batches, pickles, strict=False):
-            self._hand_over(batch, 2, pickled=Contents(head, []))
+            self._hand_over(batch, segment + 1, pickled=Contents(head, []))
         for batch, value in list(zip(batches, values, strict=True))[len(pickles) :]:
-            self._thread_work.put(functools.partial(self._send_alone, batch, value))
+            self._thread_work.put(
+                functools.partial(self._send_alone, batch, segment, value, failed)
+            )
 
     def _is_worth_a_thread(self, segment: int, reply_bytes: int) -> bool:
         if self._segments[segment].place is not Place.THREAD:
@@ -193,10 +218,10 @@ class PoolExecutor:
         feeds_a_worker = self._segments[segment + 1].place is Place.WORKER
         return feeds_a_worker or reply_bytes * expansion > MIN_THREAD_BYTES
 
-    def _size_bundles(self, reply_bytes: int) -> None:
-        if self._bundles:
+    def _size_bundles(self, segment: int, reply_bytes: int) -> None:
+        if self._bundles(segment):
             size = max(min(MAX_BUNDLE_BYTES // reply_bytes, self._quick_enough), 1)
-            self.bundle_size = 1 if self._is_worth_a_thread(2, reply_bytes) else size
+            self.bundle_size = 1 if self._is_worth_a_thread(segment + 1, reply_bytes) else size
 
     # On a thread of the trainer
 
@@ -219,11 +244,13 @@ class PoolExecutor:
         except Exception as error:
             self._hand_over(batch, segment, error=error)
 
-    def _send_alone(self, batch: _Batch, value: object) -> None:
+    def _send_alone(
+        self, batch: _Batch, segment: int, value: object, failed: tuple[Incident, ...]
+    ) -> None:
         try:
-            self._send(batch, 1, value)
+            self._send(batch, segment, value, failed=failed)
         except Exception as error:
-            self._hand_over(batch, 1, error=error)
+            self._hand_over(batch, segment, error=error)
 
     def _hand_over(
         self,
@@ -260,7 +287,9 @@ class PoolExecutor:
     def finish(self, task: Task, handoff: Handoff) -> object:
         self._warn_of_changes()
         try:
-            return self._finish(task, handoff)
+            with contextlib.suppress(ShortcutFailedError):
+                return self._finish(task, handoff)
+            return self._finish(task, FROM_THE_START)
         except _BatchNotPicklableError as error:
             self._notices.not_picklable(str(error), self._config, one_batch=True)
         self._watches = False  # The code may change its own state here.
@@ -276,7 +305,8 @@ class PoolExecutor:
                 value = context.inputs
             elif pickled is not None:
                 value = self._unpickle(segment, pickled)
-            for place, _, functions, _ in self._segments[segment:]:
+            end = self._packed.shortcut_at if segment < self._packed.shortcut_at else None
+            for place, _, functions, _ in self._segments[segment:end]:
                 if place is Place.WORKER:
                     break
                 value, segment = run_in_turn(functions, value, context), segment + 1

@@ -27,8 +27,19 @@ class Stage(NamedTuple):
     place: Place
     reason: str  # why it runs there
     is_user_code: bool = False  # A worker then needs torch, and the state that the script set up.
-    shares_jobs: bool = False  # It waits for nothing and has no effects, so it may be bundled.
+    shares_jobs: bool = False  # Small batches may pass through it in one job.
     expansion: float = 0.0  # Bytes written for each byte of input: is a thread worth the handover?
+
+
+class Shortcut(NamedTuple):
+    """Other stages that give the same batch sooner, or else raise `ShortcutFailedError`."""
+
+    stages: tuple[Stage, ...]
+    is_open: Callable[[], bool]  # Asked as each batch is queued.
+
+
+class ShortcutFailedError(Exception):
+    """The executor catches this, and makes the batch by the plan's usual stages."""
 
 
 class Unsupervised(NamedTuple):
@@ -49,6 +60,7 @@ class Plan:
     files: MappedFiles | None = None  # as they were when the stages were made
     revision: int = 0  # for the `BatchSource` to know it by
     unsupervised: tuple[Unsupervised, ...] = ()
+    shortcut: Shortcut | None = None
 
     @property
     def uses_workers(self) -> bool:

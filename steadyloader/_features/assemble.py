@@ -6,6 +6,8 @@ calling thread may read, and builds the batch.
 """
 
 import copy
+import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,21 +18,23 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import BaseStorage
 
-from steadyloader._compat.pyg import Fields, build, key_of
+from steadyloader._compat.pyg import Fields, build, copies_as_pyg_does, key_of
 from steadyloader._features import columns
 from steadyloader._features.columns import Dense, EdgeOrder, OnDisk
 from steadyloader._features.file_columns import FileColumn
+from steadyloader._features.frames import FrameParts, Ragged, is_plain_frame
 from steadyloader._features.stores import StoreReader
+from steadyloader._features.tracking import WITHHELD
 from steadyloader._graph.reading import MATRIX_NAMES
 from steadyloader._graph.schema import Schema, name_of
-from steadyloader._memory import tensors
-from steadyloader._memory.buffers import BatchAllocator
 from steadyloader._memory.files import MappedFiles
 from steadyloader._sampling.estimate import BatchSize
 from steadyloader._sampling.gather import gather
 from steadyloader._sampling.sampler import Sample
 
 Labels = Iterable[tuple[Any, str, Any]]  # type, name, value
+Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+PART_OF = "\0"  # In a column's name, it follows the name of the frame that the column is a part of.
 ADDED_LATER = -1  # The number of a type that the sampler does not know. It is empty in a batch.
 
 
@@ -53,6 +57,14 @@ class _Part:
     # (name, function of sample, index and edge order): `gather` runs `other`, `complete` `late`.
     other: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
     late: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
+    frames: list[tuple[str, FrameParts, list[str]]] = field(
+        default_factory=list
+    )  # with parts' names
+    gathered: list[str] = field(default_factory=list)  # the names of all those attributes
+
+    def without_columns(self) -> "_Part":
+        steps: list[tuple[str, Callable[..., Any]]] = [(name, _withheld) for name in self.gathered]
+        return dataclasses.replace(self, dense=[], on_disk=[], in_memory=[], frames=[], other=steps)
 
     def index(self, sample: Sample) -> Tensor | None:
         ids = (sample.edge_ids if self.on_edges else sample.nodes)[self.number]
@@ -82,6 +94,7 @@ class Assembler:
         self.on_disk = dict(still_on_disk or {})
         self.item_types: list[type] = []  # of attributes that are lists
         self.stores: StoreReader | None = None
+        self.features: Fields = {}  # of an `outline`: what it leaves out
         self.skeleton: Any = copy.copy(data) if isinstance(data, Data | HeteroData) else None
         self.has_late_columns = False  # which only the calling thread may read
         if self.skeleton is None:
@@ -95,6 +108,10 @@ class Assembler:
             self._parts += [self._plan(data, *pair, on_edges=True) for pair in edges]
             values = (value for store in data.stores for value in store.values())
             self.has_late_columns = any(map(columns.needs_calling_thread, values))
+        self._set_parts(self._parts)
+
+    def _set_parts(self, parts: list[_Part]) -> None:
+        self._parts = parts
         self._node_parts = [part for part in self._parts if not part.on_edges]
         self._edge_parts = [part for part in self._parts if part.on_edges]
         self._matrix_parts = [part for part in self._parts if part.by_source is not None]
@@ -127,18 +144,52 @@ class Assembler:
                     part.has_edge_index = True
             elif store.is_edge_attr(name) if on_edges else store.is_node_attr(name):
                 dim = data.__cat_dim__(name, value, store)
-                if late or not self._leave_to_workers(part, name, value, dim):
+                part.gathered.append(name)
+                if late:
                     part.in_memory.append((value, dim))
-                    if not late and (dense := columns.as_dense(value, dim)):
-                        part.dense.append((name, dense))
-                    else:
-                        steps.append((name, _rows_step(columns.selector(value, dim))))
+                    steps.append((name, _rows_step(columns.selector(value, dim))))
+                elif is_plain_frame(value):
+                    self._add_frame(part, name, FrameParts(value))
+                else:
+                    self._add_column(part, name, value, dim)
                 if isinstance(value, list | tuple):
                     self.item_types += map(type, value[:1])
             else:
                 continue
             bare[name] = 0  # A placeholder, so that the batch's keys keep the graph's order.
         return part
+
+    def _add_column(self, part: _Part, name: str, value: object, dim: int) -> None:
+        if not self._leave_to_workers(part, name, value, dim):
+            part.in_memory.append((value, dim))
+            if dense := columns.as_dense(value, dim):
+                part.dense.append((name, dense))
+            else:
+                part.other.append((name, _rows_step(columns.selector(value, dim))))
+
+    def _add_frame(self, part: _Part, name: str, frame: FrameParts) -> None:
+        names = [f"{name}{PART_OF}{number}" for number in range(len(frame.parts))]
+        part.frames.append((name, frame, names))
+        for part_name, column in zip(names, frame.parts, strict=True):
+            if not isinstance(column, Ragged):
+                self._add_column(part, part_name, column, 0)
+                continue
+            part.other.append((part_name, _rows_step(column)))
+            if self._files and (mapped := OnDisk.of(column.whole.values, 0)):
+                self.files_read_here += [name] * self._files.maps_a_file(mapped.rows.span)
+
+    @functools.cached_property
+    def outline(self) -> "Assembler | None":
+        """A copy for workers, which gives all fields but the features, if that is possible."""
+        if self.stores or self.has_late_columns or self._matrix_parts:
+            return None
+        if not copies_as_pyg_does(self.skeleton):
+            return None
+        outline = copy.copy(self)
+        outline._files, outline.file_columns, outline.on_disk = None, [], {}
+        outline._set_parts([part.without_columns() for part in self._parts])
+        outline.features = {part.kind: dict.fromkeys(part.gathered) for part in self._parts}
+        return outline
 
     def _leave_to_workers(self, part: _Part, name: str, value: object, dim: int) -> bool:
         """Return whether an attribute is one of the `file_columns`, to which it is added if new."""
@@ -148,7 +199,8 @@ class Assembler:
             return False
         if self._files is not None:
             if not self._files.locate(mapped.rows.span):
-                self.files_read_here += [name] * self._files.maps_a_file(mapped.rows.span)
+                is_a_file = self._files.maps_a_file(mapped.rows.span)
+                self.files_read_here += [name.partition(PART_OF)[0]] * is_a_file
                 return False
             self.on_disk[part.kind, name] = len(self.file_columns)
             self.file_columns.append(FileColumn(part.on_edges, part.number, mapped.rows))
@@ -167,7 +219,12 @@ class Assembler:
         )
 
     def gather(
-        self, sample: Sample, file_rows: list[Any], labels: Labels, allocator: BatchAllocator
+        self,
+        sample: Sample,
+        file_rows: list[Any],
+        labels: Labels,
+        empty: Allocate | None,
+        threads: int = 1,
     ) -> Fields:
         sample, orders = self._in_matrix_order(self._padded(sample))
         fields: Fields = {part.kind: {} for part in self._parts}
@@ -179,13 +236,14 @@ class Assembler:
                 out.update({name: None for name, _ in part.dense})
                 out.update({name: None for name, _, _ in part.on_disk})
             elif part.dense or part.on_disk:
+                assert empty is not None, "only an outline needs none"
                 count, at = index.numel(), index.data_ptr()
                 for name, d in part.dense:
-                    rows = out[name] = tensors.empty(allocator, (count, *d.row_shape), d.dtype)
+                    rows = out[name] = empty((count, *d.row_shape), d.dtype)
                     source = d.address(), d.num_rows, d.stride, d.row_bytes
                     d.pages.advance(source[0], count * d.row_bytes)
                     tasks.append((*source, at, count, rows.data_ptr()))
-                    sources.append((part.kind, name, d.num_rows, index))
+                    sources.append((part.kind, name, d, index, rows))
                 for name, mapped, column in part.on_disk:
                     read = file_rows[column].reshape(-1, mapped.rows.row_bytes)
                     if order:  # Workers read in sampling order.
@@ -193,6 +251,9 @@ class Assembler:
                     out[name] = mapped.value(read.reshape(-1), count)
             for name, step in part.other:
                 out[name] = step(sample, index, order)
+            for name, frame, names in part.frames:
+                taken = list(map(out.pop, names))
+                out[name] = None if index is None else frame.join(taken, index.numel())
             if part.on_edges:
                 if part.has_edge_index:
                     out["edge_index"] = sample.edge_index[part.number]
@@ -205,11 +266,12 @@ class Assembler:
                     out[part.count_name] = sample.nodes[part.number].numel()
                 if part.adds_ids:
                     out["n_id"] = sample.nodes[part.number]
-        if (failed := gather(tasks)) is not None:
-            kind, name, num_rows, index = sources[failed]
+        if (failed := gather(tasks, threads, sources)) is not None:
+            kind, name, dense, index, _ = sources[failed]
             raise IndexError(
-                f"{name!r} of {name_of(kind)} has {num_rows} rows, but the batch needs rows "
-                f"{int(index.min())} to {int(index.max())}. Edges are read once, at construction."
+                f"{name.partition(PART_OF)[0]!r} of {name_of(kind)} has {dense.num_rows} rows, but "
+                f"the batch needs rows {int(index.min())} to {int(index.max())}. Edges are read "
+                "once, at construction."
             )
 
         for name, parts, values in (
@@ -287,6 +349,10 @@ class Assembler:
                         sample, part.index(sample), orders.get(part.kind)
                     )
         return build(self.skeleton, fields)
+
+
+def _withheld(_sample: Sample, index: Tensor | None, _order: object) -> str | None:
+    return None if index is None else WITHHELD
 
 
 def _rows_step(select: Callable[[Tensor], Any]) -> Callable[..., Any]:

@@ -8,10 +8,11 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, FeatureStore, GraphStore, HeteroData
+from torch_geometric.typing import TensorFrame
 
 from steadyloader._compat.pyg import key_of, mappings_of
 from steadyloader._compat.torch import edit_state
-from steadyloader._features.assemble import Assembler
+from steadyloader._features.assemble import PART_OF, Assembler
 from steadyloader._features.columns import tensors_in
 from steadyloader._features.stores import StoreWatch
 from steadyloader._graph.schema import Schema
@@ -27,6 +28,7 @@ class _Stamp(NamedTuple):
     ids: list[int]
     tensors: list[Tensor]
     states: list[tuple[int, bool]]
+    frames: list[tuple[object, list[int]]]  # each with the ids of its tensors
     plain: list[Tensor]
     views: list[Tensor]  # of each plain one. `x.data = ...` counts as no edit, but parts the two.
 
@@ -38,12 +40,14 @@ class _Stamp(NamedTuple):
         counted = [t for t in tensors if not t.is_inference()]
         plain = [t for t in tensors if _has_storage(t)]
         states, views = list(map(edit_state, counted)), [t.detach() for t in plain]
-        return cls(values, list(map(id, values)), counted, states, plain, views)
+        frames = [(v, list(map(id, tensors_in(v)))) for v in values if isinstance(v, TensorFrame)]
+        return cls(values + tensors, list(map(id, values)), counted, states, frames, plain, views)
 
     def holds_for(self, values: Iterable[object]) -> bool:
         return (
             list(map(id, values)) == self.ids
             and list(map(edit_state, self.tensors)) == self.states
+            and all(list(map(id, tensors_in(frame))) == ids for frame, ids in self.frames)
             and all(map(Tensor.is_set_to, self.plain, self.views))
         )
 
@@ -110,7 +114,9 @@ class LiveGraph:
 
 def _attribute(data: GraphData, kind: object, name: str) -> object:
     stores = getattr(data, "stores", ())
-    return next((store.get(name) for store in stores if key_of(store) == kind), None)
+    return next(
+        (store.get(name.partition(PART_OF)[0]) for store in stores if key_of(store) == kind), None
+    )
 
 
 def _mappings(data: GraphData) -> list[dict[str, object]]:

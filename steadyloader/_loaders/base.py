@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -27,12 +28,13 @@ from steadyloader._errors import warn
 from steadyloader._features.assemble import Assembler, Labels
 from steadyloader._graph.schema import Schema
 from steadyloader._loaders.arguments import follow_assignment
-from steadyloader._loaders.config import LoaderConfig
+from steadyloader._loaders.config import LoaderConfig, Verdict
 from steadyloader._loaders.identity import describe_setup
 from steadyloader._loaders.memory_plan import MemoryPlan, MemoryPlanner
 from steadyloader._loaders.origin import building_line
 from steadyloader._loaders.source import GraphSource
 from steadyloader._loaders.steps import Collate, CollateSample
+from steadyloader._memory import tensors
 from steadyloader._memory.buffers import BatchAllocator
 from steadyloader._samplers.neighbors import KernelSampler, is_native
 from steadyloader._samplers.outputs import from_output
@@ -60,6 +62,7 @@ class SteadyBase(_PyGLoader):
     _worker_cores: tuple[tuple[int, ...], ...] | None = None
     _worker_threads = 1
     _maybe_runtime: Runtime | None = None
+    _verdict: Verdict | None = None
 
     @property
     def _graph_sampler(self) -> BaseSampler:
@@ -99,7 +102,8 @@ class SteadyBase(_PyGLoader):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_maybe_runtime": None, "_epochs": copy.deepcopy(self._epochs)}
+        afresh = {"_maybe_runtime": None, "_verdict": None}
+        return {**self.__dict__, **afresh, "_epochs": copy.deepcopy(self._epochs)}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         self.__dict__.update(attributes)
@@ -144,9 +148,8 @@ class SteadyBase(_PyGLoader):
         assert sampled.metadata is not None
         assembler = Assembler(self.data, self._schema, self.custom_cls)
         labels = [*sampled.extras, *self._labeller()(sampled.metadata)]
-        fields = assembler.gather(
-            sampled.sample, [], labels, BatchAllocator(self._runtime.buffers, 1)
-        )
+        empty = functools.partial(tensors.empty, BatchAllocator(self._runtime.buffers, 1))
+        fields = assembler.gather(sampled.sample, [], labels, empty, torch.get_num_threads())
         batch = assembler.complete(sampled.sample, fields)
         return batch if self.transform is None else self.transform(batch)
 
@@ -154,7 +157,13 @@ class SteadyBase(_PyGLoader):
 
     def _config(self) -> LoaderConfig:
         sampler, hook = self._graph_sampler, self.transform_sampler_output
-        collate = self._collate_step()
+        collate, pins = (
+            self._collate_step(),
+            bool(self.pin_memory) and torch.accelerator.is_available(),
+        )
+        if self._verdict is None or self._verdict.transform is not self.transform:
+            self.__dict__["_verdict"] = Verdict(self.transform)
+        assert self._verdict is not None
         return LoaderConfig(
             schema=self._schema,
             seeds=self.input_data,
@@ -162,9 +171,11 @@ class SteadyBase(_PyGLoader):
             labels=self._labeller(),
             custom_cls=self.custom_cls,
             transform=self.transform,
+            verdict=self._verdict,
             filter_per_worker=self.filter_per_worker,
             has_workers=self.num_workers > 0 and sys.platform == "linux",
-            pins=bool(self.pin_memory) and torch.accelerator.is_available(),
+            pins=pins,
+            device=torch.accelerator.current_device_index() if pins else 0,
             collate=collate,
             filter_fn=None if collate is None or self.filter_per_worker else self.filter_fn,
         )

@@ -16,6 +16,20 @@ class SeedTable(Protocol):
     def __getitem__(self, positions: Any) -> SamplerInput: ...
 
 
+@dataclass
+class Verdict:
+    """Whether a transform needs the features. It is learned, and lasts from epoch to epoch."""
+
+    TRIAL_BATCHES = 4
+
+    transform: object
+    clean_batches: int = 0
+    needs_features: bool = False
+
+    def allows_shortcut(self) -> bool:
+        return self.clean_batches >= self.TRIAL_BATCHES and not self.needs_features
+
+
 @dataclass(frozen=True)
 class LoaderConfig:
     schema: Schema
@@ -24,9 +38,11 @@ class LoaderConfig:
     labels: Callable[[tuple[Any, ...]], Labels]  # from a sampler's metadata to attributes
     custom_cls: type | None
     transform: Callable[[Any], object] | None
+    verdict: Verdict  # on the transform
     filter_per_worker: bool
     has_workers: bool
     pins: bool
+    device: int  # the accelerator that memory is pinned for
     # Where batches must pass through the loader's own methods, as they do in PyG:
     collate: StageFunction | None  # from a batch's positions
     filter_fn: Callable[[Any], object] | None  # after it, with `filter_per_worker=False`

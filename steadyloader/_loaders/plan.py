@@ -1,13 +1,14 @@
 """Decides where each stage of a batch runs. docs/architecture.md has the same rules as a table."""
 
-from steadyloader._engine.stages import Place, Stage
+from steadyloader._engine.stages import Place, Shortcut, Stage
 from steadyloader._features.live_graph import LiveGraph
-from steadyloader._loaders import steps
+from steadyloader._loaders import shortcut, steps
 from steadyloader._loaders.config import LoaderConfig
 from steadyloader._samplers.kernel_step import ReadFiles
 
 BYTES_PER_SAMPLED_NODE = 32  # its id, and the edge that found it
 NO_WORKERS, FILTERS_LATE = "there are no workers", "filter_per_worker is False"
+NEEDS_GIL = "it needs the GIL"
 
 Where = tuple[Place, str]  # with the reason
 SUPERVISED: Where = Place.WORKER, "a worker can be timed and replaced"
@@ -75,8 +76,42 @@ def plan(config: LoaderConfig, graph: LiveGraph, *, code_is_picklable: bool) -> 
         reason = "the transform is there, and fields are less to send than a batch"
         stages.append(Stage("build", steps.BuildInWorker(assembler.skeleton), Place.WORKER, reason))
     else:
-        stages.append(Stage("build", steps.Build(graph), Place.CALLER, "it needs the GIL"))
+        stages.append(Stage("build", steps.Build(graph), Place.CALLER, NEEDS_GIL))
     if config.transform is not None:
         function = steps.Transform(config.transform)
         stages.append(Stage("transform", function, *transform, is_user_code=True))
     return stages + pin
+
+
+def with_shortcut(
+    stages: list[Stage], config: LoaderConfig, graph: LiveGraph
+) -> tuple[list[Stage], Shortcut | None]:
+    """If a worker transforms what a thread has gathered, add the way for transforms that read none
+    of that. The usual stages then also find out whether this transform is one."""
+    by_name = {stage.name: stage for stage in stages}
+    if "build" not in by_name or by_name["build"].place is not Place.WORKER:
+        return stages, None
+    if config.sampler.is_user_code or (outline := graph.assembler.outline) is None:
+        return stages, None
+    assert config.transform is not None
+    verdict, gather = config.verdict, steps.Gather(config, graph)
+    transform, pin = steps.Transform(config.transform), stages[len(stages) - config.pins :]
+    seeds, *sampling = stages[: stages.index(by_name["gather"])]
+    long_way = [
+        by_name["gather"]._replace(function=shortcut.Offer(gather, verdict)),
+        by_name["transform"]._replace(function=shortcut.Try(outline, transform)),
+        Stage("learn", shortcut.Learn(verdict), Place.CALLER, "the verdict is in the trainer"),
+    ]
+    sample = tuple(stage.function for stage in sampling)
+    both = shortcut.SampleAndTransform(
+        sample, config.sampler.as_tensors, config.labels, outline, transform
+    )
+    short_way = (
+        seeds,
+        seeds._replace(name="inputs", function=shortcut.with_inputs),
+        Stage("sample and transform", both, *SUPERVISED, True, shares_jobs=len(sample) == 1),
+        by_name["gather"]._replace(function=shortcut.GatherAfter(gather, verdict)),
+        Stage("build", shortcut.BuildPatched(graph.assembler.skeleton), Place.CALLER, NEEDS_GIL),
+        *pin,
+    )
+    return [seeds, *sampling, *long_way, *pin], Shortcut(short_way, verdict.allows_shortcut)

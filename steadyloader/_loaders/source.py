@@ -9,9 +9,9 @@ from torch_geometric.loader import LinkLoader, NodeLoader
 
 from steadyloader._engine.stages import Place, Plan, Stage, Unsupervised
 from steadyloader._features.live_graph import LiveGraph
-from steadyloader._loaders import steps
+from steadyloader._loaders import shortcut, steps
 from steadyloader._loaders.config import LoaderConfig
-from steadyloader._loaders.plan import FILTERS_LATE, NO_WORKERS, plan
+from steadyloader._loaders.plan import FILTERS_LATE, NO_WORKERS, plan, with_shortcut
 from steadyloader._memory.files import MappedFiles
 from steadyloader._memory.parcel import INLINE_BYTES
 from steadyloader._worker.preload import Preload
@@ -39,23 +39,25 @@ class GraphSource:
         config, graph, self._code_is_picklable = self.config, self.graph, code_is_picklable
         if isinstance(config.collate, steps.Collate):  # Its copy of the loader has a `data` too.
             vars(config.collate.loader)["data"] = graph.data
-        stages = tuple(plan(config, graph, code_is_picklable=code_is_picklable))
+        planned = plan(config, graph, code_is_picklable=code_is_picklable)
+        stages, short_way = with_shortcut(planned, config, graph)
         preloads = config.sampler.preloads
         if any(stage.is_user_code and stage.place is Place.WORKER for stage in stages):
-            preloads |= {Preload(steps.__name__)}
+            preloads |= {Preload(shortcut.__name__)}
         select = steps.Select(config.seeds)
         return Plan(
             select if config.collate is None else np.ndarray.tolist,
-            stages,
+            tuple(stages),
             select.seeds,
             preloads,
-            self._constants(stages[-1 - config.pins]),
+            self._constants(planned[-1 - config.pins]),
             graph.files,
             graph.edits,
             tuple(self._unsupervised(stages)),
+            short_way,
         )
 
-    def _unsupervised(self, stages: tuple[Stage, ...]) -> Iterator[Unsupervised]:
+    def _unsupervised(self, stages: list[Stage]) -> Iterator[Unsupervised]:
         for stage in stages:
             if stage.is_user_code and stage.place is not Place.WORKER:
                 is_requested = stage.reason in (NO_WORKERS, FILTERS_LATE)

@@ -1,5 +1,6 @@
 """The functions of a batch's stages, besides sampling. `plan.py` orders and places them."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,10 +13,12 @@ from torch_geometric.sampler import NodeSamplerInput
 
 from steadyloader._compat.pyg import Fields, build
 from steadyloader._compat.torch import pinned
+from steadyloader._features.assemble import Allocate
 from steadyloader._features.live_graph import LiveGraph
 from steadyloader._features.stores import StoreReader
 from steadyloader._keys import derive
 from steadyloader._loaders.config import LoaderConfig, SeedTable
+from steadyloader._memory import tensors
 from steadyloader._samplers.kernel_step import Sampled
 from steadyloader._samplers.protocol import CallSampler, SamplerInput
 from steadyloader._samplers.seeds import MixedInput
@@ -66,7 +69,12 @@ class Gather:
         )
         assert metadata is not None and context.allocator is not None
         labels, assembler = [*extras, *self.config.labels(metadata)], self.graph.assembler
-        fields = assembler.gather(sample, file_rows, labels, context.allocator)
+        empty: Allocate = functools.partial(tensors.empty, context.allocator)
+        if self.config.pins and context.allocator.is_private:
+            empty = functools.partial(tensors.empty_pinned, self.config.device)
+        # With workers, the cores are busy with them and with other batches' gathers.
+        threads = 1 if self.config.has_workers else torch.get_num_threads()
+        fields = assembler.gather(sample, file_rows, labels, empty, threads)
         return Gathered(fields, sample if assembler.has_late_columns or assembler.stores else None)
 
 

@@ -17,6 +17,7 @@ from steadyloader._memory.limits import check_fits
 # Smaller arrays come from the ordinary allocator, which reuses memory well at that size.
 MIN_POOLED_BYTES = 1 << 20
 HELD_BY_THE_USER = 2  # batches: a `for` loop holds the last while it asks for the next.
+BUDGET_BATCHES = 64  # The budget follows the largest of the last one to two times this many.
 ALIGNMENT = 64  # torch's own; some of its results depend on it in the last bit.
 
 
@@ -35,9 +36,23 @@ class BufferPool:
         smallest: int = MIN_POOLED_BYTES,
     ) -> None:
         self._allocate, self.smallest = allocate, smallest
+        self.is_private = allocate is private_buffer
         self._idle: dict[int, np.ndarray] = {}
         self._numbers = itertools.count()
         self.budget = 0  # Idle bytes to keep, oldest dropped first.
+        self._batches = self._recently_wanted = 0
+
+    def begin_batch(self) -> None:
+        self._batches += 1
+        if self._batches % BUDGET_BATCHES == 0:
+            self.budget, self._recently_wanted = self._recently_wanted, 0
+            self._trim()
+
+    def want(self, size: int) -> None:
+        self.budget, self._recently_wanted = (
+            max(self.budget, size),
+            max(self._recently_wanted, size),
+        )
 
     def take(self, size: int) -> np.ndarray:
         """Lend `size` bytes with any content, from a buffer at most a quarter larger."""
@@ -53,6 +68,9 @@ class BufferPool:
 
     def give_back(self, buffer: np.ndarray) -> None:
         self._idle[next(self._numbers)] = buffer
+        self._trim()
+
+    def _trim(self) -> None:
         idle = self._idle.copy()
         excess = sum(map(len, idle.values())) - self.budget
         for number, oldest in idle.items():
@@ -79,12 +97,13 @@ class BatchAllocator:
 
     def __init__(self, pool: BufferPool, depth: int) -> None:
         self._pool, self._depth, self._taken = pool, depth, 0
-        self.smallest = pool.smallest
+        self.smallest, self.is_private = pool.smallest, pool.is_private
+        pool.begin_batch()
 
     def take(self, size: int) -> np.ndarray:
         if size >= self.smallest:
             self._taken += size + size // 4
-            self._pool.budget = max(self._pool.budget, self._depth * self._taken)
+            self._pool.want(self._depth * self._taken)
         return self._pool.take(size)
 
 

@@ -85,6 +85,13 @@ def empty(allocator: BatchAllocator, shape: tuple[int, ...], dtype: torch.dtype)
     return over(allocator.take(size), shape, dtype)
 
 
+def empty_pinned(device: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """torch's allocator reuses it only once a `non_blocking` copy has ended, as ours would not."""
+    if torch.accelerator.current_device_index() != device:  # Each thread starts on the first GPU.
+        torch.accelerator.set_device_index(device)
+    return torch.empty(shape, dtype=dtype, device=_CPU, pin_memory=True)
+
+
 def as_tensor(value: object) -> Tensor:
     return value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
 

@@ -48,6 +48,8 @@ class Job:
     # Called on the pool's thread, so it must be quick. Never called if the pool ends first.
     done: Callable[[Reply | m.Failed], None]
     holds: object = None  # Whatever keeps the extents of the program and the payload valid.
+    is_bundle: bool = False
+    failed: tuple[m.Incident, ...] = ()
     id: int = field(default_factory=itertools.count().__next__)
 
 
@@ -181,7 +183,7 @@ class Pool:
             if link.program != job.program.id:
                 link.program = job.program.id
                 link.send(m.Install(job.program))
-            link.send(m.Submit(job.id, job.kind, job.label, job.payload))
+            link.send(m.Submit(job.id, job.kind, job.label, job.payload, job.is_bundle, job.failed))
 
     def _read(self, link: SupervisorLink, now: float) -> None:
         while self._link is link:

@@ -63,7 +63,7 @@ class JobTable:
         self._ids = itertools.count(1)
 
     def submit(self, request: Submit, program: Program) -> None:
-        self.pending.setdefault(request.job, JobState(request, program))
+        self.pending.setdefault(request.job, JobState(request, program, failures=[*request.failed]))
 
     def cancel(self, number: int) -> None:
         if job := self.pending.get(number):
@@ -157,12 +157,12 @@ class JobTable:
                 incident,
                 label=job.request.label,
                 attempt=attempt.number,
-                retried=job.wanted and not spent and not job.attempts,
+                retried=job.wanted and (job.request.is_bundle or not (spent or job.attempts)),
             )
             self._emit(incident)
             if charge:
                 job.failures.append(incident)
-            if job.wanted and spent:
+            if job.wanted and (spent or (charge and job.request.is_bundle)):
                 self._close(job)
                 self._emit(Failed(job.request.job, tuple(job.failures)))
         self._settle(job)

@@ -81,6 +81,10 @@ class Submit(NamedTuple):
     kind: str  # Jobs of a kind take similar times.
     label: object  # Quoted in incidents.
     payload: Parcel
+    is_bundle: bool = (
+        False  # It fails at its first fault, and its batches are submitted one by one.
+    )
+    failed: "tuple[Incident, ...]" = ()  # that fault, for each of them
 
 
 class Cancel(NamedTuple):

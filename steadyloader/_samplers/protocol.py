@@ -43,8 +43,9 @@ class EpochSampler(Protocol):
     def sample(self) -> StageFunction:
         """From what `seeds` returns to a `Sampled`."""
 
-    def as_tensors(self, sampled: Sampled, inputs: SamplerInput) -> Sampled:
-        """Return it with tensors in its sample, and with PyG's metadata."""
+    @property
+    def as_tensors(self) -> Callable[[Sampled, SamplerInput], Sampled]:
+        """Gives it with tensors in its sample, and with PyG's metadata."""
 
     def max_nodes_per_seed(self) -> float:
         """An upper bound, or infinity."""
@@ -74,6 +75,16 @@ def preloads_for(sampler: BaseSampler, neg_sampling: NegativeSampling | None) ->
     return frozenset([Preload("steadyloader._samplers.kernel_step", "load", arguments)])
 
 
+@dataclass(frozen=True)
+class AsTensors:
+    index_dtype: torch.dtype
+    neg_sampling: NegativeSampling | None  # without its weights
+
+    def __call__(self, sampled: Sampled, inputs: SamplerInput) -> Sampled:
+        sample = narrowed(convert_arrays(sampled.sample, torch.from_numpy), self.index_dtype)
+        return Sampled(sample, sampled.file_rows, metadata_of(inputs, sample, self.neg_sampling))
+
+
 class CompiledSampler:
     """Neighbor sampling or PageRank in the kernels, with the options as they are now."""
 
@@ -85,14 +96,11 @@ class CompiledSampler:
         self._sampler, self._neg_sampling = sampler, neg_sampling
         self.sample = sampler.kernel_step(all_inputs, neg_sampling)
         self.preloads = preloads_for(sampler, neg_sampling)
+        bare = neg_sampling and NegativeSampling(neg_sampling.mode, neg_sampling.amount)
+        self.as_tensors = AsTensors(sampler.topology.index_dtype, bare)
 
     def seeds(self, inputs: SamplerInput, context: BatchContext) -> KernelSeeds:
         return self._sampler.kernel_seeds(inputs)
-
-    def as_tensors(self, sampled: Sampled, inputs: SamplerInput) -> Sampled:
-        sample = convert_arrays(sampled.sample, torch.from_numpy)
-        sample = narrowed(sample, self._sampler.topology.index_dtype)
-        return Sampled(sample, sampled.file_rows, metadata_of(inputs, sample, self._neg_sampling))
 
     def max_nodes_per_seed(self) -> float:
         fanouts = self._sampler.options().get("num_neighbors")

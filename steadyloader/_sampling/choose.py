@@ -6,6 +6,8 @@ writes positions from the window into `out`, whose length is the number wanted.
 `marks` has one byte for each edge of the largest neighbourhood, and is all zero between calls.
 """
 
+import math
+
 import numpy as np
 
 from steadyloader._sampling.jit import AHEAD, ZERO, inner_step, prefetch_row, step, unsigned
@@ -14,6 +16,8 @@ from steadyloader._sampling.streams import State, below, fraction
 # Running sums cannot resolve what is left once it is this small a share of the total weight.
 RESOLUTION = 1e-9
 SEARCHES_AT_ONCE = 64
+# Drawing in turn takes time in the square of the number drawn, and a race in the degree.
+MAX_DRAWN_IN_TURN, RACE_STEPS_PER_EDGE = 1024, 200
 
 
 @step
@@ -158,6 +162,8 @@ def distinct_by_weight(
     A point is drawn on the weight that is left and moved past the stretches already taken, so the
     cost grows with the logarithm of the degree, even where one edge holds most of the weight.
     """
+    if len(out) - done > MAX_DRAWN_IN_TURN and len(out) ** 2 > RACE_STEPS_PER_EDGE * (high - low):
+        return _finish_by_race(weights, low, high, state, out, done)
     sums = weights[:, 1]
     total, before = sums[high - 1], sums[low] - weights[low, 0]  # A window may start late.
     left = total - before
@@ -179,6 +185,37 @@ def distinct_by_weight(
             out[later] = out[later - 1]
         out[rank] = position
         left -= weights[position, 0]
+    return state
+
+
+@step
+def _finish_by_race(
+    weights: np.ndarray, low: int, high: int, state: State, out: np.ndarray, done: int
+) -> State:
+    """Give each edge an exponential time at the rate of its weight, and take the earliest.
+
+    That is the distribution of drawing in turn (Efraimidis and Spirakis, 2006). The times are kept
+    as logarithms, which lie within 800 of 0. Edges without weight come after all others.
+    """
+    times = np.empty(high - low)
+    for offset in range(high - low):
+        state, share = fraction(state)
+        weight, wait = weights[low + offset, 0], max(-math.log1p(-share), 1e-20)
+        times[offset] = math.log(wait) - math.log(weight) if weight > 0 else 1000 + share
+    for j in range(done):
+        times[out[j] - low] = 2000.0
+    early, late = -1000.0, 1002.0  # Too few times are up to `early`, and enough up to `late`.
+    for _ in range(64):
+        middle, count = (early + late) / 2, done
+        for time in times:
+            count += int(time <= middle)
+        early, late = (middle, late) if count < len(out) else (early, middle)
+        if count == len(out):
+            break
+    for offset in range(high - low):
+        if times[offset] <= late and done < len(out):
+            out[done] = low + offset
+            done += 1
     return state
 
 

@@ -1,5 +1,6 @@
 """Copying rows by index, for any element type: the kernel sees only addresses and bytes."""
 
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,28 +21,85 @@ ROWS_AHEAD, BYTES_AHEAD = 16, 4 * CACHE_LINE
 # A result this large will not stay in a cache. Writing past it saves reading each line first, which
 # halves the time. Short rows have too few whole lines for that.
 STREAM_FROM_BYTES, STREAM_FROM_ROW = 1 << 22, 4 * CACHE_LINE
+MIN_BYTES_PER_THREAD = 1 << 21  # Starting one takes as long as gathering a tenth of this.
+
+Task = tuple[int, int, int, int, int, int, int]
 
 
-def gather(tasks: Sequence[tuple[int, int, int, int, int, int, int]]) -> int | None:
-    """Copy `source[index]` to `target` for each task. The caller keeps all three alive.
+def gather(tasks: Sequence[Task], threads: int = 1, memory: object = None) -> int | None:
+    """Copy `source[index]` to `target` for each task. `memory` keeps all three alive.
 
     A task is: the source's address, its number of rows, the bytes from one row to the next, the
     bytes in a row; the address and length of an int64 index; the target's address.
     Return the number of the first task with an index out of range, if there is one.
     """
-    failed = _gather(np.array(tasks, np.int64)) if tasks else -1
-    return None if failed < 0 else failed
+    if not tasks:
+        return None
+    table = np.array(tasks, np.int64)
+    if threads > 1:
+        threads = max(1, min(threads, sum(t[3] * t[5] for t in tasks) // MIN_BYTES_PER_THREAD))
+    if threads == 1:
+        return None if (failed := _gather(table, 0, 1)) < 0 else failed
+    results = [-1] * threads
+
+    def do_share(share: int, _memory: object) -> None:  # It may outlast a caller that Ctrl-C hits.
+        results[share] = _gather(table, share, threads)
+
+    helpers = [threading.Thread(target=do_share, args=[n, memory]) for n in range(1, threads)]
+    for helper in helpers:
+        helper.start()
+    do_share(0, memory)
+    for helper in helpers:
+        helper.join()
+    return min((failed for failed in results if failed >= 0), default=None)
+
+
+def gather_ragged(
+    source: int, length: int, itemsize: int, offsets: np.ndarray, cells: int, index: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Take rows of `cells` lists each, which `offsets` delimits. Return their bytes and offsets."""
+    rows = (len(offsets) - 1) // max(cells, 1)
+    if len(index) and not 0 <= index.min() <= index.max() < rows:
+        raise IndexError(f"a ragged column has {rows} rows, but row {index.max()} is needed")
+    starts, ends = offsets[index * cells], offsets[(index + 1) * cells]
+    if (starts < 0).any() or (ends < starts).any() or (ends > length).any():
+        raise ValueError("a ragged column's offsets are out of order, or point past its values")
+    taken = np.empty(int((ends - starts).sum()) * itemsize, np.uint8)
+    new_offsets = np.zeros(len(index) * cells + 1, np.int64)
+    _gather_ragged(source, itemsize, offsets, cells, index, taken.ctypes.data, new_offsets)
+    return taken, new_offsets
 
 
 @kernel
-def _gather(tasks: np.ndarray) -> int:
+def _gather_ragged(
+    source: int,
+    itemsize: int,
+    offsets: np.ndarray,
+    cells: int,
+    index: np.ndarray,
+    target: int,
+    new_offsets: np.ndarray,
+) -> None:
+    at = 0
+    for i in range(len(index)):
+        first = index[i] * cells
+        start, size = offsets[first], offsets[first + cells] - offsets[first]
+        for cell in range(1, cells + 1):
+            new_offsets[i * cells + cell] = at + offsets[first + cell] - start
+        copy_bytes(target + at * itemsize, source + start * itemsize, size * itemsize)
+        at += size
+
+
+@kernel
+def _gather(tasks: np.ndarray, share: int, shares: int) -> int:
+    """Do one share of each task's rows."""
     for t in range(len(tasks)):
         source, num_rows, stride, size = tasks[t, 0], tasks[t, 1], tasks[t, 2], tasks[t, 3]
         index, count, target = tasks[t, 4], tasks[t, 5], tasks[t, 6]
         streams = count * size >= STREAM_FROM_BYTES and (
             size >= STREAM_FROM_ROW or size % CACHE_LINE == 0
         )
-        for i in range(count):
+        for i in range(count * share // shares, count * (share + 1) // shares):
             if i + ROWS_AHEAD < count:
                 coming = source + int64_at(index + 8 * (i + ROWS_AHEAD)) * stride
                 for offset in range(0, min(size, BYTES_AHEAD), CACHE_LINE):

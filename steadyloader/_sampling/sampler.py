@@ -190,10 +190,21 @@ class Sampler:
         edge_index, edge_ids = list(sample.edge_index), list(sample.edge_ids)
         for r, reverse, mirror in reverses:
             rows, cols = np.hstack([sample.edge_index[r], sample.edge_index[reverse][::-1]])
-            width = max(1, len(sample.nodes[self.graph.tables.relations[r, SOURCE]]))
-            pairs, first = np.unique(cols * width + rows, return_index=True)
-            edge_index[r] = np.stack([pairs % width, pairs // width])
-            edge_ids[r] = np.tile(sample.edge_ids[r], 2)[first] if self.keep_edge_ids else None
+            width = len(sample.nodes[self.graph.tables.relations[r, SOURCE]]).bit_length()
+            keys, first = _distinct(cols << width | rows, self.keep_edge_ids)
+            edge_index[r] = np.stack([keys & ((1 << width) - 1), keys >> width])
+            edge_ids[r] = None if first is None else np.tile(sample.edge_ids[r], 2)[first]
             if mirror:
                 edge_index[reverse], edge_ids[reverse] = edge_index[r][::-1].copy(), None
         return Sample(sample.nodes, sample.roots, edge_index, edge_ids, None, None)
+
+
+def _distinct(keys: np.ndarray, with_positions: bool) -> tuple[np.ndarray, np.ndarray | None]:
+    """As `np.unique`, and where each key first occurs. A plain sort is many times faster."""
+    shift = len(keys).bit_length() if with_positions else 0
+    if int(keys.max(initial=0)).bit_length() + shift > 63:
+        return np.unique(keys, return_index=True)
+    packed = np.sort(keys << shift | np.arange(len(keys)) if with_positions else keys)
+    keys, is_first = packed >> shift, np.ones(len(keys), bool)
+    is_first[1:] = keys[1:] != keys[:-1]
+    return keys[is_first], packed[is_first] & ((1 << shift) - 1) if with_positions else None

@@ -1,6 +1,7 @@
 """Pickles batches on their way to and from user code: cloudpickle, with tensors as buffers."""
 
 import functools
+import io
 import marshal
 import pickle
 import types
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steadyloader._memory.parcel import Contents, Parcel, Put, pack
+from steadyloader._memory.parcel import Contents, Parcel, Put, pack, reduce_array
 from steadyloader._memory.tensors import bytes_of, is_plain, over
 
 
@@ -54,6 +55,8 @@ class _BatchPickler(TensorPickler):
     def reducer_override(self, value: Any) -> Any:
         if (position := self._positions.get(id(value))) is not None:
             return _known, (position,)
+        if type(value) is np.ndarray:
+            return reduce_array(value)
         return super().reducer_override(value)
 
 
@@ -81,6 +84,10 @@ class Codec:
 
     def pack(self, value: object, put: Put) -> Parcel:
         return pack(value, put, self._pickler)
+
+    def dumps(self, value: object) -> bytes:
+        self._pickler(stream := io.BytesIO(), protocol=5).dump(value)
+        return stream.getvalue()
 
     def load(self, contents: Contents) -> Any:
         return contents.load(self._unpickler)

@@ -8,15 +8,15 @@ import os
 import pickle
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from steadyloader._errors import summary
 from steadyloader._memory.buffers import BatchAllocator, BufferPool
-from steadyloader._memory.parcel import Contents, Parcel, Put, fetch, pack
+from steadyloader._memory.parcel import Contents, Parcel, Put, fetch, pack, reduce_array
 from steadyloader._memory.shared import map_private
 from steadyloader._worker import modules
 from steadyloader._worker.context import BatchContext, StageFunction, run_in_turn
@@ -24,6 +24,7 @@ from steadyloader._worker.environment import WorkerEnvironment
 
 BUNDLE_SECONDS = 0.02  # A bundle has the timeout of one batch, so it must take little longer.
 _BUFFERS = BufferPool()
+Pickled = TypeVar("Pickled")
 
 
 class Request(NamedTuple):
@@ -56,12 +57,16 @@ class NeedsGlobals(NamedTuple):
 
 class Serializer(Protocol):
     def pack(self, value: object, put: Put) -> Parcel: ...
+    def dumps(self, value: object) -> bytes: ...
     def load(self, contents: Contents) -> Any: ...
 
 
 class PlainPickle:
     def pack(self, value: object, put: Put) -> Parcel:
         return pack(value, put)
+
+    def dumps(self, value: object) -> bytes:
+        return _dumps(value)
 
     def load(self, contents: Contents) -> Any:
         return contents.load()
@@ -138,31 +143,34 @@ class _JobRunner:
             job, batches = self.serializer.load(payload)
         except Exception as error:
             return pack(_not_picklable(error, "its input cannot be unpickled in a worker"), put)
-        key, value = batches[0]
+        if len(batches) == 1:
+            key, value = batches[0]
+            return self._one(job, key, value, lambda result: self._pack(job, result, put))
+        # A bundle: the first batches, for as long as they are quick.
+        until, pickles = time.monotonic() + BUNDLE_SECONDS, []
+        dumps = self.serializer.dumps if job in self.user_jobs else _dumps
+        for key, value in batches:
+            pickles.append(self._one(job, key, value, dumps))
+            if time.monotonic() > until:
+                break
+        return pack(pickles, put)
+
+    def _pack(self, job: str, value: object, put: Put) -> Parcel:
+        return self.serializer.pack(value, put) if job in self.user_jobs else pack(value, put)
+
+    def _one(self, job: str, key: int, value: object, dump: Callable[[object], Pickled]) -> Pickled:
         try:
-            if len(batches) > 1:
-                return pack(list(self._bundle(job, batches)), put)
             if job in self.plain_jobs:
-                return pack(run_in_turn(self.plain_jobs[job], value, BatchContext(key)), put)
+                return dump(run_in_turn(self.plain_jobs[job], value, BatchContext(key)))
             context = BatchContext(key, None, BatchAllocator(_BUFFERS, 0))
             result = run_in_turn(self.user_jobs[job], value, context)
         except Exception as error:
             _raise_if_exhausted(error)
-            return pack(Raised(summary(error), traceback.format_exc(), self._forms(error)), put)
+            return dump(Raised(summary(error), traceback.format_exc(), self._forms(error)))
         try:
-            return self.serializer.pack(result, put)
+            return dump(result)
         except Exception as error:
-            return pack(_not_picklable(error, "its result cannot be pickled"), put)
-
-    def _bundle(self, job: str, batches: list[tuple[int, object]]) -> Iterator[bytes]:
-        """Do the first batches, for as long as they are quick."""
-        until = time.monotonic() + BUNDLE_SECONDS
-        for key, value in batches:
-            result = run_in_turn(self.plain_jobs[job], value, BatchContext(key))
-            _ArrayPickler(stream := io.BytesIO(), 5).dump(result)
-            yield stream.getvalue()
-            if time.monotonic() > until:
-                return
+            return dump(_not_picklable(error, "its result cannot be pickled"))
 
     def _forms(self, error: Exception) -> tuple[bytes, ...]:
         def refuse(_buffer: memoryview) -> Any:
@@ -176,12 +184,13 @@ class _JobRunner:
 
 
 class _ArrayPickler(pickle.Pickler):
-    """NumPy's own pickles load through Python code, which is slow for many small arrays."""
-
     def reducer_override(self, value: object) -> Any:
-        if type(value) is np.ndarray and value.flags.carray and value.dtype.kind in "biuf":
-            return np.ndarray, (value.shape, value.dtype, pickle.PickleBuffer(value.data))
-        return NotImplemented
+        return reduce_array(value)
+
+
+def _dumps(value: object) -> bytes:
+    _ArrayPickler(stream := io.BytesIO(), 5).dump(value)
+    return stream.getvalue()
 
 
 def _needs_globals() -> NeedsGlobals | None:

@@ -12,9 +12,10 @@ from stress.bench.latency import starting, training
 from stress.bench.rows import print_rows
 from stress.bench.sampling import extras, sampling, scaling
 from stress.bench.supervision import supervision
-from stress.bench.throughput import large, shapes, small, transform
+from stress.bench.sweeps import sweeps
+from stress.bench.throughput import large, others, relational, shapes, small, transform
 
-_WITH_THE_PEER = large, transform, small, shapes, sampling, starting, training
+_WITH_THE_PEER = large, transform, relational, others, small, shapes, sampling, starting, sweeps, training
 SECTIONS = {s.__name__: s for s in (*_WITH_THE_PEER, scaling, extras, supervision)}
 
 

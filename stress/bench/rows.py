@@ -87,7 +87,7 @@ def consume(batches: Iterable[Any], *, skip: int = 0, count: int | None = None) 
     for batch in itertools.islice(iterator, count):
         done += 1
         nodes += sum(store["n_id"].numel() for store in batch.node_stores)
-        edges += sum(store["e_id"].numel() for store in batch.edge_stores)
+        edges += sum(store["edge_index"].size(1) for store in batch.edge_stores)
     seconds = time.perf_counter() - started
     if count is not None:
         del iterator

@@ -14,7 +14,7 @@ from torch_geometric.loader import NeighborLoader
 
 from steadyloader import SteadyLoader
 from stress.bench.rows import Result, Row, best, consume, interleave, ratio
-from stress.graphs import WORKLOADS, hubs, mag, many_types
+from stress.graphs import (BIDIRECTIONAL, INFERENCE, MEDIUM, WORKLOADS, hubs, mag, many_types, relational_options, shop)
 
 TUNED_MALLOC = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184"
 STRETCH = {"skip": 8, "count": 24}  # for large batches; small ones are timed by whole epochs
@@ -30,7 +30,7 @@ Contenders = dict[str, Callable[[], Result]]
 
 
 def _peers(
-    data: Any, options: dict[str, Any], stretch: dict[str, int], only: str = ""
+    data: Any, options: dict[str, Any], stretch: dict[str, int], *only: str
 ) -> Contenders:
     """Persistent workers can only help a whole epoch, and make no difference within one."""
     sampler, contenders = NeighborLoader(data, **options).node_sampler, {}
@@ -41,7 +41,7 @@ def _peers(
                 "persistent_workers": not stretch,
                 "multiprocessing_context": "fork",
             }
-        if label.startswith(only):
+        if label in only or not only:
             loader = NeighborLoader(data, neighbor_sampler=sampler, **options, **setting)
             contenders[f"peer, {label}"] = functools.partial(consume, loader, **stretch)
     return dict(contenders)
@@ -88,7 +88,7 @@ def large(rounds: int) -> Iterator[Row]:
         times = interleave(contenders | {"memcpy": memcpy}, rounds)
     yield ratio("large, 2 workers", times["ours 2"], best(times, "peer"), 4)
     yield ratio("large, against tuned malloc", times["ours 2"], best(times, "tuned"), 2.5)
-    yield ratio("large, no workers", times["ours 0"], times["peer, no workers"], 2)
+    yield ratio("large, no workers", times["ours 0"], times["peer, no workers"], 3)
     yield Row("large, the floor", f"{times['memcpy']} to memcpy a batch's {size / 1e6:.0f} MB")
 
 
@@ -97,11 +97,40 @@ def _halve_the_papers(batch: Any) -> Any:
     return batch
 
 
+def unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _rows(
+    title: str, data: Any, options: dict[str, Any], stretch: dict[str, int], rounds: int,
+    targets: dict[int, float | None],
+) -> Iterator[Row]:
+    """`targets` has one for each of our worker counts. The peer has 0 and 2 workers."""
+    peers = _peers(data, options, stretch, "no workers", "2 workers")
+    times = interleave(peers | _ours(data, options, stretch, *targets), rounds)
+    for count, target in targets.items():
+        peer = best(times, "peer") if count else times["peer, no workers"]
+        yield ratio(f"{title}, {count or 'no'} workers", times[f"ours {count}"], peer, target)
+
+
 def transform(rounds: int) -> Iterator[Row]:
-    data, options = mag(), {**WORKLOADS["large"].options(), "transform": _halve_the_papers}
-    contenders = _peers(data, options, STRETCH, "2 workers") | _ours(data, options, STRETCH, 2)
-    times = interleave(contenders, rounds)
-    yield ratio("large with a light transform", times["ours 2"], best(times, "peer"), 3)
+    for name, target, stretch in ("large", 3, STRETCH), ("small", 1, {}):
+        data, options = mag(WORKLOADS[name].scale), WORKLOADS[name].options()
+        for what, function, aim in ("", unchanged, target), (" of features", _halve_the_papers, None):
+            given = {**options, "transform": function}
+            yield from _rows(f"{name} with a transform{what}", data, given, stretch, rounds, {2: aim})
+
+
+def relational(rounds: int) -> Iterator[Row]:
+    yield from _rows("relational", data := shop(), relational_options(data), {}, rounds, {2: 2, 0: 2})
+
+
+def others(rounds: int) -> Iterator[Row]:
+    data, both_ways = mag(), {**BIDIRECTIONAL.options(), "subgraph_type": "bidirectional"}
+    yield from _rows("medium", data, MEDIUM.options(), {"skip": 16, "count": 200}, rounds, {2: 2.5})
+    stretch = {"skip": 8, "count": 80}
+    yield from _rows("bidirectional", data, both_ways, stretch, rounds, {2: 2.5})
+    yield from _rows("inference", data, INFERENCE.options(), stretch, rounds, {2: 1.5, 0: 1.5})
 
 
 def small(rounds: int) -> Iterator[Row]:
