@@ -57,7 +57,9 @@ def main(arguments: argparse.Namespace) -> int:
             loaders[f"peer: NeighborLoader, {workers} workers"] = peer
     else:
         unpinned = {**options, "pin_memory": False}
-        loaders["peer: none here, so ours without workers or pinning"] = SteadyLoader(data, **unpinned)
+        loaders["peer: none here, so ours without workers or pinning"] = SteadyLoader(
+            data, **unpinned
+        )
     print(f"{device}, {cores} cores and workers, torch {torch.__version__}")
     for title, depth in WORK.items():
         contenders: Any = {

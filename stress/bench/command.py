@@ -15,7 +15,18 @@ from stress.bench.supervision import supervision
 from stress.bench.sweeps import sweeps
 from stress.bench.throughput import large, others, relational, shapes, small, transform
 
-_WITH_THE_PEER = large, transform, relational, others, small, shapes, sampling, starting, sweeps, training
+_WITH_THE_PEER = (
+    large,
+    transform,
+    relational,
+    others,
+    small,
+    shapes,
+    sampling,
+    starting,
+    sweeps,
+    training,
+)
 SECTIONS = {s.__name__: s for s in (*_WITH_THE_PEER, scaling, extras, supervision)}
 
 

@@ -48,7 +48,10 @@ def _round_over(loaders: list[Any]) -> Result:
 def sweeps(rounds: int) -> Iterator[Row]:
     data, plain = mag(WORKLOADS["small"].scale), {**WORKLOADS["small"].options(), "num_workers": 2}
     for title, transform in ("a further loader", None), ("one with a transform", unchanged):
-        options, sizes = {**plain, "transform": transform}, {label: list[float]() for label in KINDS}
+        options, sizes = (
+            {**plain, "transform": transform},
+            {label: list[float]() for label in KINDS},
+        )
         makers: Any = {
             label: functools.partial(_further, kind, data, options, sizes[label])
             for label, kind in KINDS.items()

@@ -14,7 +14,17 @@ from torch_geometric.loader import NeighborLoader
 
 from steadyloader import SteadyLoader
 from stress.bench.rows import Result, Row, best, consume, interleave, ratio
-from stress.graphs import (BIDIRECTIONAL, INFERENCE, MEDIUM, WORKLOADS, hubs, mag, many_types, relational_options, shop)
+from stress.graphs import (
+    BIDIRECTIONAL,
+    INFERENCE,
+    MEDIUM,
+    WORKLOADS,
+    hubs,
+    mag,
+    many_types,
+    relational_options,
+    shop,
+)
 
 TUNED_MALLOC = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184"
 STRETCH = {"skip": 8, "count": 24}  # for large batches; small ones are timed by whole epochs
@@ -29,9 +39,7 @@ PEER_SETTINGS: dict[str, dict[str, Any]] = {
 Contenders = dict[str, Callable[[], Result]]
 
 
-def _peers(
-    data: Any, options: dict[str, Any], stretch: dict[str, int], *only: str
-) -> Contenders:
+def _peers(data: Any, options: dict[str, Any], stretch: dict[str, int], *only: str) -> Contenders:
     """Persistent workers can only help a whole epoch, and make no difference within one."""
     sampler, contenders = NeighborLoader(data, **options).node_sampler, {}
     for label, setting in PEER_SETTINGS.items():
@@ -102,7 +110,11 @@ def unchanged(batch: Any) -> Any:
 
 
 def _rows(
-    title: str, data: Any, options: dict[str, Any], stretch: dict[str, int], rounds: int,
+    title: str,
+    data: Any,
+    options: dict[str, Any],
+    stretch: dict[str, int],
+    rounds: int,
     targets: dict[int, float | None],
 ) -> Iterator[Row]:
     """`targets` has one for each of our worker counts. The peer has 0 and 2 workers."""
@@ -116,13 +128,20 @@ def _rows(
 def transform(rounds: int) -> Iterator[Row]:
     for name, target, stretch in ("large", 3, STRETCH), ("small", 1, {}):
         data, options = mag(WORKLOADS[name].scale), WORKLOADS[name].options()
-        for what, function, aim in ("", unchanged, target), (" of features", _halve_the_papers, None):
+        for what, function, aim in (
+            ("", unchanged, target),
+            (" of features", _halve_the_papers, None),
+        ):
             given = {**options, "transform": function}
-            yield from _rows(f"{name} with a transform{what}", data, given, stretch, rounds, {2: aim})
+            yield from _rows(
+                f"{name} with a transform{what}", data, given, stretch, rounds, {2: aim}
+            )
 
 
 def relational(rounds: int) -> Iterator[Row]:
-    yield from _rows("relational", data := shop(), relational_options(data), {}, rounds, {2: 2, 0: 2})
+    yield from _rows(
+        "relational", data := shop(), relational_options(data), {}, rounds, {2: 2, 0: 2}
+    )
 
 
 def others(rounds: int) -> Iterator[Row]:
