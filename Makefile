@@ -5,7 +5,7 @@ PEER := .peer/bin
 # Tests wait for timeouts too, so there are more runners than cores. A file's tests may share a pool.
 PYTEST := $(BIN)/python -m pytest -q -n 3 --dist loadfile --ignore tests/parity
 
-.PHONY: demo test test-full lint soak soak-pyg parity bench memory stalls
+.PHONY: demo test test-full lint soak soak-pyg parity bench memory stalls gpu
 
 demo: .venv/installed
 	$(BIN)/python -m stress demo
@@ -28,6 +28,13 @@ soak: .venv/installed
 
 stalls: .venv/installed
 	$(BIN)/python -m stress stalls
+
+# It uses the PYTHON that you train with, whose torch fits your driver.
+gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU: name a Python whose torch does, as in make gpu PYTHON=...')"
+	$(PYTHON) -m pip install -q -e . pytest pytest-timeout hypothesis
+	$(PYTHON) -m pytest -q tests/loaders/test_cuda.py
+	$(PYTHON) -m stress gpu $(ARGS)
 
 # The real NeighborLoader needs pyg-lib or torch-sparse, which micromamba gets from conda-forge.
 parity: .peer/installed

@@ -16,7 +16,7 @@ class Model(torch.nn.Module):
     A type without dense features gets a constant, and one without classes gets made-up ones.
     """
 
-    def __init__(self, data: Any, target: Any, width: int = 32) -> None:
+    def __init__(self, data: Any, target: Any, width: int = 32, device: Any = None) -> None:
         super().__init__()
         self.target = target
         sizes = {kind: _features(store, 1).size(1) for kind, store in data.node_items()}
@@ -27,12 +27,13 @@ class Model(torch.nn.Module):
         self._labelled = isinstance(target, str) and _has_classes(data[target])
         classes = int(data[target].y.max()) + 1 if self._labelled else MADE_UP_CLASSES
         self.head = torch.nn.Linear(width, classes)
+        self.to(device)
         self.optimizer = torch.optim.Adam(self.parameters(), lr=0.005, fused=True)
 
     def forward(self, batch: Any) -> tuple[Tensor, Tensor]:
         """Return the scores and the labels of the seeds."""
         hidden = {
-            kind: linear(_features(store, len(store.n_id)))
+            kind: linear(_features(store, len(store.n_id)).to(self.head.weight.device))
             for (kind, store), linear in zip(batch.node_items(), self.inputs, strict=True)
         }
         edges = {kind: store.edge_index.long() for kind, store in batch.edge_items()}

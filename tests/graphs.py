@@ -60,6 +60,10 @@ def assert_same(actual, expected, where="batch"):
         assert torch.equal(actual.to_dense(), expected.to_dense()), where
     elif isinstance(expected, np.ndarray):
         assert actual.dtype == expected.dtype and np.array_equal(actual, expected), where
+    elif isinstance(expected, dict):
+        assert_same(list(actual.items()), list(expected.items()), f"{where}.items()")
+    elif type(expected).__module__.startswith("torch_frame.data"):
+        assert_same(vars(actual), vars(expected), where)
     else:
         assert actual == expected, where
 

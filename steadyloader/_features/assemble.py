@@ -52,14 +52,12 @@ class _Part:
     by_source: bool | None = None
     merges_repeats: bool = False
     dense: list[tuple[str, Dense]] = field(default_factory=list)
-    on_disk: list[tuple[str, OnDisk, int]] = field(default_factory=list)
+    on_disk: list[tuple[str, OnDisk | Ragged, int]] = field(default_factory=list)
     in_memory: list[tuple[object, int]] = field(default_factory=list)  # all others, with their dim
     # (name, function of sample, index and edge order): `gather` runs `other`, `complete` `late`.
     other: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
     late: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
-    frames: list[tuple[str, FrameParts, list[str]]] = field(
-        default_factory=list
-    )  # with parts' names
+    frames: list[tuple[str, FrameParts, list[str]]] = field(default_factory=list)  # parts' names
     gathered: list[str] = field(default_factory=list)  # the names of all those attributes
 
     def without_columns(self) -> "_Part":
@@ -160,23 +158,22 @@ class Assembler:
         return part
 
     def _add_column(self, part: _Part, name: str, value: object, dim: int) -> None:
-        if not self._leave_to_workers(part, name, value, dim):
-            part.in_memory.append((value, dim))
-            if dense := columns.as_dense(value, dim):
-                part.dense.append((name, dense))
-            else:
-                part.other.append((name, _rows_step(columns.selector(value, dim))))
+        if self._leave_to_workers(part, name, value, dim):
+            return
+        if isinstance(value, Ragged):
+            part.other.append((name, _rows_step(value)))
+            return
+        part.in_memory.append((value, dim))
+        if dense := columns.as_dense(value, dim):
+            part.dense.append((name, dense))
+        else:
+            part.other.append((name, _rows_step(columns.selector(value, dim))))
 
     def _add_frame(self, part: _Part, name: str, frame: FrameParts) -> None:
         names = [f"{name}{PART_OF}{number}" for number in range(len(frame.parts))]
         part.frames.append((name, frame, names))
         for part_name, column in zip(names, frame.parts, strict=True):
-            if not isinstance(column, Ragged):
-                self._add_column(part, part_name, column, 0)
-                continue
-            part.other.append((part_name, _rows_step(column)))
-            if self._files and (mapped := OnDisk.of(column.whole.values, 0)):
-                self.files_read_here += [name] * self._files.maps_a_file(mapped.rows.span)
+            self._add_column(part, part_name, column, 0)
 
     @functools.cached_property
     def outline(self) -> "Assembler | None":
@@ -195,7 +192,8 @@ class Assembler:
         """Return whether an attribute is one of the `file_columns`, to which it is added if new."""
         if self._files is None and (part.kind, name) not in self.on_disk:
             return False
-        if part.number == ADDED_LATER or (mapped := OnDisk.of(value, dim)) is None:
+        mapped = value if isinstance(value, Ragged) else OnDisk.of(value, dim)
+        if part.number == ADDED_LATER or mapped is None or not mapped.rows.span.nbytes:
             return False
         if self._files is not None:
             if not self._files.locate(mapped.rows.span):
@@ -226,7 +224,8 @@ class Assembler:
         empty: Allocate | None,
         threads: int = 1,
     ) -> Fields:
-        sample, orders = self._in_matrix_order(self._padded(sample))
+        as_sampled = self._padded(sample)
+        sample, orders = self._in_matrix_order(as_sampled)
         fields: Fields = {part.kind: {} for part in self._parts}
         tasks, sources = [], []
         for part in self._parts:
@@ -245,10 +244,13 @@ class Assembler:
                     tasks.append((*source, at, count, rows.data_ptr()))
                     sources.append((part.kind, name, d, index, rows))
                 for name, mapped, column in part.on_disk:
-                    read = file_rows[column].reshape(-1, mapped.rows.row_bytes)
-                    if order:  # Workers read in sampling order.
-                        read = read[order.positions.numpy()]
-                    out[name] = mapped.value(read.reshape(-1), count)
+                    if order is None:
+                        out[name] = mapped.value(file_rows[column], count)
+                    else:  # Workers read in sampling order.
+                        read = mapped.value(
+                            file_rows[column], len(as_sampled.edge_ids[part.number])
+                        )
+                        out[name] = mapped.reordered(read, order.positions)
             for name, step in part.other:
                 out[name] = step(sample, index, order)
             for name, frame, names in part.frames:

@@ -53,6 +53,9 @@ class OnDisk(NamedTuple):
             return over(read, shape, self.dtype).movedim(0, self.dim).contiguous()
         return _as_attribute(np.moveaxis(read.view(self.dtype).reshape(shape), 0, self.dim))
 
+    def reordered(self, value: Any, positions: Tensor) -> Tensor | np.ndarray:
+        return selector(value, self.dim)(positions)
+
 
 def _is_ordinary(value: object) -> TypeGuard[Tensor]:
     if not (isinstance(value, Tensor) and type(value) in (Tensor, torch.nn.Parameter)):
@@ -126,7 +129,7 @@ def needs_calling_thread(value: Any) -> bool:
     if isinstance(value, SparseTensor):
         return bool(value.requires_grad() or value.device().type != "cpu")
     if isinstance(value, TensorFrame):
-        return value.device is not None and value.device.type != "cpu"
+        return any(map(needs_calling_thread, tensors_in(value)))
     return False
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steadyloader._sampling.gather import gather
+from steadyloader._sampling.gather import gather, gather_ragged
 from steadyloader._sampling.sampler import Sample
 
 
@@ -45,10 +45,32 @@ class Strided(NamedTuple):
         return out
 
 
+class RaggedRows(NamedTuple):
+    """Rows of `cells` lists each. `offsets` says where each list starts in `span`, in items."""
+
+    span: np.ndarray  # uint8
+    itemsize: int
+    offsets: np.ndarray
+    cells: int
+
+    @property
+    def shape(self) -> tuple[int]:
+        return ((len(self.offsets) - 1) // self.cells,)
+
+    @property
+    def row_bytes(self) -> int:
+        """On average."""
+        return (self.span.nbytes + self.offsets.nbytes) // max(self.shape[0], 1)
+
+    def take(self, index: np.ndarray) -> np.ndarray:
+        """Return the bytes of those rows' own offsets, followed by those of their items."""
+        return gather_ragged(self.span, self.itemsize, self.offsets, self.cells, index)
+
+
 class FileColumn(NamedTuple):
     on_edges: bool
     kind: int  # the number of its node or edge type
-    rows: Strided
+    rows: Strided | RaggedRows
 
     def read(self, sample: Sample) -> np.ndarray | None:
         index = (sample.edge_ids if self.on_edges else sample.nodes)[self.kind]

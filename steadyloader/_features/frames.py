@@ -13,38 +13,50 @@ from torch import Tensor
 from torch_geometric.typing import TensorFrame
 
 from steadyloader._compat.pyg import set_frame_length
-from steadyloader._sampling.gather import gather_ragged
+from steadyloader._features.file_columns import RaggedRows
+from steadyloader._memory.tensors import bytes_of, over
 
 Path = tuple[object, ...]  # a column's stype, and for tokens a key too; () is the target
 
 
 @dataclass(frozen=True)
 class Ragged:
-    """A `MultiNestedTensor`: `offset` has an entry for each cell."""
+    """A `MultiNestedTensor`: its `offset` has an entry for each cell."""
 
     whole: Any
 
+    @property
+    def rows(self) -> RaggedRows:
+        """Not to be kept for long, since `share_memory_()` moves a tensor."""
+        values, offsets = self.whole.values, self.whole.offset.numpy()
+        return RaggedRows(bytes_of(values), values.itemsize, offsets, self.whole.num_cols)
+
     def __call__(self, index: Tensor) -> Any:
-        whole, values = self.whole, self.whole.values
-        plain = values.ndim == 1 and values.is_contiguous() and whole.offset.dtype is torch.int64
-        if not (plain and len(index) and values.is_cpu and not values.requires_grad):
-            return whole[index]
-        offsets = np.ascontiguousarray(whole.offset.numpy())
-        source = values.data_ptr(), len(values), values.itemsize
-        taken, offset = gather_ragged(*source, offsets, whole.num_cols, index.numpy())
-        rows = copy.copy(whole)
-        rows.num_rows, rows.offset = len(index), torch.from_numpy(offset)
-        rows.values = (
-            torch.from_numpy(taken).view(values.dtype) if len(taken) else values[:0].clone()
-        )
+        return self.value(self.rows.take(index.numpy()), len(index))
+
+    def value(self, read: np.ndarray, count: int) -> Any:
+        """Return the column of a batch, from what `RaggedRows.take` gave."""
+        rows = copy.copy(self.whole)
+        offsets, items = np.split(read, [8 * (count * rows.num_cols + 1)])
+        rows.num_rows, rows.offset = count, over(offsets, (-1,), torch.int64).clone()
+        rows.values = over(items, (len(items) // rows.dtype.itemsize,), rows.dtype).clone()
         return rows
+
+    def reordered(self, value: Any, positions: Tensor) -> Any:
+        return Ragged(value)(positions)
 
 
 def is_plain_frame(value: object) -> bool:
-    return type(value) is TensorFrame and all(
-        isinstance(column, Tensor) or _kind(column) in ("MultiEmbeddingTensor", "MultiNestedTensor")
-        for _, column in _columns(value)
+    return type(value) is TensorFrame and all(_is_plain(column) for _, column in _columns(value))
+
+
+def _is_plain(column: Any) -> bool:
+    if _kind(column) != "MultiNestedTensor":
+        return isinstance(column, Tensor) or _kind(column) == "MultiEmbeddingTensor"
+    is_flat = all(
+        part.ndim == 1 and part.is_contiguous() for part in (column.values, column.offset)
     )
+    return is_flat and column.offset.dtype is torch.int64
 
 
 def _kind(column: object) -> str:

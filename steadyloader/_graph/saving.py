@@ -18,9 +18,11 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import BaseStorage
+from torch_geometric.typing import TensorFrame
 
 from steadyloader._compat.pyg import key_of
 from steadyloader._graph import opened
+from steadyloader._graph.frames import describe_frame, read_frame
 from steadyloader._graph.schema import name_of, read_schema
 from steadyloader._graph.topology import advice_on_size, read_graph
 from steadyloader._log.progress import progress
@@ -89,7 +91,7 @@ def _write(data: object, folder: Path, time_attr: str | None, weight_attr: str |
     if not isinstance(data, Data | HeteroData):
         raise TypeError(f"only a Data or a HeteroData can be saved, got {type(data).__name__}")
     arrays: dict[str, Any] = {}
-    stores = [
+    stores: list[dict[str, Any]] = [
         {
             "type": key_of(store),
             "attributes": [
@@ -117,7 +119,10 @@ def _write(data: object, folder: Path, time_attr: str | None, weight_attr: str |
         )
         tables = {spec.name: f"{spec.name}.npy" for spec in builder.specs}
         hetero = isinstance(data, HeteroData)
-        draft.publish({"heterogeneous": hetero, "stores": stores, "tables": tables})
+        # Without frames it is a folder of version 1, which every release opens.
+        has_frames = any("frame" in entry for store in stores for entry in store["attributes"])
+        content = {"heterogeneous": hetero, "stores": stores, "tables": tables}
+        draft.publish(2 if has_frames else 1, content)
 
 
 def _plain_items(data: Data | HeteroData, store: BaseStorage) -> Iterator[tuple[str, Any]]:
@@ -148,6 +153,9 @@ def _plain_items(data: Data | HeteroData, store: BaseStorage) -> Iterator[tuple[
 
 def _entry(kind: Any, name: str, value: Any, arrays: dict[str, Any]) -> dict[str, Any]:
     """Describe an attribute for the manifest. One that needs a file is added to `arrays`."""
+    if type(value) is TensorFrame:
+        frame = describe_frame(value, lambda tensor: _entry(kind, name, tensor, arrays))
+        return {"name": name, "frame": frame}
     if isinstance(value, Tensor):
         dense = value.layout == torch.strided and not (value.is_quantized or value.is_nested)
     else:
@@ -167,7 +175,8 @@ def _entry(kind: Any, name: str, value: Any, arrays: dict[str, Any]) -> dict[str
         what = f"{value.layout} tensor" if isinstance(value, Tensor) else type(value).__name__
         raise TypeError(
             f"{name!r} of {name_of(kind)} cannot be saved: it is a {what}, and a saved graph holds "
-            "dense tensors, arrays, and values that JSON keeps as they are. Convert or delete it."
+            "dense tensors, arrays, TensorFrames, and values that JSON keeps as they are. Convert "
+            "or delete it."
         )
     return {"name": name, "value": plain}
 
@@ -201,6 +210,19 @@ def _read(folder: Folder) -> Any:
     manifest = folder.manifest
     data = HeteroData() if manifest["heterogeneous"] else Data()
     edges = []
+
+    def read(attribute: dict[str, Any]) -> Any:
+        if "frame" in attribute:
+            return read_frame(attribute["frame"], read)
+        if "file" not in attribute:
+            return attribute["value"]
+        array = folder.array(attribute["file"], to_verify=attribute["name"] == "edge_index")
+        if attribute["name"] == "edge_index":
+            edges.append(array)
+        if attribute["tensor"] is None:
+            return array
+        return torch.from_numpy(array).view(getattr(torch, attribute["tensor"]))
+
     for entry in manifest["stores"]:
         kind = entry["type"]
         store = data.stores[0]
@@ -209,13 +231,7 @@ def _read(folder: Folder) -> Any:
                 data.get_node_store(kind) if isinstance(kind, str) else data.get_edge_store(*kind)
             )
         for attribute in entry["attributes"]:
-            name, value = attribute["name"], attribute.get("value")
-            if "file" in attribute:
-                value = folder.array(attribute["file"], to_verify=name == "edge_index")
-                edges += [value] * (name == "edge_index")
-                if attribute["tensor"] is not None:
-                    value = torch.from_numpy(value).view(getattr(torch, attribute["tensor"]))
-            store[name] = value
+            store[attribute["name"]] = read(attribute)
     table = functools.partial(folder.array, to_verify=True)
     opened.remember(folder, edges, {name: table(file) for name, file in manifest["tables"].items()})
     folder.spare_readahead()

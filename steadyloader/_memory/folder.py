@@ -1,6 +1,6 @@
 """A folder of .npy arrays with a JSON manifest: written whole or not at all, and read by mapping.
 
-docs/memory.md describes the format. Any change but an addition needs a new VERSION.
+docs/memory.md describes the format. Any change but an addition needs a new version.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from steadyloader._memory.files import spare_readahead
 from steadyloader._memory.parcel import Extent
 from steadyloader._memory.shared import File, Mapping, map_private
 
-FORMAT, VERSION, MANIFEST = "steadyloader-graph", 1, "manifest.json"
+FORMAT, VERSIONS, MANIFEST = "steadyloader-graph", (1, 2), "manifest.json"
 PIECE = 1 << 22  # bytes that are written or checked at a time
 
 Advance = Callable[[int], object]
@@ -125,12 +125,12 @@ class Draft:
         npy.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": shape})
         return file
 
-    def publish(self, content: dict[str, Any]) -> None:
+    def publish(self, version: int, content: dict[str, Any]) -> None:
         for name, array in self._open.items():
             self._arrays[name]["xxh3"] = xxhash.xxh3_64_hexdigest(
                 array.reshape(-1).view(np.uint8).data
             )
-        manifest = {"format": FORMAT, "version": VERSION, **content, "arrays": self._arrays}
+        manifest = {"format": FORMAT, "version": version, **content, "arrays": self._arrays}
         text = json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1)
         (self._draft / MANIFEST).write_text(text + "\n")
         for path in *self._draft.iterdir(), self._draft:
@@ -213,10 +213,10 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         raise _damaged(path, "it is not whole JSON") from error
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError(f"{str(path)!r} is not the manifest of a graph from save_graph()")
-    if manifest.get("version") != VERSION:
+    if manifest.get("version") not in VERSIONS:
         raise ValueError(
             f"{str(path)!r} is in version {manifest.get('version')!r:.20} of the format, and this "
-            f"release of steadyloader reads version {VERSION}; upgrade it"
+            f"release of steadyloader reads versions up to {VERSIONS[-1]}; upgrade it"
         )
     if manifest.get("checksum") != _checksum(manifest):
         raise _damaged(path, "its content does not match its checksum")

@@ -55,19 +55,21 @@ def gather(tasks: Sequence[Task], threads: int = 1, memory: object = None) -> in
 
 
 def gather_ragged(
-    source: int, length: int, itemsize: int, offsets: np.ndarray, cells: int, index: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Take rows of `cells` lists each, which `offsets` delimits. Return their bytes and offsets."""
-    rows = (len(offsets) - 1) // max(cells, 1)
+    items: np.ndarray, itemsize: int, offsets: np.ndarray, cells: int, index: np.ndarray
+) -> np.ndarray:
+    """Take rows of `cells` lists each. Return the bytes of their offsets, then of their items."""
+    rows = (len(offsets) - 1) // cells
     if len(index) and not 0 <= index.min() <= index.max() < rows:
         raise IndexError(f"a ragged column has {rows} rows, but row {index.max()} is needed")
     starts, ends = offsets[index * cells], offsets[(index + 1) * cells]
-    if (starts < 0).any() or (ends < starts).any() or (ends > length).any():
+    if (starts < 0).any() or (ends < starts).any() or (ends > len(items) // itemsize).any():
         raise ValueError("a ragged column's offsets are out of order, or point past its values")
-    taken = np.empty(int((ends - starts).sum()) * itemsize, np.uint8)
-    new_offsets = np.zeros(len(index) * cells + 1, np.int64)
-    _gather_ragged(source, itemsize, offsets, cells, index, taken.ctypes.data, new_offsets)
-    return taken, new_offsets
+    head = 8 * (len(index) * cells + 1)
+    out = np.empty(head + int((ends - starts).sum()) * itemsize, np.uint8)
+    new_offsets, target = out[:head].view(np.int64), out.ctypes.data + head
+    new_offsets[0] = 0
+    _gather_ragged(items.ctypes.data, itemsize, offsets, cells, index, target, new_offsets)
+    return out
 
 
 @kernel

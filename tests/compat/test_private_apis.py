@@ -58,6 +58,24 @@ def test_pyg_copy_of_a_graph(make):
         assert vars(ours).keys() == vars(theirs).keys() and ours._parent() is built
 
 
+@pytest.mark.parametrize("make", [ring, papers])
+def test_pyg_layout_of_a_graph(make):
+    data = make()
+    twin = copy.copy(data)
+    pyg.replace_mappings(twin, [{"z": 1} for _ in data.stores])
+    assert pyg.copies_as_pyg_does(data) and twin.stores[-1].z == 1
+    assert pyg.layout_of(twin) == pyg.layout_of(data)
+    twin.stores[-1]._private = 1
+    assert pyg.layout_of(twin) != pyg.layout_of(data)
+
+
+def test_pytorch_frame_num_rows():
+    from torch_frame import TensorFrame
+
+    pyg.set_frame_length(frame := TensorFrame({}, {}, num_rows=5), 3)
+    assert len(frame) == 3
+
+
 def test_torch_version_counter():
     tensor = torch.zeros(2)
     tensor[:1] += 1

@@ -173,7 +173,7 @@ def test_a_manifest_may_be_saved_again_but_not_changed_or_newer(tmp_path):
     assert_same(open_graph(tmp_path), ring())
     for change, message in (
         ({"tables": {}}, "its checksum"),
-        ({"version": 2}, "version 2 .* upgrade"),
+        ({"version": 3}, "version 3 .* upgrade"),
     ):
         path.write_text(json.dumps(manifest | change))
         with pytest.raises(ValueError, match=f"manifest.json.*{message}"):

@@ -73,5 +73,6 @@ def test_files_are_read_where_the_sample_is_made(tmp_path):
 
 def test_pinning_comes_last(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
     assert places(pin_memory=True, **TRANSFORM) == "seeds SAMPLE [gather] BUILD TRANSFORM pin"
     assert places(pin_memory=True, kind=Reversing) == "SAMPLE pin"

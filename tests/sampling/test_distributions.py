@@ -100,6 +100,21 @@ def test_weights_without_replacement(weights, fanout):
     assert_distributed_as(subsets(rows), successive(weights, fanout))
 
 
+@pytest.mark.parametrize("fanout", [1100, 2900])
+def test_thousands_of_weighted_draws_are_distributed_as_successive_ones(fanout):
+    weights = torch.tensor([0.0, 1, 4, 1e-3, 1e9] * 600, dtype=torch.float64)
+    rows = draws(star(3000, weight=weights), fanout, 300, weight_attr="weight")
+    assert all(len(set(row)) == fanout for row in rows.tolist())
+    left, generator = torch.full((1000, 5), 600.0), torch.Generator().manual_seed(0)
+    for _ in range(fanout):  # The reference draws a class of weights at a time.
+        chosen = torch.multinomial(left * (weights[:5] + 1e-30), 1, generator=generator)
+        left.scatter_add_(1, chosen, torch.full((1000, 1), -1.0))
+    means = torch.bincount(rows.flatten() % 5, minlength=5) / 300
+    assert ((means - (600 - left.mean(0))).abs() <= 5 * left.std(0) / 300**0.5 + 0.01).all()
+    counts = torch.bincount(rows.flatten() // 300)  # Nor does an edge's place matter.
+    assert chisquare(counts).pvalue > 1e-4
+
+
 def test_weights_with_replacement_even_if_their_sum_overflows():
     data = star(4, weight=torch.tensor([0.5e308, 0, 1.5e308, 1e308], dtype=torch.float64))
     edges = draws(data, 2, weight_attr="weight", replace=True)

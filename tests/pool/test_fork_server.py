@@ -1,0 +1,57 @@
+"""All pools of a trainer come from one process that has imported, and none depends on it."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from steadyloader import SteadyLoader
+from steadyloader._pool import fork_client
+from tests.engine.array_loader import ArrayLoader
+from tests.graphs import ring
+from tests.support import alive, incidents, wait_for
+
+
+def server():
+    return fork_client.servers[os.getpid()].process
+
+
+def test_loaders_with_transforms_share_one_import_of_torch_and_no_worker():
+    def where(_batch):
+        return id(__import__("torch").Tensor), os.getpid()
+
+    loaders = [SteadyLoader(ring(), [1], transform=where, num_workers=1) for _ in range(3)]
+    classes, workers = zip(*(next(iter(loader)) for loader in loaders), strict=True)
+    parents = {psutil.Process(loader.stats().supervisor_pid).ppid() for loader in loaders}
+    assert parents == {server().pid} and len(set(classes)) == 1 and len(set(workers)) == 3
+
+
+def test_a_pool_has_the_environment_and_folder_of_its_own_start(tmp_path, monkeypatch):
+    def seen():
+        look = ArrayLoader(transform=lambda _: (os.getcwd(), os.getenv("STEP")), num_workers=1)
+        return next(iter(look))
+
+    assert seen() == (os.getcwd(), None)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("STEP", "2")
+    assert seen() == (str(tmp_path), "2")
+
+
+def test_killing_the_server_stops_no_pool_and_the_next_gets_a_new_one():
+    loader = ArrayLoader(num_workers=1)
+    batches = iter(loader)
+    next(batches)
+    first, supervisor = server(), loader.stats().supervisor_pid
+    first.kill()
+    first.wait()
+    assert len(list(batches)) == len(loader) - 1 and incidents(loader) == []
+    assert loader.stats().supervisor_pid == supervisor
+    assert len(list(ArrayLoader(num_workers=1))) == len(loader) and server() is not first
+
+
+def test_a_frozen_server_only_delays_a_pool():
+    count = len(list(ArrayLoader(num_workers=1)))
+    os.kill(frozen := server().pid, signal.SIGSTOP)
+    assert len(list(ArrayLoader(num_workers=1))) == count
+    wait_for(lambda: not alive(frozen))
