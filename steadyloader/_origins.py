@@ -5,6 +5,7 @@ import glob
 import os
 import sys
 import sysconfig
+import weakref
 from pathlib import PurePath
 from types import ModuleType
 
@@ -16,7 +17,8 @@ PRELOADED = frozenset(
 )
 
 
-_origins: dict[str, tuple[object, bool]] = {}  # by name: the module, and whether it is own
+# By name: the module, and whether it is own. A script that has ended must not be kept alive.
+_origins: "dict[str, tuple[weakref.ref[ModuleType], bool]]" = {}
 
 
 def is_own(name: object) -> bool:
@@ -24,12 +26,13 @@ def is_own(name: object) -> bool:
     if not isinstance(name, str):
         return False
     module, (known, own) = sys.modules.get(name), _origins.get(name, (None, False))
-    if module is not known:
+    if module is None or not issubclass(type(module), ModuleType):
+        return module is not None and name == "__main__"
+    if known is None or module is not known():
         # Reading any attribute of a lazy module would import it.
-        is_module = issubclass(type(module), ModuleType)
-        file = is_module and object.__getattribute__(module, "__dict__").get("__file__")
+        file = object.__getattribute__(module, "__dict__").get("__file__")
         own = name == "__main__" or (isinstance(file, str) and _is_own_file(name, file))
-        _origins[name] = module, own
+        _origins[name] = weakref.ref(module), own
     return own
 
 

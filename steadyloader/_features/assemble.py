@@ -185,7 +185,9 @@ class Assembler:
         outline = copy.copy(self)
         outline._files, outline.file_columns, outline.on_disk = None, [], {}
         outline._set_parts([part.without_columns() for part in self._parts])
-        outline.features = {part.kind: dict.fromkeys(part.gathered) for part in self._parts}
+        outline.features = {}
+        for part in self._parts:  # In a `Data`, the nodes and the edges are of one kind.
+            outline.features.setdefault(part.kind, {}).update(dict.fromkeys(part.gathered))
         return outline
 
     def _leave_to_workers(self, part: _Part, name: str, value: object, dim: int) -> bool:

@@ -20,6 +20,7 @@ class Extent(NamedTuple):
 class Parcel(NamedTuple):
     head: bytes | Extent
     buffers: tuple[Extent, ...] = ()
+    batches: int = 1  # how many a reply is for
 
     @property
     def extents(self) -> tuple[Extent, ...]:

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections import deque
+from collections import Counter, deque
 
 from steadyloader._pool.events import Vitals
 from steadyloader._pool.messages import Limits, Usage
@@ -134,7 +134,8 @@ class UsageHistory:
     WARM_AFTER = 2  # jobs of each kind: lazy imports and first allocations are over by then
 
     def __init__(self) -> None:
-        self._jobs: dict[str, int] = {}
+        self._jobs: Counter[str] = Counter()
+        self._batches: Counter[str] = Counter()
         self._measured: set[str] = set()  # kinds that have finished under this program
         self._batches_at_baseline = 0
         self.baseline: Usage | None = None
@@ -143,8 +144,8 @@ class UsageHistory:
 
     @property
     def batches(self) -> int:
-        """A batch is one job of each kind, so count the kind that it has run most often."""
-        return max(self._jobs.values(), default=0)
+        """A batch passes through a job of each kind, so count the kind that has had the most."""
+        return max(self._batches.values(), default=0)
 
     @property
     def batches_since_baseline(self) -> int:
@@ -157,9 +158,10 @@ class UsageHistory:
     def is_cold(self, kind: str) -> bool:
         return kind not in self._measured
 
-    def finished(self, kind: str, usage: Usage, spike: int) -> None:
+    def finished(self, kind: str, usage: Usage, spike: int, batches: int = 1) -> None:
         self._measured.add(kind)
-        self._jobs[kind] = self._jobs.get(kind, 0) + 1
+        self._jobs[kind] += 1
+        self._batches[kind] += batches
         self.spike = spike
         if self.baseline is None or self._jobs[kind] <= self.WARM_AFTER:
             # Growth so far still counts: only what this job added is excused.

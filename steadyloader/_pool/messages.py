@@ -81,9 +81,7 @@ class Submit(NamedTuple):
     kind: str  # Jobs of a kind take similar times.
     label: object  # Quoted in incidents.
     payload: Parcel
-    is_bundle: bool = (
-        False  # It fails at its first fault, and its batches are submitted one by one.
-    )
+    is_bundle: bool = False  # It fails at its first fault, and its batches come again one by one.
     failed: "tuple[Incident, ...]" = ()  # that fault, for each of them
 
 
@@ -184,6 +182,7 @@ class Done(NamedTuple):
     reply: Parcel
     usage: Usage
     spike: int = 0  # Its peak memory less its present memory.
+    batches: int = 1
 
 
 class Broken(NamedTuple):

@@ -137,7 +137,8 @@ class Policy:
                 attempt, process.attempt, process.stacks = process.attempt, None, ""
                 self._losses = 0
                 self._jobs.answered(attempt, event.reply, self._now)
-                process.usage.finished(attempt.job.request.kind, event.usage, event.spike)
+                kind = attempt.job.request.kind
+                process.usage.finished(kind, event.usage, event.spike, event.batches)
                 process.liveness.vitals = None
                 self._recycle_if_leaking(process)
             case m.Hello() if process.phase is Phase.FORKING:

@@ -121,7 +121,7 @@ class _WorkerLoop:
             finder = self._leak_finder
             if finder and (found := finder.after_job(self._job_function, usage)):
                 self._socket.send(m.encode(m.LeakFound(self._serial, *found)))
-            return m.Done(self._serial, request.attempt, reply, usage, spike)
+            return m.Done(self._serial, request.attempt, reply, usage, spike, reply.batches)
         raise ValueError("the supervisor's message was garbled")
 
     def _measure(self) -> tuple[m.Usage, int]:

@@ -153,7 +153,7 @@ class _JobRunner:
             pickles.append(self._one(job, key, value, dumps))
             if time.monotonic() > until:
                 break
-        return pack(pickles, put)
+        return pack(pickles, put)._replace(batches=len(pickles))
 
     def _pack(self, job: str, value: object, put: Put) -> Parcel:
         return self.serializer.pack(value, put) if job in self.user_jobs else pack(value, put)

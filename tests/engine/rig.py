@@ -57,7 +57,11 @@ class Rig:
         return self.take_until(lambda: self.saboteur.fired_in(order))
 
     def incident_of(self, pid):
-        found = self.take_until(lambda: [i for i in incidents(self.loader) if i.get("pid") == pid])
+        def of_its_end():  # Before it, a successor may have told of its predecessor's leak.
+            found = [i for i in incidents(self.loader) if i["cause"] != "leak_found"]
+            return [i for i in found if i.get("pid") == pid]
+
+        found = self.take_until(of_its_end)
         assert len(found) == 1
         return found[0]
 

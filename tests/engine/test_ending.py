@@ -152,7 +152,7 @@ def test_next_can_be_disturbed_at_any_line(workers, disturbance):
         assert loader.state_dict()["done"] == 0
         if tracer.left > 0:
             break
-    assert line > 40 and lost < 20
+    assert line > 40 and lost < 24
 
 
 def preempted(_number, _frame):

@@ -131,6 +131,8 @@ def test_pin_memory_pins_each_batch_if_there_is_an_accelerator(monkeypatch):
     with pytest.warns(UserWarning, match="pin_memory=True has no effect"):
         assert len(list(loader)) == 2
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr("steadyloader._memory.tensors.empty_pinned", lambda _, *a: torch.empty(a[0], dtype=a[1]))
     monkeypatch.setattr(steps, "pinned", lambda batch: ("pinned", batch.batch_size))
     assert list(loader) == [("pinned", 20)] * 2
 

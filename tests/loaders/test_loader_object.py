@@ -41,7 +41,7 @@ def test_the_class_and_its_positional_arguments_are_pygs(ours, theirs):
     expected = positional(theirs)
     expected[2] = "num_neighbors", None  # A sampler such as PPRSampler has no use for it.
     assert positional(ours) == expected
-    loader = ours(ring(), [1])
+    loader = ours(ring(), [1], name="train")
     named = set(inspect.signature(ours.__init__).parameters) - {"self", "kwargs"}
     assert named <= set(vars(loader))
 

@@ -2,6 +2,7 @@
 
 import resource
 import shutil
+import warnings
 import sys
 from types import SimpleNamespace
 
@@ -92,10 +93,13 @@ def test_a_huge_fanout_with_replacement(fanout):
 
 def test_batches_that_are_too_large_only_as_a_whole():
     loader = SteadyLoader(ring(4000), [10**6], replace=True, batch_size=4000)
+    with pytest.warns(UserWarning, match="This loader needs about"):
+        batches = iter(loader)
     with pytest.raises(MemoryError, match="a batch with 4,000,000,000 edges or more"):
-        next(iter(loader))
+        next(batches)
     assert loader([0]).num_edges == 10**6
-    with pytest.raises(MemoryError, match="drawing 1,000,000,000 negatives"):
+    with warnings.catch_warnings(), pytest.raises(MemoryError, match="drawing 1,000,000,000 neg"):
+        warnings.filterwarnings("ignore", "This loader needs about")
         next(iter(SteadyLinkLoader(ring(), [1], neg_sampling=("triplet", 10**9))))
 
 

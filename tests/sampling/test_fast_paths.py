@@ -4,6 +4,7 @@ import copy
 import mmap
 import os
 import subprocess
+import pickle
 import time
 from unittest.mock import Mock, patch
 
@@ -15,6 +16,7 @@ from torch_geometric.data import HeteroData
 from steadyloader import SteadyLoader
 from steadyloader._memory import hugepages
 from steadyloader._sampling import gather as gathering
+from steadyloader._memory.parcel import Contents
 from steadyloader._worker import program
 from stress.faults import signal_pool
 from tests.graphs import assert_same, papers, ring, star
@@ -117,7 +119,9 @@ def test_a_shared_job_ends_early_so_that_slow_batches_keep_their_own_timeout():
         time.sleep(1.5 * program.BUNDLE_SECONDS)
 
     runner = program._JobRunner({"sample": (slow,)}, {}, program.PlainPickle())
-    assert len(list(runner._bundle("sample", [(0, ())] * 16))) == 1
+    request = pickle.dumps(program.Request("sample", [(0, ())] * 16))
+    reply = runner.run(Contents(request, []), put=None)
+    assert len(pickle.loads(reply.head)) == reply.batches == 1
 
 
 @pytest.mark.parametrize("step", ["order_for", "EpochIterator._fill"])

@@ -69,7 +69,8 @@ def test_no_import_is_repeated_and_the_users_logs_are_kept(project):
     assert output == "toolkit imported\n"
     notes = ["before", "from a batch", "from a batch", "after"]
     assert (folder / "notes.txt").read_text().splitlines() == notes
-    assert (folder / "run.log").read_text().splitlines()[:2] == ["logged in a batch"] * 2
+    lines = (folder / "run.log").read_text().splitlines()
+    assert [line for line in lines if "steadyloader" not in line][:2] == ["logged in a batch"] * 2
 
 
 def test_a_counter_that_no_transform_reads_reloads_no_worker(project):
