@@ -3,7 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEER := .peer/bin
 # Tests wait for timeouts too, so there are more runners than cores. A file's tests may share a pool.
-PYTEST := $(BIN)/python -m pytest -q -n 3 --dist loadfile --ignore tests/parity
+# OpenMP's threads would otherwise spin while they wait for a core.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 3 --dist loadfile --ignore tests/parity
 
 .PHONY: demo test test-full lint soak soak-pyg parity bench memory stalls gpu
 
@@ -14,7 +15,7 @@ test: .venv/installed
 	$(PYTEST) -m "not slow"
 
 test-full: .venv/installed
-	$(PYTEST)
+	HYPOTHESIS_PROFILE=full $(PYTEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -39,7 +40,7 @@ gpu:
 # The real NeighborLoader needs pyg-lib or torch-sparse, which micromamba gets from conda-forge.
 parity: .peer/installed
 	$(PEER)/python -c "import pyg_lib, torch_sparse"
-	$(PEER)/python -m pytest -q tests/parity
+	OMP_WAIT_POLICY=passive $(PEER)/python -m pytest -q tests/parity
 
 soak-pyg: .peer/installed
 	$(PEER)/python -m stress soak --loader pyg $(ARGS)

@@ -2,8 +2,8 @@
 
 import resource
 import shutil
-import warnings
 import sys
+import warnings
 from types import SimpleNamespace
 
 import psutil

@@ -4,7 +4,6 @@ import os
 import signal
 
 import psutil
-import pytest
 
 from steadyloader import SteadyLoader
 from steadyloader._pool import fork_client

@@ -18,7 +18,7 @@ def loader_for(case, **changes):
     return SteadyLoader(case.data, input_nodes=seeds, **options)
 
 
-@settings(max_examples=500)
+@settings(max_examples=3 * settings().max_examples)
 @given(cases(windows=True), st.booleans())
 def test_every_mode_agrees_with_brute_force(case, hashed):
     with pytest.MonkeyPatch.context() as patch:

@@ -3,8 +3,8 @@
 import copy
 import mmap
 import os
-import subprocess
 import pickle
+import subprocess
 import time
 from unittest.mock import Mock, patch
 
@@ -15,8 +15,8 @@ from torch_geometric.data import HeteroData
 
 from steadyloader import SteadyLoader
 from steadyloader._memory import hugepages
-from steadyloader._sampling import gather as gathering
 from steadyloader._memory.parcel import Contents
+from steadyloader._sampling import gather as gathering
 from steadyloader._worker import program
 from stress.faults import signal_pool
 from tests.graphs import assert_same, papers, ring, star
