@@ -8,7 +8,9 @@ _THREAD = re.compile(r"(Current thread|Thread) 0x[0-9a-f]+ (.*)\(most recent cal
 # A log may come from another machine or release. So these match the end of a path, and a name that
 # stored logs contain must stay here after the module has moved.
 _OWN = re.compile(r"/steadyloader/_[a-z]+/")
-_LAUNCH = re.compile(r'/multiprocess/|/steadyloader/_pool/template\.py|File "<string>"')
+_LAUNCH = re.compile(
+    r'/multiprocess/|/steadyloader/_pool/(template|supervisor|fork_server)\.py|File "<string>"'
+)
 _HEARTBEAT = re.compile(r'/steadyloader/_pool/worker\.py", line \d+ in _beat$', re.MULTILINE)
 
 
