@@ -10,22 +10,30 @@ from steadyloader._version import __version__ as __version__
 if TYPE_CHECKING:
     from steadyloader._engine.counters import Stats
     from steadyloader._graph.saving import open_graph, save_graph
+    from steadyloader._loaders.install import install
     from steadyloader._loaders.link import SteadyLinkLoader
     from steadyloader._loaders.memory_plan import MemoryPlan
     from steadyloader._loaders.node import SteadyLoader
+    from steadyloader._loaders.supervised import supervise
+    from steadyloader._samplers.hgt import HGTSampler
     from steadyloader._samplers.ppr import PPRSampler
+    from steadyloader._samplers.steady import SteadySampler
 
 __all__ = [
     "BatchFailedError",
+    "HGTSampler",
     "MemoryPlan",
     "PPRSampler",
     "PoolFailedError",
     "Stats",
     "SteadyLinkLoader",
     "SteadyLoader",
+    "SteadySampler",
     "Watchdog",
+    "install",
     "open_graph",
     "save_graph",
+    "supervise",
 ]
 
 # The supervisor, the workers and the command line import this package too, and must not pay the
@@ -34,6 +42,10 @@ _NEED_TORCH = {
     "SteadyLoader": "_loaders.node",
     "SteadyLinkLoader": "_loaders.link",
     "PPRSampler": "_samplers.ppr",
+    "HGTSampler": "_samplers.hgt",
+    "SteadySampler": "_samplers.steady",
+    "install": "_loaders.install",
+    "supervise": "_loaders.supervised",
     "MemoryPlan": "_loaders.memory_plan",
     "Stats": "_engine.counters",
     "open_graph": "_graph.saving",
