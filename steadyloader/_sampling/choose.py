@@ -10,7 +10,15 @@ import math
 
 import numpy as np
 
-from steadyloader._sampling.jit import AHEAD, ZERO, inner_step, prefetch_row, step, unsigned
+from steadyloader._sampling.jit import (
+    AHEAD,
+    ZERO,
+    allocating_step,
+    inner_step,
+    prefetch_row,
+    step,
+    unsigned,
+)
 from steadyloader._sampling.streams import State, below, fraction
 
 # Running sums cannot resolve what is left once it is this small a share of the total weight.
@@ -188,7 +196,7 @@ def distinct_by_weight(
     return state
 
 
-@step
+@allocating_step
 def _finish_by_race(
     weights: np.ndarray, low: int, high: int, state: State, out: np.ndarray, done: int
 ) -> State:

@@ -71,6 +71,11 @@ def inner_step(function: F) -> F:
     return step(function, forceinline=True, _nrt=False)
 
 
+def allocating_step(function: F) -> F:
+    """For a step that allocates though an `inner_step` calls it, whose options it would inherit."""
+    return step(function, _nrt=True)
+
+
 def kernel(function: F) -> F:
     """Compile a function that Python calls. It runs without the GIL and checks no bounds."""
     compiled = numba.njit(function, nogil=True, no_cfunc_wrapper=True, error_model="numpy")
