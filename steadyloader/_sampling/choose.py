@@ -126,13 +126,13 @@ def choose(
                 state, offset = below(state, high - low)
                 out[at + j] = low + offset
         else:
-            state = _distinct(low, high, marks, state, out[at : at + wanted])
+            state = distinct(low, high, marks, state, out[at : at + wanted])
         at += wanted
     return state
 
 
 @inner_step
-def _distinct(low: int, high: int, marks: np.ndarray, state: State, out: np.ndarray) -> State:
+def distinct(low: int, high: int, marks: np.ndarray, state: State, out: np.ndarray) -> State:
     """Floyd's algorithm: every subset is equally likely, in one draw for each edge wanted."""
     for j in range(len(out)):
         top = high - low - len(out) + j
