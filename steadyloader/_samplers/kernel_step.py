@@ -12,6 +12,7 @@ import numpy as np
 from steadyloader._features.file_columns import FileColumn
 from steadyloader._memory.buffers import BatchAllocator
 from steadyloader._memory.files import spare_readahead
+from steadyloader._sampling.budget import BudgetSampler
 from steadyloader._sampling.gather import gather
 from steadyloader._sampling.graph import Graph, Tables
 from steadyloader._sampling.links import LinkSampler
@@ -36,7 +37,7 @@ class Sampled(NamedTuple):
 
 @dataclass(frozen=True)
 class KernelStep:
-    sampler: Sampler | PageRank | LinkSampler
+    sampler: Sampler | PageRank | BudgetSampler | LinkSampler
 
     def __call__(self, seeds: KernelSeeds, context: BatchContext) -> Sampled:
         sampling: AbstractContextManager[Sample]
@@ -88,7 +89,10 @@ class ReadFiles:
 
 
 def load(index_type: str, variants: tuple[str, ...]) -> None:
-    """Compile the kernels, or load them. `variants` are of "narrowing", "negatives", "pagerank"."""
+    """Compile the kernels, or load them.
+
+    `variants` are of "hgt", "narrowing", "negatives" and "pagerank".
+    """
     tables = Tables(  # one node, and one relation without edges
         np.array([0, 1]),
         np.array([[0, 0, 0, 0, -1, -1]]),
@@ -103,7 +107,10 @@ def load(index_type: str, variants: tuple[str, ...]) -> None:
     if "pagerank" in variants:
         sampler = PageRank(neighbors, np.zeros(1, np.int32), 1, 0.5, 0.5)
     bans = [(0, node, node)] if "narrowing" in variants else None
-    with sampler.sample([Seeds(0, node)], 0, bans):
+    sampling = sampler.sample([Seeds(0, node)], 0, bans)
+    if "hgt" in variants:  # It needs none of the neighbor sampler's kernels.
+        sampling = BudgetSampler(graph, [[1]]).sample([Seeds(0, node)], 0)
+    with sampling:
         gather([(0, 0, 0, 0, 0, 0, 0)])
     if "negatives" in variants:
         load_kernels()

@@ -8,6 +8,7 @@ import numpy as np
 from steadyloader._graph.schema import read_schema
 from steadyloader._graph.topology import shareable_zeros
 from steadyloader._samplers.neighbors import KernelSampler
+from steadyloader._samplers.same_graph import check_same_graph
 from steadyloader._sampling.pagerank import PageRank, degree_table
 from steadyloader._sampling.sampler import Sampler
 from steadyloader._settings import check_count
@@ -39,14 +40,7 @@ class PPRSampler(KernelSampler):
         self._degrees = degree_table(self.topology.graph, shareable_zeros)
 
     def check_graph(self, data: Any) -> None:
-        """A sampler over the whole graph would show a training split its held-out edges."""
-        known = self.topology.graph.num_edges
-        for store, count in zip(getattr(data, "edge_stores", ()), known, strict=False):
-            if "edge_index" in store and store.num_edges != count:
-                raise ValueError(
-                    f"neighbor_sampler was made for a graph with {count} edges where data has "
-                    f"{store.num_edges}; make a PPRSampler for each graph"
-                )
+        check_same_graph(self, data)
 
     def options(self) -> dict[str, Any]:
         check_count("top_k", self.top_k, least=1)

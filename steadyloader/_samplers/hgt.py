@@ -1,0 +1,154 @@
+"""HGTSampler: a fixed number of nodes of each type for each hop, in place of a fan-out."""
+
+import contextlib
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from torch_geometric.sampler import EdgeSamplerInput
+
+from steadyloader._graph.schema import Schema, read_schema
+from steadyloader._memory.tensors import is_sequence
+from steadyloader._samplers.kernel_step import KernelStep
+from steadyloader._samplers.neighbors import KernelSampler
+from steadyloader._samplers.options import MAX_FANOUT
+from steadyloader._samplers.same_graph import check_same_graph
+from steadyloader._sampling.budget import BudgetSampler
+from steadyloader._sampling.estimate import BatchSize
+from steadyloader._sampling.sampler import Seeds
+
+# Options of neighbor sampling that budget sampling lacks, each with the value that leaves it off.
+_LACKS = {
+    "time_attr": None,
+    "time_window": None,
+    "temporal_strategy": "uniform",
+    "weight_attr": None,
+    "replace": False,
+    "disjoint": False,
+    "subgraph_type": "directional",
+    "directed": True,
+}
+
+
+class HGTSampler(KernelSampler):
+    """Samples as PyG's `HGTLoader` does. Pass it as `neighbor_sampler=`, or to a `NodeLoader`.
+
+    Each hop adds a fixed number of nodes of each type, and favours those that many of the batch's
+    nodes have edges from. A batch has the edges among its nodes, of which each node looks at 50 at
+    most for each edge type.
+
+    Args:
+        data: the heterogeneous graph that the loader has.
+        num_samples: how many nodes of each type to add in each hop, or a dict of such lists by
+            node type.
+        is_sorted: checks that the edges are sorted by destination.
+        share_memory: has no effect, since workers always share the sorted edges.
+    """
+
+    __module__ = "steadyloader"
+    _runs_in_the_kernels = True
+
+    def __init__(
+        self, data: Any, num_samples: Any, is_sorted: bool = False, share_memory: bool = False
+    ) -> None:
+        self.schema = schema = read_schema(data)
+        if not schema.hetero:
+            raise ValueError(
+                "HGTSampler needs a heterogeneous graph, but data is homogeneous; "
+                "convert it with data.to_heterogeneous()"
+            )
+        self.node_types, self.edge_types = list(schema.node_types), list(schema.edge_types)
+        self.num_samples = num_samples
+        super().__init__(data, schema, num_neighbors=[], is_sorted=is_sorted)
+
+    @property
+    def num_samples(self) -> dict[str, list[int]]:
+        return self._num_samples
+
+    @num_samples.setter
+    def num_samples(self, value: Any) -> None:
+        self._num_samples = _read_num_samples(value, self.schema)
+
+    @property
+    def num_hops(self) -> int:
+        return max(map(len, self.num_samples.values()), default=0)
+
+    @property
+    def variants(self) -> frozenset[str]:
+        return frozenset(["hgt"])
+
+    def check_loader(self, data: Any, arguments: Mapping[str, Any]) -> None:
+        """Raise unless a loader with these arguments would get the batches that they ask for."""
+        check_same_graph(self, data)
+        _refuse_options(arguments)
+
+    def options(self) -> dict[str, Any]:
+        _refuse_options(vars(self))
+        return {"num_samples": _read_num_samples(self.num_samples, self.schema)}
+
+    def kernel_step(self, inputs: Any, neg_sampling: Any) -> KernelStep:
+        return KernelStep(self._sampler_for(inputs))
+
+    def estimate(self, inputs: Any, neg_sampling: Any) -> BatchSize:
+        return self._sampler_for(inputs).estimate([Seeds(*g) for g in self.kernel_seeds(inputs)])
+
+    def _sampler_for(self, inputs: Any) -> BudgetSampler:
+        if isinstance(inputs, EdgeSamplerInput):
+            raise ValueError(
+                "HGTSampler samples around nodes, so a link loader cannot use it; "
+                "give that loader num_neighbors or a PPRSampler"
+            )
+        if any(part.time is not None for part in getattr(inputs, "parts", [inputs])):
+            raise ValueError(
+                "input_time cannot be used with HGTSampler, which would take later nodes too"
+            )
+        counts = list(self.options()["num_samples"].values())
+        known, sampler = self._cached.get("sampler", (None, None))
+        if counts != known:  # A sampler keeps its warm workspace.
+            sampler = BudgetSampler(self.topology.graph, counts)
+            self._cached["sampler"] = counts, sampler
+        return sampler
+
+
+def _refuse_options(given: Mapping[str, Any]) -> None:
+    for name, off in _LACKS.items():
+        value = given.get(name, off)
+        if getattr(value, "value", value) != off:  # `subgraph_type` may be PyG's enum.
+            raise ValueError(f"{name}={value!r} cannot be used with HGTSampler")
+
+
+def _read_num_samples(value: object, schema: Schema) -> dict[str, list[int]]:
+    """Return a list for each node type, in the graph's order."""
+    if not isinstance(value, Mapping):
+        counts = _counts(value, "num_samples", ", or a dict of such lists by node type")
+        return {kind: list(counts) for kind in schema.node_types}
+    for kind in value:
+        schema.node_number(kind, "num_samples")
+    given = {kind: _counts(counts, f"num_samples[{kind!r}]") for kind, counts in value.items()}
+    for source, *_ in schema.edge_types:  # No other type can be drawn.
+        if source not in given:
+            raise ValueError(
+                f"num_samples has no entry for the node type {source!r}; "
+                "give it zeros to take none of them"
+            )
+    hops = {len(counts) for counts in given.values()}
+    if len(hops) > 1:
+        raise ValueError(f"num_samples must have as many hops for every node type, got {given}")
+    return {kind: given.get(kind, [0] * max(hops, default=0)) for kind in schema.node_types}
+
+
+def _counts(values: Any, what: str, or_else: str = "") -> list[int]:
+    counts = None
+    if is_sequence(values):
+        with contextlib.suppress(TypeError):
+            counts = [operator.index(value) for value in values]
+    if counts is None:
+        raise TypeError(
+            f"{what} must be a list with one integer for each hop{or_else}, got {values!r:.80}"
+        )
+    if min(counts, default=0) < 0:
+        raise ValueError(
+            f"{what} must not be negative, got {counts}; "
+            "to take all nodes within reach, give the number of nodes"
+        )
+    return [min(count, MAX_FANOUT) for count in counts]

@@ -1,0 +1,15 @@
+"""A sampler over the whole graph would show a training split its held-out edges."""
+
+from typing import Any
+
+from steadyloader._samplers.neighbors import KernelSampler
+
+
+def check_same_graph(sampler: KernelSampler, data: Any) -> None:
+    known = sampler.topology.graph.num_edges
+    for store, count in zip(getattr(data, "edge_stores", ()), known, strict=False):
+        if "edge_index" in store and store.num_edges != count:
+            raise ValueError(
+                f"neighbor_sampler was made for a graph with {count} edges where data has "
+                f"{store.num_edges}; make one {type(sampler).__name__} for each graph"
+            )
