@@ -8,6 +8,7 @@ from torch_geometric.sampler import BaseSampler
 
 from steadyloader._errors import warn
 from steadyloader._graph.schema import Schema
+from steadyloader._samplers.hgt import HGTSampler
 from steadyloader._samplers.neighbors import KernelSampler, is_native
 from steadyloader._samplers.ppr import PPRSampler
 from steadyloader._settings import Watchdog, check_count, check_seconds
@@ -63,6 +64,8 @@ def make_sampler(data: object, schema: Schema, arguments: dict[str, Any]) -> Bas
             raise ValueError(f"neighbor_sampler is for {sampler.schema}, but data has {schema}")
         if isinstance(sampler, PPRSampler):
             sampler.check_graph(data)
+        if isinstance(sampler, HGTSampler):
+            sampler.check_loader(data, arguments)
         return sampler
     options = {name: arguments[name] for name in _SAMPLING_OPTIONS}
     if not arguments["directed"]:
@@ -82,7 +85,7 @@ def follow_assignment(
 ) -> None:
     """Have `loader.name = value` take effect at the next `iter()`, or warn that it will not."""
     is_ours = type(sampler) is KernelSampler and arguments["neighbor_sampler"] is None
-    if name == "num_neighbors" and not isinstance(sampler, PPRSampler):
+    if name == "num_neighbors" and not isinstance(sampler, PPRSampler | HGTSampler):
         sampler.num_neighbors = value
     elif name in _LIVE_OPTIONS and is_ours:
         before = getattr(sampler, name)
