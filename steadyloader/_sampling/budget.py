@@ -24,6 +24,7 @@ from steadyloader._sampling.vectors import as_int64
 TARGETS_AT_ONCE = 512  # Their edges stay in the cache from one kernel to the next.
 # Most sources that are looked up are not in the batch, which only an empty entry shows at once.
 ENTRIES_PER_ROW = 8
+BUDGET_BYTES = 56  # for a node that is met: two hashed entries, its place, budget and running sum
 _NONE = np.empty(0, np.int64)
 
 
@@ -39,7 +40,7 @@ class _Budget:
         self._allocate(0)
 
     def _allocate(self, room: int) -> None:
-        _check_fits(56 * room)
+        _check_fits(BUDGET_BYTES * room)
         self._hashed, self._count = np.zeros((2 * room + 1, 2), np.int64), 0
         self._entries = np.empty(room, np.int64)
         self._budgets, self._sums = np.empty(room), np.empty(room)
@@ -61,7 +62,7 @@ class _Budget:
         return self._hashed[self._entries[drawn[:count]], 0]
 
     def clear(self) -> None:
-        self._hashed[self._entries[: self._count], 1] = 0
+        kernels.forget(self._hashed, self._entries[: self._count])
         self._count = 0
 
     def rows_of(self, ids: np.ndarray) -> np.ndarray:
@@ -169,7 +170,7 @@ class BudgetSampler:
         seeds, followed = np.zeros(len(totals)), np.zeros(len(totals))
         for group in groups:
             seeds[group.node_type] = len(group.nodes)
-        nodes, frontier = seeds.copy(), seeds
+        nodes, frontier, met = seeds.copy(), seeds, seeds
         for counts in zip(*self.num_samples, strict=True):
             for degree, (source, target) in zip(degrees, ends, strict=True):
                 followed[source] += degree * frontier[target]
@@ -181,4 +182,8 @@ class BudgetSampler:
             # Ends are in the batch together by chance, or because one was drawn for the other.
             by_chance = degree * nodes[target] * nodes[source] / totals[source]
             edges.append(min(degree * nodes[target], by_chance + nodes[source] + nodes[target]))
-        return BatchSize(nodes.tolist(), list(map(float, edges)))
+        # A budget has room to spare, and nodes that are drawn have more edges than the mean.
+        room = np.minimum(3 * met, totals).sum()
+        tables = BUDGET_BYTES * room + 16 * ENTRIES_PER_ROW * nodes.sum() + 24 * sum(edges)
+        at_once = 56 * MAX_NEIGHBORS * TARGETS_AT_ONCE + self.graph.largest_degree
+        return BatchSize(nodes.tolist(), list(map(float, edges)), float(tables + at_once))

@@ -36,7 +36,7 @@ def list_edges(
     for i in range(len(targets)):
         if i + AHEAD < len(targets):
             prefetch_row(indptr, targets[i + AHEAD])
-        low, high = np.int64(indptr[targets[i]]), np.int64(indptr[targets[i] + 1])
+        low, high = ZERO + indptr[targets[i]], ZERO + indptr[targets[i] + 1]  # as int64
         size = min(high - low, MAX_NEIGHBORS)
         share = 1.0 / size
         for j in range(size):
@@ -108,6 +108,15 @@ def draw(budgets: np.ndarray, sums: np.ndarray, state: np.ndarray, out: np.ndarr
                 out[done], budgets[node] = node, TAKEN
                 done += 1
     return done
+
+
+@kernel
+def forget(hashed: np.ndarray, entries: np.ndarray) -> None:
+    """Empty a table at a cost that follows this batch, and not the largest one so far."""
+    for i in range(len(entries)):
+        if i + AHEAD < len(entries):
+            prefetch_row(hashed, entries[unsigned(i + AHEAD)])
+        hashed[unsigned(entries[i]), 1] = 0
 
 
 @kernel

@@ -14,6 +14,7 @@ MAX_EDGES_A_HOP = 1 << 20  # Beyond that, each edge that is looked at stands for
 class BatchSize(NamedTuple):
     nodes: list[float]  # for each node type
     edges: list[float]  # for each relation
+    workspace: float | None = None  # bytes to sample it in, unless as for neighbor sampling
 
 
 class _Nodes(NamedTuple):
