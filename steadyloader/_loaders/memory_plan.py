@@ -51,6 +51,7 @@ class _BatchBytes:
     ids: float = 0.0
     from_files: float = 0.0
     gathered: float = 0.0
+    workspace: float | None = None
 
 
 class MemoryPlanner:
@@ -79,6 +80,7 @@ class MemoryPlanner:
         topology = sum(t.nbytes for t in unique if with_saved_tables or not files.locate(t))
         nodes = sum(self._config.schema.num_nodes)
         workspace = 2.2 * batch.ids + (4 * nodes if nodes <= DENSE_LIMIT else 2 * batch.ids)
+        workspace = batch.workspace or workspace
         whole = batch.ids + batch.from_files + batch.gathered
         buffers, processes = HELD_BY_THE_USER * whole + workspace, KERNELS_IN_THE_TRAINER
         if self._plan.uses_workers:
@@ -117,4 +119,4 @@ class MemoryPlanner:
         if not count or (size := self._config.sampler.estimate(select(positions))) is None:
             return _BatchBytes()
         ids = 8 * sum(size.nodes) + 24 * sum(size.edges)
-        return _BatchBytes(ids, *self._graph.assembler.bytes_for(size))
+        return _BatchBytes(ids, *self._graph.assembler.bytes_for(size), size.workspace)
