@@ -111,7 +111,9 @@ class PackedProgram:
 
     def _pack_code(self, code: UserCode, plan: Plan, asked: Collection[Global]) -> Parcel:
         try:
-            parcel, self.findings = pack_code(code, plan.constants, asked, self.snapshots)
+            parcel, self.findings = pack_code(
+                code, plan.constants, asked, self.snapshots, plan.stand_in
+            )
         except MemoryError:
             raise
         except Exception as error:

@@ -61,6 +61,8 @@ class Plan:
     revision: int = 0  # for the `BatchSource` to know it by
     unsupervised: tuple[Unsupervised, ...] = ()
     shortcut: Shortcut | None = None
+    # Given any object of user code, what workers get in its place, or None for the object itself
+    stand_in: Callable[[object], object] | None = None
 
     @property
     def uses_workers(self) -> bool:

@@ -14,7 +14,7 @@ import mmap
 import random
 import sys
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from types import CellType, FunctionType, ModuleType
 from typing import Any
@@ -56,7 +56,11 @@ class Findings:
 
 
 def pack_code(
-    code: object, constants: Collection[object], asked: Collection[Global], snapshots: Snapshots
+    code: object,
+    constants: Collection[object],
+    asked: Collection[Global],
+    snapshots: Snapshots,
+    stand_in: Callable[[object], object] | None = None,
 ) -> tuple[Parcel, Findings]:
     """Pack a tuple that starts with `code` and ends with `Findings.known`.
 
@@ -65,10 +69,13 @@ def pack_code(
     """
 
     def attempt(findings: Findings, left_out: set[Global]) -> tuple[Parcel, Findings]:
-        pickler = functools.partial(_CodePickler, findings, asked, left_out, snapshots)
+        pickler = functools.partial(kind, findings, asked, left_out, snapshots)
         whole = code, tuple(constants), _Afterwards(), findings.known
         return pack(whole, snapshots.put, pickler), findings
 
+    kind: Any = _CodePickler
+    if stand_in is not None:  # Unlike `reducer_override`, this hook is also asked about lists.
+        kind = type("_StandInPickler", (kind,), {"persistent_id": lambda _, v: stand_in(v)})
     left_out: set[Global] = set()
     while True:
         findings = Findings(list(constants))

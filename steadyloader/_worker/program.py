@@ -123,8 +123,13 @@ class WorkerProgram:
         return runner.run
 
 
+class _StandInUnpickler(pickle.Unpickler):
+    def persistent_load(self, stand_in: object) -> object:
+        return stand_in
+
+
 def _mapped(parcel: Parcel) -> Any:
-    return fetch(parcel, lambda extent: np.asarray(map_private(extent))).load()
+    return fetch(parcel, lambda extent: np.asarray(map_private(extent))).load(_StandInUnpickler)
 
 
 @dataclass(frozen=True)
