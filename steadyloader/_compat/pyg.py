@@ -119,3 +119,27 @@ def set_frame_length(frame: Any, count: int) -> None:
     """pytorch-frame stores a frame's length only if it was given one."""
     if getattr(frame, "_num_rows", None) is not None:
         frame._num_rows = count
+
+
+_OF_ANY_GRAPH = frozenset({*_STRUCTURE, "_key", "_tensor_attr_cls", "_edge_attr_cls"})
+
+
+def outline_of(data: Data | HeteroData) -> tuple[object, ...] | None:
+    """Equal for graphs with the same stores and keys. None if a graph holds more than those."""
+    outline = []
+    for store in _stores_of(data):
+        if not _OF_ANY_GRAPH.issuperset(own := vars(store)):
+            return None
+        outline.append((own.get("_key"), *own["_mapping"]))
+    return tuple(outline) if _OF_ANY_GRAPH.issuperset(vars(data)) else None
+
+
+def cached_graphs(dataset: Any) -> list[Any]:
+    """Return the graphs that an `InMemoryDataset` has cut out so far, with None for the others."""
+    return vars(dataset).get("_data_list") or []
+
+
+def without_cache(dataset: Any) -> Any:
+    twin = object.__new__(type(dataset))
+    vars(twin).update(vars(dataset), _data_list=None)
+    return twin
