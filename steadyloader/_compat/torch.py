@@ -4,6 +4,8 @@ import contextlib
 import mmap
 import operator
 import os
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
@@ -11,7 +13,7 @@ import torch
 import torch.distributed
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.data._utils import pin_memory, worker
+from torch.utils.data._utils import fetch, pin_memory, worker
 
 # A function of a tensor that changes with each edit in place. Inference tensors have no counter.
 edit_state: Callable[[Tensor], tuple[int, bool]] = operator.attrgetter("_version", "requires_grad")
@@ -30,6 +32,21 @@ def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: Sized)
     """Set what `get_worker_info()` returns."""
     info: dict[str, Any] = {"num_workers": num_workers, "seed": seed, "dataset": dataset}
     worker._worker_info = worker.WorkerInfo(id=worker_id, **info)
+
+
+@contextlib.contextmanager
+def without_worker_info() -> Iterator[None]:
+    """In a worker, torch's and PyG's collation would put each tensor into a file in /dev/shm."""
+    info, worker._worker_info = worker._worker_info, None
+    try:
+        yield
+    finally:
+        worker._worker_info = info
+
+
+def is_fetching() -> bool:
+    """Whether the caller is making a batch for one of torch's own DataLoader iterators."""
+    return any(frame.f_globals is vars(fetch) for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def open_shared_memory(tensor: Tensor) -> tuple[int, int] | None:

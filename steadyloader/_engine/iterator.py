@@ -13,7 +13,7 @@ from steadyloader._compat.lightning import load_overlooked_states
 from steadyloader._engine import failures
 from steadyloader._engine.inline_executor import InlineExecutor
 from steadyloader._engine.notices import UnsupervisedError
-from steadyloader._engine.order import OrderConfig, order_for
+from steadyloader._engine.order import OrderConfig
 from steadyloader._engine.packed_program import NeedsGlobalsError, NotPicklableError
 from steadyloader._engine.ranks import rank_and_world
 from steadyloader._engine.runtime import Runtime
@@ -64,7 +64,7 @@ class EpochIterator:
                 "step fewer, and the others wait for it. Wrap the loop in model.join()."
             )
         self._progress = order.begin(self._epochs.upcoming())
-        self._order, self._next_number = order_for(order, self._progress), self._progress.done
+        self._order, self._next_number = order.order(self._progress), self._progress.done
         self._executor = self._runtime.executor(source, pool, self._key)
         # The trainer waits for an epoch's first batch, so that one gets the cores to itself.
         self._alone = self._executor.starts_alone and self._order.is_pure and order.in_order
@@ -191,7 +191,7 @@ class EpochIterator:
         """Issue tickets for this many jobs, and `spare` batches more. Return whether any was."""
         progress, issued = self._progress, False
         # A user's sampler is asked no further ahead than DataLoader would ask it.
-        size = self._executor.bundle_size if self._order.is_pure else 1
+        size = self._executor.bundle_size if self._order.runs_ahead else 1
         while len(self._tickets) + size <= (size if self._alone else jobs * size + spare):
             tasks, end = [], self._next_number
             for number in range(end, end + size):
@@ -251,7 +251,7 @@ class EpochIterator:
         if progress is not self._progress:
             self._executor.cancel(list(self._tickets.values()))
             self._tickets.clear()
-            self._order, self._next_number = order_for(self._config, progress), progress.done
+            self._order, self._next_number = self._config.order(progress), progress.done
             is_latest = loaded or self._epochs.progress is self._progress
             self._progress = progress
             if is_latest:

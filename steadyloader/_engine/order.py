@@ -1,8 +1,9 @@
 """Which seeds are in which batch of an epoch. The epoch's key decides, so it can be done again."""
 
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -51,19 +52,25 @@ class OrderConfig:
 
     def begin(self, progress: Progress) -> Progress:
         """Give an epoch its key and rank. After a `set_epoch()`, return that epoch in its place."""
-        untouched = not progress.done and not progress.done_early
+        counted, untouched = progress.epoch, not progress.done and not progress.done_early
         if untouched and (epoch := self._announced(progress.epoch)) != progress.epoch:
             key = progress.key if self.seed is None else None
             progress = dataclasses.replace(copy.deepcopy(progress), epoch=epoch, key=key)
         rank = rank_and_world()[0]
         if progress.key is None and self.seed is None:
-            progress.key = randomness.draw_key(self.generator)
+            progress.key = self._draw_key(counted)
         elif progress.key is None and self.seed is not None:
             progress.key = derive(self.seed, progress.epoch)
         elif progress.rank != rank:  # All ranks resume from one's state, but have other seeds.
             progress.checksum = None
         progress.rank = rank
         return progress
+
+    def _draw_key(self, _epoch: int) -> int:
+        return randomness.draw_key(self.generator)
+
+    def order(self, progress: Progress) -> "Order":
+        return order_for(self, progress)
 
     def _announced(self, counted: int) -> int:
         """Ranks that share out the seeds must agree, so there `set_epoch()` may also go back.
@@ -85,6 +92,7 @@ class OrderConfig:
 
 class Order(Protocol):
     is_pure: bool  # whether asking it early changes nothing
+    runs_ahead: bool  # whether, once begun, it may be asked further ahead than DataLoader would
 
     def positions(self, number: int) -> np.ndarray | None:
         """Return a batch's positions in the dataset, or None past the epoch's end."""
@@ -112,7 +120,7 @@ def _is_plain(sampler: object, config: OrderConfig) -> bool:
 class PlainOrder:
     """`shuffle=True` or False, without a Python list of all the seeds."""
 
-    is_pure = True
+    is_pure = runs_ahead = True
 
     def __init__(self, count: int, batch_size: int, length: int, key: int | None) -> None:
         self._count, self._batch_size, self._length = count, batch_size, length
@@ -134,7 +142,7 @@ class PlainOrder:
 class ShardOrder:
     """`shard=`. The epoch's number decides, since the ranks may not agree on its key."""
 
-    is_pure = True
+    is_pure = runs_ahead = True
 
     def __init__(self, sampler: ShardSampler, batch_size: int, length: int, epoch: int) -> None:
         self._sampler, self._share, self._epoch = sampler, sampler.share(), epoch
@@ -153,7 +161,7 @@ class SamplerOrder:
     Otherwise, how far the loader has prefetched would change the trainer's random numbers.
     """
 
-    is_pure = False
+    is_pure = runs_ahead = False
 
     def __init__(self, config: OrderConfig, progress: Progress, key: int) -> None:
         self._config, self._progress, self._key = config, progress, key
@@ -171,28 +179,34 @@ class SamplerOrder:
                     "call iter() again"
                 )
             self._drawing = True
-            with randomness.undisturbed():
+            with self._own_generators():
                 if self._iterator is None:
                     self._begin()
-                else:
-                    randomness.set_state(self._random_state)
                 while number > self._latest[0]:
                     self._advance()
-                self._random_state = randomness.get_state()
             self._drawing = False
         return self._latest[1]
 
+    @contextlib.contextmanager
+    def _own_generators(self) -> Iterator[None]:
+        with randomness.undisturbed():
+            if self._random_state is not None:
+                randomness.set_state(self._random_state)
+            yield
+            self._random_state = randomness.get_state()
+
     def _advance(self) -> None:
         batch = next(self._iterator, None)
-        positions = None
-        if batch is not None:
-            what = "the positions from the loader's sampler"
-            positions = np.atleast_1d(as_numpy(batch, what))
-            check_ids(positions, self._config.count, what)
-            positions = positions.astype(np.int64)
-        self._latest = self._latest[0] + 1, positions
+        self._latest = self._latest[0] + 1, None if batch is None else self._as_positions(batch)
 
-    def _begin(self) -> None:
+    def _as_positions(self, batch: object) -> np.ndarray:
+        what = "the positions from the loader's sampler"
+        positions = np.atleast_1d(as_numpy(batch, what))
+        check_ids(positions, self._config.count, what)
+        return positions.astype(np.int64)
+
+    def _rewind(self) -> None:
+        """Note the sampler's state at the epoch's start, or put it back to what was noted."""
         progress, inner = self._progress, self._config.sampler
         generator = getattr(inner, "generator", None)
         if isinstance(inner, ShardSampler):
@@ -205,8 +219,15 @@ class SamplerOrder:
             if progress.sampler_generator is not None:
                 generator.set_state(progress.sampler_generator.cpu())
             progress.sampler_generator = generator.get_state()
+
+    def _start(self) -> Iterator[object]:
+        self._rewind()
         randomness.seed_all(self._key)
-        self._iterator = iter(self._config.batches)
+        return iter(self._config.batches)
+
+    def _begin(self) -> None:
+        progress, inner = self._progress, self._config.sampler
+        self._iterator = self._start()
 
         # On resuming, pass over the batches that are done, and see that they are the same ones.
         expected, total = progress.checksum, 0

@@ -29,6 +29,7 @@ class Progress:
     sampler_epoch: int | None = None
     sampler_generator: torch.Tensor | None = None
     checksum: int | None = None
+    global_generators: list[Any] | None = None  # at the start, if the sampler drew from them
     _early_checksums: dict[int, int] = field(default_factory=dict)
 
     def has(self, number: int) -> bool:
@@ -63,6 +64,7 @@ def dump(progress: Progress, setup: dict[str, Any]) -> dict[str, Any]:
     """A finished epoch is stored as the start of the next."""
     if progress.finished:
         progress = Progress(progress.epoch + 1)
+    generators = progress.global_generators
     return {
         "version": VERSION,
         "epoch": progress.epoch,
@@ -74,6 +76,7 @@ def dump(progress: Progress, setup: dict[str, Any]) -> dict[str, Any]:
         "sampler_generator": progress.sampler_generator,
         "checksum": progress.checksum,
         "setup": copy.deepcopy(setup),
+        **({} if generators is None else {"global_generators": generators}),
     }
 
 
@@ -120,5 +123,9 @@ def load(state: Any, setup: dict[str, Any], length: int | None) -> Progress:
             f"state is damaged: its 'done' is {state['done']} and its 'done_early' is "
             f"{early!r:.80}, but an epoch has {length} batches"
         )
+    generators = state.get("global_generators")
+    if generators is not None and not (isinstance(generators, list) and len(generators) == 3):
+        raise ValueError(f"state is damaged: its 'global_generators' is {generators!r:.80}")
     fields = {name: state[name] for name in _FIELDS if name != "setup"}
+    fields["global_generators"] = generators
     return Progress(**{**fields, "done_early": set(state["done_early"])})

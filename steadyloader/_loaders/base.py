@@ -1,33 +1,24 @@
 """What SteadyLoader and SteadyLinkLoader have in common."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
-import os
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.sampler import BaseSampler, NegativeSampling
 
-from steadyloader._engine import state
-from steadyloader._engine.counters import Stats
-from steadyloader._engine.inline_executor import InlineExecutor
 from steadyloader._engine.iterator import EpochIterator
-from steadyloader._engine.metrics import metrics_of
 from steadyloader._engine.order import EpochListener, OrderConfig
-from steadyloader._engine.runtime import Runtime
-from steadyloader._engine.shard import ShardSampler
 from steadyloader._engine.stages import PoolConfig
 from steadyloader._engine.state import Epochs
 from steadyloader._engine.tickets import Task
-from steadyloader._errors import warn
 from steadyloader._features.assemble import Assembler, Labels
 from steadyloader._graph.schema import Schema
 from steadyloader._loaders.arguments import follow_assignment
+from steadyloader._loaders.client import EngineClient, pins_memory, uses_workers, worker_copy
 from steadyloader._loaders.config import LoaderConfig, Verdict
 from steadyloader._loaders.identity import describe_setup
 from steadyloader._loaders.memory_plan import MemoryPlan, MemoryPlanner
@@ -40,28 +31,22 @@ from steadyloader._samplers.neighbors import KernelSampler, is_native
 from steadyloader._samplers.outputs import from_output
 from steadyloader._samplers.protocol import CallSampler, epoch_sampler
 from steadyloader._sampling.checks import check_ids
-from steadyloader._settings import Watchdog, check_count
+from steadyloader._settings import check_count
 
 if TYPE_CHECKING:
     from torch_geometric.loader import NodeLoader as _PyGLoader
 else:
     _PyGLoader = object
 
-Self = TypeVar("Self", bound="SteadyBase")
-_DEFAULT_WATCHDOG = Watchdog()
 
-
-class SteadyBase(_PyGLoader):
+class SteadyBase(EngineClient, _PyGLoader):
     """Comes before PyG's loader in the bases, and replaces how it samples and iterates."""
 
-    name: str | None = None
     worker_init_fn: Callable[[int], None] | None
-    _built_at: str | None = None
     _is_link: bool
     _schema: Schema
     _worker_cores: tuple[tuple[int, ...], ...] | None = None
     _worker_threads = 1
-    _maybe_runtime: Runtime | None = None
     _verdict: Verdict | None = None
 
     @property
@@ -84,15 +69,13 @@ class SteadyBase(_PyGLoader):
         self.__dict__.update({k: v for k, v in arguments.items() if k not in inferred})
         if arguments["name"] is not None:  # A subclass may have set one already.
             self.__dict__["name"] = arguments["name"]
-        self.__dict__["_built_at"] = building_line(self)
-        self.__dict__["_maybe_runtime"] = Runtime(self._built_at)  # It takes the loader's number.
         # DataLoader has stored a bound method, and that cycle would keep a dropped pool running.
         del self.__dict__["collate_fn"]
         self._schema = schema
         if kwargs.get("sampler") is None:
             self.sampler.set_epoch = EpochListener()
         self._stores_travel = arguments["filter_per_worker"] is True
-        self._epochs = Epochs()
+        self._start_afresh(building_line(self))
         if is_native(sampler := self._graph_sampler):  # Bad negatives should not wait for `iter()`.
             sampler.kernel_step(self.input_data, self._neg_sampling)
 
@@ -102,43 +85,29 @@ class SteadyBase(_PyGLoader):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        afresh = {"_maybe_runtime": None, "_verdict": None}
-        return {**self.__dict__, **afresh, "_epochs": copy.deepcopy(self._epochs)}
+        return {**super().__getstate__(), "_verdict": None}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        self.__dict__.update(attributes)
+        super().__setstate__(attributes)
         if "_progress" in attributes:  # It was pickled by version 0.1.0.
             self.__dict__["_epochs"] = Epochs(*map(self.__dict__.pop, ["_progress", "_pending"]))
-
-    @property
-    def _runtime(self) -> Runtime:
-        if (runtime := self._maybe_runtime) is None or runtime.owner != os.getpid():
-            # Lightning records assignments and replays them on its copy of the loader, so this and
-            # others like it bypass `__setattr__`.
-            runtime = self.__dict__["_maybe_runtime"] = Runtime(self._built_at)
-        name = self.name if isinstance(self.name, str) else None
-        runtime.monitor.identity = runtime.monitor.identity._replace(name=name)
-        return runtime
 
     # Iteration
 
     def __iter__(self) -> EpochIterator:
-        runtime = self._runtime
-        if self.num_workers and sys.platform != "linux":
-            runtime.notices.warn(
-                f"SteadyLoader's workers need Linux. On {sys.platform} the same batches are "
-                "computed in this process, without supervision."
-            )
-        source = GraphSource(self, self._config())
-        if self.pin_memory and not source.config.pins:
-            warn("pin_memory=True has no effect without an accelerator")
-        if not runtime.has_checked_memory:
-            runtime.has_checked_memory = True
+        source = self._source(**self._places(self))
+        if not self._runtime.has_checked_memory:
+            self._runtime.has_checked_memory = True
             self._memory_planner(source).warn_if_too_large()
-        return EpochIterator(source, self._order(), self._pool_config(), runtime, self._epochs)
+        return self._iterate(source)
 
     def _get_iterator(self) -> EpochIterator:
         return SteadyBase.__iter__(self)
+
+    def collate_fn(self, index: Any) -> Any:
+        """Sample around the seeds at these positions, in this process."""
+        self._warn_if_bypassed()
+        return super().collate_fn(index)
 
     def filter_fn(self, out: Any) -> Any:
         """Turn a sampler's output into a batch, in this process."""
@@ -155,12 +124,15 @@ class SteadyBase(_PyGLoader):
 
     # The loader as it is now, frozen for an epoch
 
-    def _config(self) -> LoaderConfig:
+    def _source(self, *, has_workers: bool, pins: bool) -> GraphSource:
+        return GraphSource(self, self._config(has_workers=has_workers, pins=pins))
+
+    def _config(self, *, has_workers: bool | None = None, pins: bool | None = None) -> LoaderConfig:
+        """Both are the loader's own, unless it makes batches for `replay()` or another loader."""
         sampler, hook = self._graph_sampler, self.transform_sampler_output
-        collate, pins = (
-            self._collate_step(),
-            bool(self.pin_memory) and torch.accelerator.is_available(),
-        )
+        has_workers = uses_workers(self) if has_workers is None else has_workers
+        pins = pins_memory(self) if pins is None else pins
+        collate = self._collate_step(has_workers)
         if self._verdict is None or self._verdict.transform is not self.transform:
             self.__dict__["_verdict"] = Verdict(self.transform)
         assert self._verdict is not None
@@ -173,14 +145,14 @@ class SteadyBase(_PyGLoader):
             transform=self.transform,
             verdict=self._verdict,
             filter_per_worker=self.filter_per_worker,
-            has_workers=self.num_workers > 0 and sys.platform == "linux",
+            has_workers=has_workers,
             pins=pins,
             device=torch.accelerator.current_device_index() if pins else 0,
             collate=collate,
             filter_fn=None if collate is None or self.filter_per_worker else self.filter_fn,
         )
 
-    def _collate_step(self) -> Collate | CollateSample | None:
+    def _collate_step(self, has_workers: bool) -> Collate | CollateSample | None:
         """Return None unless batches have to pass through `collate_fn` and `filter_fn`."""
         own_collate, own_filter = self._overrides("collate_fn"), self._overrides("filter_fn")
         if not (own_collate or self.filter_per_worker):
@@ -191,20 +163,12 @@ class SteadyBase(_PyGLoader):
         sends_stores = self._stores_travel and not isinstance(self.data, Data | HeteroData)
         if not (own_collate or own_filter or sends_stores):
             return None
-        return Collate(self._copy_for_workers() if self.num_workers else self)
+        return Collate(worker_copy(self) if has_workers else self)
 
     def _overrides(self, name: str) -> bool:
         owner = next(cls for cls in type(self).__mro__ if name in vars(cls))
         built_in = owner is SteadyBase or owner.__module__.startswith("torch_geometric.")
         return name in self.__dict__ or not built_in
-
-    def _copy_for_workers(self: Self) -> Self:
-        """It lacks what changes from epoch to epoch, which would make workers load it again."""
-        twin = copy.copy(self)
-        twin.__dict__.update(sampler=None, batch_sampler=None, generator=None, _epochs=Epochs())
-        with contextlib.suppress(TypeError):
-            twin.__dict__["batch_sampler"] = range(len(self))  # So that `len()` still works.
-        return twin
 
     def _order(self) -> OrderConfig:
         batches = self.sampler if self.batch_sampler is None else self.batch_sampler
@@ -214,19 +178,8 @@ class SteadyBase(_PyGLoader):
         kind = self.input_data.input_type
         seeds = f"{len(self.dataset):,} {'edges' if self._is_link else 'nodes'}"
         seeds += "" if kind is None else f" of {kind!r}"
-        return PoolConfig(
-            num_workers=self.num_workers,
-            watchdog=self.watchdog or _DEFAULT_WATCHDOG,
-            description=f"{type(self).__name__} over {seeds}, "
-            f"batch_size={self.batch_size}, num_workers={self.num_workers}",
-            dataset=self.dataset,
-            timeout=self.timeout,
-            prefetch_factor=self.prefetch_factor or 2,
-            persistent=self.persistent_workers,
-            worker_init_fn=self.worker_init_fn,
-            cores=self._worker_cores,
-            threads=self._worker_threads,
-        )
+        config = self._pool_config_of(self, seeds)
+        return dataclasses.replace(config, cores=self._worker_cores, threads=self._worker_threads)
 
     def _memory_planner(self, source: GraphSource) -> MemoryPlanner:
         sampler, tables = self._graph_sampler, []
@@ -234,54 +187,12 @@ class SteadyBase(_PyGLoader):
             tables = sampler.tables(self.input_data, self._neg_sampling)
         return MemoryPlanner(source, self._order(), self._pool_config(), tables)
 
-    # Supervision
-
-    def stats(self) -> Stats:
-        """Return a snapshot of the pool's pids, the loader's counts and the path of its log."""
-        return self._runtime.stats()
-
-    def metrics(self) -> dict[str, int | float]:
-        """Return counts, waits and memory as a flat dict, for W&B, TensorBoard or MLflow."""
-        return metrics_of(self._runtime.monitor)
-
     def memory_plan(self) -> MemoryPlan:
         """Return the bytes that this loader is expected to add to memory. It starts no process."""
         return self._memory_planner(GraphSource(self, self._config())).plan()
 
-    def close(self) -> None:
-        """End the pool and free its memory. Never required, and the next `iter()` starts anew."""
-        self._runtime.close()
-
-    def __enter__(self: Self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def replay(self, record: Mapping[str, Any]) -> Any:
-        """Compute a batch again in this process, where a debugger can reach it.
-
-        Args:
-            record: an error's `record`, or an incident of the log that has one.
-        """
-        task = Task.from_record(record)
+    def _check_record(self, task: Task) -> None:
         check_ids(task.positions, len(self.dataset), "the record's positions")
-        config = dataclasses.replace(self._config(), has_workers=False, pins=False)
-        return InlineExecutor(GraphSource(self, config).plan(), self._runtime.buffers).finish(task)
-
-    # Resuming
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return where the latest iterator is. Its "epoch" is the one that a resumed run is in."""
-        return state.dump(self._epochs.progress, self._setup())
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next `iter()` go on from where `state_dict()` was called."""
-        order = self._order()
-        self._epochs.progress = state.load(state_dict, self._setup(), order.fixed_length)
-        self._epochs.is_pending = True
-        if isinstance(order.sampler, ShardSampler):  # The state is newer than any `set_epoch()`.
-            order.sampler.is_announced = False
 
     def _setup(self) -> dict[str, Any]:
         return describe_setup(self, self._graph_sampler, self._schema)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import LinkLoader, NodeLoader
 from torch_geometric.sampler import BaseSampler
@@ -49,17 +49,21 @@ def describe_setup(
         setup["input_nodes"] = summary_of(inputs.node) + of_type
         setup["input_time"] = inputs.time if inputs.time is None else summary_of(inputs.time)
 
-    batches = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    setup |= describe_order(loader, loader.seed)
+    setup["shard"] = loader.shard or None
+    return {name: setup.get(name) for name in (*setup, "neg_sampling", "neighbor_sampler", "ppr")}
+
+
+def describe_order(loader: DataLoader[Any], seed: int | None) -> dict[str, Any]:
+    batches: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     plain = type(loader.batch_sampler) is BatchSampler
     order = batches.sampler if plain else batches
     standard = type(order) in (RandomSampler, SequentialSampler, ShardSampler)
-    setup["batch_size"] = batches.batch_size if plain else None
-    setup["drop_last"] = plain and batches.drop_last
-    setup["shuffle"] = (
-        order.shuffle if type(order) is ShardSampler else type(order) is RandomSampler
-    )
-    setup["shard"] = loader.shard or None
-    setup["sampler"] = None if standard else type(order).__name__
-    setup["num_replicas"] = getattr(order, "num_replicas", None)
-    setup["seed"] = None if loader.seed is None else int(loader.seed)
-    return {name: setup.get(name) for name in (*setup, "neg_sampling", "neighbor_sampler", "ppr")}
+    return {
+        "batch_size": batches.batch_size if plain else None,
+        "drop_last": plain and batches.drop_last,
+        "shuffle": order.shuffle if type(order) is ShardSampler else type(order) is RandomSampler,
+        "sampler": None if standard else type(order).__name__,
+        "num_replicas": getattr(order, "num_replicas", None),
+        "seed": None if seed is None else int(seed),
+    }

@@ -18,6 +18,7 @@ from steadyloader._compat import torch as private_torch
 from steadyloader._compat.cloudpickle import reduce_class
 from steadyloader._compat.cpython import allocation_of
 from steadyloader._sampling import jit, streams
+from tests.datasets import Collated, molecules
 from tests.graphs import CITES, assert_same, papers, ring
 from tests.support import ROOT
 
@@ -58,6 +59,25 @@ def test_pyg_copy_of_a_graph(make):
         assert vars(ours).keys() == vars(theirs).keys() and ours._parent() is built
 
 
+def test_pyg_own_attributes_of_a_graph():
+    graph = ring()
+    assert pyg.outline_of(graph) == ((None, "x", "edge_index", "y"),)
+    assert pyg.outline_of(papers()) is not None
+    graph._note = 1
+    assert pyg.outline_of(graph) is None
+
+
+def test_pyg_in_memory_dataset_data_list():
+    dataset = Collated(molecules(2))
+    assert dataset[1].smiles == pyg.cached_graphs(dataset)[1].smiles
+    assert not pyg.cached_graphs(pyg.without_cache(dataset))
+
+
+def test_torch_fetcher():
+    loader = torch.utils.data.DataLoader([0], collate_fn=lambda _: private_torch.is_fetching())
+    assert list(loader) == [True] and not private_torch.is_fetching()
+
+
 def test_torch_version_counter():
     tensor = torch.zeros(2)
     tensor[:1] += 1
@@ -84,6 +104,9 @@ def test_torch_worker_info(monkeypatch):
     private_torch.set_worker_info(1, 2, 3, range(4))
     info = torch.utils.data.get_worker_info()
     assert (info.id, info.num_workers, info.seed, info.dataset) == (1, 2, 3, range(4))
+    with private_torch.without_worker_info():
+        assert torch.utils.data.get_worker_info() is None
+    assert torch.utils.data.get_worker_info() is info
 
 
 def test_torch_shared_memory_descriptor():

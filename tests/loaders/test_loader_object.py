@@ -176,7 +176,7 @@ def test_prefetch_loader_and_cached_loader(workers):
     assert_same([list(cached), list(cached)], [expected, expected])
 
 
-@pytest.mark.filterwarnings("ignore:.*use of fork")
+@pytest.mark.filterwarnings("ignore:.*use of fork", "ignore:Another DataLoader")
 def test_zip_loader_calls_collate_fn_with_fresh_randomness(workers):
     data = papers()
     loaders = [SteadyLoader(data, [2, 2], ("paper", [5, 6, 7, 8] * 6), seed=0) for _ in range(2)]
@@ -195,7 +195,8 @@ def test_accelerate_prepare():
         SteadyLoader(data, [2], "paper", batch_size=100, seed=0)
     )
     assert isinstance(prepared, DataLoader)
-    first, second = list(prepared), list(prepared)
+    with pytest.warns(UserWarning, match="supervise"):
+        first, second = list(prepared), list(prepared)
     assert [batch["paper"].batch_size for batch in first] == [100, 100]
     assert not torch.equal(first[0]["cites"].e_id, second[0]["cites"].e_id)
     assert_faithful(first[1], data)

@@ -1,0 +1,203 @@
+"""What all our loaders have in common: a runtime, its reports, resuming and replaying."""
+
+import contextlib
+import copy
+import mmap
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from steadyloader._compat.torch import is_fetching
+from steadyloader._engine import state
+from steadyloader._engine.counters import Stats
+from steadyloader._engine.inline_executor import InlineExecutor
+from steadyloader._engine.iterator import EpochIterator
+from steadyloader._engine.metrics import metrics_of
+from steadyloader._engine.notices import UnsupervisedError
+from steadyloader._engine.order import OrderConfig
+from steadyloader._engine.runtime import Runtime
+from steadyloader._engine.shard import ShardSampler
+from steadyloader._engine.stages import BatchSource, PoolConfig
+from steadyloader._engine.state import Epochs
+from steadyloader._engine.tickets import Task
+from steadyloader._errors import warn
+from steadyloader._settings import Watchdog
+
+Self = TypeVar("Self", bound="EngineClient")
+Loader = TypeVar("Loader", bound=DataLoader[Any])
+_DEFAULT_WATCHDOG = Watchdog()
+
+
+class EngineClient:
+    """A subclass says what an epoch is made from, and this has the engine run it.
+
+    Lightning records assignments to a loader and replays them on its copy, so the state that a copy
+    must not share is written to `__dict__`.
+    """
+
+    name: str | None = None
+    watchdog: Watchdog | None
+    _built_at: str | None = None
+    _epochs: Epochs
+    _maybe_runtime: Runtime | None = None
+    _has_warned: mmap.mmap  # One byte, which the forked workers of another DataLoader share.
+
+    def _source(self, *, has_workers: bool, pins: bool) -> BatchSource:
+        raise NotImplementedError
+
+    def _order(self) -> OrderConfig:
+        raise NotImplementedError
+
+    def _pool_config(self) -> PoolConfig:
+        raise NotImplementedError
+
+    def _setup(self) -> dict[str, Any]:
+        """Return all that must be equal for a saved state to mean the same batches."""
+        raise NotImplementedError
+
+    def _check_record(self, task: Task) -> None:
+        raise NotImplementedError
+
+    def _start_afresh(self, built_at: str | None) -> None:
+        runtime = Runtime(built_at)  # It takes the loader's number.
+        self.__dict__.update(_built_at=built_at, _maybe_runtime=runtime, _epochs=Epochs())
+        self.__dict__["_has_warned"] = mmap.mmap(-1, 1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        afresh = {"_maybe_runtime": None, "_has_warned": None}
+        return {**self.__dict__, **afresh, "_epochs": copy.deepcopy(self._epochs)}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        self.__dict__.update(attributes, _has_warned=mmap.mmap(-1, 1))
+
+    @property
+    def _runtime(self) -> Runtime:
+        if (runtime := self._maybe_runtime) is None or runtime.owner != os.getpid():
+            runtime = self.__dict__["_maybe_runtime"] = Runtime(self._built_at)
+        name = self.name if isinstance(self.name, str) else None
+        runtime.monitor.identity = runtime.monitor.identity._replace(name=name)
+        return runtime
+
+    # Iteration
+
+    def _places(self, loader: DataLoader[Any]) -> dict[str, bool]:
+        """Return the arguments of `_source`, and warn of options that cannot be followed."""
+        has_workers, pins = uses_workers(loader), pins_memory(loader)
+        if loader.num_workers and not has_workers:
+            self._runtime.notices.warn(
+                f"SteadyLoader's workers need Linux. On {sys.platform} the same batches are "
+                "computed in this process, without supervision."
+            )
+        if loader.pin_memory and not pins:
+            warn("pin_memory=True has no effect without an accelerator")
+        return {"has_workers": has_workers, "pins": pins}
+
+    def _iterate(self, source: BatchSource) -> EpochIterator:
+        order, pool = self._order(), self._pool_config()
+        return EpochIterator(source, order, pool, self._runtime, self._epochs)
+
+    def _pool_config_of(self, loader: DataLoader[Any], contents: str) -> PoolConfig:
+        dataset: Any = loader.dataset
+        return PoolConfig(
+            num_workers=loader.num_workers,
+            watchdog=self.watchdog or _DEFAULT_WATCHDOG,
+            description=f"{type(loader).__name__} over {contents}, "
+            f"batch_size={loader.batch_size}, num_workers={loader.num_workers}",
+            dataset=dataset,
+            timeout=loader.timeout,
+            prefetch_factor=loader.prefetch_factor or 2,
+            persistent=loader.persistent_workers,
+            worker_init_fn=loader.worker_init_fn,
+        )
+
+    def _warn_if_bypassed(self) -> None:
+        """Call where a batch is made outside the engine."""
+        if (not self._has_warned[0] or self._insists) and is_fetching():
+            self._warn_of_bypass(
+                "Another DataLoader, such as a ZipLoader or one from accelerator.prepare(), is "
+                "making this loader's batches past its pool, without supervision. Wrap that outer "
+                "loader: steadyloader.supervise(outer)."
+            )
+
+    @property
+    def _insists(self) -> bool:
+        return self.watchdog is not None and self.watchdog.on_unsupervised == "raise"
+
+    def _warn_of_bypass(self, message: str) -> None:
+        if self._insists:
+            raise UnsupervisedError(f'{message} This loader has on_unsupervised="raise".')
+        worker = get_worker_info()
+        if not self._has_warned[0] and (worker is None or worker.id == 0):
+            self._has_warned[0] = 1
+            warn(message)
+
+    # Supervision
+
+    def stats(self) -> Stats:
+        """Return a snapshot of the pool's pids, the loader's counts and the path of its log."""
+        return self._runtime.stats()
+
+    def metrics(self) -> dict[str, int | float]:
+        """Return counts, waits and memory as a flat dict, for W&B, TensorBoard or MLflow."""
+        return metrics_of(self._runtime.monitor)
+
+    def close(self) -> None:
+        """End the pool and free its memory. Never required, and the next `iter()` starts anew."""
+        self._runtime.close()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def replay(self, record: Mapping[str, Any]) -> Any:
+        """Compute a batch again in this process, where a debugger can reach it.
+
+        Args:
+            record: an error's `record`, or an incident of the log that has one.
+        """
+        task = Task.from_record(record)
+        self._check_record(task)
+        plan = self._source(has_workers=False, pins=False).plan(code_is_picklable=True)
+        return InlineExecutor(plan, self._runtime.buffers).finish(task)
+
+    # Resuming
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return where the latest iterator is. Its "epoch" is the one that a resumed run is in."""
+        return state.dump(self._epochs.progress, self._setup())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next `iter()` go on from where `state_dict()` was called."""
+        order = self._order()
+        self._epochs.progress = state.load(state_dict, self._setup(), order.fixed_length)
+        self._epochs.is_pending = True
+        if isinstance(order.sampler, ShardSampler):  # The state is newer than any `set_epoch()`.
+            order.sampler.is_announced = False
+
+
+def uses_workers(loader: DataLoader[Any]) -> bool:
+    return loader.num_workers > 0 and sys.platform == "linux"
+
+
+def pins_memory(loader: DataLoader[Any]) -> bool:
+    return bool(loader.pin_memory) and torch.accelerator.is_available()
+
+
+def worker_copy(loader: Loader) -> Loader:
+    """It lacks what changes from epoch to epoch, which would make workers load it again."""
+    twin = copy.copy(loader)
+    own = vars(twin)
+    own.update(sampler=None, batch_sampler=None, generator=None, _iterator=None)
+    if isinstance(twin, EngineClient):
+        own["_epochs"] = Epochs()
+    with contextlib.suppress(TypeError):
+        own["batch_sampler"] = range(len(loader))  # So that `len()` still works.
+    for name in [name for name in own if name.startswith("__pl_")]:
+        del own[name]  # Lightning's record of the arguments has the samplers too.
+    return twin

@@ -1,0 +1,150 @@
+"""Runs a DataLoader of any class on the engine. `supervised.py` is what the user sees of it."""
+
+import dataclasses
+import os
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader
+
+from steadyloader._engine.indices import ENCODED, to_index
+from steadyloader._engine.iterator import EpochIterator
+from steadyloader._engine.stages import BatchSource, Plan, PoolConfig
+from steadyloader._engine.stock_order import StockOrderConfig
+from steadyloader._engine.tickets import Task
+from steadyloader._loaders.base import SteadyBase
+from steadyloader._loaders.client import EngineClient, uses_workers
+from steadyloader._loaders.dataset_source import DatasetSource
+from steadyloader._loaders.identity import describe_order
+from steadyloader._loaders.item_lists import ListSharer
+from steadyloader._loaders.source import GraphSource
+from steadyloader._settings import Watchdog
+
+
+class Driver(EngineClient):
+    """It reads the loader's attributes anew at each `iter()`."""
+
+    _sharer: ListSharer | None = None
+    has_iterated = False
+
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        built_at: str | None,
+        *,
+        seed: int | None = None,
+        watchdog: Watchdog | None = None,
+        name: str | None = None,
+    ) -> None:
+        self.loader, self.seed, self.watchdog, self.name = loader, seed, watchdog, name
+        self._start_afresh(built_at)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_sharer": None}
+
+    def iterate(self) -> EpochIterator:
+        self.has_iterated = True
+        return self._iterate(self._source(**self._places(self.loader)))
+
+    def close(self) -> None:
+        super().close()
+        self._sharer = None
+
+    def _source(self, *, has_workers: bool, pins: bool) -> BatchSource:
+        source = self._native_source(has_workers=has_workers, pins=pins)
+        if source is not None:
+            return source
+        if not has_workers:
+            return DatasetSource(self.loader, None, pins=pins)
+        if self._sharer is None or self._sharer.owner != os.getpid():
+            self._sharer = ListSharer()
+        self._sharer.begin_epoch()
+        return DatasetSource(self.loader, self._sharer, pins=pins)
+
+    def _native_source(self, *, has_workers: bool, pins: bool) -> BatchSource | None:
+        """If the loader only picks the seeds of one of ours, that one's stages make the batches."""
+        loader, inner = self.loader, steady_loader_in(self.loader)
+        if inner is None or not inner.filter_per_worker or loader.batch_sampler is None:
+            return None
+        seeds: object = loader.dataset
+        if type(seeds) is not range or seeds != inner.dataset:
+            return None
+        return _Reordered(inner._source(has_workers=has_workers, pins=pins), loader)
+
+    def _order(self) -> StockOrderConfig:
+        loader = self.loader
+        return StockOrderConfig(
+            loader.sampler if loader.batch_sampler is None else loader.batch_sampler,
+            self._count() or 0,
+            self.seed,
+            loader.generator,
+            getattr(loader, "in_order", True),
+            is_batched=loader.batch_sampler is not None,
+            has_workers=uses_workers(loader),
+            persistent=loader.persistent_workers and uses_workers(loader),
+        )
+
+    def _count(self) -> int | None:
+        try:
+            return len(self.loader.dataset)  # type: ignore[arg-type]
+        except (TypeError, NotImplementedError):  # With a sampler, a dataset needs no length.
+            return None
+
+    def _contents(self) -> str:
+        kind, count = type(self.loader.dataset).__name__, self._count()
+        return kind if count is None else f"{kind} of {count:,}"
+
+    def _pool_config(self) -> PoolConfig:
+        return self._pool_config_of(self.loader, self._contents())
+
+    def _setup(self) -> dict[str, Any]:
+        # accelerate asks at every batch, so this looks at no item.
+        layers = self._order().layers
+        sizes = [
+            size for layer in layers if type(size := getattr(layer, "batch_size", None)) is int
+        ]
+        shards = [n for layer in layers if type(n := getattr(layer, "num_processes", None)) is int]
+        setup = {"loader": type(self.loader).__name__, "dataset": self._contents()}
+        return {
+            **setup,
+            **describe_order(self.loader, self.seed),
+            "batch_size": sizes[0] if sizes else None,
+            "num_processes": shards[0] if shards else None,
+        }
+
+    def _check_record(self, task: Task) -> None:
+        positions = task.positions
+        is_vector = positions.ndim == 1 and len(positions) and positions.dtype.kind == "i"
+        if not is_vector or positions[int(positions[0] == ENCODED) :].min(initial=0) < 0:
+            raise ValueError(f"the record's positions are damaged: {positions.tolist()!r:.80}")
+
+
+def steady_loader_in(loader: DataLoader[Any]) -> SteadyBase | None:
+    """Return the loader of ours whose `collate_fn` this one calls."""
+    owner = getattr(loader.collate_fn, "__self__", None)
+    return (
+        owner if isinstance(owner, SteadyBase) and loader.collate_fn == owner.collate_fn else None
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reordered:
+    """The batches of one of our loaders, for the seeds that another loader picks."""
+
+    source: GraphSource
+    loader: DataLoader[Any]
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def is_current(self, plan: Plan) -> bool:
+        return self.source.is_current(plan)
+
+    def plan(self, *, code_is_picklable: bool) -> Plan:
+        plan, dataset = self.source.plan(code_is_picklable=code_is_picklable), self.loader.dataset
+
+        def select(positions: np.ndarray) -> object:
+            index: Any = to_index(positions, is_batched=True)
+            return plan.select(np.array([dataset[key] for key in index], np.int64))
+
+        return dataclasses.replace(plan, select=select)

@@ -1,0 +1,228 @@
+"""`supervise()`: any map-style DataLoader, with its batches made by our pool.
+
+What it returns is of a subclass of the loader's class, and has the very same `__dict__`. So the
+original's methods and closures, such as a bound `collate_fn`, see whatever is assigned to it.
+"""
+
+import copy
+import functools
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from steadyloader._compat import accelerate
+from steadyloader._compat.lightning import loader_being_rebuilt
+from steadyloader._engine.counters import Stats
+from steadyloader._loaders.base import SteadyBase
+from steadyloader._loaders.dataset_source import has_pygs_iterator
+from steadyloader._loaders.driver import Driver, steady_loader_in
+from steadyloader._loaders.origin import building_line
+from steadyloader._settings import Watchdog, check_count, check_seconds
+
+_SETTINGS = "seed", "watchdog", "name"
+
+
+def supervise(
+    loader: DataLoader[Any],
+    *,
+    seed: int | None = None,
+    watchdog: Watchdog | None = None,
+    name: str | None = None,
+) -> Any:
+    """Return a loader that yields the same items as `loader`, from supervised workers.
+
+    It is an instance of the loader's class and shares its attributes. It also has `stats()`,
+    `metrics()`, `replay()`, `state_dict()`, `load_state_dict()` and `close()`.
+
+    Args:
+        loader: a map-style `DataLoader` of any subclass, or what accelerate has prepared from one.
+        seed: fixes every epoch's batches, whatever `torch.manual_seed` was given.
+        watchdog: how the workers are supervised. The default suits a long run.
+        name: what the log and `metrics()` call this loader, such as "train".
+    """
+    _check(loader, seed, watchdog, name)
+    given: dict[str, Any] = {"seed": seed, "watchdog": watchdog, "name": name}
+    given = {key: value for key, value in given.items() if value is not None}
+    if (inner := accelerate.inner_loader(loader)) is not None:
+        supervised = supervise(inner, **given)
+        return loader if supervised is inner else accelerate.with_inner_loader(loader, supervised)
+    if isinstance(loader, SteadyBase | SupervisedLoader):
+        if not given:
+            return loader
+        twin = copy.copy(loader)
+        holder: Any = twin._driver if isinstance(twin, SupervisedLoader) else twin
+        vars(holder).update(given)
+        return twin
+    settings = _settings_of(steady_loader_in(loader)) | given
+    supervised = _blank(type(loader))
+    supervised.__setstate__(Driver(loader, building_line(loader), **settings))
+    return supervised
+
+
+def _check(loader: object, seed: object, watchdog: object, name: object) -> None:
+    if not isinstance(loader, DataLoader):
+        wraps = isinstance(getattr(loader, "loader", None), DataLoader)
+        advice = "; supervise the loader that it wraps" if wraps else ""
+        raise TypeError(f"loader must be a DataLoader, got {type(loader).__name__}{advice}")
+    if isinstance(loader.dataset, IterableDataset):
+        raise TypeError(
+            f"{type(loader.dataset).__name__} is an IterableDataset, which cannot be supervised: "
+            "its batches have no indices, so one that a dead or hung worker had cannot be "
+            "replayed. Give the dataset a __getitem__ and a __len__ instead."
+        )
+    if seed is not None and not isinstance(seed, numbers.Integral):
+        raise TypeError(f"seed must be an integer or None, got {seed!r}")
+    if not isinstance(name, str | None):
+        raise TypeError(f"name must be a string or None, got {name!r:.80}")
+    if not isinstance(watchdog, Watchdog | None):
+        raise TypeError(f"watchdog must be a Watchdog or None, got {watchdog!r}")
+    check_count("num_workers", loader.num_workers or 0, least=0)
+    if loader.timeout != 0:
+        check_seconds("timeout", loader.timeout)
+
+
+def _settings_of(source: Driver | SteadyBase | None) -> dict[str, Any]:
+    return {} if source is None else {name: getattr(source, name) for name in _SETTINGS}
+
+
+class _Setting:
+    """An argument of `supervise`, unless the original has an attribute of that name."""
+
+    def __set_name__(self, _owner: type, name: str) -> None:
+        self._name = name
+
+    def _holder(self, loader: "SupervisedLoader") -> object:
+        driver = loader._driver
+        return driver.loader if hasattr(driver.loader, self._name) else driver
+
+    def __get__(self, loader: "SupervisedLoader | None", _owner: type | None = None) -> Any:
+        return self if loader is None else getattr(self._holder(loader), self._name)
+
+    def __set__(self, loader: "SupervisedLoader", value: object) -> None:
+        setattr(self._holder(loader), self._name, value)
+
+
+class SupervisedLoader:
+    """Comes before the loader's class in the bases."""
+
+    # The `__dict__` is the original's too. `DataLoader.__iter__` may store an iterator.
+    __slots__ = "_driver", "_iterator"
+    _driver: Driver
+    seed, watchdog, name = _Setting(), _Setting(), _Setting()
+
+    def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
+        return _blank, (type(self._driver.loader),), self._driver
+
+    def __setstate__(self, driver: Driver) -> None:
+        object.__setattr__(self, "__dict__", vars(driver.loader))
+        object.__setattr__(self, "_driver", driver)
+        object.__setattr__(self, "_iterator", None)
+
+    def __copy__(self) -> "SupervisedLoader":
+        driver, original = copy.copy(self._driver), self._driver.loader
+        driver.loader = copy.copy(original)
+        twin = _blank(type(original))
+        twin.__setstate__(driver)
+        return twin
+
+    def __iter__(self) -> Iterator[Any]:
+        object.__setattr__(self, "_iterator", None)
+        batches: Iterator[Any] = super().__iter__()  # type: ignore[misc]
+        return batches if self._driver.has_iterated else _checked(batches, self._driver)
+
+    @property
+    def collate_fn(self) -> Any:
+        """Whoever builds another loader from this one's parts asks for it."""
+        if function := accelerate.rebuilding_function():
+            call = "accelerator.prepare" if function == "prepare_data_loader" else function
+            self._driver._warn_of_bypass(
+                f"{call}() builds a new loader from this one's parts, and that runs without "
+                f"supervision. Wrap the result: steadyloader.supervise({call}(...))."
+            )
+        self._driver._warn_if_bypassed()
+        return self._driver.loader.collate_fn
+
+    @collate_fn.setter
+    def collate_fn(self, function: Any) -> None:
+        self._driver.loader.collate_fn = function
+
+    def stats(self) -> Stats:
+        """Return a snapshot of the pool's pids, the loader's counts and the path of its log."""
+        return self._driver.stats()
+
+    def metrics(self) -> dict[str, int | float]:
+        """Return counts, waits and memory as a flat dict, for W&B, TensorBoard or MLflow."""
+        return self._driver.metrics()
+
+    def replay(self, record: Mapping[str, Any]) -> Any:
+        """Compute the batch of an error's `record` again in this process."""
+        return self._driver.replay(record)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return where the latest iterator is."""
+        return self._driver.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next `iter()` go on from where `state_dict()` was called."""
+        self._driver.load_state_dict(state_dict)
+
+    def close(self) -> None:
+        """End the pool and free its memory, and call the original's `close` if it has one."""
+        self._driver.close()
+        if callable(close := getattr(super(), "close", None)):
+            close()
+
+    def __enter__(self) -> "SupervisedLoader":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class _PooledLoader(DataLoader[Any]):
+    """Comes just before `DataLoader` in the bases, where a subclass's `super()` arrives."""
+
+    _driver: Driver
+
+    def __iter__(self) -> Any:
+        return self._get_iterator()
+
+    def _get_iterator(self) -> Any:
+        return self._driver.iterate()
+
+
+def _checked(batches: Iterator[Any], driver: Driver) -> Iterator[Any]:
+    """A subclass's own `__iter__` has to take its batches from `DataLoader`'s."""
+    for batch in batches:
+        if not driver.has_iterated:
+            raise TypeError(
+                f"{type(driver.loader).__name__} cannot be supervised: it makes its batches "
+                "without super().__iter__(), so they have no indices and cannot be replayed. Move "
+                "that work into the dataset's __getitem__ or into collate_fn."
+            )
+        yield batch
+
+
+@functools.cache
+def _subclass(kind: type) -> type:
+    @functools.wraps(kind.__init__)  # type: ignore[misc]
+    def rebuild(self: SupervisedLoader, *args: Any, **kwargs: Any) -> None:
+        """Lightning reads the signature, and calls the class to put its own sampler in."""
+        loader, model = kind(*args, **kwargs), loader_being_rebuilt()
+        if isinstance(model, SupervisedLoader):
+            driver = Driver(loader, model._driver._built_at, **_settings_of(model._driver))
+        else:
+            driver = Driver(loader, building_line(loader))
+        self.__setstate__(driver)
+
+    namespace: dict[str, Any] = {"__init__": rebuild, "__module__": __name__}
+    if has_pygs_iterator(kind):  # `filter_fn` is then a stage, so that it is keyed and replayed.
+        namespace["_get_iterator"] = _PooledLoader._get_iterator
+    bases = SupervisedLoader, *([] if kind is DataLoader else [kind]), _PooledLoader
+    return type(f"Supervised{kind.__name__}", bases, namespace)
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(_subclass(kind))
