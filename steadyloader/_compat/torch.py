@@ -6,7 +6,7 @@ import operator
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any
 
 import torch
@@ -22,6 +22,11 @@ edit_state: Callable[[Tensor], tuple[int, bool]] = operator.attrgetter("_version
 def version_of(value: object) -> int | None:
     """Return how often a tensor has been edited in place, if torch counts that."""
     return value._version if isinstance(value, Tensor) and not value.is_inference() else None
+
+
+def flattened(tensors: Sequence[Tensor]) -> Tensor:
+    """Join the tensors' elements into a vector, without a Python call for each."""
+    return torch._utils._flatten_dense_tensors(list(tensors))
 
 
 def pinned(batch: object) -> object:

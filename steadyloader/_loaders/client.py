@@ -44,7 +44,7 @@ class EngineClient:
     _built_at: str | None = None
     _epochs: Epochs
     _maybe_runtime: Runtime | None = None
-    _has_warned: mmap.mmap  # One byte, which the forked workers of another DataLoader share.
+    _has_warned: mmap.mmap | None = None  # A byte that another DataLoader's forked workers share.
 
     def _source(self, *, has_workers: bool, pins: bool) -> BatchSource:
         raise NotImplementedError
@@ -116,23 +116,20 @@ class EngineClient:
 
     def _warn_if_bypassed(self) -> None:
         """Call where a batch is made outside the engine."""
-        if (not self._has_warned[0] or self._insists) and is_fetching():
+        if is_fetching():
             self._warn_of_bypass(
                 "Another DataLoader, such as a ZipLoader or one from accelerator.prepare(), is "
                 "making this loader's batches past its pool, without supervision. Wrap that outer "
                 "loader: steadyloader.supervise(outer)."
             )
 
-    @property
-    def _insists(self) -> bool:
-        return self.watchdog is not None and self.watchdog.on_unsupervised == "raise"
-
     def _warn_of_bypass(self, message: str) -> None:
-        if self._insists:
+        if self.watchdog is not None and self.watchdog.on_unsupervised == "raise":
             raise UnsupervisedError(f'{message} This loader has on_unsupervised="raise".')
         worker = get_worker_info()
-        if not self._has_warned[0] and (worker is None or worker.id == 0):
-            self._has_warned[0] = 1
+        flag = self.__dict__["_has_warned"] = self._has_warned or mmap.mmap(-1, 1)
+        if not flag[0] and (worker is None or worker.id == 0):
+            flag[0] = 1
             warn(message)
 
     # Supervision

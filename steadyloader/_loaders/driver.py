@@ -58,7 +58,8 @@ class Driver(EngineClient):
             return DatasetSource(self.loader, None, pins=pins)
         if self._sharer is None or self._sharer.owner != os.getpid():
             self._sharer = ListSharer()
-        self._sharer.begin_epoch()
+        # DataLoader's persistent workers see no edit at all, so no script relies on one there.
+        self._sharer.begin_epoch(thorough=not self.loader.persistent_workers)
         return DatasetSource(self.loader, self._sharer, pins=pins)
 
     def _native_source(self, *, has_workers: bool, pins: bool) -> BatchSource | None:

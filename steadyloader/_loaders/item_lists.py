@@ -9,26 +9,25 @@ import copy
 import itertools
 import operator
 import os
-from collections import UserList, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import OrderedDict, UserList, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
 from steadyloader._compat import pyg
-from steadyloader._compat.torch import edit_state
+from steadyloader._compat.torch import edit_state, flattened
 from steadyloader._memory.files import MappedFiles
-from steadyloader._memory.shared import Arena
+from steadyloader._memory.shared import Arena, same_bytes
 from steadyloader._memory.tensors import bytes_of, is_plain, over
 
 MIN_ITEMS = 64  # A shorter list is quick enough to pickle.
-MAX_KEPT_VIEWS = 1 << 16  # for each column in each worker. One takes about 500 bytes.
-SPOT_CHECKS = 16  # A write through NumPy or `.data` escapes a tensor's version counter.
-_COPIED_AT_A_TIME = 4096
+MAX_KEPT_ITEMS = 1 << 16  # by each worker. The objects of a graph take about 3 KB.
+SPOT_CHECKS = 16
+_JOINED_AT_A_TIME = 1 << 22  # bytes, on average
 
 
 class Column(Protocol):
@@ -40,6 +39,7 @@ class SharedList(UserList[Any]):
 
     def __init__(self, items: Any = (), length: int | None = None) -> None:
         self._items, self._length = list(items) if length is None else items, length
+        self._kept: OrderedDict[int, Any] = OrderedDict()
 
     @property
     def data(self) -> list[Any]:
@@ -57,8 +57,15 @@ class SharedList(UserList[Any]):
     def __getitem__(self, at: Any) -> Any:
         places = range(len(self))[at]
         if isinstance(places, range):
-            return [self._items[place] for place in places]
-        return self._items[places]
+            return [self[place] for place in places]
+        if self._length is None:
+            return self._items[places]
+        # Reading an item twice gives the same object, since code may assign to it in between.
+        if places not in self._kept:
+            self._kept[places] = self._items[places]
+            if len(self._kept) > MAX_KEPT_ITEMS:
+                self._kept.popitem(last=False)
+        return self._kept[places]
 
     def __copy__(self) -> list[Any]:  # type: ignore[override]
         return list(self)
@@ -69,19 +76,12 @@ class _Tensors:
     """Only the trainer writes to `flat`, once. A worker maps it copy-on-write."""
 
     flat: Tensor
-    places: np.ndarray  # for each item: where it starts and ends, and then its shape
-    kept: dict[int, Tensor] = field(default_factory=dict)
+    places: np.ndarray  # for each item: where it starts, its shape and its strides
+    ndim: int
 
     def __getitem__(self, at: int) -> Tensor:
-        if (tensor := self.kept.get(at)) is None:
-            tensor = self.view(at)
-            if len(self.kept) < MAX_KEPT_VIEWS:
-                self.kept[at] = tensor
-        return tensor
-
-    def view(self, at: int) -> Tensor:
-        start, end, *shape = self.places[at].tolist()
-        return self.flat[start:end].view(shape)
+        row, ndim = self.places[at].tolist(), self.ndim
+        return self.flat.as_strided(row[1 : ndim + 1], row[ndim + 1 :], row[0])
 
 
 @dataclass
@@ -128,31 +128,40 @@ class _Values(list[Any]):
 
 class _Copied(NamedTuple):
     originals: Sequence[Tensor]
+    distinct: Sequence[Tensor]
     states: list[tuple[int, bool]] | None  # None if torch does not count their edits
     column: _Tensors
 
-    def is_current(self, tensors: Sequence[Any]) -> bool:
-        if len(tensors) != len(self.originals) or not all(
-            map(operator.is_, tensors, self.originals)
-        ):
+    def is_current(self, tensors: Sequence[Any], thorough: bool) -> bool:
+        """A write through NumPy or `.data` escapes the version counters, so bytes are compared."""
+        if len(tensors) != len(self.originals):
             return False
-        if self.states is None or self.states != _states_of(tensors):
+        if not all(map(operator.is_, tensors, self.originals)):
+            return False
+        if self.states != _states_of(self.distinct):
             return False
         places = range(0, len(tensors), -(-len(tensors) // SPOT_CHECKS))
-        return all(same_tensors(tensors[at], self.column.view(at)) for at in places)
+        if not all(same_tensors(tensors[at], self.column[at]) for at in places):
+            return False
+        flat = self.column.flat
+        return not thorough or all(
+            same_bytes(bytes_of(part), bytes_of(flat[start : start + len(part)]))
+            for start, part in _joined(self.distinct, flat.nbytes)
+        )
 
 
 class ListSharer:
     """Keeps the tensors' copies from epoch to epoch, while they are right and in use."""
 
     def __init__(self) -> None:
-        self.owner = os.getpid()
+        self.owner, self._thorough = os.getpid(), True
         self._arena = Arena("a dataset's tensors", frees_early=True)
         self._copied: dict[int, list[_Copied]] = {}  # by the id of the first tensor
         self._earlier: dict[int, list[_Copied]] = {}
 
-    def begin_epoch(self) -> None:
-        self._earlier, self._copied = self._copied, {}
+    def begin_epoch(self, *, thorough: bool) -> None:
+        """Unless `thorough`, the bytes of only a few tensors are compared with their copies."""
+        self._earlier, self._copied, self._thorough = self._copied, {}, thorough
 
     def share(self, items: list[Any]) -> SharedList | None:
         if len(items) < MIN_ITEMS or not (_has_tensors(items[0]) or _has_tensors(items[-1])):
@@ -198,7 +207,7 @@ class ListSharer:
     def _find(self, items: Sequence[Any]) -> _Copied | None:
         key = id(items[0])
         for copied in *self._copied.get(key, ()), *self._earlier.get(key, ()):
-            if copied.is_current(items):
+            if copied.is_current(items, self._thorough):
                 self._copied.setdefault(key, []).append(copied)
                 return copied
         return None
@@ -213,15 +222,27 @@ class ListSharer:
         starts = [0, *itertools.accumulate(sizes)]
         size = starts[-1] * first.dtype.itemsize
         flat = over(self._arena.allocate(size) if size else b"", (starts[-1],), first.dtype)
-        for at in range(0, len(parts), _COPIED_AT_A_TIME):
-            some = [tensor.reshape(-1) for tensor in parts[at : at + _COPIED_AT_A_TIME]]
-            torch.cat(some, out=flat[starts[at] : starts[at + len(some)]])
-        rows = {key: (starts[n], starts[n + 1], *parts[n].shape) for n, key in enumerate(unique)}
-        column = _Tensors(flat, np.array([rows[id(tensor)] for tensor in tensors], np.int64))
+        for start, part in _joined(parts, size):
+            flat[start : start + len(part)] = part
+        numbers = {key: number for number, key in enumerate(unique)}
+        shapes = np.array([tensor.shape for tensor in parts], np.int64)
+        strides = np.ones_like(shapes)
+        for axis in range(first.ndim - 1, 0, -1):
+            strides[:, axis - 1] = strides[:, axis] * np.maximum(shapes[:, axis], 1)
+        rows = np.column_stack([starts[:-1], shapes, strides])
+        column = _Tensors(flat, rows[[numbers[id(tensor)] for tensor in tensors]], first.ndim)
         self._earlier.pop(id(first), None)
-        copied = _Copied(list(tensors), _states_of(tensors), column)
+        copied = _Copied(list(tensors), parts, _states_of(parts), column)
         self._copied.setdefault(id(first), []).append(copied)
         return column
+
+
+def _joined(tensors: Sequence[Tensor], size: int) -> Iterator[tuple[int, Tensor]]:
+    """Yield the tensors end to end, a stretch at a time, each with the place where it starts."""
+    start, count = 0, max(len(tensors) * _JOINED_AT_A_TIME // max(size, 1), 1)
+    for at in range(0, len(tensors), count):
+        yield start, (part := flattened(tensors[at : at + count]))
+        start += len(part)
 
 
 def _form_of(item: Any) -> tuple[object, ...] | None:

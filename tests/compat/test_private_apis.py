@@ -73,6 +73,11 @@ def test_pyg_in_memory_dataset_data_list():
     assert not pyg.cached_graphs(pyg.without_cache(dataset))
 
 
+def test_torch_flatten_dense_tensors():
+    tensors = torch.arange(4).view(2, 2).t(), torch.tensor(7)
+    assert private_torch.flattened(tensors).tolist() == [0, 2, 1, 3, 7]
+
+
 def test_torch_fetcher():
     loader = torch.utils.data.DataLoader([0], collate_fn=lambda _: private_torch.is_fetching())
     assert list(loader) == [True] and not private_torch.is_fetching()

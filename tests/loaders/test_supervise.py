@@ -108,6 +108,9 @@ def uneven_graphs():
     graphs = molecules(200)
     for graph in graphs[::2]:
         graph.x, graph.extra = graph.x.double(), [graph.y, "text"]
+    for at, graph in enumerate(graphs):
+        graph.scalar, graph.none = torch.tensor(at / 2), torch.empty(2, 0, 3)
+        graph.cube, graph.common = torch.arange(at * 6).view(3, at, 2).transpose(0, 2), graphs[0].y
     graphs[7].x.requires_grad_()
     return graphs
 
@@ -419,16 +422,13 @@ def test_edits_to_a_list_of_graphs_are_seen_in_the_next_epoch(pooled):
     graphs = molecules()
     loader = pooled(pyg.DataLoader(graphs, 40, num_workers=2))
 
-    def through_numpy():
-        for graph in graphs:
-            graph.x.numpy()[:] *= 2
-
     for edit in (
         lambda: None,
         lambda: graphs[3].x.add_(1),
         lambda: setattr(graphs[4], "y", torch.tensor([-4])),
         lambda: setattr(graphs[6], "smiles", "N"),
-        through_numpy,
+        lambda: graphs[7].x.numpy().fill(2),
+        lambda: setattr(graphs[8].x, "data", graphs[8].x + 1),
         graphs.reverse,
         graphs.pop,
     ):
@@ -457,6 +457,7 @@ def test_a_cache_that_differs_from_its_source_is_what_workers_read(pooled):
 def test_a_worker_can_use_a_shared_list_as_a_list(pooled):
     def use(graphs):
         seen = [graphs[-1], *graphs[2:4], graphs[torch.tensor(5)], (graphs + graphs)[81]]
+        graphs[9].y = torch.tensor([-9])
         graphs[0] = graphs[9]
         return [int(graph.y) for graph in (*seen, next(iter(graphs)))], len(graphs)
 
