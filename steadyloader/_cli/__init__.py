@@ -1,1 +1,1 @@
-"""The commands that read the watchdog log. They start without torch, numba and numpy."""
+"""The commands. They start without torch, numba and numpy."""

@@ -16,7 +16,8 @@ _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="steadyloader", description="Read the log of SteadyLoader's watchdog."
+        prog="steadyloader",
+        description="Run a script with SteadyLoader, or read the log of its watchdog.",
     )
     parser.add_argument("--version", action="version", version=f"steadyloader {__version__}")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
@@ -32,6 +33,23 @@ def build_parser() -> argparse.ArgumentParser:
             "$STEADYLOADER_LOG_DIR, or else steadyloader in $XDG_STATE_HOME or ~/.local/state)",
         )
         return sub
+
+    summary = "Run a script with PyG's neighbor loaders and sampler replaced by ours."
+    run = commands.add_parser(
+        "run",
+        help=summary,
+        description=summary,
+        usage="%(prog)s [-h] (SCRIPT | -m MODULE) [ARG ...]",
+        allow_abbrev=False,
+    )
+    run.add_argument("-m", dest="is_module", action="store_true", help="as in python -m MODULE")
+    # One list, because argparse would drop a "--" that follows an argument of its own.
+    run.add_argument(
+        "words",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT [ARG ...]",
+        help="the script, and its own arguments",
+    )
 
     logs = command("logs", "List what happened, one record to a line.")
     logs.add_argument("-f", "--follow", action="store_true", help="wait for more, until Ctrl-C")

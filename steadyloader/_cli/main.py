@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from steadyloader._cli.arguments import build_parser
 from steadyloader._cli.errors import CommandError, tell
+from steadyloader._cli.run import run_script
 from steadyloader._log.reader import LogError, LogReader
 
 PROBLEM_FOUND = 3  # 1 is for a log that cannot be read, and 2 for a bad flag.
@@ -20,6 +21,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.command is None:
         parser.print_help(sys.stderr)
         return 2
+    if arguments.command == "run" and not set(arguments.words) - {"--"}:
+        parser.error("run needs a script: steadyloader run SCRIPT [ARG ...]")
     if isinstance(sys.stdout, io.TextIOWrapper):  # A log may hold what the locale cannot write.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -49,6 +52,9 @@ def _discard_output() -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     """The slow imports are made here, so that `main` catches a Ctrl-C during them."""
+    if arguments.command == "run":
+        run_script(arguments.words, is_module=arguments.is_module)
+
     from rich.console import Console
 
     from steadyloader._cli.logs import show_logs

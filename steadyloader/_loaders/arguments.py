@@ -1,4 +1,4 @@
-"""The arguments that both loaders take: at construction, and when one is assigned later."""
+"""The arguments that all loaders take: at construction, and when one is assigned later."""
 
 import numbers
 from typing import Any
@@ -10,6 +10,7 @@ from steadyloader._errors import warn
 from steadyloader._graph.schema import Schema
 from steadyloader._samplers.neighbors import KernelSampler, is_native
 from steadyloader._samplers.ppr import PPRSampler
+from steadyloader._samplers.steady import SteadySampler
 from steadyloader._settings import Watchdog, check_count, check_seconds
 
 # The sampler reads these at each `iter()`, and the next ones once.
@@ -55,20 +56,26 @@ def check_arguments(arguments: dict[str, Any], kwargs: dict[str, Any]) -> None:
 
 def make_sampler(data: object, schema: Schema, arguments: dict[str, Any]) -> BaseSampler:
     if (sampler := arguments["neighbor_sampler"]) is not None:
-        if not hasattr(sampler, "edge_permutation"):
-            raise TypeError(f"neighbor_sampler must be a PyG sampler, got {sampler!r:.80}")
         if arguments["time_window"] is not None:
             raise ValueError("time_window cannot be used with neighbor_sampler")
-        if is_native(sampler) and sampler.schema != schema:
-            raise ValueError(f"neighbor_sampler is for {sampler.schema}, but data has {schema}")
-        if isinstance(sampler, PPRSampler):
-            sampler.check_graph(data)
-        return sampler
-    options = {name: arguments[name] for name in _SAMPLING_OPTIONS}
-    if not arguments["directed"]:
-        warn("directed=False is deprecated; use subgraph_type='induced'")
-        options["subgraph_type"] = "induced"
-    return KernelSampler(data, schema, **options)
+        return checked_sampler(sampler, "neighbor_sampler", data, schema)
+    options = {name: arguments[name] for name in (*_SAMPLING_OPTIONS, "directed")}
+    return SteadySampler._for_loader(data, schema, **options)
+
+
+def checked_sampler(sampler: Any, argument: str, data: object, schema: Schema) -> BaseSampler:
+    if type(sampler).__module__.startswith("torch_geometric.distributed."):
+        raise NotImplementedError(
+            f"{type(sampler).__name__} samples over RPC, which steadyloader's workers cannot do. "
+            "Run code that uses torch_geometric.distributed without steadyloader."
+        )
+    if not hasattr(sampler, "edge_permutation"):
+        raise TypeError(f"{argument} must be a PyG sampler, got {sampler!r:.80}")
+    if is_native(sampler) and sampler.schema != schema:
+        raise ValueError(f"{argument} is for {sampler.schema}, but data has {schema}")
+    if isinstance(sampler, PPRSampler):
+        sampler.check_graph(data)
+    return sampler
 
 
 def filters_early(data: object, given: bool | None) -> bool:
@@ -81,7 +88,11 @@ def follow_assignment(
     sampler: BaseSampler, arguments: dict[str, Any], name: str, value: object
 ) -> None:
     """Have `loader.name = value` take effect at the next `iter()`, or warn that it will not."""
-    is_ours = type(sampler) is KernelSampler and arguments["neighbor_sampler"] is None
+    if name in _SAMPLING_OPTIONS and "neighbor_sampler" not in arguments:
+        return  # A `NodeLoader` has no such options, so this attribute is a subclass's own.
+    # The sampler of a loader that version 0.1.0 pickled is a plain `KernelSampler`.
+    is_ours = type(sampler) in (SteadySampler, KernelSampler)
+    is_ours = is_ours and arguments.get("neighbor_sampler") is None
     if name == "num_neighbors" and not isinstance(sampler, PPRSampler):
         sampler.num_neighbors = value
     elif name in _LIVE_OPTIONS and is_ours:

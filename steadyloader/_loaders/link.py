@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import LinkLoader, LinkNeighborLoader
+from torch_geometric.sampler import BaseSampler
 from torch_geometric.typing import EdgeType
 
 from steadyloader._compat.pyg import full_edge_type
@@ -16,7 +17,7 @@ from steadyloader._engine.shard import with_shard
 from steadyloader._features.assemble import Labels
 from steadyloader._graph.reading import MATRIX_NAMES, read_edge_lists
 from steadyloader._graph.schema import Schema, read_schema
-from steadyloader._loaders.arguments import check_arguments, filters_early, make_sampler
+from steadyloader._loaders.arguments import check_arguments, checked_sampler, filters_early, make_sampler
 from steadyloader._loaders.base import SteadyBase
 from steadyloader._memory.tensors import as_ids, is_sequence
 from steadyloader._samplers.link_options import (
@@ -31,7 +32,106 @@ from steadyloader._sampling.checks import check_ids
 from steadyloader._settings import Watchdog
 
 
-class SteadyLinkLoader(SteadyBase, LinkNeighborLoader):
+class SteadyEdgeLoader(SteadyBase, LinkLoader):
+    """What `install()` puts in the place of PyG's `LinkLoader`, which takes any sampler."""
+
+    _is_link = True
+
+    def __init__(
+        self,
+        data: Any,
+        link_sampler: Any,
+        edge_label_index: Any = None,
+        edge_label: Tensor | None = None,
+        edge_label_time: Tensor | None = None,
+        neg_sampling: Any = None,
+        neg_sampling_ratio: float | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        transform_sampler_output: Callable[[Any], Any] | None = None,
+        filter_per_worker: bool | None = None,
+        custom_cls: Any = None,
+        input_id: Tensor | None = None,
+        *,
+        name: str | None = None,
+        seed: int | None = None,
+        watchdog: Watchdog | None = None,
+        shard: bool | Literal["unpadded"] = False,
+        **kwargs: Any,
+    ) -> None:
+        arguments = {k: v for k, v in locals().items() if k not in ("self", "kwargs")}
+        del arguments["link_sampler"]  # The attribute may become a copy of it.
+
+        def sampler_for(schema: Schema) -> BaseSampler:
+            return checked_sampler(link_sampler, "link_sampler", data, schema)
+
+        self._init_from(arguments, kwargs, sampler_for)
+
+    def _init_from(
+        self,
+        arguments: dict[str, Any],
+        kwargs: dict[str, Any],
+        sampler_for: Callable[[Schema], BaseSampler],
+    ) -> None:
+        check_arguments(arguments, kwargs)
+        data, shard, input_id = arguments["data"], arguments["shard"], arguments["input_id"]
+        edge_label, edge_label_time = arguments["edge_label"], arguments["edge_label_time"]
+        schema = read_schema(data)
+        labelled = any(v is not None for v in (edge_label, edge_label_time, input_id))
+        edge_type, edges = _read_seeds(arguments["edge_label_index"], data, schema, labelled)
+        count = edges.size(1)
+        edge_label_time = read_seed_times(edge_label_time, count, "edge_label_time")
+        edge_label = read_per_seed(edge_label, count, "edge_label", "edges")
+        input_id = read_per_seed(input_id, count, "input_id", "edges")
+        neg_sampling = read_neg_sampling(arguments["neg_sampling"], arguments["neg_sampling_ratio"])
+        kwargs = with_shard(kwargs, shard, count, arguments["seed"])
+        sampler = sampler_for(schema)
+        if (extras := given_options(arguments)) and not is_native(sampler):
+            raise ValueError(f"{extras[0]} cannot be used with {type(sampler).__name__}")
+        given = edges[:, :0] if shard else edges  # PyG would copy them all on every rank.
+        LinkLoader.__init__(
+            self,
+            data,
+            sampler,
+            edge_label_index=(edge_type, given)
+            if schema.hetero or isinstance(data, tuple | list)
+            else given,
+            edge_label=edge_label,
+            edge_label_time=edge_label_time,
+            neg_sampling=neg_sampling,
+            filter_per_worker=filters_early(data, arguments["filter_per_worker"]),
+            input_id=input_id,
+            **kwargs,
+        )
+        if shard:
+            self.__dict__["dataset"] = range(count)
+            self.input_data.row, self.input_data.col = edges
+        if extras or (is_native(sampler) and sampler.links != LinkOptions()):
+            # The options are set on a copy, because other loaders may share the sampler.
+            sampler = self.__dict__["link_sampler"] = copy.copy(sampler)
+            sampler.links = read_link_options(
+                arguments, schema, sampler.topology.graph, self.input_data, self.neg_sampling
+            )
+        self._finish_init(schema, arguments, kwargs)
+
+    def _labeller(self) -> Callable[[tuple[Any, ...]], Labels]:
+        kind = self.input_data.input_type
+        if self.neg_sampling is None or self.neg_sampling.is_binary():
+            names = "input_id", "edge_label_index", "edge_label", "edge_label_time"
+            return lambda metadata: [(kind, *pair) for pair in zip(names, metadata, strict=False)]
+        source, target = (None, None) if kind is None else (kind[0], kind[-1])
+        return lambda metadata: (
+            (kind, "input_id", metadata[0]),
+            (source, "src_index", metadata[1]),
+            (target, "dst_pos_index", metadata[2]),
+            (target, "dst_neg_index", metadata[3]),
+            (source, "seed_time", metadata[4]),
+            (target, "seed_time", metadata[4]),
+            (kind, "edge_label_index", None),  # The graph's own would be mistaken for the batch's.
+            (kind, "edge_label_time", None),
+        )
+
+
+class SteadyLinkLoader(SteadyEdgeLoader, LinkNeighborLoader):
     """PyG's `LinkNeighborLoader`, with compiled sampling and supervised workers.
 
     It takes every argument of `LinkNeighborLoader` and `DataLoader`, and these more.
@@ -49,8 +149,6 @@ class SteadyLinkLoader(SteadyBase, LinkNeighborLoader):
         negative_nodes: the only nodes to draw negatives from: ids or a mask of the destination
             type, or a dict of those by node type.
     """
-
-    _is_link = True
 
     def __init__(
         self,
@@ -87,66 +185,16 @@ class SteadyLinkLoader(SteadyBase, LinkNeighborLoader):
         **kwargs: Any,
     ) -> None:
         arguments = {k: v for k, v in locals().items() if k not in ("self", "kwargs")}
-        check_arguments(arguments, kwargs)
-        schema = read_schema(data)
-        labelled = any(v is not None for v in (edge_label, edge_label_time, input_id))
-        edge_type, edges = _read_seeds(edge_label_index, data, schema, labelled)
-        count = edges.size(1)
-        if neighbor_sampler is None and (edge_label_time is None) != (time_attr is None):
-            state = "is not given" if edge_label_time is None else "is given"
-            raise ValueError(
-                f"edge_label_time {state}, but time_attr={time_attr!r}; give both or neither"
-            )
-        edge_label_time = read_seed_times(edge_label_time, count, "edge_label_time")
-        edge_label = read_per_seed(edge_label, count, "edge_label", "edges")
-        input_id = read_per_seed(input_id, count, "input_id", "edges")
-        neg_sampling = read_neg_sampling(neg_sampling, neg_sampling_ratio)
-        kwargs = with_shard(kwargs, shard, count, seed)
-        sampler = make_sampler(data, schema, arguments)
-        if (extras := given_options(arguments)) and not is_native(sampler):
-            raise ValueError(f"{extras[0]} cannot be used with {type(sampler).__name__}")
-        given = edges[:, :0] if shard else edges  # PyG would copy them all on every rank.
-        LinkLoader.__init__(
-            self,
-            data,
-            sampler,
-            edge_label_index=(edge_type, given)
-            if schema.hetero or isinstance(data, tuple | list)
-            else given,
-            edge_label=edge_label,
-            edge_label_time=edge_label_time,
-            neg_sampling=neg_sampling,
-            filter_per_worker=filters_early(data, filter_per_worker),
-            input_id=input_id,
-            **kwargs,
-        )
-        if shard:
-            self.__dict__["dataset"] = range(count)
-            self.input_data.row, self.input_data.col = edges
-        if extras or (is_native(sampler) and sampler.links != LinkOptions()):
-            # The options are set on a copy, because other loaders may share the sampler.
-            sampler = self.__dict__["link_sampler"] = copy.copy(sampler)
-            sampler.links = read_link_options(
-                arguments, schema, sampler.topology.graph, self.input_data, self.neg_sampling
-            )
-        self._finish_init(schema, arguments, kwargs)
 
-    def _labeller(self) -> Callable[[tuple[Any, ...]], Labels]:
-        kind = self.input_data.input_type
-        if self.neg_sampling is None or self.neg_sampling.is_binary():
-            names = "input_id", "edge_label_index", "edge_label", "edge_label_time"
-            return lambda metadata: [(kind, *pair) for pair in zip(names, metadata, strict=False)]
-        source, target = (None, None) if kind is None else (kind[0], kind[-1])
-        return lambda metadata: (
-            (kind, "input_id", metadata[0]),
-            (source, "src_index", metadata[1]),
-            (target, "dst_pos_index", metadata[2]),
-            (target, "dst_neg_index", metadata[3]),
-            (source, "seed_time", metadata[4]),
-            (target, "seed_time", metadata[4]),
-            (kind, "edge_label_index", None),  # The graph's own would be mistaken for the batch's.
-            (kind, "edge_label_time", None),
-        )
+        def sampler_for(schema: Schema) -> BaseSampler:
+            if neighbor_sampler is None and (edge_label_time is None) != (time_attr is None):
+                state = "is not given" if edge_label_time is None else "is given"
+                raise ValueError(
+                    f"edge_label_time {state}, but time_attr={time_attr!r}; give both or neither"
+                )
+            return make_sampler(data, schema, arguments)
+
+        self._init_from(arguments, kwargs, sampler_for)
 
 
 def _read_seeds(

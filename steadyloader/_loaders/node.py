@@ -6,11 +6,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 from torch_geometric.loader import NeighborLoader, NodeLoader
+from torch_geometric.sampler import BaseSampler
 
 from steadyloader._engine.shard import with_shard
 from steadyloader._features.assemble import Labels
 from steadyloader._graph.schema import Schema, read_schema
-from steadyloader._loaders.arguments import check_arguments, filters_early, make_sampler
+from steadyloader._loaders.arguments import check_arguments, checked_sampler, filters_early, make_sampler
 from steadyloader._loaders.base import SteadyBase
 from steadyloader._memory.limits import check_fits
 from steadyloader._samplers.neighbors import KernelSampler, is_native
@@ -18,7 +19,87 @@ from steadyloader._samplers.seeds import MixedSeeds, TypeSeeds, split_node_type
 from steadyloader._settings import Watchdog
 
 
-class SteadyLoader(SteadyBase, NeighborLoader):
+class SteadyNodeLoader(SteadyBase, NodeLoader):
+    """What `install()` puts in the place of PyG's `NodeLoader`, which takes any sampler."""
+
+    _is_link = False
+
+    def __init__(
+        self,
+        data: Any,
+        node_sampler: Any,
+        input_nodes: Any = None,
+        input_time: Any = None,
+        transform: Callable[[Any], Any] | None = None,
+        transform_sampler_output: Callable[[Any], Any] | None = None,
+        filter_per_worker: bool | None = None,
+        custom_cls: Any = None,
+        input_id: Any = None,
+        *,
+        name: str | None = None,
+        seed: int | None = None,
+        watchdog: Watchdog | None = None,
+        shard: bool | Literal["unpadded"] = False,
+        **kwargs: Any,
+    ) -> None:
+        arguments = {k: v for k, v in locals().items() if k not in ("self", "kwargs")}
+
+        # Seeds without times are not refused here: RelBench gives the times with each call.
+        def sampler_for(schema: Schema, _seeds: list[TypeSeeds]) -> BaseSampler:
+            return checked_sampler(node_sampler, "node_sampler", data, schema)
+
+        self._init_from(arguments, kwargs, sampler_for)
+
+    def _init_from(
+        self,
+        arguments: dict[str, Any],
+        kwargs: dict[str, Any],
+        sampler_for: Callable[[Schema, list[TypeSeeds]], BaseSampler],
+    ) -> None:
+        check_arguments(arguments, kwargs)
+        data, input_nodes, shard = arguments["data"], arguments["input_nodes"], arguments["shard"]
+        schema = read_schema(data)
+        parts = _read_seeds(input_nodes, arguments["input_time"], arguments["input_id"], schema)
+        count, mixed = sum(map(len, parts)), isinstance(input_nodes, Mapping)
+        first, listed = parts[0], not (mixed or shard)
+        kwargs = with_shard(kwargs, shard, count, arguments["seed"])
+        # Checked before the edges are sorted, which is slow, and again once those take memory.
+        size = first.list_bytes * listed + 4 * count * bool(kwargs.get("shuffle"))
+        advice = f"Give fewer input_nodes, or shard=True, which lists none. {schema.largest_id()}"
+        check_fits(size, f"the list of {count:,} seeds", advice)
+        sampler = sampler_for(schema, parts)
+        check_fits(size, f"the list of {count:,} seeds", advice)
+        if mixed and not is_native(sampler):
+            raise ValueError(f"input_nodes is a dict, which {type(sampler).__name__} cannot take")
+
+        # PyG needs a tensor of all seeds. If they are not listed, it gets an expanded zero of the
+        # right length, which takes no memory, and `input_data` is replaced below.
+        nodes = first.listed() if listed else torch.zeros(1, dtype=torch.long).expand(count)
+        NodeLoader.__init__(
+            self,
+            data,
+            sampler,
+            input_nodes=(first.input_type, nodes) if schema.hetero else nodes,
+            input_time=first.time if listed else None,
+            filter_per_worker=filters_early(data, arguments["filter_per_worker"]),
+            input_id=first.input_id if listed else None,
+            **kwargs,
+        )
+        if not listed:
+            parts = [part.indexed() for part in parts]
+            self.__dict__["input_data"] = MixedSeeds(parts) if mixed else parts[0]
+        self._finish_init(schema, arguments, kwargs)
+
+    def _labeller(self) -> Callable[[tuple[Any, ...]], Labels]:
+        kind = self.input_data.input_type
+        if isinstance(self.input_data, MixedSeeds):
+            return lambda metadata: [
+                label for k in kind for label in _labels(k, metadata[0][k], metadata[1][k])
+            ]
+        return lambda metadata: _labels(kind, metadata[0], metadata[1])
+
+
+class SteadyLoader(SteadyNodeLoader, NeighborLoader):
     """PyG's `NeighborLoader`, with compiled sampling and supervised workers.
 
     It takes every argument of `NeighborLoader` and `DataLoader`, and these more.
@@ -33,8 +114,6 @@ class SteadyLoader(SteadyBase, NeighborLoader):
 
     `input_nodes` may also be a dict by node type; `input_time` and `input_id` are then dicts too.
     """
-
-    _is_link = False
 
     def __init__(
         self,
@@ -65,51 +144,17 @@ class SteadyLoader(SteadyBase, NeighborLoader):
         **kwargs: Any,
     ) -> None:
         arguments = {k: v for k, v in locals().items() if k not in ("self", "kwargs")}
-        check_arguments(arguments, kwargs)
-        schema = read_schema(data)
-        parts = _read_seeds(input_nodes, input_time, input_id, schema)
-        if input_time is not None and time_attr is None and neighbor_sampler is None:
-            raise ValueError("input_time is given, but time_attr=None; name the time attribute")
-        count, mixed = sum(map(len, parts)), isinstance(input_nodes, Mapping)
-        first, listed = parts[0], not (mixed or shard)
-        kwargs = with_shard(kwargs, shard, count, seed)
-        # Checked before the edges are sorted, which is slow, and again once those take memory.
-        size = first.list_bytes * listed + 4 * count * bool(kwargs.get("shuffle"))
-        advice = f"Give fewer input_nodes, or shard=True, which lists none. {schema.largest_id()}"
-        check_fits(size, f"the list of {count:,} seeds", advice)
-        sampler = make_sampler(data, schema, arguments)
-        check_fits(size, f"the list of {count:,} seeds", advice)
-        if mixed and not is_native(sampler):
-            raise ValueError(f"input_nodes is a dict, which {type(sampler).__name__} cannot take")
-        for part in parts:
-            if isinstance(sampler, KernelSampler) and sampler.is_temporal and part.time is None:
-                sampler.own_times(part.input_type)
 
-        # PyG needs a tensor of all seeds. If they are not listed, it gets an expanded zero of the
-        # right length, which takes no memory, and `input_data` is replaced below.
-        nodes = first.listed() if listed else torch.zeros(1, dtype=torch.long).expand(count)
-        NodeLoader.__init__(
-            self,
-            data,
-            sampler,
-            input_nodes=(first.input_type, nodes) if schema.hetero else nodes,
-            input_time=first.time if listed else None,
-            filter_per_worker=filters_early(data, filter_per_worker),
-            input_id=first.input_id if listed else None,
-            **kwargs,
-        )
-        if not listed:
-            parts = [part.indexed() for part in parts]
-            self.__dict__["input_data"] = MixedSeeds(parts) if mixed else parts[0]
-        self._finish_init(schema, arguments, kwargs)
+        def sampler_for(schema: Schema, seeds: list[TypeSeeds]) -> BaseSampler:
+            if input_time is not None and time_attr is None and neighbor_sampler is None:
+                raise ValueError("input_time is given, but time_attr=None; name the time attribute")
+            sampler = make_sampler(data, schema, arguments)
+            for part in seeds:
+                if isinstance(sampler, KernelSampler) and sampler.is_temporal and part.time is None:
+                    sampler.own_times(part.input_type)
+            return sampler
 
-    def _labeller(self) -> Callable[[tuple[Any, ...]], Labels]:
-        kind = self.input_data.input_type
-        if isinstance(self.input_data, MixedSeeds):
-            return lambda metadata: [
-                label for k in kind for label in _labels(k, metadata[0][k], metadata[1][k])
-            ]
-        return lambda metadata: _labels(kind, metadata[0], metadata[1])
+        self._init_from(arguments, kwargs, sampler_for)
 
 
 def _labels(kind: str | None, input_id: Tensor, time: Tensor | None) -> Labels:

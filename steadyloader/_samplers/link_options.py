@@ -34,7 +34,8 @@ class LinkOptions:
 
 
 def given_options(arguments: dict[str, Any]) -> list[str]:
-    return [name for name in NAMES if arguments[name] is not None and arguments[name] is not False]
+    values = {name: arguments.get(name) for name in NAMES}
+    return [name for name, value in values.items() if value is not None and value is not False]
 
 
 def read_neg_sampling(value: object, ratio: object) -> NegativeSampling | None:
@@ -63,7 +64,7 @@ def read_link_options(
     for name in set(given) & set(NAMES[1:]):
         if neg_sampling is None:
             raise ValueError(f"{name} is given, but there are no negatives; give neg_sampling too")
-    if not isinstance(arguments["true_negatives"], bool):
+    if not isinstance(arguments.get("true_negatives", False), bool):
         raise TypeError(f"true_negatives must be a bool, got {arguments['true_negatives']!r:.80}")
     hidden = real = None
     if "exclude_target_edges" in given:

@@ -1,4 +1,4 @@
-"""The kernels behind PyG's sampler interface: this is `loader.node_sampler`."""
+"""The kernels behind PyG's sampler interface: the base of all our samplers."""
 
 import math
 from typing import Any
@@ -191,6 +191,8 @@ class KernelSampler(BaseSampler):
         timed = self.is_temporal and inputs.time is not None
         times = as_numpy(inputs.time, "the seed times") if timed else None
         if isinstance(inputs, EdgeSamplerInput):
+            if self.is_temporal and times is None:
+                raise ValueError(f"time_attr={self.time_attr!r} needs edge_label_time")
             return inputs.row.numpy(), inputs.col.numpy(), times
         nodes = inputs.node.numpy()
         if self.is_temporal and times is None:

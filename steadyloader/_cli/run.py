@@ -1,0 +1,28 @@
+"""`steadyloader run`: becomes `python SCRIPT`, in which PyG's loaders are ours once it has them.
+
+So the arguments, `__main__`, `sys.path`, tracebacks, signals and exit status are Python's own, and
+the script can still set the variables that torch reads at import.
+"""
+
+import os
+import sys
+from typing import NoReturn
+
+from steadyloader._cli.errors import CommandError
+from steadyloader._compat.cpython import interpreter_flags
+from steadyloader._startup import announce, install_in_children, is_inherited
+
+
+def run_script(words: list[str], *, is_module: bool) -> NoReturn:
+    words = words[words[0] == "--" :]
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise CommandError(
+            "run cannot work under python -E, -I or -S; call steadyloader.install() in the script"
+        )
+    if not is_module:
+        os.stat(words[0])  # A missing script is reported before anything is announced.
+    if not is_inherited():
+        announce()
+    install_in_children()
+    command = [sys.executable, *interpreter_flags(), "-m" if is_module else "--", *words]
+    os.execv(sys.executable, command)
