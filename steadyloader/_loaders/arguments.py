@@ -8,6 +8,7 @@ from torch_geometric.sampler import BaseSampler
 
 from steadyloader._errors import warn
 from steadyloader._graph.schema import Schema
+from steadyloader._samplers.hgt import HGTSampler
 from steadyloader._samplers.neighbors import KernelSampler, is_native
 from steadyloader._samplers.ppr import PPRSampler
 from steadyloader._samplers.steady import SteadySampler
@@ -58,23 +59,27 @@ def make_sampler(data: object, schema: Schema, arguments: dict[str, Any]) -> Bas
     if (sampler := arguments["neighbor_sampler"]) is not None:
         if arguments["time_window"] is not None:
             raise ValueError("time_window cannot be used with neighbor_sampler")
-        return checked_sampler(sampler, "neighbor_sampler", data, schema)
+        return checked_sampler(sampler, "neighbor_sampler", schema, arguments)
     options = {name: arguments[name] for name in (*_SAMPLING_OPTIONS, "directed")}
     return SteadySampler._for_loader(data, schema, **options)
 
 
-def checked_sampler(sampler: Any, argument: str, data: object, schema: Schema) -> BaseSampler:
+def checked_sampler(
+    sampler: Any, name: str, schema: Schema, arguments: dict[str, Any]
+) -> BaseSampler:
     if type(sampler).__module__.startswith("torch_geometric.distributed."):
         raise NotImplementedError(
             f"{type(sampler).__name__} samples over RPC, which steadyloader's workers cannot do. "
             "Run code that uses torch_geometric.distributed without steadyloader."
         )
     if not hasattr(sampler, "edge_permutation"):
-        raise TypeError(f"{argument} must be a PyG sampler, got {sampler!r:.80}")
+        raise TypeError(f"{name} must be a PyG sampler, got {sampler!r:.80}")
     if is_native(sampler) and sampler.schema != schema:
-        raise ValueError(f"{argument} is for {sampler.schema}, but data has {schema}")
+        raise ValueError(f"{name} is for {sampler.schema}, but data has {schema}")
     if isinstance(sampler, PPRSampler):
-        sampler.check_graph(data)
+        sampler.check_graph(arguments["data"])
+    if isinstance(sampler, HGTSampler):
+        sampler.check_loader(arguments["data"], arguments)
     return sampler
 
 
@@ -93,7 +98,7 @@ def follow_assignment(
     # The sampler of a loader that version 0.1.0 pickled is a plain `KernelSampler`.
     is_ours = type(sampler) in (SteadySampler, KernelSampler)
     is_ours = is_ours and arguments.get("neighbor_sampler") is None
-    if name == "num_neighbors" and not isinstance(sampler, PPRSampler):
+    if name == "num_neighbors" and not isinstance(sampler, PPRSampler | HGTSampler):
         sampler.num_neighbors = value
     elif name in _LIVE_OPTIONS and is_ours:
         before = getattr(sampler, name)

@@ -17,7 +17,12 @@ from steadyloader._engine.shard import with_shard
 from steadyloader._features.assemble import Labels
 from steadyloader._graph.reading import MATRIX_NAMES, read_edge_lists
 from steadyloader._graph.schema import Schema, read_schema
-from steadyloader._loaders.arguments import check_arguments, checked_sampler, filters_early, make_sampler
+from steadyloader._loaders.arguments import (
+    check_arguments,
+    checked_sampler,
+    filters_early,
+    make_sampler,
+)
 from steadyloader._loaders.base import SteadyBase
 from steadyloader._memory.tensors import as_ids, is_sequence
 from steadyloader._samplers.link_options import (
@@ -62,7 +67,7 @@ class SteadyEdgeLoader(SteadyBase, LinkLoader):
         del arguments["link_sampler"]  # The attribute may become a copy of it.
 
         def sampler_for(schema: Schema) -> BaseSampler:
-            return checked_sampler(link_sampler, "link_sampler", data, schema)
+            return checked_sampler(link_sampler, "link_sampler", schema, arguments)
 
         self._init_from(arguments, kwargs, sampler_for)
 

@@ -11,7 +11,12 @@ from torch_geometric.sampler import BaseSampler
 from steadyloader._engine.shard import with_shard
 from steadyloader._features.assemble import Labels
 from steadyloader._graph.schema import Schema, read_schema
-from steadyloader._loaders.arguments import check_arguments, checked_sampler, filters_early, make_sampler
+from steadyloader._loaders.arguments import (
+    check_arguments,
+    checked_sampler,
+    filters_early,
+    make_sampler,
+)
 from steadyloader._loaders.base import SteadyBase
 from steadyloader._memory.limits import check_fits
 from steadyloader._samplers.neighbors import KernelSampler, is_native
@@ -46,7 +51,7 @@ class SteadyNodeLoader(SteadyBase, NodeLoader):
 
         # Seeds without times are not refused here: RelBench gives the times with each call.
         def sampler_for(schema: Schema, _seeds: list[TypeSeeds]) -> BaseSampler:
-            return checked_sampler(node_sampler, "node_sampler", data, schema)
+            return checked_sampler(node_sampler, "node_sampler", schema, arguments)
 
         self._init_from(arguments, kwargs, sampler_for)
 
