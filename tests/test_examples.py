@@ -56,6 +56,11 @@ def test_movielens_learns_that_films_are_rated_when_they_are_new(tmp_path, run):
     assert float(run("movielens.py", tmp_path, "--workers=0").split()[-1]) > 0.9
 
 
+def test_relational_predicts_churn_from_past_orders_alone(run):
+    # Guessing gives 0.5. A model that saw the orders to come would be right every time.
+    assert 0.75 < float(run("relational.py", "--workers=0", "--epochs=2").split()[-1]) < 0.97
+
+
 @pytest.mark.filterwarnings("ignore:::lightning")
 def test_lightning_resumes_to_the_same_weights(tmp_path, run):
     whole = run("lightning_resume.py", tmp_path / "whole", "--workers=0")

@@ -28,7 +28,7 @@ _READ_AT_CONSTRUCTION = {
     *_SAMPLING_OPTIONS,
     *("directed", "neighbor_sampler", "shard", "input_nodes", "input_time", "input_id"),
     *("edge_label_index", "edge_label", "edge_label_time", "neg_sampling_ratio"),
-    *("exclude_target_edges", "true_negatives", "negative_nodes"),
+    *("exclude_target_edges", "true_negatives", "negative_nodes", "num_samples"),
 }
 
 

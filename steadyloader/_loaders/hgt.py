@@ -1,12 +1,13 @@
 """What `install()` puts in the place of PyG's `HGTLoader`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from torch_geometric.loader import HGTLoader
 
 from steadyloader._loaders.node import SteadyNodeLoader
 from steadyloader._samplers.hgt import HGTSampler
+from steadyloader._settings import Watchdog
 
 
 class SteadyHGTLoader(SteadyNodeLoader, HGTLoader):
@@ -21,17 +22,15 @@ class SteadyHGTLoader(SteadyNodeLoader, HGTLoader):
         transform: Callable[[Any], Any] | None = None,
         transform_sampler_output: Callable[[Any], Any] | None = None,
         filter_per_worker: bool | None = None,
+        *,
+        name: str | None = None,
+        seed: int | None = None,
+        watchdog: Watchdog | None = None,
+        shard: bool | Literal["unpadded"] = False,
+        input_time: Any = None,
+        custom_cls: Any = None,
+        input_id: Any = None,
         **kwargs: Any,
     ) -> None:
-        SteadyNodeLoader.__init__(
-            self,
-            data,
-            HGTSampler(data, num_samples, is_sorted),
-            input_nodes,
-            transform=transform,
-            transform_sampler_output=transform_sampler_output,
-            filter_per_worker=filter_per_worker,
-            **kwargs,
-        )
-        # Lightning rebuilds a loader from the attributes that are named like its arguments.
-        self.__dict__.update(num_samples=num_samples, is_sorted=is_sorted)
+        arguments = {k: v for k, v in locals().items() if k not in ("self", "kwargs")}
+        self._init_from(arguments, kwargs, lambda *_: HGTSampler(data, num_samples, is_sorted))
