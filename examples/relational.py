@@ -2,8 +2,8 @@
 
     python examples/relational.py
 
-As in RelBench, each row is a node and each foreign key an edge. A task's row asks about one customer
-on one day, and the loader shows the model only the orders up to that day.
+As in RelBench, each row is a node and each foreign key an edge. A task's row asks about one
+customer on one day, and the loader shows the model only the orders up to that day.
 """
 
 import argparse

@@ -16,7 +16,7 @@ from torch_geometric.data import Data
 from steadyloader._compat import pyg
 from steadyloader._compat import torch as private_torch
 from steadyloader._compat.cloudpickle import reduce_class
-from steadyloader._compat.cpython import allocation_of
+from steadyloader._compat.cpython import allocation_of, interpreter_flags
 from steadyloader._sampling import jit, streams
 from tests.graphs import CITES, assert_same, papers, ring
 from tests.support import ROOT
@@ -141,6 +141,19 @@ def test_cpython_tracemalloc_get_traceback():
         assert allocation_of(torch.ones(1))[0].filename == __file__
     finally:
         tracemalloc.stop()
+
+
+def test_cpython_args_from_interpreter_flags(monkeypatch):
+    monkeypatch.setattr("sys.warnoptions", ["error"])
+    assert "-Werror" in interpreter_flags()
+
+
+def test_pyg_neighbor_sampler_sample():
+    from torch_geometric.sampler import NeighborSampler
+
+    assert list(inspect.signature(NeighborSampler._sample).parameters)[1:3] == ["seed", "seed_time"]
+    for method in NeighborSampler.sample_from_nodes, NeighborSampler.sample_from_edges:
+        assert "self._sample" in inspect.getsource(method)
 
 
 def test_numba_function_cache():
