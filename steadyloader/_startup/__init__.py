@@ -19,8 +19,15 @@ def is_inherited() -> bool:
 
 def install_in_children() -> None:
     os.environ[VARIABLE] = sys.prefix
+    os.environ.update(variables_for_children())
+
+
+def variables_for_children() -> dict[str, str]:
+    """Our own processes ask at their start, since the script may have overwritten `PYTHONPATH`."""
+    if not is_inherited():
+        return {}
     entries = path.split(os.pathsep) if (path := os.environ.get("PYTHONPATH")) else []
-    os.environ["PYTHONPATH"] = os.pathsep.join([_FOLDER, *(e for e in entries if e != _FOLDER)])
+    return {"PYTHONPATH": os.pathsep.join([_FOLDER, *(e for e in entries if e != _FOLDER)])}
 
 
 def announce() -> None:

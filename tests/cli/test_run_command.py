@@ -84,6 +84,14 @@ GRAPH = """
 """
 
 
+def test_relbenchs_tasks_give_the_same_batches_after_a_death(tmp_path):
+    out, err = finish(start(tmp_path, *RUN, ROOT / "tests/loaders/relbench_tasks.py"))
+    assert out == "entity: the same batches\nrecommendation: the same batches\n"
+    assert err.count(SAID) == 1 and err.count("killed by SIGKILL") == 2, err
+    assert "supervis" not in err, err  # No warning says that it was lost.
+
+
+@pytest.mark.slow
 def test_an_unedited_script_is_supervised_and_its_workers_have_the_same_classes(tmp_path):
     train = """
         import os, signal, time

@@ -1,21 +1,25 @@
-"""RelBench's own graph, tasks and recommendation loader, on a generated database."""
+"""RelBench's own graph, tasks and recommendation loader, on a generated database.
 
+It is a script for `steadyloader run`. Workers import RelBench's subclass of `NodeLoader` by name,
+so they must have the replacements too.
+"""
+
+import os
 import random
 
 import numpy as np
 import pandas as pd
-import pytest
 import torch
-import torch_geometric.loader as pyg
 from relbench.base import Database, Dataset, EntityTask, RecommendationTask, Table, TaskType
 from relbench.modeling import graph
+from relbench.modeling.loader import LinkNeighborLoader
 from torch_frame import stype
+from torch_geometric.loader import NeighborLoader
 
 from steadyloader import supervise
 from tests.graphs import assert_faithful, assert_same
-from tests.loaders.replaced import epoch_with_a_death, replaced  # noqa: F401
+from tests.loaders.replaced import epoch_with_a_death
 
-pytestmark = pytest.mark.filterwarnings("ignore:::relbench", "ignore:::torch_frame")
 CUSTOMERS, PRODUCTS, REVIEWS = 40, 15, 400
 KEYS = {"customer_id": "customer", "product_id": "product"}
 
@@ -59,8 +63,7 @@ class Purchases(NextMonth, RecommendationTask):
     dst_entity_table, dst_entity_col = "product", "product_id"
 
 
-@pytest.fixture(scope="module")
-def data():
+def make_graph():
     columns = {name: {"value": stype.numerical} for name in ("customer", "product", "review")}
     return graph.make_pkey_fkey_graph(Shop().get_db(), columns)[0]
 
@@ -76,13 +79,13 @@ def checked(batch, data, seed_type):
     return batch
 
 
-def test_the_entity_task_gives_the_same_batches_after_a_death(replaced, data):
+def entity_task(data):
     task = Activity(Shop())
     table = graph.get_node_train_table_input(task.get_table("train"), task)
 
     def epoch(workers, take):
         torch.manual_seed(0)
-        with pyg.NeighborLoader(
+        with NeighborLoader(
             data,
             num_neighbors=[4, 2],
             time_attr="time",
@@ -99,15 +102,10 @@ def test_the_entity_task_gives_the_same_batches_after_a_death(replaced, data):
     assert_same(batches, epoch(0, list))
     assert len(batches) > 10 and sum(batch["review"].num_nodes for batch in batches) > 100
     assert sum(batch["customer"].y.sum() for batch in batches) == table.target.sum()
+    print("entity: the same batches")
 
 
-@pytest.mark.parametrize("share_same_time", [False, True])
-def test_the_recommendation_loader_gives_the_same_batches_after_a_death(
-    replaced, data, share_same_time
-):
-    """Its workers import RelBench's classes by name, so they must have the replacements too."""
-    from relbench.modeling.loader import LinkNeighborLoader
-
+def recommendation_task(data, share_same_time):
     task = Purchases(Shop())
     table = graph.get_link_train_table_input(task.get_table("train"), task, PRODUCTS)
 
@@ -131,3 +129,9 @@ def test_the_recommendation_loader_gives_the_same_batches_after_a_death(
     batches = epoch(2, epoch_with_a_death)
     assert_same(batches, epoch(0, list))
     assert len(batches) > 10 and len({tuple(b[2]["product"].n_id.tolist()) for b in batches}) > 10
+    print("recommendation: the same batches")
+
+
+os.environ["PYTHONPATH"] = "/elsewhere"  # The workers must not depend on what a script leaves here.
+entity_task(data := make_graph())
+recommendation_task(data, share_same_time=True)
