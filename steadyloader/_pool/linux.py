@@ -21,6 +21,7 @@ import psutil
 from steadyloader._memory.libc import libc
 from steadyloader._pool.events import Vitals
 from steadyloader._pool.messages import Usage, encode
+from steadyloader._startup import variables_for_children
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _O_PATH = 0o10000000  # By number: `os` lacks it in several of conda-forge's builds of Python.
@@ -46,7 +47,7 @@ def _hash_seed() -> str:
 
 
 def environment_with(variables: dict[str, str]) -> dict[str, str]:
-    return {**os.environ, **variables, "PYTHONHASHSEED": _hash_seed()}
+    return {**os.environ, **variables_for_children(), **variables, "PYTHONHASHSEED": _hash_seed()}
 
 
 def start_python(
