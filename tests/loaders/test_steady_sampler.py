@@ -11,6 +11,7 @@ from torch_geometric.sampler import NeighborSampler, NodeSamplerInput
 
 from steadyloader import SteadyLinkLoader, SteadyLoader, SteadySampler
 from tests.graphs import CITES, WRITES, assert_faithful, assert_same, papers, ring, star
+from tests.support import run_script
 
 
 def test_it_has_the_signature_of_pygs():
@@ -72,7 +73,7 @@ def test_pygs_own_loaders_make_our_batches_with_it(options):
 
 
 @pytest.mark.filterwarnings("ignore:.*is multi-threaded")
-@pytest.mark.parametrize("context", [None, "fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("context", [None, "fork"])
 def test_each_call_draws_afresh_and_follows_torchs_seed(context):
     data = star(1000)
     loader = NeighborLoader(
@@ -91,6 +92,26 @@ def test_each_call_draws_afresh_and_follows_torchs_seed(context):
     first, second = epoch(), epoch()
     torch.manual_seed(1)
     assert len({*first, *second}) == 8 and epoch() == first
+
+
+@pytest.mark.slow
+def test_spawned_workers_draw_what_forked_ones_do(tmp_path):
+    script = """
+        import torch
+        from torch_geometric.loader import NodeLoader
+        from steadyloader import SteadySampler
+        from tests.graphs import star
+
+        if __name__ == "__main__":
+            data, seeds = star(1000), torch.zeros(4, dtype=torch.long)
+            for context in "spawn", "fork":
+                torch.manual_seed(1)
+                options = {"num_workers": 2, "multiprocessing_context": context}
+                for batch in NodeLoader(data, SteadySampler(data, [5]), seeds, **options):
+                    print(batch.n_id.tolist())
+    """
+    lines = run_script(tmp_path, script)[0].splitlines()
+    assert len(set(lines)) == 4 and lines[:4] == lines[4:]
 
 
 @pytest.mark.parametrize("subgraph_type", ["directional", "bidirectional"])
