@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from types import CellType
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from steadyloader._compat.torch import version_of
@@ -37,7 +38,7 @@ class Changes:
                 self.watch_item(attributes, name, f"{owner}.{name}")
 
     def watch_tensor(self, tensor: Tensor) -> None:
-        if not tensor.is_shared():
+        if tensor.layout != torch.strided or not tensor.is_shared():  # A sparse one has no storage.
             label = f"a tensor of shape {list(tensor.shape)}"
             self._watch(label, functools.partial(version_of, tensor))
 
