@@ -111,6 +111,7 @@ class SteadyBase(EngineClient, _PyGLoader):
 
     def filter_fn(self, out: Any) -> Any:
         """Turn a sampler's output into a batch, in this process."""
+        self._warn_if_bypassed()  # RelBench's loader calls this alone.
         if self.transform_sampler_output is not None:
             out = self.transform_sampler_output(out)
         sampled = from_output(out, self._schema, self._graph_sampler.edge_permutation)
