@@ -88,7 +88,7 @@ def test_relbenchs_tasks_give_the_same_batches_after_a_death(tmp_path):
     out, err = finish(start(tmp_path, *RUN, ROOT / "tests/loaders/relbench_tasks.py"))
     assert out == "entity: the same batches\nrecommendation: the same batches\n"
     assert err.count(SAID) == 1 and err.count("killed by SIGKILL") == 2, err
-    assert "supervis" not in err, err  # No warning says that it was lost.
+    assert "without supervision" not in err, err
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from steadyloader._loaders import install
-from tests.support import incidents, wait_for
+from tests.support import wait_for
 
 
 @pytest.fixture
@@ -25,10 +25,10 @@ def restore():
 
 
 def kill_a_worker(loader):
-    """Return once the supervisor has seen it die."""
+    """Return once the supervisor has replaced it."""
     pid = wait_for(lambda: next(filter(None, loader.stats().worker_pids), None))
     os.kill(pid, signal.SIGKILL)
-    wait_for(lambda: incidents(loader, "crash"))
+    wait_for(lambda: loader.stats().restarts)
 
 
 def epoch_with_a_death(loader):

@@ -107,6 +107,19 @@ def test_a_subclass_keeps_its_methods_and_its_attributes(replaced):
     assert_faithful(batches[0], data)
 
 
+def test_a_librarys_own_loader_is_told_of_supervise(replaced):
+    data = ring()
+    inner = pyg.NodeLoader(data, SteadySampler(data, [2], time_attr="y"))
+
+    def collate(nodes):  # as RelBench's does
+        seeds = torch_geometric.sampler.NodeSamplerInput(*[torch.tensor(nodes)] * 3)
+        return inner.filter_fn(inner.node_sampler.sample_from_nodes(seeds))
+
+    with pytest.warns(UserWarning, match="steadyloader.supervise") as caught:
+        batches = list(torch.utils.data.DataLoader(range(40), 10, collate_fn=collate))
+    assert (len(caught), len(batches)) == (1, 4)
+
+
 def test_an_option_that_we_lack_is_an_error(replaced):
     with pytest.raises(NotImplementedError, match="sample_direction='backward'"):
         torch_geometric.sampler.BidirectionalNeighborSampler(ring(), [2])
