@@ -1,0 +1,36 @@
+"""What `install()` puts in the place of PyG's `HGTLoader`."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from torch_geometric.loader import HGTLoader
+
+from steadyloader._loaders.node import SteadyNodeLoader
+from steadyloader._samplers.hgt import HGTSampler
+from steadyloader._settings import Watchdog
+
+
+class SteadyHGTLoader(SteadyNodeLoader, HGTLoader):
+    """PyG's `HGTLoader`, with compiled sampling and supervised workers."""
+
+    def __init__(
+        self,
+        data: Any,
+        num_samples: Any,
+        input_nodes: Any,
+        is_sorted: bool = False,
+        transform: Callable[[Any], Any] | None = None,
+        transform_sampler_output: Callable[[Any], Any] | None = None,
+        filter_per_worker: bool | None = None,
+        *,
+        name: str | None = None,
+        seed: int | None = None,
+        watchdog: Watchdog | None = None,
+        shard: bool | Literal["unpadded"] = False,
+        input_time: Any = None,
+        custom_cls: Any = None,
+        input_id: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        arguments = {k: v for k, v in locals().items() if k not in ("self", "kwargs")}
+        self._init_from(arguments, kwargs, lambda *_: HGTSampler(data, num_samples, is_sorted))
