@@ -50,6 +50,14 @@ bench: .peer/installed
 memory: .peer/installed
 	$(PEER)/python -m stress memory $(ARGS)
 
+# The ends of the ranges in pyproject.toml. Both need micromamba, and download about 1 GB.
+.PHONY: test-oldest test-newest
+PLATFORM_TESTS ?= tests/compat tests/loaders tests/features tests/graph tests/worker tests/releases \
+	tests/platforms tests/engine/test_fault_matrix.py
+
+test-oldest test-newest: test-%: .%/installed
+	.$*/bin/python -m pytest -q -m "not slow" $(PLATFORM_TESTS) $(ARGS)
+
 # Python compiles what it imports, which is far less than pip would, and must be allowed to keep it.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -62,4 +70,20 @@ unexport PYTHONDONTWRITEBYTECODE
 	test -x $(PEER)/python || micromamba create -y -q -p ./.peer -c conda-forge python=3.11 \
 		'pyg-lib=0.4.0=cpu*' 'pytorch=2.7.1=cpu*' pytorch_sparse pip scipy
 	$(PEER)/python -m pip install -q --no-compile torch_geometric==2.8.1 pytorch-frame==0.3.0 pytest pytest-timeout hypothesis -e ".[plots]"
+	touch $@
+
+# Each `name>=lowest,<highest` of pyproject.toml becomes `name==lowest`.
+LOWEST = $(shell sed -nE '/"torch>/d; s/^ +"([a-z_]+)>=([0-9.]+),<.*/\1==\2/p' pyproject.toml)
+TEST_TOOLS := pytest pytest-timeout pytest-xdist hypothesis scipy pytorch-frame
+
+.oldest/installed: pyproject.toml
+	test -x .oldest/bin/python || micromamba create -y -q -p ./.oldest -c conda-forge python=3.10 \
+		'pytorch=2.1.0=cpu_generic*' numpy=1.26 pip
+	.oldest/bin/python -m pip install -q --no-compile $(LOWEST) $(TEST_TOOLS) -e .
+	touch $@
+
+.newest/installed: pyproject.toml
+	test -x .newest/bin/python || micromamba create -y -q -p ./.newest -c conda-forge python=3.14 \
+		'pytorch=*=cpu_generic*' pip
+	.newest/bin/python -m pip install -q --no-compile $(TEST_TOOLS) -e .
 	touch $@

@@ -6,6 +6,7 @@ import weakref
 
 from steadyloader._engine.monitor import Monitor
 from steadyloader._log import progress
+from steadyloader._memory.limits import binding_cgroups, memory_limit
 from steadyloader._memory.shared import Arena, File
 from steadyloader._pool.client import Pool
 from steadyloader._pool.messages import Limits
@@ -30,7 +31,8 @@ def limits_for(watchdog: Watchdog, workers: int, timeout: float) -> Limits:
         hedge=watchdog.hedge,
         memory_growth=parse_size("max_memory_growth", watchdog.max_memory_growth),
         descriptor_growth=min(MAX_LEAKED_DESCRIPTORS, descriptors // 4),
-        memory_ceiling=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2,
+        memory_ceiling=memory_limit().size // 2,
+        cgroups=binding_cgroups(),
     )
 
 

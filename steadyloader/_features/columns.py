@@ -11,6 +11,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from torch_geometric.typing import SparseTensor, TensorFrame
 
 from steadyloader._compat.torch import stored_entries, version_of
+from steadyloader._compat.torch_versions import may_map_a_file
 from steadyloader._features.file_columns import Strided
 from steadyloader._memory.hugepages import Collapser
 from steadyloader._memory.tensors import is_plain, over
@@ -40,7 +41,7 @@ class OnDisk(NamedTuple):
     def of(cls, value: object, dim: int) -> "OnDisk | None":
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             array, dtype = np.asarray(value), value.dtype
-        elif _is_ordinary(value) and not value.untyped_storage().resizable():  # Else torch's own.
+        elif _is_ordinary(value) and may_map_a_file(value):
             as_bytes = value.detach().unsqueeze(-1).view(torch.uint8).numpy()
             array, dtype = as_bytes.view((np.void, value.itemsize))[..., 0], value.dtype
         else:

@@ -24,7 +24,7 @@ class Strided(NamedTuple):
         reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
         offset = -sum(reach for reach in reaches if reach < 0)
         size, start = sum(map(abs, reaches)) + array.itemsize, array.ctypes.data - offset
-        interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (start, False)}
+        interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (start, True)}
         span = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
         return cls(span, offset, array.shape, array.strides, array.itemsize)
 

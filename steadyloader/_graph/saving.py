@@ -1,5 +1,6 @@
 """save_graph and open_graph: a graph on disk that all processes of a machine share."""
 
+import contextlib
 import errno
 import functools
 import json
@@ -27,7 +28,8 @@ from steadyloader._graph.schema import name_of, read_schema
 from steadyloader._graph.topology import advice_on_size, read_graph
 from steadyloader._log.progress import progress
 from steadyloader._log.text import size_text
-from steadyloader._memory.folder import PIECE, Advance, Draft, Folder, is_free, turn_to_write
+from steadyloader._memory.drafts import is_free, turn_to_write
+from steadyloader._memory.folder import PIECE, Advance, Draft, Folder
 from steadyloader._memory.limits import check_fits
 from steadyloader._memory.tensors import bytes_of
 
@@ -79,7 +81,8 @@ def open_graph(
         with turn_to_write(folder):
             data = build() if is_free(folder) else None
             if is_free(folder):  # `build` may have saved it itself.
-                _write(data, folder, time_attr, weight_attr)
+                with contextlib.suppress(FileExistsError):  # Without locks, another may be first.
+                    _write(data, folder, time_attr, weight_attr)
     return _read(Folder(folder))
 
 
@@ -232,7 +235,7 @@ def _read(folder: Folder) -> Any:
             )
         for attribute in entry["attributes"]:
             store[attribute["name"]] = read(attribute)
-    table = functools.partial(folder.array, to_verify=True)
+    table = functools.partial(folder.array, to_verify=True, is_constant=True)
     opened.remember(folder, edges, {name: table(file) for name, file in manifest["tables"].items()})
     folder.spare_readahead()
     return data

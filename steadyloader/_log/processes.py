@@ -1,17 +1,15 @@
 """The processes that a log names: whether they are still there, and what they use."""
 
 import dataclasses
-import re
-from pathlib import Path
 
 import psutil
 
 from steadyloader._log.logfile import host_name
+from steadyloader._log.private_memory import private_bytes
 from steadyloader._log.pruning import LIVE_SECONDS
 from steadyloader._log.schema import ProcessUsage, RunRecord
 
 CLOCK_SLACK = 5.0  # The kernel's start times shift a little as the clock is corrected.
-_PRIVATE_KIB = re.compile(rb"^(?:RssAnon|VmSwap):\s+(\d+)", re.MULTILINE)
 
 
 def on_this_host(header: RunRecord | None) -> bool:
@@ -39,7 +37,6 @@ def seems_alive(header: RunRecord | None, last_record: float, now: float) -> boo
 
 def measure(usage: ProcessUsage, process: psutil.Process) -> ProcessUsage:
     """Return `usage` with the figures of this moment. Raises psutil.Error or OSError."""
-    status = Path(f"/proc/{process.pid}/status").read_bytes()
-    memory = 1024 * sum(map(int, _PRIVATE_KIB.findall(status)))
+    memory = private_bytes(process.pid)
     descriptors, threads = process.num_fds(), process.num_threads()
     return dataclasses.replace(usage, memory=memory, descriptors=descriptors, threads=threads)

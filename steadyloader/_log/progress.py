@@ -1,6 +1,7 @@
-"""Telling the user of steps that take long."""
+"""Telling the user of steps that take long, and of what this system lacks."""
 
 import contextlib
+import functools
 import logging
 import sys
 from collections.abc import Callable, Iterator
@@ -28,6 +29,12 @@ def progress(title: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
         mininterval=0.2 if sys.stderr.isatty() else DELAY,  # A file keeps every redraw.
     ) as bar:
         yield bar.update
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    """Not a Python warning: nothing in the script is at fault, so `-W error` should not end it."""
+    logging.getLogger("steadyloader").warning("steadyloader: %s", message)
 
 
 def announce_compiling(outlook: str) -> None:

@@ -18,6 +18,7 @@ from steadyloader._origins import own_modules
 
 MAX_FRAMES = 100
 _FRAME = re.compile(r'^ *File "(.+)", line (\d+),? in (.+)$', re.MULTILINE)
+_C_STACK = "Current thread's C stack trace"  # From Python 3.14, it follows the threads.
 _WHERE = re.compile(r"(.+):(\d+) in .+")
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARY = (_OWN, sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<string>")
@@ -33,8 +34,7 @@ def user_line(stacks: str) -> str | None:
     """Find the innermost line of the user's code in a traceback or a faulthandler dump."""
     if "most recent call first" in stacks:
         # One block a thread, innermost frame first. The thread that matters is listed last.
-        threads = [_FRAME.findall(block) for block in stacks.split("most recent call first")[1:]]
-        frames = threads[-1]
+        frames = _FRAME.findall(stacks.partition(_C_STACK)[0].split("most recent call first")[-1])
     else:
         frames = _FRAME.findall(stacks)[::-1]
     frames = [frame for frame in frames if not frame[0].startswith(_OWN)] or frames

@@ -17,10 +17,10 @@ import numpy as np
 
 from steadyloader._memory.libc import libc
 from steadyloader._memory.limits import memory_limit
-from steadyloader._memory.parcel import Extent
+from steadyloader._memory.parcel import ConstantExtent, Extent
 from steadyloader._memory.shared import PAGE, File, address_of, is_unwritten
 
-_MAPPING = re.compile(rb"^(\w+)-(\w+) r..([sp]) (\w+) \S+ (\d+) +(/.*)$", re.MULTILINE)
+_MAPPING = re.compile(rb"^(\w+)-(\w+) r(.).([sp]) (\w+) \S+ (\d+) +(/.*)$", re.MULTILINE)
 _SHARED_MEMORY = re.compile(rb"/(memfd:|SYSV|dev/zero|dev/shm/).* \(deleted\)")
 
 _open: "weakref.WeakValueDictionary[tuple[int, int], File]" = weakref.WeakValueDictionary()
@@ -53,7 +53,7 @@ class MappedFiles:
         """Say where a buffer is on disk. The file stays the same one even if its path is reused."""
         if (mapping := self._mapping_of(buffer)) is None:
             return None
-        (start, end, sharing, offset, inode, path), address = mapping, address_of(buffer)
+        (start, end, writing, sharing, offset, inode, path), address = mapping, address_of(buffer)
         # A private mapping may hold edits that the file lacks.
         if sharing == b"p" and not self._unwritten(address, buffer.nbytes):
             return None
@@ -63,7 +63,9 @@ class MappedFiles:
         files = (_reopen(name, int(inode)) for name in itertools.chain(names, _descriptors(path)))
         if (file := next(filter(None, files), None)) is None:
             return None
-        return Extent(file.fd, int(offset, 16) + address - int(start, 16), buffer.nbytes), file
+        # What this process cannot write to, no worker writes to either.
+        kind = Extent if writing == b"w" else ConstantExtent
+        return kind(file.fd, int(offset, 16) + address - int(start, 16), buffer.nbytes), file
 
 
 def _descriptors(path: bytes) -> Iterator[bytes]:
@@ -92,10 +94,19 @@ def spare_readahead(arrays: list[np.ndarray]) -> None:
             libc().madvise(array.ctypes.data - skew, array.nbytes + skew, mmap.MADV_RANDOM)
 
 
+def _most_files() -> int:
+    """A graph may have a file for each of thousands of types. The script needs descriptors too."""
+    import resource
+
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+
+
 def _reopen(path: bytes, inode: int) -> File | None:
     try:
-        if not stat.S_ISREG(os.stat(path).st_mode):
+        if not stat.S_ISREG((status := os.stat(path)).st_mode) or status.st_ino != inode:
             return None
+        if (file := _open.get((status.st_dev, inode))) or len(_open) >= _most_files():
+            return file
         file = File(os.open(path, os.O_RDONLY))
     except OSError:
         return None

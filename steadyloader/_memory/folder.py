@@ -4,34 +4,33 @@ docs/memory.md describes the format. Any change but an addition needs a new vers
 """
 
 import contextlib
+import errno
 import json
-import logging
 import math
 import os
 import shutil
-import threading
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.lib import format as npy
 from numpy.typing import DTypeLike
 
+from steadyloader._log.progress import say_once
+from steadyloader._memory.drafts import discard, drafts_of, is_abandoned, is_free, new_draft
 from steadyloader._memory.files import spare_readahead
-from steadyloader._memory.parcel import Extent
+from steadyloader._memory.limits import commit_room
+from steadyloader._memory.parcel import ConstantExtent, Extent
 from steadyloader._memory.shared import File, Mapping, map_private
 
 FORMAT, VERSIONS, MANIFEST = "steadyloader-graph", (1, 2), "manifest.json"
 PIECE = 1 << 22  # bytes that are written or checked at a time
+MAX_COMMITTED_SHARE = 1 / 16  # Each of a machine's ranks opens the graph, and training needs most.
 
 Advance = Callable[[int], object]
-
-# A record lock belongs to the whole process, so threads need a lock of their own.
-_thread_locks: dict[Path, Any] = defaultdict(threading.RLock)
 
 
 def _checksum(manifest: dict[str, Any]) -> str:
@@ -39,58 +38,32 @@ def _checksum(manifest: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
 
 
-def is_free(path: Path) -> bool:
-    return not path.exists() or (path.is_dir() and not any(path.iterdir()))
-
-
-@contextlib.contextmanager
-def turn_to_write(path: Path) -> Iterator[None]:
-    """Lock `path` against other writers. The kernel releases the lock of one that dies.
-
-    A record lock, unlike `flock`, is not kept alive by the children that its holder has forked.
-    """
-    import fcntl
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    fixed = os.path.ismount(path) or (path.is_dir() and path.samefile("."))
-    if is_free(path) and path.exists() and (fixed or not os.access(path.parent, os.W_OK)):
-        raise ValueError(
-            f"a graph is written beside {str(path)!r} and then takes its place, which this folder "
-            "does not allow; save into a new folder inside it"
-        )
-    lock = path.with_name(f".{path.name}.lock")
-    with _thread_locks[path], open(lock, "a") as file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            logging.getLogger("steadyloader").warning(
-                "steadyloader: waiting for the process that is writing %r", str(path)
-            )
-            fcntl.lockf(file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            if not is_free(path):  # Any sooner, and two writers could lock different files.
-                lock.unlink(missing_ok=True)
-
-
 class Draft:
     """A temporary folder that `publish` renames to `path`. Use it within `turn_to_write`."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._draft = path, path.with_name(f".{path.name}.partial")
+        self._path, self._draft = path, new_draft(path)
         self._arrays: dict[str, dict[str, Any]] = {}
         self._open: dict[str, np.ndarray] = {}
+        self._is_published = False
 
     def __enter__(self) -> "Draft":
-        shutil.rmtree(self._draft, ignore_errors=True)  # what a writer that died has left
+        for draft in filter(is_abandoned, drafts_of(self._path)):
+            discard(draft)
         self._draft.mkdir()
         with contextlib.suppress(FileNotFoundError):
             shutil.copymode(self._path, self._draft)  # An empty folder may be private.
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        """Raises FileExistsError if another writer has won."""
+        self._open.clear()  # NFS cannot delete a file that is mapped.
         shutil.rmtree(self._draft, ignore_errors=True)
+        if not is_free(self._path):
+            for draft in drafts_of(self._path):  # None of them can be published any more.
+                discard(draft)
+            if isinstance(error, OSError) and not self._is_published:
+                raise FileExistsError(f"another process has saved {str(self._path)!r}") from error
 
     def write(
         self, name: str, dtype: DTypeLike, shape: tuple[int, ...], pieces: Iterator[np.ndarray]
@@ -136,26 +109,53 @@ class Draft:
         for path in *self._draft.iterdir(), self._draft:
             _sync(path)
         os.rename(self._draft, self._path)
+        self._is_published = True
         _sync(self._path.parent)
 
 
 def _sync(path: Path) -> None:
     file = File(os.open(path, os.O_RDONLY))
-    os.fsync(file.fd)
+    try:
+        os.fsync(file.fd)
+    except OSError as error:  # Some network file systems cannot do it for a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():
+            raise
+
+
+class _Unverified(NamedTuple):
+    status: os.stat_result
+    extent: Extent
+    mapping: "weakref.ref[Mapping]"
 
 
 class Folder:
     """An open folder. Sizes and headers are checked at once, and contents by `verify()`.
 
     Arrays are mapped copy-on-write: all processes share the page cache, and none changes a file.
+    No file stays open, since a graph may have thousands.
     """
 
     def __init__(self, path: Path) -> None:
         self.path, self.manifest = path, _read_manifest(path)
-        self._unverified: dict[str, tuple[File, Extent]] = {}
+        self._unverified: dict[str, _Unverified] = {}
         self._mappings: weakref.WeakSet[Mapping] = weakref.WeakSet()
+        self._is_writable = self._can_be_writable()
 
-    def array(self, name: str, *, to_verify: bool) -> np.ndarray:
+    def _can_be_writable(self) -> bool:
+        """A kernel that does not overcommit reserves memory for all of a writable mapping."""
+        if (room := commit_room()) is None:
+            return True
+        arrays = self.manifest["arrays"].values()
+        size = sum(math.prod(a["shape"]) * np.dtype(a["dtype"]).itemsize for a in arrays)
+        if size > room * MAX_COMMITTED_SHARE:
+            say_once(
+                f"with vm.overcommit_memory=2 there is no room for edits to {str(self.path)!r}, so "
+                "it is mapped read-only. Editing one of its tensors in place ends the process "
+                "with a segmentation fault; assign a new tensor instead"
+            )
+        return bool(size <= room * MAX_COMMITTED_SHARE)
+
+    def array(self, name: str, *, to_verify: bool, is_constant: bool = False) -> np.ndarray:
         path, entry = self.path / Path(name).name, self.manifest["arrays"][name]
         dtype, shape = np.dtype(entry["dtype"]), tuple(entry["shape"])
         try:
@@ -172,14 +172,15 @@ class Folder:
         if header != (shape, False, dtype) or dtype.hasobject:
             found = f"{header[2]} {list(header[0])}{' in Fortran order' if header[1] else ''}"
             raise _damaged(path, f"it holds {found}, but the manifest says {dtype} {list(shape)}")
-        extent = Extent(file.fd, offset, math.prod(shape) * dtype.itemsize)
-        if (size := os.fstat(file.fd).st_size) != offset + extent.size:
+        kind = Extent if self._is_writable and not is_constant else ConstantExtent
+        extent, status = kind(file.fd, offset, math.prod(shape) * dtype.itemsize), os.fstat(file.fd)
+        if (size := status.st_size) != offset + extent.size:
             raise _damaged(path, f"it has {size:,} bytes, and should have {offset + extent.size:,}")
         if not extent.size:
             return np.empty(shape, dtype)
-        if to_verify:
-            self._unverified[name] = file, extent
         self._mappings.add(mapping := map_private(extent))
+        if to_verify:
+            self._unverified[name] = _Unverified(status, extent, weakref.ref(mapping))
         return np.asarray(mapping).view(dtype).reshape(shape)
 
     def spare_readahead(self) -> None:
@@ -187,18 +188,35 @@ class Folder:
 
     @property
     def unverified_bytes(self) -> int:
-        return sum(extent.size for _, extent in self._unverified.values())
+        return sum(array.extent.size for array in self._unverified.values())
 
     def verify(self, advance: Advance) -> None:
         """Read each file that was opened `to_verify`, once, and compare it with its checksum."""
-        for name, (file, (_, offset, size)) in list(self._unverified.items()):
+        for name, array in list(self._unverified.items()):
+            if (mapping := array.mapping()) is None:  # Nothing uses it any more.
+                self._unverified.pop(name, None)
+                continue
             hashed = xxhash.xxh3_64()
-            for start in range(0, size, PIECE):
-                hashed.update(piece := os.pread(file.fd, min(PIECE, size - start), offset + start))
+            for piece in _saved_pieces(self.path / Path(name).name, array.status, mapping):
+                hashed.update(piece)
                 advance(len(piece))
             if hashed.hexdigest() != self.manifest["arrays"][name]["xxh3"]:
                 raise _damaged(self.path / name, "its content does not match its checksum")
             self._unverified.pop(name, None)
+
+
+def _saved_pieces(path: Path, status: os.stat_result, mapping: Mapping) -> Iterator[Any]:
+    """From the file, as the mapping may have been edited, unless that file has left its path."""
+    _, offset, size = mapping.extent
+    file = None
+    with contextlib.suppress(FileNotFoundError):
+        file = File(os.open(path, os.O_RDONLY))
+    is_there = file is not None and os.path.samestat(os.fstat(file.fd), status)
+    for start in range(0, size, PIECE):
+        if file is not None and is_there:
+            yield os.pread(file.fd, min(PIECE, size - start), offset + start)
+        else:
+            yield np.asarray(mapping)[start : start + PIECE].data
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:

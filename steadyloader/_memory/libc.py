@@ -1,8 +1,15 @@
 """Linux calls that Python lacks, or that builds for older systems, such as conda's, leave out."""
 
 import ctypes
+import errno
 import functools
 import os
+import tempfile
+
+from steadyloader._log.progress import say_once
+
+# By number: glibc has named it only since 2.27.
+_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 
 
 @functools.cache
@@ -19,8 +26,20 @@ def libc() -> ctypes.CDLL:
 
 def memfd(name: str) -> int:
     """Open a file that lives in memory and has no path."""
-    close_on_exec = 1
-    return _descriptor(libc().memfd_create(name.encode(), close_on_exec))
+    library, close_on_exec = libc(), 1
+    try:
+        if hasattr(library, "memfd_create"):
+            return _descriptor(library.memfd_create(name.encode(), close_on_exec))
+        if number := _MEMFD_CREATE.get(os.uname().machine):
+            call, flags = ctypes.c_long(number), ctypes.c_long(close_on_exec)
+            return _descriptor(library.syscall(call, name.encode(), flags))
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.EPERM):  # an old kernel, or a sandbox
+            raise
+    place = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
+    say_once(f"this system has no memfd_create, so the room in {place} limits shared memory")
+    with tempfile.TemporaryFile(prefix=name, dir=place) as file:
+        return os.dup(file.fileno())
 
 
 def eventfd() -> int:

@@ -1,6 +1,7 @@
 """How much memory this process may use: the machine's, or less if a cgroup or ulimit says so."""
 
 import contextlib
+import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import NamedTuple
 
 import psutil
 
+from steadyloader._log.private_memory import private_bytes, status_bytes
 from steadyloader._log.text import size_text
 
 MEMBERSHIP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+MEMINFO, OVERCOMMIT = Path("/proc/meminfo"), Path("/proc/sys/vm/overcommit_memory")
 # Asking the system takes a fraction of a millisecond, so smaller claims are not checked.
 MIN_CHECKED_BYTES = 1 << 25
 
@@ -40,6 +43,8 @@ def check_fits(size: int, purpose: str, advice: str = "", *, mapped: int = 0) ->
     swap = _free_swap()
     claims = [(size, psutil.virtual_memory().available + swap, "this machine")]
     claims += [(size, most - _held(at) + swap, "this job's cgroup") for most, at in _cgroups()]
+    if (uncommitted := commit_room()) is not None:
+        claims.append((size, uncommitted, "this machine, with vm.overcommit_memory=2,"))
     if hasattr(psutil, "RLIMIT_AS"):
         process = psutil.Process()
         if (most := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
@@ -61,30 +66,60 @@ def warn_unless_it_fits(size: int, need: str, advice: str) -> None:
         )
 
 
-def _free_swap() -> int:
-    """psutil's `swap_memory()` warns where /proc/vmstat is hidden."""
+def commit_room() -> int | None:
+    """What can still be mapped for writing, if the kernel grants no more than it has."""
+    with contextlib.suppress(OSError):
+        if OVERCOMMIT.read_text().strip() == "2":
+            return _meminfo(b"CommitLimit") - _meminfo(b"Committed_AS")
+    return None
+
+
+def binding_cgroups() -> tuple[str, ...]:
+    """The files of those limits that are lower than the machine's, for `fullest_cgroup`."""
+    total = psutil.virtual_memory().total
+    return tuple(str(file) for size, file in _cgroups() if size < total)
+
+
+def fullest_cgroup(files: tuple[str, ...]) -> tuple[int, int] | None:
+    """Return what it holds and its limit, which may have been changed since the start."""
+    found = []
+    for file in map(Path, files):
+        with contextlib.suppress(OSError, ValueError):
+            found.append((_held(file), int(file.read_text())))
+    return max(found, key=lambda pair: pair[0] / max(pair[1], 1), default=None)
+
+
+def _meminfo(field: bytes) -> int:
     try:
-        return 1024 * int(Path("/proc/meminfo").read_text().split("SwapFree:")[1].split()[0])
-    except (OSError, IndexError):
+        return status_bytes(MEMINFO.read_bytes(), field)
+    except OSError:
         return 0
 
 
+def _free_swap() -> int:
+    """psutil's `swap_memory()` warns where /proc/vmstat is hidden."""
+    return _meminfo(b"SwapFree")
+
+
 def _private_bytes() -> int:
-    info = psutil.Process().memory_info()
-    return int(info.rss - getattr(info, "shared", 0))
+    try:
+        return private_bytes(os.getpid())
+    except OSError:  # It is not Linux.
+        return int(psutil.Process().memory_info().rss)
 
 
-def _held(cgroup: Path) -> int:
+def _held(limit_file: Path) -> int:
     """What a cgroup's processes hold, without the cached files that the kernel can drop."""
     try:
-        stat = dict(map(str.split, (cgroup / "memory.stat").read_text().splitlines()))
+        stat = dict(map(str.split, limit_file.with_name("memory.stat").read_text().splitlines()))
     except (OSError, ValueError):
         return _private_bytes()
-    return sum(int(stat.get(name, 0)) for name in ("anon", "shmem", "total_rss", "total_shmem"))
+    names = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")  # v1, v2
+    return sum(int(stat.get(name, 0)) for name in names)
 
 
 def _cgroups() -> Iterator[tuple[int, Path]]:
-    """Yield the limit and folder of this process's cgroup and of its ancestors, which bind too."""
+    """Yield the limit, and its file, of this process's cgroup and its ancestors, which bind too."""
     lines = []
     with contextlib.suppress(OSError):
         lines = MEMBERSHIP.read_text().splitlines()
@@ -99,4 +134,4 @@ def _cgroups() -> Iterator[tuple[int, Path]]:
         group = Path(path.lstrip("/"))
         for folder in group, *group.parents:
             with contextlib.suppress(OSError, ValueError):  # "max" is no limit.
-                yield int((root / folder / file).read_text()), root / folder
+                yield int((root / folder / file).read_text()), root / folder / file

@@ -17,6 +17,12 @@ class Extent(NamedTuple):
     size: int
 
 
+class ConstantExtent(Extent):
+    """One that nothing writes to. It is mapped read-only, which needs no reserve of memory."""
+
+    __slots__ = ()
+
+
 class Parcel(NamedTuple):
     head: bytes | Extent
     buffers: tuple[Extent, ...] = ()

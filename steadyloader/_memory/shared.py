@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from steadyloader._log.progress import say_once
 from steadyloader._memory.libc import libc, memfd
 from steadyloader._memory.limits import check_fits
-from steadyloader._memory.parcel import Extent
+from steadyloader._memory.parcel import ConstantExtent, Extent
 
 PAGE = mmap.PAGESIZE
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
@@ -56,7 +57,7 @@ class Mapping:
     def __init__(self, extent: Extent, flags: int, owner: "Arena | None" = None) -> None:
         skew = extent.offset % PAGE
         self.extent, self.owner, self._length = extent, owner, extent.size + skew
-        access = mmap.PROT_READ | mmap.PROT_WRITE
+        access = mmap.PROT_READ | (0 if isinstance(extent, ConstantExtent) else mmap.PROT_WRITE)
         self._start = libc().mmap(
             None, self._length, access, flags, extent.fd, extent.offset - skew
         )
@@ -92,13 +93,21 @@ def is_unwritten(address: int, size: int, pagemap: int | None) -> bool:
 
 
 def _unmap(start: int, length: int, offset: int, holes: dict[int, int] | None, pid: int) -> None:
-    if holes is not None and pid == os.getpid() and not libc().madvise(start, length, _MADV_REMOVE):
+    if holes is not None and pid == os.getpid():
+        if libc().madvise(start, length, _MADV_REMOVE):
+            ctypes.memset(start, 0, length)
+            say_once(
+                "this system cannot take back a part of a shared file, so a loader reuses its "
+                "shared memory and keeps the most that it has needed until it is closed"
+            )
         holes[offset] = -(-length // PAGE) * PAGE
     libc().munmap(start, length)
 
 
 def map_private(extent: Extent) -> Mapping:
     """Map copy-on-write: whatever a worker does to it, no other process sees."""
+    if isinstance(extent, ConstantExtent):
+        return Mapping(extent, mmap.MAP_SHARED)
     return Mapping(extent, mmap.MAP_PRIVATE | _MAP_NORESERVE)
 
 
@@ -111,6 +120,7 @@ class Arena(File):
 
     With `frees_early`, an array's pages go back to the system with the array. Otherwise they stay
     until every process has let go of the file, which a forked child of the trainer can rely on.
+    That kind is for the graph's tables, which workers map read-only.
     """
 
     def __init__(self, purpose: str, *, frees_early: bool) -> None:
@@ -135,14 +145,23 @@ class Arena(File):
     def _reserve(self, length: int) -> int:
         """Return an offset. Freed ranges are reused, or a long run would outgrow `ulimit -f`."""
         with self._lock:
+            self._join_holes()
             for room, start in sorted((room, start) for start, room in self.holes.copy().items()):
                 if room >= length:
                     del self.holes[start]
                     if room > length:
                         self.holes[start + length] = room - length
                     return start
-            self._end += length
-            return self._end - length
+            last = (start for start, room in self.holes.copy().items() if start + room == self._end)
+            start = next(last, self._end)
+            self.holes.pop(start, None)
+            self._end = start + length
+            return start
+
+    def _join_holes(self) -> None:
+        for start in sorted(self.holes.copy(), reverse=True):
+            if (room := self.holes.pop(start + self.holes[start], None)) is not None:
+                self.holes[start] += room
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         size = math.prod(shape) * np.dtype(dtype).itemsize

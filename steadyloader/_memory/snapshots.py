@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from steadyloader._memory.files import MappedFiles
-from steadyloader._memory.parcel import Extent
+from steadyloader._memory.parcel import ConstantExtent, Extent
 from steadyloader._memory.shared import Arena, File, locate, same_bytes
 
 
@@ -29,14 +29,14 @@ class Snapshots:
             assert mapping.owner is not None
             self._held.append(mapping)
             self.files.add(mapping.owner)
-            return extent
+            return extent if mapping.owner.frees_early else ConstantExtent(*extent)
         for extent, copy in self._earlier.items():
             if extent not in self._copies and same_bytes(copy, buffer):
                 break
         else:
             if on_disk := self._mapped.locate(buffer):  # Asked last, since it takes milliseconds.
                 self.files.add(on_disk[1])
-                return on_disk[0]
+                return ConstantExtent(*on_disk[0]) if buffer.readonly else on_disk[0]
             copy = self._arena.allocate(buffer.nbytes)
             copy[:] = np.frombuffer(buffer, np.uint8)
             extent = copy.base.extent  # type: ignore[union-attr]

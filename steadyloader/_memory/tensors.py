@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from steadyloader._compat.torch_versions import current_device, set_device
 from steadyloader._memory.buffers import BatchAllocator
 
 _CPU = torch.device("cpu")
@@ -87,8 +88,8 @@ def empty(allocator: BatchAllocator, shape: tuple[int, ...], dtype: torch.dtype)
 
 def empty_pinned(device: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """torch's allocator reuses it only once a `non_blocking` copy has ended, as ours would not."""
-    if torch.accelerator.current_device_index() != device:  # Each thread starts on the first GPU.
-        torch.accelerator.set_device_index(device)
+    if current_device() != device:  # Each thread starts on the first GPU.
+        set_device(device)
     return torch.empty(shape, dtype=dtype, device=_CPU, pin_memory=True)
 
 

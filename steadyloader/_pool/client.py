@@ -25,7 +25,7 @@ from steadyloader._pool.health import AwakeClock
 from steadyloader._pool.link import SupervisorLink
 from steadyloader._pool.policy import backoff
 from steadyloader._pool.threads import SECONDS_TO_END, Threads
-from steadyloader._pool.wiring import WarmUp
+from steadyloader._pool.wiring import WarmUp, slot_size
 
 CHECK_INTERVAL = 0.2
 _WAKE = (1).to_bytes(8, sys.byteorder)
@@ -93,8 +93,12 @@ class Pool:
 
     @property
     def result_bytes(self) -> int:
-        link = self._link
-        return 512 * os.fstat(link.slots.fd).st_blocks if link else 0
+        """0 under gVisor, which counts the holes of a sparse file as used."""
+        if (link := self._link) is None:
+            return 0
+        status = os.fstat(link.slots.fd)
+        used = 512 * status.st_blocks
+        return used if used < max(status.st_size, slot_size(self._limits)) else 0
 
     def submit(self, job: Job) -> None:
         self._post("submit", job)

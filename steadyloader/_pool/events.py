@@ -19,6 +19,13 @@ class Vitals(NamedTuple):
     waiting_in: str = ""  # the kernel function
 
 
+class Pressure(NamedTuple):
+    """The memory of the job's fullest cgroup."""
+
+    held: int
+    limit: int
+
+
 class Garbled(NamedTuple):
     serial: int | None
 

@@ -7,6 +7,7 @@ import functools
 import os
 import re
 import resource
+import shutil
 import signal
 import socket
 import subprocess
@@ -18,16 +19,18 @@ from pathlib import Path
 
 import psutil
 
+from steadyloader._log.private_memory import private_bytes
 from steadyloader._memory.libc import libc
 from steadyloader._pool.events import Vitals
 from steadyloader._pool.messages import Usage, encode
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _O_PATH = 0o10000000  # By number: `os` lacks it in several of conda-forge's builds of Python.
-_RLIMIT_LOCKS, _TAG_BASE = 10, 1 << 40
+_TAG_LIMITS, _TAG_BASE = (10, resource.RLIMIT_RSS), 1 << 40  # 10 is RLIMIT_LOCKS.
 # These remove a dead process's files from /dev/shm, and then exit by themselves.
 _CLEANERS = re.compile(r"torch_shm_manager|multiprocess(ing)?\.resource_tracker")
 _TGKILL = {"x86_64": 234, "aarch64": 131}  # By number: glibc has named it only since 2.30.
+_SOCKET_PLACES = None, "/dev/shm", "/tmp", "/var/tmp"  # None is TMPDIR.
 STACK_SIGNAL = signal.SIGRTMIN + 7  # Unlike SIGUSR1, no scheduler or user code is likely to use it.
 
 
@@ -80,19 +83,33 @@ def open_listener() -> tuple[int, int]:
     Connecting through `address(handle)` still works. So no file is ever left, the length of TMPDIR
     does not matter, and only a process that inherited the handle can connect.
     """
-    with (
-        tempfile.TemporaryDirectory(prefix="steadyloader-") as folder,
-        socket.socket(socket.AF_UNIX) as listener,
-    ):
+    refusals = []
+    for place in _SOCKET_PLACES:
+        try:
+            return _listen_in(place)
+        except OSError as error:
+            refusals.append(f"{place or 'TMPDIR'}: {error.strerror}")
+    raise OSError(f"no folder can hold a socket ({'; '.join(refusals)}); set TMPDIR to a local one")
+
+
+def _listen_in(place: str | None) -> tuple[int, int]:
+    """NFS keeps a deleted file under another name while it is open, so there `rmdir` fails."""
+    folder = tempfile.mkdtemp(prefix="steadyloader-", dir=place)
+    with contextlib.ExitStack() as undo:
+        undo.callback(shutil.rmtree, folder, ignore_errors=True)
+        listener = undo.enter_context(socket.socket(socket.AF_UNIX))
         directory = os.open(folder, _O_PATH)
         try:
             listener.bind(f"/proc/self/fd/{directory}/socket")
             listener.listen(1024)
             listener.setblocking(False)
-            handle = os.open("socket", _O_PATH, dir_fd=directory)
+            undo.callback(os.close, handle := os.open("socket", _O_PATH, dir_fd=directory))
         finally:
             os.close(directory)
-        return listener.detach(), handle
+        os.unlink(os.path.join(folder, "socket"))
+        os.rmdir(folder)
+        undo.pop_all()
+    return listener.detach(), handle
 
 
 def address(handle: int) -> str:
@@ -161,16 +178,27 @@ def adopt_orphans() -> None:
 def tag_descendants() -> None:
     """Put this process's pid on all that it starts from now on, for `kill_descendants`.
 
-    The tag is the limit on file locks, which Linux passes on but does not enforce. Unlike a parent,
-    a process group or an environment variable, it survives a crash, `setsid` and `env -i`.
+    The tag is the limit on file locks, or under gVisor that on RSS. Both are passed on but not
+    enforced. Unlike a parent, a process group or an environment variable, a limit survives a crash,
+    `setsid` and `env -i`.
     """
-    with contextlib.suppress(OSError, ValueError):  # A sandbox may refuse.
-        resource.setrlimit(_RLIMIT_LOCKS, (_TAG_BASE + os.getpid(), resource.RLIM_INFINITY))
+    for kind in _TAG_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # A sandbox may refuse.
+            return resource.setrlimit(kind, (_TAG_BASE + os.getpid(), resource.RLIM_INFINITY))
+    return None
+
+
+def _has_tag(pid: int, tagged_by: int) -> bool:
+    """Through libc, since gVisor has no /proc/PID/limits and some builds of Python no `prlimit`."""
+    limits = (ctypes.c_uint64 * 2)()
+    return any(
+        libc().prlimit(pid, kind, None, limits) == 0 and limits[0] == _TAG_BASE + tagged_by
+        for kind in _TAG_LIMITS
+    )
 
 
 def kill_descendants(tagged_by: int | None = None) -> None:
     """Kill this process's descendants: all, or those with one tag. Needs `adopt_orphans`."""
-    tag = b"" if tagged_by is None else b" %d " % (_TAG_BASE + tagged_by)
     seen: set[psutil.Process] = set()
     searching = True
     while searching:  # One may have forked just before it was killed.
@@ -178,9 +206,8 @@ def kill_descendants(tagged_by: int | None = None) -> None:
         for process in set(psutil.Process().children(recursive=True)) - seen:
             seen.add(process)
             with contextlib.suppress(psutil.Error, OSError):
-                if tag in Path(f"/proc/{process.pid}/limits").read_bytes() and not _CLEANERS.search(
-                    " ".join(process.cmdline())
-                ):
+                is_meant = tagged_by is None or _has_tag(process.pid, tagged_by)
+                if is_meant and not _CLEANERS.search(" ".join(process.cmdline())):
                     searching = True
                     process.kill()
 
@@ -235,23 +262,12 @@ def describe_exit(code: int) -> str:
     return f"was killed by {name}{hint}"
 
 
-def status_bytes(status: bytes, field: bytes) -> int:
-    """Read a size such as b"RssAnon" from the text of /proc/PID/status."""
-    at = status.find(field + b":")
-    return 1024 * int(status[at : at + 40].split()[1]) if at >= 0 else 0
-
-
-def private_bytes(status: bytes) -> int:
-    """Memory that is the process's alone. RSS and USS would count shared buffers too."""
-    return status_bytes(status, b"RssAnon") + status_bytes(status, b"VmSwap")
-
-
 def examine(serial: int, pid: int) -> Vitals | None:
     try:
         process = psutil.Process(pid)
         with process.oneshot():
             state, cpu = process.status(), sum(process.cpu_times()[:2])
-        memory = private_bytes(Path(f"/proc/{pid}/status").read_bytes())
+        memory = private_bytes(pid)
     except (psutil.Error, OSError):
         return None
     descriptors, waiting_in = 0, ""

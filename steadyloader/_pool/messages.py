@@ -48,6 +48,7 @@ class Limits:
     memory_growth: int
     descriptor_growth: int
     memory_ceiling: int  # What a worker may hold before any has a baseline.
+    cgroups: tuple[str, ...] = ()  # the files with the job's limits on memory
 
     @property
     def slots(self) -> int:

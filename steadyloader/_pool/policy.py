@@ -6,6 +6,7 @@
 3. A worker that fails a check (`processes`) is asked for its stacks, then killed. It is replaced,
    and its job retried, once it has been reaped or has had REAP_GRACE to die.
 4. A worker that leaks is recycled between jobs, one at a time. Its successor looks for the leak.
+   When the job's cgroup is nearly full, the one that has grown most goes early (`pressure`).
 5. Each loss is charged to one budget: the job's attempts, the worker id's failed starts in a
    row, or the losses since the last finished job. A good start resets the second, and a result
    the third.
@@ -19,6 +20,7 @@ from steadyloader._pool import events as e
 from steadyloader._pool import messages as m
 from steadyloader._pool.health import JobTimes, LivenessCheck
 from steadyloader._pool.jobs import JobTable
+from steadyloader._pool.pressure import largest_grower
 from steadyloader._pool.processes import (
     NO_INCIDENT,
     ChildState,
@@ -103,6 +105,8 @@ class Policy:
                 self._send_status()
             case e.Tick():
                 self._tick()
+            case e.Pressure():
+                self._relieve(event)
             case e.Garbled(serial):
                 self._garbled(serial)
             case m.Exited(serial=m.TEMPLATE):
@@ -253,14 +257,21 @@ class Policy:
             peeks = slow.computes_in_silence(self._limits, now)
             self._commands.append(e.Peek(slow.serial, incident) if peeks else incident)
 
+    def _relieve(self, pressure: e.Pressure) -> None:
+        if found := largest_grower(self._workers.values(), pressure):
+            worker, reason = found
+            if reason.cause == "runaway":
+                self._terminate(worker, reason)  # There is no time to ask for its stacks.
+            else:
+                worker.recycle_reason = reason
+
     def _recycle_if_leaking(self, worker: Worker) -> bool:
         share, what = worker.usage.excess(self._limits)
-        if share <= 1:
-            return False
         # A mild leak can wait until no other worker is being replaced.
-        if share < 1.5 and not all(child.serving for child in self._children):
+        is_due = share >= 1.5 or (share > 1 and all(child.serving for child in self._children))
+        if not (is_due or worker.recycle_reason):
             return False
-        self._terminate(worker, leak_reason(worker.usage, what))
+        self._terminate(worker, worker.recycle_reason or leak_reason(worker.usage, what))
         if self._leak_searches < MAX_LEAK_SEARCHES:
             self._leak_searches += 1
             self._seats[worker.seat].finds_leaks = True

@@ -89,6 +89,7 @@ class Worker(Process):
     attempt: Attempt | None = None
     usage: UsageHistory = field(default_factory=UsageHistory)
     garbled: bool = False
+    recycle_reason: ExitReason | None = None  # for when its job is done
 
     @property
     def idle(self) -> bool:

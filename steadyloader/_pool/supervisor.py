@@ -17,6 +17,7 @@ from typing import NoReturn
 import zmq
 
 from steadyloader._memory.libc import memfd
+from steadyloader._memory.limits import fullest_cgroup
 from steadyloader._pool import events as e
 from steadyloader._pool import linux, template
 from steadyloader._pool import messages as m
@@ -90,6 +91,8 @@ class _Supervisor:
                 self._reap()
             if time.monotonic() >= tick_at:
                 self._reap()
+                if fullest := fullest_cgroup(self._wiring.limits.cgroups):
+                    self._handle(e.Pressure(*fullest))
                 self._handle(e.Tick())
                 tick_at = time.monotonic() + TICK
 

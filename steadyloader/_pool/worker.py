@@ -18,6 +18,7 @@ from typing import NoReturn
 import numpy as np
 import zmq
 
+from steadyloader._log.private_memory import private_bytes, status_bytes
 from steadyloader._log.stacks import dump_of
 from steadyloader._memory.parcel import Contents, Extent, Parcel, Put, fetch
 from steadyloader._memory.shared import (
@@ -34,6 +35,7 @@ from steadyloader._pool.leak_finder import LeakFinder
 from steadyloader._pool.wiring import SLOT_HEADER, Wiring
 
 STACKS_AFTER = 3.0  # seconds at one request, from when heartbeats say where it is
+_SELF = resource.RUSAGE_SELF  # Its peak stands in for VmHWM, which gVisor lacks.
 
 
 def main(
@@ -126,12 +128,13 @@ class _WorkerLoop:
 
     def _measure(self) -> tuple[m.Usage, int]:
         status = os.pread(self._status, 8192, 0)
-        spike = linux.status_bytes(status, b"VmHWM") - linux.status_bytes(status, b"VmRSS")
+        peak = status_bytes(status, b"VmHWM") or 1024 * resource.getrusage(_SELF).ru_maxrss
+        spike = max(peak - status_bytes(status, b"VmRSS"), 0)
         try:  # Since Linux 6.2, the directory's size is the count.
             count = os.fstat(self._descriptors).st_size or len(os.listdir("/proc/self/fd"))
         except OSError:
             count = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        return m.Usage(linux.private_bytes(status), count), spike
+        return m.Usage(private_bytes(os.getpid(), status), count), spike
 
 
 class _AttemptMemory:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -9,11 +10,12 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import cgutils, serialize, types
 from numba.core.caching import FunctionCache, NullCache
 from numba.extending import intrinsic
 
 from steadyloader._log.progress import announce_compiling
+from steadyloader._sampling.kernel_files import KernelFiles
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,6 +40,12 @@ class _NoCache(NullCache):
 class _Cache(FunctionCache):
     """numba's disk cache, made optional: a full disk or a damaged file only costs a compile."""
 
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+        tools = f"{sys.implementation.cache_tag} {numba.__version__} {np.__version__}"
+        self._cache_file = KernelFiles(self.cache_path, name, tools, serialize.dumps)
+
     def _index_key(self, sig: Any, codegen: Any) -> Any:
         # numba watches a kernel's own file only, but kernels inline steps from their neighbours.
         return (*super()._index_key(sig, codegen), _SOURCES)
@@ -47,10 +55,6 @@ class _Cache(FunctionCache):
             found = super().load_overload(sig, target_context)
         except Exception:
             found = None
-            with contextlib.suppress(OSError):
-                self.flush()
-        if found is not None and tuple(found.signature.args) != tuple(sig):
-            found = None  # Two processes saved different signatures at once, under one name.
         if found is None:
             announce_compiling("they are then cached")
         return found

@@ -28,6 +28,31 @@ def _known(_position: int) -> object:
     raise pickle.UnpicklingError("only a Codec can resolve this reference")
 
 
+def _reduce_code(code: types.CodeType) -> tuple[Any, ...]:
+    """cloudpickle drops the file's name, which stacks need.
+
+    Version 2 of `marshal` is the last whose bytes do not depend on reference counts, so unchanged
+    code compares equal. It lacks slices, which are constants from Python 3.14: those are pickled.
+    """
+    apart = {at: value for at, value in enumerate(code.co_consts) if not _can_marshal(value)}
+    constants = tuple(None if at in apart else value for at, value in enumerate(code.co_consts))
+    return _code, (marshal.dumps(code.replace(co_consts=constants) if apart else code, 2), apart)
+
+
+def _can_marshal(value: Any) -> bool:
+    try:
+        marshal.dumps(value, 2)
+    except ValueError:
+        return False
+    return True
+
+
+def _code(marshalled: bytes, apart: dict[int, object]) -> types.CodeType:
+    code: types.CodeType = marshal.loads(marshalled)
+    constants = tuple(apart.get(at, value) for at, value in enumerate(code.co_consts))
+    return code.replace(co_consts=constants) if apart else code
+
+
 class TensorPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -39,9 +64,7 @@ class TensorPickler(cloudpickle.Pickler):
                 buffer = pickle.PickleBuffer(bytes_of(value).data)
                 return _tensor, (buffer, tuple(value.shape), value.dtype, value.requires_grad)
         elif isinstance(value, types.CodeType):
-            # cloudpickle drops the file's name, which stacks need. Version 2 is the last whose
-            # bytes do not depend on reference counts, so unchanged code compares equal.
-            return marshal.loads, (marshal.dumps(value, 2),)
+            return _reduce_code(value)
         elif isinstance(value, np.memmap):
             return np.asarray(value).__reduce_ex__(5)
         return super().reducer_override(value)

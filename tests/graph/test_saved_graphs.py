@@ -207,7 +207,8 @@ def test_a_save_that_fails_leaves_nothing_and_none_overwrites(tmp_path, monkeypa
 def test_one_builds_while_others_wait_and_its_death_is_survived(tmp_path, caplog):
     code = f"""
 import os, pathlib, time
-from steadyloader._memory.folder import Draft, turn_to_write
+from steadyloader._memory.drafts import turn_to_write
+from steadyloader._memory.folder import Draft
 path = pathlib.Path({str(tmp_path / "graph")!r})
 with turn_to_write(path), Draft(path) as draft:
     draft.allocate("half.npy", "i8", (9,))

@@ -1,0 +1,34 @@
+"""What differs between the supported versions of torch, and between its accelerators."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def can_pin() -> bool:
+    """Pinning raises on Apple's GPUs, where `DataLoader` goes on without it too."""
+    if not hasattr(torch, "accelerator"):  # before torch 2.6
+        return torch.cuda.is_available()
+    if not torch.accelerator.is_available():
+        return False
+    return getattr(torch.accelerator.current_accelerator(), "type", None) != "mps"
+
+
+def current_device() -> int:
+    if hasattr(torch, "accelerator"):
+        return torch.accelerator.current_device_index()
+    return torch.cuda.current_device()
+
+
+def set_device(index: int) -> None:
+    if hasattr(torch, "accelerator"):
+        torch.accelerator.set_device_index(index)
+    else:
+        torch.cuda.set_device(index)
+
+
+def may_map_a_file(tensor: Tensor) -> bool:
+    """False if torch has allocated its memory. Old versions of torch do not tell."""
+    storage: Any = tensor.untyped_storage()
+    return not (hasattr(storage, "resizable") and storage.resizable())

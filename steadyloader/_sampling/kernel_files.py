@@ -1,0 +1,51 @@
+"""Compiled kernels on disk: one file for each, named by a hash of all that it depends on.
+
+numba keeps an index of numbered files instead. A failed write, or two machines that share a folder,
+can leave that index pointing at code for other sources or for another CPU.
+"""
+
+import contextlib
+import glob
+import hashlib
+import os
+import pickle
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest()[:32].encode()
+
+
+class KernelFiles:
+    """One kernel's files. A key ends with the hash of the sources."""
+
+    def __init__(self, folder: str, name: str, tools: str, dumps: Callable[[Any], bytes]) -> None:
+        self._folder, self._name, self._tools, self._dumps = Path(folder), name, tools, dumps
+
+    def _path(self, key: tuple[Any, ...]) -> Path:
+        digest = _digest(repr((self._tools, key)).encode()).decode()
+        return self._folder / f"{self._name}-{key[-1][:16]}-{digest}.nbc"
+
+    def load(self, key: tuple[Any, ...]) -> Any:
+        """Return None unless the file is there and whole: damaged machine code would crash."""
+        try:
+            digest, _, content = self._path(key).read_bytes().partition(b"\n")
+        except OSError:
+            return None
+        return pickle.loads(content) if digest == _digest(content) else None
+
+    def save(self, key: tuple[Any, ...], data: Any) -> None:
+        path, content = self._path(key), self._dumps(data)
+        for other in self._folder.glob(f"{glob.escape(self._name)}-*.nb[ci]"):
+            if not other.name.startswith(path.name.rpartition("-")[0]):
+                with contextlib.suppress(OSError):
+                    other.unlink()  # It was made from other sources.
+        draft = path.with_suffix(f".{uuid.uuid4().hex[:16]}.tmp")
+        try:
+            draft.write_bytes(b"%s\n%s" % (_digest(content), content))
+            os.replace(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)

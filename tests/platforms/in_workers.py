@@ -1,0 +1,41 @@
+"""Jobs for a `BarePool`, in a module that needs no torch."""
+
+import os
+import resource
+import subprocess
+
+import numpy as np
+
+from steadyloader._pool import linux, worker
+
+MIB = 1 << 20
+
+
+def spike_without_vm_hwm():
+    real, edits = worker.status_bytes, []
+
+    def status_bytes(status, field):
+        edits.append(field)
+        return 0 if field == b"VmHWM" else real(status, field)
+
+    worker.status_bytes = status_bytes
+    np.ones(64 * MIB, np.uint8)
+    loop = object.__new__(worker._WorkerLoop)
+    loop._status, loop._descriptors = (os.open(f"/proc/self/{n}", 0) for n in ("status", "fd"))
+    return b"VmHWM" in edits, loop._measure()[1]
+
+
+def start_child_without_the_limit_on_locks():
+    locks, real, refused = 10, resource.setrlimit, []
+
+    def setrlimit(kind, limits):
+        if kind == locks:
+            refused.append(kind)
+            raise ValueError("not allowed to raise maximum limit")
+        real(kind, limits)
+
+    if resource.getrlimit(locks)[0] != resource.RLIM_INFINITY:
+        real(locks, (resource.RLIM_INFINITY,) * 2)
+    resource.setrlimit = setrlimit
+    linux.tag_descendants()
+    return bool(refused), os.getpid(), subprocess.Popen(["sleep", "600"]).pid
