@@ -10,6 +10,7 @@ import torch
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.sampler import BaseSampler, NegativeSampling
 
+from steadyloader._compat.torch_versions import current_device
 from steadyloader._engine.iterator import EpochIterator
 from steadyloader._engine.order import EpochListener, OrderConfig
 from steadyloader._engine.stages import PoolConfig
@@ -148,7 +149,7 @@ class SteadyBase(EngineClient, _PyGLoader):
             filter_per_worker=self.filter_per_worker,
             has_workers=has_workers,
             pins=pins,
-            device=torch.accelerator.current_device_index() if pins else 0,
+            device=current_device() if pins else 0,
             collate=collate,
             filter_fn=None if collate is None or self.filter_per_worker else self.filter_fn,
         )
@@ -173,7 +174,8 @@ class SteadyBase(EngineClient, _PyGLoader):
 
     def _order(self) -> OrderConfig:
         batches = self.sampler if self.batch_sampler is None else self.batch_sampler
-        return OrderConfig(batches, len(self.dataset), self.seed, self.generator, self.in_order)
+        in_order = getattr(self, "in_order", True)  # DataLoader has it from torch 2.6.
+        return OrderConfig(batches, len(self.dataset), self.seed, self.generator, in_order)
 
     def _pool_config(self) -> PoolConfig:
         kind = self.input_data.input_type

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from steadyloader._compat.torch import is_fetching
+from steadyloader._compat.torch_versions import can_pin
 from steadyloader._engine import state
 from steadyloader._engine.counters import Stats
 from steadyloader._engine.inline_executor import InlineExecutor
@@ -93,7 +93,7 @@ class EngineClient:
                 "computed in this process, without supervision."
             )
         if loader.pin_memory and not pins:
-            warn("pin_memory=True has no effect without an accelerator")
+            warn("pin_memory=True has no effect without an accelerator that can pin memory")
         return {"has_workers": has_workers, "pins": pins}
 
     def _iterate(self, source: BatchSource) -> EpochIterator:
@@ -186,7 +186,7 @@ def uses_workers(loader: DataLoader[Any]) -> bool:
 
 
 def pins_memory(loader: DataLoader[Any]) -> bool:
-    return bool(loader.pin_memory) and torch.accelerator.is_available()
+    return bool(loader.pin_memory) and can_pin()
 
 
 def worker_copy(loader: Loader) -> Loader:

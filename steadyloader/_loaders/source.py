@@ -63,7 +63,10 @@ class GraphSource:
                 is_requested = stage.reason in (NO_WORKERS, FILTERS_LATE)
                 yield Unsupervised(_USER_CODE[stage.name], stage.reason, is_requested)
         if self.config.collate is None and (names := self.graph.assembler.files_read_here):
-            reason = "its file's mapping has been edited, or the file cannot be opened again"
+            reason = (
+                "its file's mapping has been edited (under gVisor, it may have been), or the file "
+                "cannot be opened again within `ulimit -n`"
+            )
             yield Unsupervised(f"reading {names[0]!r} from disk", reason, is_known=False)
 
     def _constants(self, last: Stage) -> tuple[object, ...]:

@@ -127,11 +127,11 @@ def test_in_order_false_lets_batches_pass_a_slow_one(tmp_path):
 
 def test_pin_memory_pins_each_batch_if_there_is_an_accelerator(monkeypatch):
     loader = SteadyLoader(ring(), [1], batch_size=20, pin_memory=True)
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    monkeypatch.setattr("steadyloader._loaders.client.can_pin", lambda: False)
     with pytest.warns(UserWarning, match="pin_memory=True has no effect"):
         assert len(list(loader)) == 2
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    monkeypatch.setattr("steadyloader._loaders.client.can_pin", lambda: True)
+    monkeypatch.setattr("steadyloader._loaders.base.current_device", lambda: 0)
     monkeypatch.setattr(
         "steadyloader._memory.tensors.empty_pinned", lambda _, *a: torch.empty(a[0], dtype=a[1])
     )

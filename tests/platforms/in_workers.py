@@ -22,7 +22,8 @@ def spike_without_vm_hwm():
     np.ones(64 * MIB, np.uint8)
     loop = object.__new__(worker._WorkerLoop)
     loop._status, loop._descriptors = (os.open(f"/proc/self/{n}", 0) for n in ("status", "fd"))
-    return b"VmHWM" in edits, loop._measure()[1]
+    _, spike = loop._measure()
+    return b"VmHWM" in edits, spike
 
 
 def start_child_without_the_limit_on_locks():

@@ -45,14 +45,11 @@ def test_a_worker_that_has_grown_is_recycled_before_the_cgroup_is_full(hold, tmp
     (tmp_path / "faults").mkdir()
     rig = Rig(tmp_path / "faults")
     rig.take(30)
-    pid = rig.inject("leak_memory_at_once")
-    rig.take(30)
-    assert not incidents(rig.loader)
     hold(940 * MIB)
-    incident = rig.incident_of(pid)
+    incident = rig.incident_of(rig.inject("leak_memory"))
     assert (incident["cause"], incident["action"]) == ("memory_leak", "recycled")
     assert "cgroup holds 940.0 MiB of its 1.0 GiB" in incident["detail"]
-    assert not incident["retried"]
+    assert incident["growth"] < 64 * MIB and not incident["retried"]
     rig.assert_recovers()
 
 

@@ -17,6 +17,7 @@ from steadyloader import SteadyLoader, open_graph, save_graph
 from steadyloader._memory import drafts, folder
 from tests.graphs import assert_same, ring
 from tests.pool.bare import BarePool
+from tests.support import incidents, wait_for
 
 
 def test_a_pool_starts_with_tmpdir_on_nfs_and_leaves_nothing_there(monkeypatch):
@@ -89,11 +90,12 @@ def test_a_graph_with_more_files_than_descriptors(tmp_path, monkeypatch):
     try:
         save_graph(data, tmp_path / "graph")
         loader = SteadyLoader(open_graph(tmp_path / "graph"), [1], num_workers=1, **options)
-        with pytest.warns(UserWarning, match="from disk runs in the trainer"):
-            batches = list(loader)
+        batches = list(loader)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
     assert_same(batches, list(SteadyLoader(data, [1], **options)))
+    (notice,) = wait_for(lambda: incidents(loader))
+    assert "'edge_attr' from disk" in notice["detail"] and "ulimit -n" in notice["detail"]
 
 
 def test_a_graph_whose_folder_is_replaced_after_opening_is_still_checked_and_read(tmp_path):
