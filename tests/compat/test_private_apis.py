@@ -16,8 +16,9 @@ from torch_geometric.data import Data
 from steadyloader._compat import pyg
 from steadyloader._compat import torch as private_torch
 from steadyloader._compat.cloudpickle import reduce_class
-from steadyloader._compat.cpython import allocation_of
+from steadyloader._compat.cpython import allocation_of, interpreter_flags
 from steadyloader._sampling import jit, streams
+from tests.datasets import Collated, molecules
 from tests.graphs import CITES, assert_same, papers, ring
 from tests.support import ROOT
 
@@ -76,6 +77,25 @@ def test_pytorch_frame_num_rows():
     assert len(frame) == 3
 
 
+def test_pyg_own_attributes_of_a_graph():
+    graph = ring()
+    assert pyg.outline_of(graph) == ((None, "x", "edge_index", "y"),)
+    assert pyg.outline_of(papers()) is not None
+    graph._note = 1
+    assert pyg.outline_of(graph) is None
+
+
+def test_pyg_in_memory_dataset_data_list():
+    dataset = Collated(molecules(2))
+    assert dataset[1].smiles == pyg.cached_graphs(dataset)[1].smiles
+    assert not pyg.cached_graphs(pyg.without_cache(dataset))
+
+
+def test_torch_fetcher():
+    loader = torch.utils.data.DataLoader([0], collate_fn=lambda _: private_torch.is_fetching())
+    assert list(loader) == [True] and not private_torch.is_fetching()
+
+
 def test_torch_version_counter():
     tensor = torch.zeros(2)
     tensor[:1] += 1
@@ -102,6 +122,9 @@ def test_torch_worker_info(monkeypatch):
     private_torch.set_worker_info(1, 2, 3, range(4))
     info = torch.utils.data.get_worker_info()
     assert (info.id, info.num_workers, info.seed, info.dataset) == (1, 2, 3, range(4))
+    with private_torch.without_worker_info():
+        assert torch.utils.data.get_worker_info() is None
+    assert torch.utils.data.get_worker_info() is info
 
 
 def test_torch_shared_memory_descriptor():
@@ -159,6 +182,19 @@ def test_cpython_tracemalloc_get_traceback():
         assert allocation_of(torch.ones(1))[0].filename == __file__
     finally:
         tracemalloc.stop()
+
+
+def test_cpython_args_from_interpreter_flags(monkeypatch):
+    monkeypatch.setattr("sys.warnoptions", ["error"])
+    assert "-Werror" in interpreter_flags()
+
+
+def test_pyg_neighbor_sampler_sample():
+    from torch_geometric.sampler import NeighborSampler
+
+    assert list(inspect.signature(NeighborSampler._sample).parameters)[1:3] == ["seed", "seed_time"]
+    for method in NeighborSampler.sample_from_nodes, NeighborSampler.sample_from_edges:
+        assert "self._sample" in inspect.getsource(method)
 
 
 def test_numba_function_cache():
