@@ -7,7 +7,7 @@ import sys
 # Only the chosen command is imported, because most take seconds to import torch.
 COMMANDS = {
     "demo": ("stress.demo", "train while one worker is killed and one hangs"),
-    "soak": ("stress.soak.command", "train for hours through faults, and check every batch"),
+    "soak": ("steadyloader._soak.command", "train for hours through faults, and check every batch"),
     "stalls": ("stress.stalls", "measure the wait after each kind of fault"),
     "bench": ("stress.bench.command", "time SteadyLoader beside NeighborLoader"),
     "gpu": ("stress.gpu", "time loading, the copy to a GPU and a training step"),
@@ -16,6 +16,8 @@ COMMANDS = {
 
 
 def main() -> int:
+    if sys.argv[1:2] == ["soak"]:  # It has a parser of its own.
+        return int(importlib.import_module(COMMANDS["soak"][0]).main(sys.argv[2:]))
     parser = argparse.ArgumentParser(prog="python -m stress")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, (source, about) in COMMANDS.items():

@@ -1,4 +1,4 @@
-"""A hash of everything in a batch."""
+"""A hash of everything in a batch. tests/releases stores its values, so it must not change."""
 
 import hashlib
 from typing import Any

@@ -1,273 +1,35 @@
-"""Faults to inject into a loader's processes, each of which leaves proof that it fired.
-
-Some are done from outside, with signals. The others need a transform: a `Saboteur` leaves an order
-in a folder, and the first worker to transform a batch after that takes the order and obeys it.
-"""
-
-import collections
-import contextlib
-import ctypes
-import itertools
-import os
-import signal
-import sys
-import threading
-import time
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-
-from stress.digest import digest
-
-MIB = 1 << 20
-
-_hoard: list[Any] = []  # What this process has leaked.
-_habits: list[Callable[[], None]] = []  # What it does on every batch from now on.
-
-
-def kill() -> None:
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def segfault() -> None:
-    not_dumpable = 4, 0  # A day's core dumps would fill the disk.
-    ctypes.CDLL(None).prctl(*not_dumpable, 0, 0, 0)
-    ctypes.string_at(0)
-
-
-def exit_quietly() -> None:
-    sys.exit(0)
-
-
-class _KillsWhenPickled:
-    def __reduce__(self) -> Any:
-        kill()
-
-
-def kill_mid_reply() -> Any:
-    """The result is written in order, so by then its first part is in shared memory."""
-    return np.ones(MIB), _KillsWhenPickled()
-
-
-def sleep() -> None:
-    while True:
-        time.sleep(3600)
-
-
-def deadlock() -> None:
-    lock = threading.Lock()
-    with lock, lock:
-        pass
-
-
-def spin_with_gil() -> None:
-    collections.deque(itertools.repeat(None), maxlen=0)
-
-
-def block_with_gil() -> None:
-    while True:
-        ctypes.PyDLL(None).pause()
-
-
-def stop() -> None:
-    os.kill(os.getpid(), signal.SIGSTOP)
-
-
-def leak_memory() -> None:
-    size = max(MIB, _memory_limit() // 128)
-    _habits.append(lambda: _hoard.append(b"x" * size))
-
-
-def leak_memory_at_once() -> None:
-    _hoard.append(b"x" * int(1.25 * _memory_limit()))
-
-
-def run_away() -> None:
-    for _ in range(4096):  # Bounded, in case the watchdog does not act.
-        _hoard.append(b"x" * MIB)
-        time.sleep(0.001)
-
-
-def leak_descriptors() -> None:
-    _habits.append(lambda: _hoard.extend(os.pipe() + os.pipe()))
-
-
-def use_up_descriptors() -> None:
-    import resource
-
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(1024, most), most))
-    while True:
-        os.pipe()
-
-
-def send_garbage() -> None:
-    _worker()._socket.send(os.urandom(100))
-
-
-def answer_twice() -> None:
-    """Repeat this worker's previous answer, which by now is late as well."""
-    from steadyloader._pool.messages import encode
-
-    frame = _frame_of("serve")
-    frame.f_locals["self"]._socket.send(encode(frame.f_locals["answer"]))
-
-
-def answer_late() -> None:
-    time.sleep(LASTS["answer_late"])
-
-
-def hold_the_gil() -> None:
-    """Compute, with the heartbeat's thread shut out, for longer than it may be silent."""
-    interval, until = sys.getswitchinterval(), time.monotonic() + LASTS["hold_the_gil"]
-    sys.setswitchinterval(1000)
-    while time.monotonic() < until:
-        pass
-    sys.setswitchinterval(interval)
-
-
-def _memory_limit() -> int:
-    """NeighborLoader's workers have none, so they leak as much as a small limit would have it."""
-    return int(_worker()._wiring.limits.memory_growth) if _frame_of("serve") else 128 * MIB
-
-
-def _frame_of(function: str) -> Any:
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code.co_name != function:
-        frame = frame.f_back
-    return frame
-
-
-def _worker() -> Any:
-    return _frame_of("serve").f_locals["self"]
-
-
-IN_A_WORKER: dict[str, Callable[[], Any]] = {
-    fault.__name__: fault
-    for fault in (
-        *(kill, segfault, exit_quietly, kill_mid_reply),
-        *(sleep, deadlock, spin_with_gil, block_with_gil, stop),
-        *(leak_memory, leak_memory_at_once, run_away, leak_descriptors, use_up_descriptors),
-        *(send_garbage, answer_twice, answer_late, hold_the_gil),
-    )
-} | {"poison": kill}  # It kills each worker that gets the batch that it first fired in.
-AT_START = {"die_at_start": kill, "hang_at_start": sleep, "never_start": kill}
-# These fire as often as it takes for the loader to give up: on the batch, and on the pool.
-REPEATS = {"poison": 3, "never_start": 5}
-# The seconds that a harmless fault takes, or that a repeating one may.
-LASTS = {"answer_late": 1.5, "hold_the_gil": 12.0, "poison": 15.0, "never_start": 15.0}
-PROOFS_KEPT = 300.0  # seconds
-WARM_AFTER = 3  # batches. What a worker gains in its first ones is rightly not taken for a leak.
-
-
-class Saboteur:
-    """A transform that changes no batch, and obeys orders only in a worker.
-
-    An order is a file, NUMBER-FAULT.COPY. A worker takes it by moving it to another folder under a
-    name with the batch, its pid and the time, which is the proof.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self._orders, self._fired = folder / "orders", folder / "fired"
-        for path in self._orders, self._fired:
-            path.mkdir(parents=True, exist_ok=True)
-        self._trainer = os.getpid()
-        self._batches = 0
-
-    def order(self, fault: str) -> str:
-        """Have a fault from `IN_A_WORKER` or `AT_START` fire, and return the order's name."""
-        name = f"{time.monotonic_ns()}-{fault}"
-        for copy in range(REPEATS[fault] if fault == "never_start" else 1):
-            (self._orders / f"{name}.{copy}").touch()
-        return name
-
-    def firings(self, order: str) -> dict[int, float]:
-        """Return the pid of each worker that obeyed an order, with the time at which it did."""
-        proofs = (path.name.split(".") for path in self._fired.glob(f"{order}.*"))
-        return {int(pid): int(nanoseconds) / 1e9 for *_, pid, nanoseconds in proofs}
-
-    def fired_in(self, order: str) -> int | None:
-        return next(iter(self.firings(order)), None)
-
-    def repeats_left(self, order: str) -> bool:
-        return any(self._orders.glob(f"{order}.*"))
-
-    def withdraw(self, order: str) -> None:
-        for path in self._orders.glob(f"{order}.*"):
-            path.unlink(missing_ok=True)
-
-    def forget(self, in_use: list[str]) -> None:
-        """Delete the proofs of other orders, once their batches are long delivered."""
-        for path in self._fired.iterdir():
-            order, *_, nanoseconds = path.name.split(".")
-            if order not in in_use and time.monotonic() - int(nanoseconds) / 1e9 > PROOFS_KEPT:
-                path.unlink()
-
-    def at_start(self, _worker_id: int) -> None:
-        """A `worker_init_fn`."""
-        for name in sorted(os.listdir(self._orders)):
-            if _fault_of(name) in AT_START and self._take(name):
-                AT_START[_fault_of(name)]()
-
-    def __call__(self, batch: Any) -> Any:
-        if os.getpid() == self._trainer:
-            return batch
-        self._batches += 1
-        for habit in _habits:
-            habit()
-        for name in sorted(os.listdir(self._orders)):
-            fault, (order, copy, *victim) = _fault_of(name), name.split(".")
-            if fault not in IN_A_WORKER or not (victim or self._batches > WARM_AFTER):
-                continue
-            this = digest(batch)
-            # While the trainer waits for a batch, its retries are the only jobs, and would take
-            # every order. Each doubles the timeout, so that would stall any loader.
-            applies = victim == [this] if victim else not any(self._fired.glob(f"*.{this}.*"))
-            if applies and self._take(name, this):
-                if fault == "poison" and int(copy) + 1 < REPEATS[fault]:
-                    (self._orders / f"{order}.{int(copy) + 1}.{this}").touch()
-                return IN_A_WORKER[fault]() or batch
-        return batch
-
-    def _take(self, name: str, batch: str = "") -> bool:
-        proof = self._fired / f"{name}.{batch}.{os.getpid()}.{time.monotonic_ns()}"
-        try:
-            os.rename(self._orders / name, proof)
-        except FileNotFoundError:  # Another worker was quicker.
-            return False
-        return True
-
-
-def _fault_of(name: str) -> str:
-    return name.partition("-")[2].partition(".")[0]
-
-
-# From `loader.stats()`: the processes to signal, and the signal.
-FROM_OUTSIDE: dict[str, tuple[Callable[[Any], list[int]], int]] = {
-    "kill_a_worker": (lambda stats: list(stats.worker_pids[:1]), signal.SIGKILL),
-    "kill_all_workers": (lambda stats: list(stats.worker_pids), signal.SIGKILL),
-    "stop_a_worker": (lambda stats: list(stats.worker_pids[:1]), signal.SIGSTOP),
-    "kill_template": (lambda stats: [stats.template_pid], signal.SIGKILL),
-    "stop_template": (lambda stats: [stats.template_pid], signal.SIGSTOP),
-    "kill_supervisor": (lambda stats: [stats.supervisor_pid], signal.SIGKILL),
-    "stop_supervisor": (lambda stats: [stats.supervisor_pid], signal.SIGSTOP),
-    "kill_pool": (lambda stats: pool_pids(stats), signal.SIGKILL),
-    "stop_pool": (lambda stats: pool_pids(stats), signal.SIGSTOP),
-}
-
-
-def pool_pids(stats: Any) -> list[int]:
-    return [stats.supervisor_pid, stats.template_pid, *stats.worker_pids]
-
-
-def signal_pool(fault: str, stats: Any) -> list[int]:
-    """Do a fault from `FROM_OUTSIDE`, and return the pids that were there to be signalled."""
-    choose, number = FROM_OUTSIDE[fault]
-    reached = []
-    for pid in filter(None, choose(stats)):
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, number)
-            reached.append(pid)
-    return reached
+"""The soak's faults, for the tests, the demo and the benchmarks."""
+
+from steadyloader._soak.faults import (
+    AT_START,
+    FROM_OUTSIDE,
+    IN_A_WORKER,
+    LASTS,
+    MIB,
+    REPEATS,
+    deadlock,
+    kill,
+    pool_pids,
+    segfault,
+    signal_pool,
+    sleep,
+    spin_with_gil,
+)
+from steadyloader._soak.orders import Saboteur
+
+__all__ = [
+    "AT_START",
+    "FROM_OUTSIDE",
+    "IN_A_WORKER",
+    "LASTS",
+    "MIB",
+    "REPEATS",
+    "Saboteur",
+    "deadlock",
+    "kill",
+    "pool_pids",
+    "segfault",
+    "signal_pool",
+    "sleep",
+    "spin_with_gil",
+]

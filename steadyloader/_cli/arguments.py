@@ -51,6 +51,9 @@ def build_parser() -> argparse.ArgumentParser:
         help="the script, and its own arguments",
     )
 
+    # `main` passes it the rest of the command line, since it has a parser of its own.
+    commands.add_parser("soak", help="Train for hours through faults, and check every batch.")
+
     logs = command("logs", "List what happened, one record to a line.")
     logs.add_argument("-f", "--follow", action="store_true", help="wait for more, until Ctrl-C")
     logs.add_argument("--samples", action="store_true", help="add the periodic samples")

@@ -16,6 +16,11 @@ INTERRUPTED, PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPI
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else list(argv)
+    if argv[:1] == ["soak"]:
+        from steadyloader._soak import command
+
+        return command.main(argv[1:])
     parser = build_parser()
     arguments = parser.parse_args(argv)
     if arguments.command is None:

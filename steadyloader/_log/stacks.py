@@ -21,12 +21,13 @@ _FRAME = re.compile(r'^ *File "(.+)", line (\d+),? in (.+)$', re.MULTILINE)
 _WHERE = re.compile(r"(.+):(\d+) in .+")
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARY = (_OWN, sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<string>")
+_INJECTED = os.path.join(_OWN, "_soak", "faults.py")  # The soak's faults stand in for user code.
 
 _sources: dict[str, list[str]] = {}  # by file
 
 
 def is_users_file(file: str) -> bool:
-    return not file.startswith(_LIBRARY) and "-packages/" not in file
+    return file == _INJECTED or (not file.startswith(_LIBRARY) and "-packages/" not in file)
 
 
 def user_line(stacks: str) -> str | None:
@@ -37,7 +38,7 @@ def user_line(stacks: str) -> str | None:
         frames = threads[-1]
     else:
         frames = _FRAME.findall(stacks)[::-1]
-    frames = [frame for frame in frames if not frame[0].startswith(_OWN)] or frames
+    frames = [f for f in frames if f[0] == _INJECTED or not f[0].startswith(_OWN)] or frames
     mine = [frame for frame in frames if is_users_file(frame[0])]
     return "{}:{} in {}".format(*(mine or frames)[0]) if frames else None
 

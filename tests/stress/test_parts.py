@@ -14,10 +14,6 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-
-from stress import faults
-from stress.digest import digest
-from stress.model import Model
 from stress.soak import command, display, footprint, injector, summary
 from stress.soak.batches import BatchCheck
 from stress.soak.footprint import Footprint, Sample, fit, is_flat
@@ -28,6 +24,10 @@ from stress.soak.schedule import KINDS, Way, schedule
 from stress.soak.tally import Failure
 from stress.soak.tree import Tree
 from stress.soak.workload import TEST, TRAIN, Workload
+
+from stress import faults
+from stress.digest import digest
+from stress.model import Model
 from tests.graphs import papers, ring
 from tests.support import STARTED, wait_for
 

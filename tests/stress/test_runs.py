@@ -8,10 +8,10 @@ import time
 
 import pytest
 import torch
-
 from stress.soak.batches import BatchCheck
 from stress.soak.command import soak
 from stress.soak.plan import Plan
+
 from tests.graphs import papers
 from tests.support import ROOT, STARTED
 

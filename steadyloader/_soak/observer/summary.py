@@ -3,15 +3,18 @@
 import dataclasses
 import os
 import platform
+import time
 from importlib import metadata
 from typing import Any
 
-import steadyloader
 from steadyloader._cli.words import count, duration, listing
-from stress.soak.footprint import HOUR, LOG_BOUND, fit, is_flat
-from stress.soak.observer import Observer
+from steadyloader._soak.observer import growth
+from steadyloader._soak.observer.observer import Observer
+from steadyloader._soak.observer.resources import LOG_BOUND, Reading
+from steadyloader._version import __version__
 
-VERSION = 1
+VERSION = 1  # Any change but an addition needs a new one.
+MAX_IDLE = 600.0  # seconds without a batch at the end, if that is also half of the run
 MEASURES = {  # name: title, unit
     "memory": ("Memory of all processes", "MB"),
     "trainer_memory": ("Memory of the trainer", "MB"),
@@ -24,22 +27,27 @@ Check = tuple[str, bool | None, str]  # title; whether it passed, or None if not
 
 
 def summarize(observer: Observer) -> dict[str, Any]:
-    plan, injector, samples = observer.plan, observer.injector, observer.footprint.samples
-    checks = _checks(observer)
+    settings, injector, readings = observer.settings, observer.injector, observer.resources.readings
+    checks, gap = _checks(observer), _what_is_missing(observer)
     if observer.left_behind is None:  # A slope that is too steep now may yet level off.
         verdict = "running"
     elif any(passed is False for _, passed, _ in checks.values()):
         verdict = "failed"
+    elif observer.interrupted:
+        verdict = "interrupted"
     else:
-        verdict = "interrupted" if observer.interrupted else "passed"
-    fits = {measure: fit(samples, measure) for measure in MEASURES}
+        verdict = "inconclusive" if gap else "passed"
+    fits = {measure: growth.fit(readings, measure) for measure in MEASURES}
     return {
         "version": VERSION,
         "verdict": verdict,
-        "command": plan.command(),
-        "plan": dataclasses.asdict(plan),
+        "reason": gap if verdict == "inconclusive" else None,
+        "saved_at": round(time.time()),
+        "command": settings.command(),
+        "plan": dataclasses.asdict(settings),
         "seconds": round(observer.elapsed, 1),
         "batches": observer.counts["batch"],
+        "compared_batches": _compared(observer),
         "epochs": observer.counts["epoch"],
         "replayed_batches": observer.counts["batch_failed"],
         "resumed_epochs": observer.counts["pool_failed"],
@@ -54,32 +62,72 @@ def summarize(observer: Observer) -> dict[str, Any]:
         "faults": {k: t.summary() for k, t in injector.tallies.items()} if injector else {},
         "restarts": dict(+observer.restarts.causes) if observer.restarts else {},
         "fits": {measure: line and line._asdict() for measure, line in fits.items()},
-        "trainer_output": observer.output,
+        "trainer_output": observer.subject.output if observer.subject else "",
         "machine": {
             "cores": len(os.sched_getaffinity(0)),
             "python": platform.python_version(),
-            "steadyloader": steadyloader.__version__,
+            "steadyloader": __version__,
             **{name: metadata.version(name) for name in ("torch", "torch_geometric")},
+        },
+        "readings": {
+            name: [None if r[at] is None else round(r[at], 3) for r in readings]
+            for at, name in enumerate(Reading._fields)
         },
     }
 
 
+def _compared(observer: Observer) -> int:
+    if observer.settings.loader == "pyg":
+        return 0
+    return observer.counts["compared" if observer.settings.script else "batch"]
+
+
+def _what_is_missing(observer: Observer) -> str | None:
+    """Say why a script's run proves nothing, although no check has failed."""
+    if not observer.settings.script:
+        return None
+    if not observer.counts["batch"]:
+        if observer.counts["unsupervised"]:
+            return (
+                "The script's loaders ran without workers, so nothing was supervised. Give them "
+                "num_workers of 1 or more, and code that can be pickled."
+            )
+        return (
+            "The script took no batch from a supervised loader. PyG's neighbor loaders become "
+            "ours by themselves; wrap any other DataLoader in steadyloader.supervise()."
+        )
+    if observer.settings.faults != "none" and not observer.faults:
+        what = "The script ended" if observer.script_ended else "The time was up"
+        return f"{what} before any fault fired. Let it run longer, or raise --fault-rate."
+    idle = observer.elapsed - observer.last_batch_at
+    if not observer.script_ended and idle > max(MAX_IDLE, observer.elapsed / 2):
+        return (
+            f"The script asked for no batch in the last {duration(idle)}. It may have hung: "
+            "steadyloader report on the watchdog folder says where it stood."
+        )
+    return None
+
+
 def _checks(observer: Observer) -> dict[str, Check]:
-    plan, counts, injector = observer.plan, observer.counts, observer.injector
+    settings, counts, injector = observer.settings, observer.counts, observer.injector
     ran = True if counts["batch"] else None
     stock = None, "not judged for NeighborLoader"
     batches = count(counts["batch"], "batch")
     restarts = observer.restarts.causes.total() if observer.restarts else 0
     unfinished = sum(fault.fired_at is not None for fault in injector.open) if injector else 0
-    left = observer.left_behind
+    left, how = observer.left_behind, ", to the script's end" * observer.script_ended
     checks: dict[str, Check] = {
-        "trainer": ("The trainer runs", ran, f"for {duration(observer.elapsed)}"),
+        "trainer": ("The trainer runs", ran, f"for {duration(observer.elapsed)}{how}"),
         "seeds": ("Each seed once, in order", ran, f"{batches}, {count(counts['epoch'], 'epoch')}"),
-        "digests": ("Batches equal a recomputation", ran, f"{batches}, bit for bit"),
+        "digests": (
+            "Batches equal a recomputation",
+            True if _compared(observer) else None,
+            f"{count(_compared(observer), 'batch')}, bit for bit",
+        ),
         "stalls": (
             "No stall over the limit",
             ran,
-            f"the longest was {observer.worst_stall:.2f} s, of {plan.stall_limit:g} s allowed",
+            f"the longest was {observer.worst_stall:.2f} s, of {settings.stall_limit:g} s allowed",
         ),
         "faults": (
             "Faults fire and are survived",
@@ -94,7 +142,7 @@ def _checks(observer: Observer) -> dict[str, Check]:
             "the run has not ended" if left is None else listing(left) or "no process or file",
         ),
     }
-    if plan.loader == "pyg":
+    if settings.loader == "pyg":
         checks |= {name: (checks[name][0], *stock) for name in ("digests", "restarts", "log_size")}
     if failure := observer.failure:
         checks["faults"] = checks["faults"][0], None, f"{observer.faults:,} fired"
@@ -103,20 +151,19 @@ def _checks(observer: Observer) -> dict[str, Check]:
 
 
 def _flatness(observer: Observer, measure: str) -> Check:
-    (title, unit), samples = MEASURES[measure], observer.footprint.samples
-    if line := fit(samples, measure):
-        detail = f"{line.level:,.1f} {unit}, {line.slope:+,.2f} ± {line.margin:,.2f} an hour"
-    else:
-        detail = "too few samples for a slope"
-    if measure == "log_size":
-        return (
-            f"{title} is bounded",
-            is_flat(samples, measure),
-            f"{detail}; bound {LOG_BOUND:.0f} MB",
-        )
-    flat = is_flat(samples, measure)
-    if flat and line and line.rises(1.0, 0.0):
-        detail += f"; {line.slope * line.span / HOUR:+.1f} in all is allowed in a run this short"
+    (title, unit), readings = MEASURES[measure], observer.resources.readings
+    if measure == "log_size":  # It grows by design, until it is rotated.
+        most = max((reading.log_size for reading in readings), default=None)
+        detail = f"up to {most or 0:,.1f} {unit}; bound {LOG_BOUND:.0f} MB"
+        return f"{title} is bounded", None if most is None else most <= LOG_BOUND, detail
+    flat, line = growth.judge(readings, measure)
+    if line is None:
+        return f"{title}: flat", None, "the run is too short to tell"
+    detail = f"{line.level:,.1f} {unit}, {line.slope:+,.2f} ± {line.margin:,.2f} an hour"
+    if flat is None:
+        detail += "; the run is too short to tell"
+    elif not flat:
+        detail += f", which is {line.slope * growth.DAY / growth.HOUR:,.0f} {unit} in a day"
     return f"{title}: flat", flat, detail
 
 
@@ -124,7 +171,10 @@ def headline(summary: dict[str, Any]) -> str:
     name = "SteadyLoader" if summary["plan"]["loader"] == "steady" else "NeighborLoader"
     done = f"{count(summary['batches'], 'batch')} and {count(summary['faults_fired'], 'fault')}"
     length = duration(summary["seconds"])
+    if script := summary["plan"].get("script"):
+        name = os.path.basename(script[0])
     early = summary["seconds"] < summary["plan"]["duration"]
     of = f" of {duration(summary['plan']['duration'])}" if early else ""
     verb = "lasted" if early and summary["verdict"] == "failed" else "ran for"
+    verb = "has run for" if summary["verdict"] == "running" else verb
     return f"{summary['verdict'].capitalize()}: {name} {verb} {length}{of}, with {done}"

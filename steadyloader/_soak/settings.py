@@ -28,8 +28,8 @@ def write_duration(seconds: float) -> str:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Each field but the last is the flag of the same name."""
+class SoakSettings:
+    """Each field but the last two is the flag of the same name."""
 
     duration: float = 24 * 3600
     seed: int = 0
@@ -38,20 +38,23 @@ class Plan:
     workers: int = 4
     faults: str = "all"
     fault_rate: float = 12.0  # a minute
-    # Where hedging cannot hide a hang it costs 30 s, and a new pool may have to import torch.
-    stall_limit: float = 45.0
+    # A frozen pool costs 3 s, and a new template may then have to import torch on a busy machine.
+    stall_limit: float = 20.0
     data: str | None = None
     seed_type: str | None = None
     batch_size: int | None = None
     fanout: str | None = None
+    time_attr: str | None = None
+    script: tuple[str, ...] = ()  # The user's, with its arguments, in place of our trainer.
     planted: str | None = None  # A bug for the trainer to have, to show that it is caught.
 
     def command(self) -> str:
-        """Return the command that repeats this plan's schedule."""
-        words = ["python", "-m", "stress", "soak"]
+        """Return the command that repeats this soak's schedule."""
+        words = ["steadyloader", "soak"]
         for name, value in vars(self).items():
-            if name != "planted" and (name == "seed" or value != getattr(Plan, name)):
+            is_flag = name not in ("script", "planted")
+            if is_flag and (name == "seed" or value != getattr(SoakSettings, name)):
                 text = write_duration(value) if name in ("duration", "stall_limit") else value
                 flag = f"--{name.replace('_', '-')}"
                 words += [f"{flag}={text}"] if str(text).startswith("-") else [flag, str(text)]
-        return shlex.join(words)
+        return shlex.join([*words, *self.script])

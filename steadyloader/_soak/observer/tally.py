@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 
-class Failure(Exception):
+class CheckFailedError(Exception):
     """A check has failed, and the run ends."""
 
     def __init__(self, check: str, detail: str) -> None:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import psutil
 
+from steadyloader._pool.linux import examine
+
 REMEMBERED = 120.0  # seconds for which an ended process is known; its pid may then be reused
 _PRIVATE = re.compile(rb"^(?:Pss_Anon|SwapPss): +(\d+)", re.MULTILINE)
 
@@ -19,21 +21,29 @@ class Member:
     process: psutil.Process
     parent: "Member | None"
     name: str = ""
-    excused: bool = False  # Whether a fault was aimed at it.
+    excused: bool = False  # Whether a fault was aimed at it, or its pool was closed.
     ended_at: float | None = None
 
     @property
     def may_end(self) -> bool:
-        return self.excused or (self.parent is not None and self.parent.may_end)
+        if self.excused or self.parent is None:
+            return self.excused
+        lost_its_trainer = self.parent.ended_at is not None and not self.parent.is_of_a_pool
+        return lost_its_trainer or self.parent.may_end
+
+    @property
+    def is_of_a_pool(self) -> bool:
+        """Whether we started it, or a worker did. A script may have other processes too."""
+        return self.name.startswith("steady-") or bool(self.parent and self.parent.is_of_a_pool)
 
 
-class Usage(NamedTuple):
+class TreeUsage(NamedTuple):
     memory: int
     descriptors: int
     threads: int
 
 
-class Tree:
+class ProcessTree:
     def __init__(self, trainer: int) -> None:
         self.root = Member(psutil.Process(trainer), None)
         self.members = {trainer: self.root}
@@ -74,13 +84,20 @@ class Tree:
                 reached.append(pid)
         return reached
 
+    def usage(self) -> TreeUsage | None:
+        return usage_of(self.living())
+
+    def trainer_memory(self) -> int | None:
+        vitals = examine(0, self.root.process.pid)
+        return vitals.usage.memory if vitals else None
+
     def is_stopped(self, pid: int) -> bool:
         with contextlib.suppress(psutil.Error):
             return self.alive(pid) and self.members[pid].process.status() == psutil.STATUS_STOPPED
         return False
 
 
-def usage_of(pids: Iterable[int]) -> Usage | None:
+def usage_of(pids: Iterable[int]) -> TreeUsage | None:
     """Memory is each process's share of private pages, and all shared memory that any has open.
 
     Mapped files are left out: the kernel drops their pages when it likes. Return None if a
@@ -101,4 +118,4 @@ def usage_of(pids: Iterable[int]) -> Usage | None:
                         files[status.st_dev, status.st_ino] = 512 * status.st_blocks
     except OSError:
         return None
-    return Usage(memory + sum(files.values()), descriptors, threads)
+    return TreeUsage(memory + sum(files.values()), descriptors, threads)

@@ -1,0 +1,188 @@
+"""Faults to inject into a loader's processes.
+
+Some are done from outside, with signals. A worker does the others to itself, when `orders` says so.
+"""
+
+import collections
+import contextlib
+import ctypes
+import itertools
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+MIB = 1 << 20
+_WORKER = "steadyloader._pool.worker"
+
+_hoard: list[Any] = []  # What this process has leaked.
+habits: list[Callable[[], None]] = []  # What it does on every batch from now on.
+
+
+def kill() -> None:
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def segfault() -> None:
+    not_dumpable = 4, 0  # A day's core dumps would fill the disk.
+    ctypes.CDLL(None).prctl(*not_dumpable, 0, 0, 0)
+    ctypes.string_at(0)
+
+
+def exit_quietly() -> None:
+    sys.exit(0)
+
+
+class _KillsWhenPickled:
+    def __reduce__(self) -> Any:
+        kill()
+
+
+def kill_mid_reply() -> Any:
+    """The result is written in order, so by then its first part is in shared memory."""
+    return np.ones(MIB), _KillsWhenPickled()
+
+
+def sleep() -> None:
+    while True:
+        time.sleep(3600)
+
+
+def deadlock() -> None:
+    lock = threading.Lock()
+    with lock, lock:
+        pass
+
+
+def spin_with_gil() -> None:
+    collections.deque(itertools.repeat(None), maxlen=0)
+
+
+def block_with_gil() -> None:
+    while True:
+        ctypes.PyDLL(None).pause()
+
+
+def stop() -> None:
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def leak_memory() -> None:
+    size = max(MIB, _memory_limit() // 128)
+    habits.append(lambda: _hoard.append(b"x" * size))
+
+
+def leak_memory_at_once() -> None:
+    _hoard.append(b"x" * int(1.25 * _memory_limit()))
+
+
+def run_away() -> None:
+    for _ in range(4096):  # Bounded, in case the watchdog does not act.
+        _hoard.append(b"x" * MIB)
+        time.sleep(0.001)
+
+
+def leak_descriptors() -> None:
+    habits.append(lambda: _hoard.extend(os.pipe() + os.pipe()))
+
+
+def use_up_descriptors() -> None:
+    import resource
+
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(1024, most), most))
+    while True:
+        os.pipe()
+
+
+def send_garbage() -> None:
+    _worker()._socket.send(os.urandom(100))
+
+
+def answer_twice() -> None:
+    """Repeat this worker's previous answer, which by now is late as well."""
+    from steadyloader._pool.messages import encode
+
+    frame = frame_of("serve")
+    frame.f_locals["self"]._socket.send(encode(frame.f_locals["answer"]))
+
+
+def answer_late() -> None:
+    time.sleep(LASTS["answer_late"])
+
+
+def hold_the_gil() -> None:
+    """Compute, with the heartbeat's thread shut out, for longer than it may be silent."""
+    interval, until = sys.getswitchinterval(), time.monotonic() + LASTS["hold_the_gil"]
+    sys.setswitchinterval(1000)
+    while time.monotonic() < until:
+        pass
+    sys.setswitchinterval(interval)
+
+
+def _memory_limit() -> int:
+    """NeighborLoader's workers have none, so they leak as much as a small limit would have it."""
+    return int(_worker()._wiring.limits.memory_growth) if frame_of("serve") else 128 * MIB
+
+
+def frame_of(function: str) -> Any:
+    """Return the running frame of a method of the worker's loop, or None outside a worker."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if (frame.f_code.co_name, frame.f_globals.get("__name__")) == (function, _WORKER):
+            break
+        frame = frame.f_back
+    return frame
+
+
+def _worker() -> Any:
+    return frame_of("serve").f_locals["self"]
+
+
+IN_A_WORKER: dict[str, Callable[[], Any]] = {
+    fault.__name__: fault
+    for fault in (
+        *(kill, segfault, exit_quietly, kill_mid_reply),
+        *(sleep, deadlock, spin_with_gil, block_with_gil, stop),
+        *(leak_memory, leak_memory_at_once, run_away, leak_descriptors, use_up_descriptors),
+        *(send_garbage, answer_twice, answer_late, hold_the_gil),
+    )
+} | {"poison": kill}  # It kills each worker that gets the batch that it first fired in.
+AT_START = {"die_at_start": kill, "hang_at_start": sleep, "never_start": kill}
+# These fire as often as it takes for the loader to give up: on the batch, and on the pool.
+REPEATS = {"poison": 3, "never_start": 5}
+# The seconds that a harmless fault takes, or that a repeating one may.
+LASTS = {"answer_late": 1.5, "hold_the_gil": 12.0, "poison": 15.0, "never_start": 15.0}
+
+# From `loader.stats()`: the processes to signal, and the signal.
+FROM_OUTSIDE: dict[str, tuple[Callable[[Any], list[int]], int]] = {
+    "kill_a_worker": (lambda stats: list(stats.worker_pids[:1]), signal.SIGKILL),
+    "kill_all_workers": (lambda stats: list(stats.worker_pids), signal.SIGKILL),
+    "stop_a_worker": (lambda stats: list(stats.worker_pids[:1]), signal.SIGSTOP),
+    "kill_template": (lambda stats: [stats.template_pid], signal.SIGKILL),
+    "stop_template": (lambda stats: [stats.template_pid], signal.SIGSTOP),
+    "kill_supervisor": (lambda stats: [stats.supervisor_pid], signal.SIGKILL),
+    "stop_supervisor": (lambda stats: [stats.supervisor_pid], signal.SIGSTOP),
+    "kill_pool": (lambda stats: pool_pids(stats), signal.SIGKILL),
+    "stop_pool": (lambda stats: pool_pids(stats), signal.SIGSTOP),
+}
+
+
+def pool_pids(stats: Any) -> list[int]:
+    return [stats.supervisor_pid, stats.template_pid, *stats.worker_pids]
+
+
+def signal_pool(fault: str, stats: Any) -> list[int]:
+    """Do a fault from `FROM_OUTSIDE`, and return the pids that were there to be signalled."""
+    choose, number = FROM_OUTSIDE[fault]
+    reached = []
+    for pid in filter(None, choose(stats)):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+            reached.append(pid)
+    return reached

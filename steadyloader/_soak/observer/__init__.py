@@ -1,0 +1,1 @@
+"""The process that injects the faults and judges. For a script it needs no torch."""

@@ -1,0 +1,92 @@
+"""Checks that every restart has an injected fault behind it.
+
+It has two witnesses: the process tree, which shows what ended, and the watchdog's log, which also
+knows of processes too short-lived to be seen.
+"""
+
+from collections import Counter, deque
+from pathlib import Path
+
+from steadyloader._log.reader import LogReader
+from steadyloader._log.schema import IncidentRecord
+from steadyloader._soak.faults import LASTS
+from steadyloader._soak.observer.injector import Injector
+from steadyloader._soak.observer.tally import CheckFailedError
+from steadyloader._soak.observer.tree import REMEMBERED, ProcessTree
+from steadyloader._soak.schedule import KINDS
+
+GRACE = 2.0  # for the proof of a fault to be read, before its effect is judged
+_ON_DEMAND = "steady-spare", "steady-imports"  # They end when they are no longer needed.
+
+
+class RestartCheck:
+    def __init__(self, tree: ProcessTree, injector: Injector) -> None:
+        self._tree, self._injector = tree, injector
+        self._readers: dict[tuple[int, str], LogReader] = {}  # by the trainer's pid and the path
+        self._unjudged: deque[tuple[float, IncidentRecord]] = deque()
+        self._pool_failures = 0
+        self.causes: Counter[str] = Counter()
+
+    def close(self) -> None:
+        while self._readers:
+            self._readers.popitem()[1].__exit__()
+
+    def step(self, now: float, *, last: bool = False) -> None:
+        self._read_logs(now)
+        victims, members = self._injector.victims, self._tree.members
+        for pid, since in list(victims.items()):
+            if pid in members:
+                members[pid].excused = True
+            if now - since > REMEMBERED:
+                del victims[pid]
+        while self._unjudged and (last or now - self._unjudged[0][0] > GRACE):
+            incident = self._unjudged.popleft()[1]
+            member = members.get(incident.pid or 0)
+            if incident.pid not in victims and not (member and member.may_end):
+                raise CheckFailedError(
+                    "restarts",
+                    f"process {incident.pid} of {incident.loader} was {incident.action} with no "
+                    f"fault injected: {incident.cause}, {incident.describe()}",
+                )
+        for pid, member in members.items():
+            ended = member.ended_at is not None and now - member.ended_at > 2 * GRACE
+            is_fixed = member.name.startswith("steady-") and member.name not in _ON_DEMAND
+            if ended and is_fixed and not member.may_end:
+                detail = f"{member.name} {pid} ended with no fault injected"
+                raise CheckFailedError("restarts", detail)
+
+    def _read_logs(self, now: float) -> None:
+        for pool in self._injector.pools.values():
+            key = pool.trainer_pid, pool.log
+            if pool.log and key not in self._readers and Path(pool.log).exists():
+                self._readers[key] = LogReader(pool.log)
+        for key, reader in list(self._readers.items()):
+            for record in reader.read(follow=True):
+                if isinstance(record, IncidentRecord):
+                    self._note(record, now)
+            if not self._tree.alive(key[0]):
+                self._readers.pop(key).__exit__()
+
+    def _note(self, incident: IncidentRecord, now: float) -> None:
+        injector = self._injector
+        self.causes[incident.cause] += incident.is_restart
+        if incident.cause == "pool_failed":
+            self._pool_failures += 1
+            tally = injector.tallies.get("never_start")
+            if tally is None or self._pool_failures > tally.fired:
+                raise CheckFailedError("restarts", f"a pool gave up: {incident.detail}")
+        elif self._was_too_slow(incident):
+            injector.victims[incident.pid or 0] = now
+        elif incident.is_restart:
+            self._unjudged.append((now, incident))
+
+    def _was_too_slow(self, incident: IncidentRecord) -> bool:
+        """A worker that we only made slow is rightly replaced if every worker is stuck, or if the
+        script's own timeout is shorter than the delay."""
+        was_outrun = "another worker has since delivered" in incident.detail
+        return any(
+            was_outrun or (incident.timeout is not None and incident.timeout <= LASTS[fault.kind])
+            for fault in self._injector.open
+            if incident.pid in fault.victims and not KINDS[fault.kind].fatal
+            if was_outrun or fault.kind in LASTS
+        )

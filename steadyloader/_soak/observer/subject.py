@@ -1,0 +1,175 @@
+"""The trainer's process as the observer handles it: start it, hear it, end it."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import select
+import signal
+import stat
+import subprocess
+import sys
+import tempfile
+import time
+from collections import deque
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from steadyloader._pool.linux import describe_exit
+from steadyloader._soak import channel
+from steadyloader._soak.observer.tree import ProcessTree
+from steadyloader._soak.settings import SoakSettings
+
+KEPT_OUTPUT = 1 << 14  # bytes, for the summary
+MAX_OUTPUT_FILE = 8 << 20  # output.log then becomes output.log.1
+LEFTOVER_GRACE = 5.0
+# `die_with` comes before any slow import, so that the trainer cannot outlive a killed observer.
+_START = """
+import sys
+sys.path[:] = [{home!r}, *filter(None, sys.path)]
+from steadyloader._pool.linux import die_with
+die_with({observer})
+del sys.path[0]
+"""
+_OURS = "from steadyloader._soak.trainer.builtin import main; main()"
+_SCRIPT = "from steadyloader._cli.run import run_script; run_script(sys.argv[1:], is_module=False)"
+
+
+class Subject:
+    def __init__(self, settings: SoakSettings, out: Path, scratch: Path) -> None:
+        self._is_script, self._ending = bool(settings.script), scratch / channel.ENDING
+        self._output_file = out / "output.log"
+        variables = {channel.VARIABLE: str(scratch), "PYTHONUNBUFFERED": "1"}
+        variables["STEADYLOADER_LOG_DIR"] = str(out / "watchdog")
+        if self._is_script:  # It keeps its own temporary folder, which others may use too.
+            code, arguments = _SCRIPT, list(settings.script)
+            self._temporary = Path(tempfile.gettempdir())
+        else:
+            code, arguments = _OURS, [json.dumps(dataclasses.asdict(settings))]
+            (temporary := scratch / "tmp").mkdir()
+            self._temporary, variables["TMPDIR"] = temporary, str(temporary)
+        self._files_before = self._files()
+        os.mkfifo(scratch / channel.EVENTS)
+        self._channel = os.open(scratch / channel.EVENTS, os.O_RDWR)  # So it never reads an end.
+        start = _START.format(home=str(Path(__file__).parents[3]), observer=os.getpid())
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", start + code, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, **variables},
+            start_new_session=True,  # Ctrl-C is the observer's.
+        )
+        assert self._process.stdout is not None
+        self._prints = self._process.stdout.fileno()
+        self._sources = [self._channel, self._prints]
+        self._partial = self._output = b""
+        self._lines: deque[bytes] = deque()
+        self.tree = ProcessTree(self._process.pid)
+
+    @property
+    def output(self) -> str:
+        """The end of what it has printed."""
+        return self._output.decode(errors="replace")
+
+    @property
+    def exit(self) -> str | None:
+        code = self._process.poll()
+        return None if code is None else describe_exit(code)
+
+    @property
+    def ending(self) -> bool:
+        """Whether it has ended or begun to. Its exit may come seconds after that of its pools."""
+        return self.exit is not None or self._ending.exists()
+
+    @property
+    def succeeded(self) -> bool:
+        return self._process.poll() == 0
+
+    def receive(self, timeout: float) -> dict[str, Any] | None:
+        """Nothing more is read until all is taken, so a trainer cannot run far ahead."""
+        until = time.monotonic() + timeout
+        while not self._lines and self._read(max(0.0, until - time.monotonic())):
+            if time.monotonic() >= until:
+                break
+        return json.loads(self._lines.popleft()) if self._lines else None
+
+    def _read(self, timeout: float) -> bool:
+        ready = select.select(self._sources, [], [], timeout)[0]
+        for source in ready:
+            if not (chunk := os.read(source, 1 << 16)):
+                self._sources.remove(source)
+            elif source == self._prints:
+                self._output = (self._output + chunk)[-KEPT_OUTPUT:]
+                append_bounded(self._output_file, chunk)
+            else:
+                *lines, self._partial = (self._partial + chunk).split(b"\n")
+                self._lines += lines
+        return bool(ready)
+
+    def ask_to_stop(self) -> None:
+        """A script is stopped as a scheduler would stop it."""
+        if self._is_script:
+            self._signal_group(signal.SIGTERM)
+        else:
+            self._process.send_signal(signal.SIGUSR2)
+
+    def _signal_group(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, number)
+
+    def print_stacks(self, pids: Iterable[int]) -> None:
+        """Only a process that has used a loader has a handler for the signal."""
+        self.tree.signal(pids, channel.stack_signal())
+        until = time.monotonic() + 0.5
+        while time.monotonic() < until:
+            self._read(0.1)
+
+    def end(self) -> list[str]:
+        """Kill it if it still runs. Return what it left behind, which is then removed.
+
+        What a script that ends by itself leaves running on purpose, such as an upload, stays.
+        """
+        tree = self.tree
+        tree.scan(time.monotonic())
+        if self._is_script and not self.succeeded:
+            self._signal_group(signal.SIGKILL)
+        self._process.kill()
+        self._process.wait()
+
+        def remaining() -> list[int]:
+            tree.scan(time.monotonic())
+            return [p for p in tree.living() if not self._is_script or tree.members[p].is_of_a_pool]
+
+        until = time.monotonic() + LEFTOVER_GRACE
+        while (pids := remaining()) and time.monotonic() < until:
+            time.sleep(0.05)
+        left = [f"process {tree.members[pid].name} {pid}" for pid in pids]
+        tree.signal(pids, signal.SIGKILL)
+        left += [f"file {name}" for name in sorted(self._files() - self._files_before)]
+        self._sources = [source for source in self._sources if source == self._prints]
+        for _ in range(16):  # More than the pipe holds, unless a survivor goes on writing.
+            self._read(0)
+        os.close(self._channel)
+        self._process.__exit__(None, None, None)
+        return left
+
+    def _files(self) -> set[str]:
+        if self._is_script:
+            return {path.name for path in self._temporary.glob("steadyloader*")}
+        found = set()
+        for path in self._temporary.rglob("*"):
+            with contextlib.suppress(OSError):
+                if path.name.startswith("steadyloader") or stat.S_ISSOCK(path.lstat().st_mode):
+                    found.add(path.name)
+        return found
+
+
+def append_bounded(path: Path, chunk: bytes) -> None:
+    with contextlib.suppress(OSError):  # A full disk must not end the run.
+        with path.open("ab") as file:
+            file.write(chunk)
+            is_full = file.tell() >= MAX_OUTPUT_FILE
+        if is_full:
+            os.replace(path, f"{path}.1")

@@ -1,0 +1,180 @@
+"""How a worker is told to do a fault, and leaves proof that it did.
+
+An order is a file, NUMBER-FAULT.COPY. A worker takes it by moving it to another folder under a name
+with the batch, its pid and the time, which is the proof.
+"""
+
+import contextlib
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from steadyloader._soak import faults
+from steadyloader._soak.digests import digests_of
+from steadyloader._soak.faults import AT_START, IN_A_WORKER, REPEATS
+from steadyloader._worker.context import BatchContext, StageFunction
+
+PROOFS_KEPT = 300.0  # seconds
+WARM_AFTER = 3  # jobs. What a worker gains in its first ones is rightly not taken for a leak.
+
+
+class Orders:
+    """The folder, for all who use it: the observer, the trainer and the workers."""
+
+    def __init__(self, folder: Path) -> None:
+        self._orders, self._fired = folder / "orders", folder / "fired"
+        self._spared = folder / "spared"
+        for path in self._orders, self._fired, self._spared:
+            path.mkdir(parents=True, exist_ok=True)
+
+    # For whoever injects
+
+    def order(self, fault: str) -> str:
+        """Have a fault from `IN_A_WORKER` or `AT_START` fire, and return the order's name."""
+        name = f"{time.monotonic_ns()}-{fault}"
+        for copy in range(REPEATS[fault] if fault == "never_start" else 1):
+            (self._orders / f"{name}.{copy}").touch()
+        return name
+
+    def firings(self, order: str) -> dict[int, float]:
+        """Return the pid of each worker that obeyed an order, with the time at which it did."""
+        proofs = (n.split(".") for n in os.listdir(self._fired) if n.startswith(f"{order}."))
+        return {int(pid): int(nanoseconds) / 1e9 for *_, pid, nanoseconds in proofs}
+
+    def fired_in(self, order: str) -> int | None:
+        return next(iter(self.firings(order)), None)
+
+    def repeats_left(self, order: str) -> bool:
+        return any(name.startswith(f"{order}.") for name in os.listdir(self._orders))
+
+    def withdraw(self, order: str) -> None:
+        for name in os.listdir(self._orders):
+            if name.startswith(f"{order}."):
+                (self._orders / name).unlink(missing_ok=True)
+
+    def forget(self, in_use: list[str]) -> None:
+        """Delete the proofs of other orders, once their batches are long delivered."""
+        for name in os.listdir(self._fired):
+            order, *_, nanoseconds = name.split(".")
+            if order not in in_use and time.monotonic() - int(nanoseconds) / 1e9 > PROOFS_KEPT:
+                (self._fired / name).unlink()
+
+    def note_a_signal(self) -> None:
+        os.utime(self._fired)
+
+    # For the trainer
+
+    def last_fault(self) -> int:
+        """Return a number that changes whenever a fault fires."""
+        return self._fired.stat().st_mtime_ns
+
+    @contextlib.contextmanager
+    def sparing(self, key: int) -> Iterator[None]:
+        """Meanwhile the batch with this key takes no order."""
+        (mark := self._spared / f"{key:x}").touch()
+        try:
+            yield
+        finally:
+            mark.unlink(missing_ok=True)
+
+    # For a worker
+
+    def at_start(self, _worker_id: int = 0) -> None:
+        """It can serve as a `worker_init_fn`."""
+        for name in self._waiting():
+            if _fault_of(name) in AT_START and self._take(name):
+                AT_START[_fault_of(name)]()
+
+    def obey(self, name_of_batch: Callable[[], str], may_begin: Callable[[], bool]) -> Any:
+        """Return what a fault puts in the batch's place, or else None."""
+        for habit in faults.habits:
+            habit()
+        for name in self._waiting():
+            fault, (order, copy, *victim) = _fault_of(name), name.split(".")
+            if fault not in IN_A_WORKER or not (victim or may_begin()):
+                continue
+            this = name_of_batch()
+            if (victim == [this] if victim else self._is_untouched(this)) and self._take(
+                name, this
+            ):
+                if fault == "poison" and int(copy) + 1 < REPEATS[fault]:
+                    (self._orders / f"{order}.{int(copy) + 1}.{this}").touch()
+                return IN_A_WORKER[fault]()
+        return None
+
+    def _waiting(self) -> list[str]:
+        try:
+            return sorted(os.listdir(self._orders))
+        except FileNotFoundError:  # A process of the script has outlived the soak.
+            return []
+
+    def _is_untouched(self, batch: str) -> bool:
+        """While the trainer waits for a batch, its retries are the only jobs, and would take every
+        order. Each doubles the timeout, so that would stall any loader."""
+        return not ((self._spared / batch).exists() or any(self._fired.glob(f"*.{batch}.*")))
+
+    def _take(self, name: str, batch: str = "") -> bool:
+        proof = self._fired / f"{name}.{batch}.{os.getpid()}.{time.monotonic_ns()}"
+        try:
+            os.rename(self._orders / name, proof)
+        except FileNotFoundError:  # Another worker was quicker.
+            return False
+        return True
+
+
+def _fault_of(name: str) -> str:
+    return name.partition("-")[2].partition(".")[0]
+
+
+class Saboteur(Orders):
+    """A transform for any loader. It changes no batch, and obeys orders only in a worker."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._trainer: int | None = os.getpid()
+        self._batches = 0
+
+    def __call__(self, batch: Any) -> Any:
+        if os.getpid() == self._trainer:
+            return batch
+        self._batches += 1
+
+        def name() -> str:
+            return xxhash.xxh3_64_hexdigest(repr(digests_of(batch)).encode(errors="replace"))
+
+        return self.obey(name, lambda: self._batches > WARM_AFTER) or batch
+
+
+_jobs: Counter[str] = Counter()  # that this worker has begun, by their last stage
+
+
+class SabotagedStage:
+    """The last stage of a job. Unlike a transform, it leaves the loader's plan as it was.
+
+    Only a job's first batch takes an order, since all batches of a bundle are retried together.
+    """
+
+    def __init__(self, name: str, function: StageFunction, orders: Orders) -> None:
+        self._name, self._function, self._orders = name, function, orders
+        self._attempt: int | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if faults.frame_of("_handle"):  # It is loading its program.
+            self._orders.at_start()
+
+    def __call__(self, value: Any, context: BatchContext) -> object:
+        result = self._function(value, context)
+        if (frame := faults.frame_of("_handle")) is None:
+            return result
+        before, self._attempt = self._attempt, frame.f_locals["request"].attempt
+        del frame  # It would keep this batch alive.
+        _jobs[self._name] += (is_first := self._attempt != before)
+        # In a program's first job, the watchdog does not know yet how much memory is normal.
+        may_begin = is_first and before is not None and _jobs[self._name] > WARM_AFTER
+        return self._orders.obey(lambda: f"{context.key:x}", lambda: may_begin) or result

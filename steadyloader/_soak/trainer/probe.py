@@ -1,0 +1,150 @@
+"""Opens every pool of this process to the soak: its workers take orders, and its pids are known.
+
+It puts subclasses in the place of the engine's iterator and pool. No stage moves, and a pool
+without user code still runs without torch, so what is soaked is what the script would run.
+"""
+
+import contextlib
+import dataclasses
+import faulthandler
+import functools
+import itertools
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from steadyloader._engine import pool_handle
+from steadyloader._engine.iterator import EpochIterator
+from steadyloader._engine.pool_executor import PoolExecutor
+from steadyloader._engine.stages import BatchSource, Place, Plan, Stage
+from steadyloader._loaders import client
+from steadyloader._pool.client import Pool
+from steadyloader._pool.link import SupervisorLink
+from steadyloader._soak import channel
+from steadyloader._soak.orders import Orders, SabotagedStage
+from steadyloader._worker.preload import Preload
+
+PUBLISH_INTERVAL = 0.25  # for a pool's count of batches; new pids are published at once
+_numbers = itertools.count()
+
+
+def attach(iterator: type["ProbedIterator"]) -> None:
+    vars(client)["EpochIterator"], vars(pool_handle)["Pool"] = iterator, ProbedPool
+    orders()
+
+
+@functools.cache
+def scratch() -> Path:
+    return Path(os.environ[channel.VARIABLE])
+
+
+@functools.cache
+def orders() -> Orders:
+    return Orders(scratch())
+
+
+class ProbedPool(Pool):
+    """Its own thread publishes its state, so that a trainer which waits need not."""
+
+    loader = log = ""
+    batches = 0
+    _published: channel.PoolState | None = None
+    _published_at = 0.0
+
+    @functools.cached_property
+    def _key(self) -> str:
+        return f"{os.getpid()}-{next(_numbers):09}"
+
+    def _read(self, link: SupervisorLink, now: float) -> None:
+        super()._read(link, now)
+        self._publish(is_closed=False)
+
+    def _drop_link(self) -> None:
+        self._publish(is_closed=not self.running)
+        super()._drop_link()
+
+    def _handle(self, request: str, subject: Any) -> bool:
+        if request == "close":  # Its processes begin to end before the link is dropped.
+            self._publish(is_closed=True)
+        return super()._handle(request, subject)
+
+    def _publish(self, *, is_closed: bool) -> None:
+        last, limits, now = self._published, self._limits, time.monotonic()
+        if last is not None and last.is_closed:
+            return
+        state = channel.PoolState(
+            self.supervisor_pid,
+            self.status.template,
+            tuple(pid for _, pid, _ in self.status.workers),
+            limits.workers,
+            os.getpid(),
+            self.loader,
+            self.log,
+            self.batches,
+            max(limits.batch_timeout or 0, limits.start_timeout, limits.heartbeat_timeout),
+            is_closed,
+        )
+        is_due = now - self._published_at > PUBLISH_INTERVAL
+        if last is None or state != (last if is_due else last._replace(batches=state.batches)):
+            with contextlib.suppress(OSError):  # The soak may be over. That must not end the pool.
+                channel.publish(scratch(), self._key, state)
+                self._published, self._published_at = state, now
+
+
+class ProbedIterator(EpochIterator):
+    def __init__(self, source: BatchSource, *arguments: Any) -> None:
+        _offer_stacks(os.getpid())
+        super().__init__(_SabotagedSource(source), *arguments)
+
+    def __next__(self) -> Any:
+        batch = super().__next__()
+        if (pool := self._probed_pool) is not None:
+            monitor = self._runtime.monitor
+            pool.loader, pool.log = self._name, str(monitor.file and monitor.file.path)
+            pool.batches += 1
+        return batch
+
+    @property
+    def _name(self) -> str:
+        number, name, built_at = self._runtime.monitor.identity
+        place = f" ({os.path.basename(built_at.partition(' in ')[0])})" if built_at else ""
+        return (name or f"loader {number}{place}")[:100]
+
+    @property
+    def _probed_pool(self) -> ProbedPool | None:
+        pool = self._executor._pool if isinstance(self._executor, PoolExecutor) else None
+        return pool if isinstance(pool, ProbedPool) else None
+
+
+@functools.cache
+def _offer_stacks(_pid: int) -> None:
+    faulthandler.register(channel.stack_signal(), 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class _SabotagedSource:
+    source: BatchSource
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def is_current(self, plan: Plan) -> bool:
+        return self.source.is_current(plan)
+
+    def plan(self, *, code_is_picklable: bool) -> Plan:
+        plan = self.source.plan(code_is_picklable=code_is_picklable)
+        shortcut = plan.shortcut and plan.shortcut._replace(stages=_sabotaged(plan.shortcut.stages))
+        preloads = plan.preloads | {Preload(SabotagedStage.__module__)}
+        stages = _sabotaged(plan.stages)
+        return dataclasses.replace(plan, stages=stages, shortcut=shortcut, preloads=preloads)
+
+
+def _sabotaged(stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
+    following = [*(stage.place for stage in stages[1:]), None]
+    return tuple(
+        stage._replace(function=SabotagedStage(stage.name, stage.function, orders()))
+        if stage.place is Place.WORKER and after is not Place.WORKER
+        else stage
+        for stage, after in zip(stages, following, strict=True)
+    )
