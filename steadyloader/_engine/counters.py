@@ -44,7 +44,8 @@ class Counters:
     used_at: float = 0.0  # when such a call last began or ended
     thread: int = 0  # that made it
     statement: CodeType | None = None
-    open_epoch: int = 0  # the id of the latest iterator, until that has ended
+    # The ids of the iterators that were used since an epoch last ended, for as long as they live
+    open_epochs: set[int] = field(default_factory=set)
 
     incidents: Counter[str] = field(default_factory=Counter)  # by cause
     restarts: int = 0

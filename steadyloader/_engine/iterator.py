@@ -17,7 +17,7 @@ from steadyloader._engine.order import OrderConfig
 from steadyloader._engine.packed_program import NeedsGlobalsError, NotPicklableError
 from steadyloader._engine.ranks import rank_and_world
 from steadyloader._engine.runtime import Runtime
-from steadyloader._engine.stages import BatchSource, PoolConfig
+from steadyloader._engine.stages import BatchSource, OutdatedPlanError, PoolConfig
 from steadyloader._engine.state import Epochs
 from steadyloader._engine.tickets import FROM_THE_START, Executor, Task, Ticket
 from steadyloader._engine.trainer_watch import calling_statement
@@ -84,7 +84,7 @@ class EpochIterator:
 
     def __del__(self) -> None:
         if hasattr(self, "_executor"):
-            self._close_epoch()
+            self._counters.open_epochs.discard(id(self))
             self._executor.cancel(list(self._tickets.values()))
             self._executor.close()
 
@@ -98,6 +98,7 @@ class EpochIterator:
         started = counters.waiting_since = time.monotonic()
         try:
             self._enter(started)
+            counters.open_epochs.add(id(self))
             return self._next_batch()
         finally:
             counters.waiting_since, counters.is_called = None, False
@@ -112,10 +113,6 @@ class EpochIterator:
         counters.thread, counters.used_at, counters.is_called = threading.get_ident(), now, True
         if now >= self._note_caller_at:
             counters.statement, self._note_caller_at = calling_statement(), now + CALLER_INTERVAL
-
-    def _close_epoch(self) -> None:
-        if self._counters.open_epoch == id(self):
-            self._counters.open_epoch = 0
 
     def _next_batch(self) -> object:
         if self._calls < 2:
@@ -138,6 +135,9 @@ class EpochIterator:
             except (NotPicklableError, NeedsGlobalsError) as error:
                 self._start_over(error)
                 continue
+            except OutdatedPlanError:
+                self._start_over()
+                continue
             except UnsupervisedError:
                 raise
             except Exception as error:
@@ -159,7 +159,7 @@ class EpochIterator:
                 self._counters.skipped_in_a_row = 0
                 return batch
         self._progress.finished = True
-        self._close_epoch()
+        self._counters.open_epochs.clear()
         # A script may keep a finished iterator, and that must keep nothing of the pool.
         used, self._executor = self._executor, InlineExecutor(self._executor.plan, BufferPool())
         used.close()
@@ -260,4 +260,5 @@ class EpochIterator:
     def _take_turn(self) -> None:
         """Become the iterator that `state_dict()` and the log speak of."""
         self._epochs.progress, self._epochs.is_pending = self._progress, False
-        self._counters.epoch, self._counters.open_epoch = self._progress.epoch, id(self)
+        self._counters.epoch = self._progress.epoch
+        self._counters.open_epochs.add(id(self))

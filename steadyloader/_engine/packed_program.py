@@ -19,7 +19,7 @@ from steadyloader._worker.environment import WorkerEnvironment
 from steadyloader._worker.modules import Global, outline_of
 from steadyloader._worker.preload import FOR_JOBS, FOR_USER_CODE
 from steadyloader._worker.program import WorkerProgram, WorkerSetup
-from steadyloader._worker.user_code import UserCode
+from steadyloader._worker.user_code import ThreadModes, UserCode
 
 _ids = itertools.count()
 
@@ -96,11 +96,12 @@ class PackedProgram:
         self.codec = Codec(self.findings.known)
 
         setup = pack(WorkerSetup(plain_jobs, code, environment, config.cores), self.snapshots.put)
-        self._contents: WorkerProgram = WorkerProgram(next(_ids), setup, seed, outlines)
+        modes = ThreadModes() if self.has_user_code else None
+        self._contents: WorkerProgram = WorkerProgram(next(_ids), setup, seed, outlines, modes)
         if earlier is not None and earlier._contents.setup == setup:
             # Workers that replace others in a later epoch must not seed their generators alike.
             seed = seed if config.worker_init_fn else earlier._contents.seed
-            self._contents = WorkerProgram(earlier._contents.setup_id, setup, seed, outlines)
+            self._contents = WorkerProgram(earlier._contents.setup_id, setup, seed, outlines, modes)
         parcel = pack(self._contents, self.snapshots.put)
         self.snapshots.seal()
         self.program: messages.Program = (

@@ -42,6 +42,10 @@ class ShortcutFailedError(Exception):
     """The executor catches this, and makes the batch by the plan's usual stages."""
 
 
+class OutdatedPlanError(Exception):
+    """The iterator catches this, and has a new plan make the batches that are under way."""
+
+
 class Unsupervised(NamedTuple):
     """Something that may hang, and that no worker does."""
 

@@ -103,7 +103,7 @@ class TrainerWatch:
 
     def _look_at_loop(self, loaders: Sequence[Watched], pause: _Pause, now: float) -> None:
         latest = loaders[-1]
-        loader = next((each for each in loaders[::-1] if each.counters.open_epoch), latest)
+        loader = next((each for each in loaders[::-1] if each.counters.open_epochs), latest)
         thread, stack = loader.counters.thread, _stack_of(loader.counters.thread)
         statement = loader.counters.statement
         is_in_loop = statement is None or any(frame.f_code is statement for frame in stack)
@@ -115,7 +115,7 @@ class TrainerWatch:
             is_in_loop = any(is_users_file(frame.f_code.co_filename) for frame in stack)
         is_in_loop = is_in_loop and bool(stack) and not _in_debugger(stack)
         latest.where = _line_in(stack) if is_in_loop and now - pause.began > LOCATE_AFTER else None
-        if not (is_in_loop and loader.counters.open_epoch) or _is_at_work(pause, thread, stack):
+        if not (is_in_loop and loader.counters.open_epochs) or _is_at_work(pause, thread, stack):
             pause.still_since = now
             pause.positions.clear()
             return

@@ -5,6 +5,7 @@ import itertools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from steadyloader._sampling.sampler import Sample
 
 MAX_SLOTS = 2000
 HASHED_BYTES = 1 << 22  # at each `next()`. A larger store is gone through a part at a time.
+MAX_HASHED_FILE_BYTES = 1 << 28
 _WRITERS = "put_tensor", "update_tensor", "remove_tensor"
 
 
@@ -72,14 +74,14 @@ class StoreWatch:
         self._tensors = [value for value in values if isinstance(value, Tensor)]
         self._containers = [value for value in values if isinstance(value, dict | list | set)]
         self._state = self._counts()
-        arrays = [value for value in values if _is_in_memory(value, files)]
+        arrays = [value for value in values if _is_hashed(value, files)]
         self.reason_to_stay: str | None = None
         if any(map(needs_calling_thread, self._tensors)):
             self.reason_to_stay = "the store holds GPU tensors or gradients"
         elif sum(array.nbytes for array in arrays) > room() // 2:
             self.reason_to_stay = "the workers' copy of the store would not fit in memory"
         else:
-            parts = [(a, start) for a in arrays for start in range(0, a.nbytes, HASHED_BYTES)]
+            parts = [(array, rows) for array in arrays for rows in _parts_of(array)]
             self._hashes = itertools.cycle([(*part, _hash(*part)) for part in parts])
             self._num_parts = len(parts)
             _watches.add(self)
@@ -105,30 +107,40 @@ class StoreWatch:
     def _has_other_bytes(self) -> bool:
         """Writes through NumPy or `.data` leave no other trace."""
         budget = HASHED_BYTES
-        for array, start, before in itertools.islice(self._hashes, self._num_parts):
-            if _hash(array, start) != before:
+        for array, rows, before in itertools.islice(self._hashes, self._num_parts):
+            if _hash(array, rows) != before:
                 return True
-            if (budget := budget - min(array.nbytes - start, HASHED_BYTES)) <= 0:
+            if (budget := budget - array[rows].nbytes) <= 0:
                 break
         return False
 
 
-def _is_in_memory(value: object, files: MappedFiles) -> bool:
-    """A mapped file is not read here, since its disk may hang."""
-    if isinstance(value, Tensor):
-        is_dense = is_plain(value) and value.is_contiguous()
-    else:
-        is_dense = isinstance(value, np.ndarray) and value.flags.forc and not value.dtype.hasobject
-    return is_dense and (flat := _bytes(value)).size > 0 and not files.maps_a_file(flat)
+def _is_hashed(value: Any, files: MappedFiles) -> bool:
+    """A mapped file is read here only if it is small and can be written to: its disk may hang."""
+    is_array = isinstance(value, np.ndarray) and not value.dtype.hasobject
+    if not (is_array or (isinstance(value, Tensor) and is_plain(value))) or not value.nbytes:
+        return False
+    first = _bytes(value[(*[slice(1)] * value.ndim, ...)])
+    is_small = value.nbytes <= MAX_HASHED_FILE_BYTES
+    return not files.maps_a_file(first) or (is_small and first.flags.writeable)
+
+
+def _parts_of(array: Any) -> list[slice | EllipsisType]:
+    if not array.ndim:
+        return [...]
+    step = max(HASHED_BYTES * len(array) // array.nbytes, 1)
+    return [slice(start, start + step) for start in range(0, len(array), step)]
 
 
 def _bytes(array: Any) -> np.ndarray:
     """Asked each time, since `share_memory_()` moves a tensor."""
-    return bytes_of(array) if isinstance(array, Tensor) else array.ravel("K").view(np.uint8)
+    if isinstance(array, Tensor):
+        return bytes_of(array)
+    return np.asarray(array).ravel("K").view(np.uint8)
 
 
-def _hash(array: Any, start: int) -> int:
-    return xxhash.xxh3_64_intdigest(_bytes(array)[start : start + HASHED_BYTES].data)
+def _hash(array: Any, rows: slice | EllipsisType) -> int:
+    return xxhash.xxh3_64_intdigest(_bytes(array[rows]).data)
 
 
 _watches: "weakref.WeakSet[StoreWatch]" = weakref.WeakSet()

@@ -71,7 +71,7 @@ class _Mapping(dict[str, Any]):
     def copy(self) -> dict[str, Any]:
         return {key: _open(value) for key, value in dict.items(self)}
 
-    kin: "_Kin"
+    kin: "Kin"
 
 
 def _opening_all(name: str) -> Any:
@@ -92,18 +92,19 @@ def _open(value: object) -> object:
     return value.read() if isinstance(value, _Cell) else value
 
 
-class _Kin:
+class Kin:
     """Lives for as long as any of a batch's mappings does."""
 
 
 class TrackedBatch:
     """`features` names, by type, the attributes that are gathered."""
 
-    _previous: "weakref.ref[_Kin] | None" = None  # in this worker
+    _previous: "weakref.ref[Kin] | None" = None  # in this worker
 
     def __init__(self, skeleton: Data | HeteroData, fields: Fields, features: Fields) -> None:
         self.batch = build(skeleton, fields)
-        self._layout, kin = layout_of(self.batch), _Kin()
+        self._layout = layout_of(self.batch)
+        self.kin = kin = Kin()
         # The last batch has been answered by now, so only user code can still hold it.
         previous, TrackedBatch._previous = TrackedBatch._previous, weakref.ref(kin)
         self.kept_the_last = None if previous is None else previous() is not None

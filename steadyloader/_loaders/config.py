@@ -25,6 +25,7 @@ class Verdict:
     transform: object
     clean_batches: int = 0
     needs_features: bool = False
+    has_kept_a_batch: bool = False  # that lacks its features
 
     def allows_shortcut(self) -> bool:
         return self.clean_batches >= self.TRIAL_BATCHES and not self.needs_features

@@ -73,7 +73,8 @@ def _missed() -> Iterator[str]:
         if _is_foreign(module):
             yield from (f"{module}.{k}" for k, v in namespace.copy().items() if id(v) in _BY_ID)
     for stock in REPLACEMENTS:
-        for cls in stock.__subclasses__():
+        subclasses: list[type] = stock.__subclasses__()
+        for cls in subclasses:
             if _is_foreign(cls.__module__):
                 yield f"{cls.__module__}.{cls.__qualname__}"
     for value in gc.get_objects():

@@ -91,7 +91,8 @@ def with_shortcut(
     by_name = {stage.name: stage for stage in stages}
     if "build" not in by_name or by_name["build"].place is not Place.WORKER:
         return stages, None
-    if config.sampler.is_user_code or (outline := graph.assembler.outline) is None:
+    outline = graph.assembler.outline
+    if config.sampler.is_user_code or outline is None or config.verdict.has_kept_a_batch:
         return stages, None
     assert config.transform is not None
     verdict, gather = config.verdict, steps.Gather(config, graph)

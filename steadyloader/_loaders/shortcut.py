@@ -6,17 +6,19 @@ reach for a feature later, that batch and all after it take the long way again.
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from enum import Enum, auto
+from typing import ClassVar, NamedTuple
 
 from torch_geometric.data import Data, HeteroData
 
 from steadyloader._compat.pyg import Fields, build
-from steadyloader._engine.stages import ShortcutFailedError
+from steadyloader._engine.stages import OutdatedPlanError, ShortcutFailedError
 from steadyloader._features import tracking
 from steadyloader._features.assemble import Assembler, Labels
-from steadyloader._features.tracking import FeatureNeeded, Patch, TrackedBatch
+from steadyloader._features.tracking import FeatureNeeded, Kin, Patch, TrackedBatch
 from steadyloader._loaders.config import Verdict
 from steadyloader._loaders.steps import Gather, Gathered, Transform
 from steadyloader._samplers.kernel_step import Sampled
@@ -74,6 +76,12 @@ class Learn:
 # The shortcut
 
 
+class _Refusal(Enum):
+    NEEDS_FEATURES = auto()
+    # Its features can no longer be had, so workers must load the transform afresh.
+    KEPT_A_BATCH = auto()
+
+
 def with_inputs(seeds: object, context: BatchContext) -> tuple[object, SamplerInput]:
     return seeds, context.inputs
 
@@ -86,20 +94,28 @@ class SampleAndTransform:
     outline: Assembler
     transform: Transform
 
+    _featureless: ClassVar["weakref.WeakSet[Kin]"] = weakref.WeakSet()  # batches in this worker
+
     def __call__(
         self, given: tuple[object, SamplerInput], context: BatchContext
-    ) -> tuple[Sampled, Patch] | None:
+    ) -> tuple[Sampled, Patch] | _Refusal:
+        if self._featureless:
+            return _Refusal.KEPT_A_BATCH
         sampled = run_in_turn(self.sample, given[0], context)
         assert isinstance(sampled, Sampled)
         sample, _, metadata, _ = self.as_tensors(sampled, given[1])
         assert metadata is not None
         fields = self.outline.gather(sample, [], self.labels(metadata), None)
         tracked = TrackedBatch(self.outline.skeleton, fields, self.outline.features)
-        if not tracked.kept_the_last:
-            with contextlib.suppress(FeatureNeeded):
-                patch = tracked.patch_for(self.transform(tracked.batch, context))
-                return None if patch is None else (sampled, patch)
-        return None
+        self._featureless.add(tracked.kin)
+        patch = None
+        with contextlib.suppress(FeatureNeeded):
+            patch = tracked.patch_for(self.transform(tracked.batch, context))
+        del tracked
+        if patch is not None and not self._featureless:
+            return sampled, patch
+        del patch  # It may be this that holds the batch, as after `batch.view = copy(batch)`.
+        return _Refusal.KEPT_A_BATCH if self._featureless else _Refusal.NEEDS_FEATURES
 
 
 @dataclass(frozen=True)
@@ -108,9 +124,12 @@ class GatherAfter:
     verdict: Verdict
 
     def __call__(
-        self, reply: tuple[Sampled, Patch] | None, context: BatchContext
+        self, reply: tuple[Sampled, Patch] | _Refusal, context: BatchContext
     ) -> tuple[Gathered, Patch]:
-        if reply is None:
+        if reply is _Refusal.KEPT_A_BATCH:
+            self.verdict.has_kept_a_batch = True
+            raise OutdatedPlanError
+        if reply is _Refusal.NEEDS_FEATURES:
             self.verdict.needs_features = True
             raise ShortcutFailedError
         return self.gather(reply[0], context), reply[1]

@@ -62,7 +62,7 @@ def _slots_of(name: str, value: Any) -> Iterator[Slot]:
 
 
 def _function_slots(function: FunctionType) -> Iterator[Slot]:
-    code, names = function.__code__, _names_in(function.__code__)
+    code, names = function.__code__, names_in(function.__code__)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         read = functools.partial(_contents, cell)
         yield Slot(f"{name} of {function.__name__}()", read(), read)
@@ -75,8 +75,8 @@ def _function_slots(function: FunctionType) -> Iterator[Slot]:
             yield from _entries(module.__name__, vars(module), names)
 
 
-def _names_in(code: CodeType) -> list[str]:
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+def names_in(code: CodeType) -> list[str]:
+    inner = (names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
     return list(dict.fromkeys(itertools.chain(code.co_names, *inner)))
 
 

@@ -43,6 +43,13 @@ class Snapshots:
         self._copies[extent] = copy
         return extent
 
+    def share(self, address: int, size: int) -> Extent | None:
+        """Return where this memory is, if the script shares it with other processes."""
+        if (found := self._mapped.locate_shared(address, size)) is None:
+            return None
+        self.files.add(found[1])
+        return found[0]
+
     def inherit(self, file: File) -> int:
         """Return the number under which workers will have this open file."""
         self.files.add(file)

@@ -16,9 +16,8 @@ from steadyloader._pool import messages as m
 from steadyloader._pool.fork_server import FDS_AT_A_TIME, Start
 from steadyloader._pool.wiring import ONE_THREAD, Wiring
 
-_LIMITS = [
-    getattr(resource, f"RLIMIT_{name}") for name in ("NOFILE", "AS", "DATA", "FSIZE", "CORE")
-]
+_LIMIT_NAMES = "NOFILE", "AS", "DATA", "FSIZE", "CORE", "STACK"
+_LIMITS = [getattr(resource, f"RLIMIT_{name}") for name in _LIMIT_NAMES]
 
 
 class ForkServer:
@@ -82,7 +81,8 @@ class ForkedSupervisor:
         fds = (*fds, *filter(_is_inherited, (1, 2)))
         limits = {kind: resource.getrlimit(kind) for kind in _LIMITS}
         environment = linux.environment_with(ONE_THREAD)
-        start = Start(config, fds, environment, os.getcwd(), os.sched_getaffinity(0), limits)
+        cores = os.sched_getaffinity(0)
+        start = Start(config, fds, environment, os.getcwd(), cores, os.nice(0), limits)
         self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, contextlib.ExitStack() as undo:
             undo.enter_context(self.socket).setblocking(False)

@@ -30,6 +30,7 @@ class Start(NamedTuple):
     environment: dict[str, str]
     directory: str
     cores: set[int]
+    niceness: int
     limits: dict[int, tuple[int, int]]
 
 
@@ -90,6 +91,7 @@ def _become_supervisor(request: socket.socket) -> NoReturn:
     os.environ.clear()
     os.environ.update(start.environment)
     os.sched_setaffinity(0, start.cores)
+    os.nice(max(start.niceness - os.nice(0), 0))
     with contextlib.suppress(OSError):
         os.chdir(start.directory)
     linux.arm_lifeline(start.config[2], os.getpid())

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from types import CellType
 from typing import NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from steadyloader._compat.torch import version_of
 
 MAX_WATCHED = 2000  # The state that scripts adjust is met first; the rest is bulk data.
-MAX_ITEMS = 100
+MAX_ITEMS, MAX_ARRAY_BYTES = 100, 1 << 12
 
 
 class _Watched(NamedTuple):
@@ -21,10 +21,11 @@ class _Watched(NamedTuple):
 
 
 class Changes:
-    """Sees assignments, and edits of tensors in place."""
+    """Sees assignments, and edits of tensors and small arrays in place."""
 
     def __init__(self) -> None:
         self._watched: list[_Watched] = []
+        self._opened: set[int] = set()  # the containers whose items are watched
 
     def watch_item(self, mapping: Mapping[str, object], key: str, label: str) -> None:
         self._watch(label, functools.partial(mapping.get, key))
@@ -32,30 +33,46 @@ class Changes:
     def watch_cell(self, cell: CellType, label: str) -> None:
         self._watch(label, functools.partial(getattr, cell, "cell_contents"))
 
-    def watch_attributes(self, owner: str, attributes: Mapping[str, object]) -> None:
+    def watch_attributes(self, owner: str, attributes: Mapping[str, object], private: bool) -> None:
+        """A library's private attributes are its caches, which change no result."""
         for name in list(attributes):
-            if isinstance(name, str) and not name.startswith("_"):
+            if isinstance(name, str) and not name.startswith("__" if private else "_"):
                 self.watch_item(attributes, name, f"{owner}.{name}")
 
     def watch_tensor(self, tensor: Tensor) -> None:
-        if tensor.layout != torch.strided or not tensor.is_shared():  # A sparse one has no storage.
-            label = f"a tensor of shape {list(tensor.shape)}"
-            self._watch(label, functools.partial(version_of, tensor))
+        label = f"a tensor of shape {list(tensor.shape)}"
+        self._watch(label, functools.partial(version_of, tensor))
+
+    def watch_array(self, array: np.ndarray) -> None:
+        if array.nbytes <= MAX_ARRAY_BYTES:
+            self._watch(f"an array of shape {list(array.shape)}", array.tobytes)
 
     def _watch(self, label: str, read: Callable[[], object]) -> None:
-        if len(self._watched) < MAX_WATCHED:
-            self._watched.append(_Watched(label, read, value := read()))
-            if isinstance(value, dict) and len(value) <= MAX_ITEMS:
-                self.watch_attributes(label, value)
+        if len(self._watched) >= MAX_WATCHED:
+            return
+        self._watched.append(_Watched(label, read, value := read()))
+        if (
+            not isinstance(value, dict | list)
+            or len(value) > MAX_ITEMS
+            or id(value) in self._opened
+        ):
+            return
+        self._opened.add(id(value))
+        self._watch(label, value.__len__)
+        if isinstance(value, dict):
+            self.watch_attributes(label, value, private=False)
+        else:
+            for at in range(len(value)):
+                self._watch(f"{label}[{at}]", functools.partial(value.__getitem__, at))
 
     def first(self) -> str | None:
         """Return the label of something that has changed."""
         for label, read, before in self._watched:
             try:
                 now = read()
-            except ValueError:  # A closure's variable was deleted.
+            except (ValueError, IndexError):  # A closure's variable or an item was deleted.
                 return label
-            comparable = type(now) is type(before) and type(now) in (int, float, str)
+            comparable = type(now) is type(before) and type(now) in (int, float, str, bytes)
             if now is not before and not (comparable and now == before):
                 return label
         return None

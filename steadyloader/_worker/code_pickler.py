@@ -10,7 +10,6 @@ import functools
 import importlib
 import io
 import logging
-import mmap
 import random
 import sys
 import weakref
@@ -24,15 +23,13 @@ import torch
 from torch import Tensor
 
 from steadyloader._compat.cloudpickle import reduce_class
-from steadyloader._compat.torch import open_shared_memory
+from steadyloader._compat.cpython import cached_results
 from steadyloader._errors import raise_if_interrupt
-from steadyloader._memory.files import one_per_inode
-from steadyloader._memory.parcel import Extent, Parcel, pack
-from steadyloader._memory.shared import File, Mapping
+from steadyloader._memory.parcel import Parcel, pack
+from steadyloader._memory.reachable import names_in
 from steadyloader._memory.snapshots import Snapshots
-from steadyloader._memory.tensors import is_plain
 from steadyloader._origins import is_own
-from steadyloader._worker import functions, libraries, modules, resources
+from steadyloader._worker import functions, libraries, modules, resources, shared_arrays
 from steadyloader._worker.changes import Changes
 from steadyloader._worker.codec import TensorPickler
 from steadyloader._worker.mentions import Namespace, mentions
@@ -136,12 +133,15 @@ class _CodePickler(TensorPickler):
         self._libraries = libraries.LibraryState()
         self._namespaces: dict[int, Namespace] = {}
         self._afterwards: list[object] = []
+        self._lists_subclasses = False
         wanted = [(vars(sys.modules[m]), name) for m, name in sorted(asked) if is_own(m)]
         self._put_off(functions.assign, self._assignments([w for w in wanted if w[1] in w[0]]))
 
     def reducer_override(self, value: Any) -> Any:
         kind, findings = type(value), self._findings
         if kind is _Afterwards:
+            if self._lists_subclasses:
+                self._afterwards += self._subclasses_not_sent()
             calls, self._afterwards = self._afterwards, []
             return (len, ([calls, _Afterwards()],)) if calls else (int, ())
         if kind is FunctionType:
@@ -165,14 +165,29 @@ class _CodePickler(TensorPickler):
                 return global_generator, (GLOBAL_GENERATORS.index(value),)
             findings.generator = kind.__name__
         elif issubclass(kind, Tensor):
+            if value.requires_grad:  # In a result it stands for the trainer's, which learns.
+                findings.known.append(value)
+            if shared := shared_arrays.reduce_tensor(value, self._snapshots):
+                return shared
             findings.changes.watch_tensor(value)
-            return self._reduce_shared(value) or super().reducer_override(value)
+        elif issubclass(kind, np.ndarray):
+            if shared := shared_arrays.reduce_array(value, self._snapshots):
+                return shared
+            findings.changes.watch_array(value)
         elif "__dict__" in dir(kind) and not kind.__module__.startswith("steadyloader"):
-            findings.changes.watch_attributes(kind.__name__, vars(value))
+            findings.changes.watch_attributes(kind.__name__, vars(value), is_own(kind.__module__))
         return super().reducer_override(value)
 
     def _put_off(self, function: object, *arguments: object) -> None:
         self._afterwards.append(_Call(function, arguments))
+
+    def _subclasses_not_sent(self) -> list[type]:
+        sent = {id(value): value for value in self._findings.known}
+        bases = (value for value in sent.values() if isinstance(value, type))
+        found = (
+            cls for base in bases if is_own(base.__module__) for cls in type.__subclasses__(base)
+        )
+        return [cls for cls in found if id(cls) not in sent and is_own(cls.__module__)]
 
     def _reduce_module(self, module: ModuleType) -> Reduced:
         name = module.__name__
@@ -187,6 +202,7 @@ class _CodePickler(TensorPickler):
             self._search_library(function)
             return NotImplemented
         self._findings.known.append(function)
+        self._lists_subclasses |= "__subclasses__" in names_in(function.__code__)
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
@@ -251,7 +267,7 @@ class _CodePickler(TensorPickler):
             self._search_library(cls)
             return super().reducer_override(cls)
         self._findings.known.append(cls)
-        self._findings.changes.watch_attributes(cls.__name__, vars(cls))
+        self._findings.changes.watch_attributes(cls.__name__, vars(cls), private=True)
         self._note_resources(cls, cls.__module__)
         reduced, attributes = reduce_class(cls)
         attributes.pop("__slotnames__", None)  # pickle's own cache, which comes and goes
@@ -265,30 +281,12 @@ class _CodePickler(TensorPickler):
         return reduced
 
     def _reduce_cache(self, cache: Any) -> Reduced:
-        """A cached function without arguments is a singleton, which the script may have edited."""
-        function, result = cache.__wrapped__, []
-        code = getattr(function, "__code__", None)
-        if code and not (code.co_argcount or code.co_kwonlyargcount or code.co_flags & 0x0C):
-            result = [cache()] if cache.cache_info().currsize else []
-        if self._left_out is None or not _can_pickle(result, self._findings, self._snapshots):
-            result = []
-        return functions.cached, (function, cache.cache_parameters(), result)
-
-    def _reduce_shared(self, tensor: Tensor) -> Reduced | None:
-        """After `share_memory_()`, each side expects to see what the other writes."""
-        if type(tensor) is not Tensor or tensor.requires_grad or not is_plain(tensor):
-            return None
-        if not (tensor.numel() and tensor.is_shared() and (found := open_shared_memory(tensor))):
-            return None
-        fd = self._snapshots.inherit(one_per_inode(File(found[0])))
-        extent = Extent(fd, found[1], tensor.untyped_storage().nbytes())
-        geometry = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
-        return _shared_tensor, (extent, tensor.dtype, *geometry)
-
-
-def _shared_tensor(extent: Extent, dtype: torch.dtype, *geometry: Any) -> Tensor:
-    memory = np.asarray(Mapping(extent, mmap.MAP_SHARED))
-    return torch.frombuffer(memory, dtype=dtype).as_strided(*geometry)
+        """A cached result may be random, or a singleton that the script has edited."""
+        results: list[tuple[object, object]] = []
+        found = cached_results(cache, functions.KEYWORDS)
+        if self._left_out is not None and _can_pickle(found, self._findings, self._snapshots):
+            self._put_off(list.extend, results, found)
+        return functions.cached, (cache.__wrapped__, cache.cache_parameters(), results)
 
 
 def _reduce_cell(cell: CellType) -> Reduced:

@@ -6,6 +6,7 @@ so what `worker_init_fn` assigns is seen by the transform.
 
 import builtins
 import functools
+import itertools
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from steadyloader._worker.mentions import Namespace
 
 ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__")
+KEYWORDS = "the keyword arguments follow"  # in the key of a cached result
 
 Assignment = tuple[ModuleType | Namespace, str, object]
 
@@ -48,8 +50,16 @@ def fill_cell(cell: CellType, state: tuple[object]) -> None:
 
 
 def cached(
-    function: Callable[..., object], options: dict[str, Any], result: list[object]
+    function: Callable[..., object], options: dict[str, Any], results: list[tuple[object, object]]
 ) -> object:
-    """Rebuild an `lru_cache`. A function without arguments comes with its cached `result`."""
-    known = functools.wraps(function)(lambda: result[0])
-    return functools.lru_cache(**options)(known if result else function)
+    """Rebuild an `lru_cache`. `results` is filled later with the trainer's keys and results."""
+    known = functools.cache(lambda: dict(results))
+
+    @functools.wraps(function)
+    def look_up(*arguments: object, **keywords: object) -> object:
+        key = (*arguments, KEYWORDS, *itertools.chain(*keywords.items())) if keywords else arguments
+        if options["typed"]:
+            key += tuple(map(type, (*arguments, *keywords.values())))
+        return known()[key] if key in known() else function(*arguments, **keywords)
+
+    return functools.lru_cache(**options)(look_up)

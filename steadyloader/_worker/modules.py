@@ -51,6 +51,8 @@ class _Module(ModuleType):
         if name == "__all__" and name not in dir(self):  # `import *` would see only what was sent.
             return [public for public in dir(self) if not public.startswith("_")]
         _ask_for(self.__name__, name)
+        if "__getattr__" not in vars(self) and not name.startswith("__"):
+            _ask_for(self.__name__, "__getattr__")
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
 
     def __dir__(self) -> list[str]:

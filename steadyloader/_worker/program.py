@@ -10,7 +10,7 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from steadyloader._memory.shared import map_private
 from steadyloader._worker import modules
 from steadyloader._worker.context import BatchContext, StageFunction, run_in_turn
 from steadyloader._worker.environment import WorkerEnvironment
+
+if TYPE_CHECKING:
+    from steadyloader._worker.user_code import ThreadModes
 
 BUNDLE_SECONDS = 0.02  # A bundle has the timeout of one batch, so it must take little longer.
 _BUFFERS = BufferPool()
@@ -90,10 +93,13 @@ class WorkerProgram:
     setup: Parcel
     seed: int  # for a worker that loads the setup now
     outlines: dict[str, modules.Outline]
+    modes: "ThreadModes | None"
 
     _loaded: ClassVar[dict[int, "_JobRunner"]] = {}
 
     def load(self, worker_id: int) -> Callable[[Contents, Put], Parcel]:
+        if self.modes is not None:
+            self.modes.adopt()
         if self.setup_id in self._loaded and not modules.imported_any(self.outlines):
             modules.update_outlines(self.outlines)
             return self._loaded[self.setup_id].run

@@ -34,6 +34,8 @@ def resources_in(value: object, depth: int = 2) -> Iterator[object]:
 
 def reduce_resource(value: Any, snapshots: Snapshots) -> Reduced | None:
     """A lock becomes a new one. A file stays the same open file, if it is one on disk."""
+    if type(value) is threading.local:  # with the values of the thread that calls `iter()`
+        return threading.local, (), vars(value), None, None, _fill_local
     if type(value) in _FRESH:
         return _FRESH[type(value)], ()
     if value.closed:
@@ -47,6 +49,10 @@ def reduce_resource(value: Any, snapshots: Snapshots) -> Reduced | None:
     text = (value.encoding, value.errors) if isinstance(value, io.TextIOWrapper) else None
     position = value.tell() if value.readable() and value.seekable() else None
     return _reopen, (fd, value.writable(), position, text)
+
+
+def _fill_local(local: threading.local, values: dict[str, object]) -> None:
+    vars(local).update(values)
 
 
 def _reopen(fd: int, writable: bool, position: int | None, text: tuple[str, str] | None) -> object:

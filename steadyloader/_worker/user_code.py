@@ -1,11 +1,15 @@
 """The user's code for a worker, and how a worker gets ready to run it."""
 
+import contextlib
 from collections.abc import Callable, Sized
 from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 import torch
 
 from steadyloader._compat.torch import set_worker_info
+from steadyloader._compat.torch_versions import cpu_autocast
 from steadyloader._keys import derive
 from steadyloader._worker import randomness
 from steadyloader._worker.context import StageFunction
@@ -36,3 +40,22 @@ class UserCode:
         randomness.seed_all(derive(base_seed + worker_id))
         if self.worker_init_fn is not None:
             self.worker_init_fn(worker_id)
+
+
+@dataclass(frozen=True)
+class ThreadModes:
+    """What `with` blocks around `iter()` have switched. A change of them reloads no code."""
+
+    gradients: bool = field(default_factory=torch.is_grad_enabled)
+    autocast: torch.dtype | None = field(default_factory=cpu_autocast)
+    errors: Any = field(default_factory=np.geterr)
+
+    def adopt(self) -> None:
+        _switched.close()
+        torch.set_grad_enabled(self.gradients)
+        np.seterr(**self.errors)
+        if self.autocast is not None:  # Its cache would keep old weights for good.
+            _switched.enter_context(torch.autocast("cpu", self.autocast, cache_enabled=False))
+
+
+_switched = contextlib.ExitStack()

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import psutil
 
+from steadyloader._log.private_memory import status_bytes
 from steadyloader._memory.limits import CGROUPS, MEMBERSHIP
-from steadyloader._pool.linux import status_bytes
 
 T = TypeVar("T")
 SPAWN = multiprocessing.get_context("spawn")

@@ -1,6 +1,7 @@
 """One test for each private API that is used, so that an upgrade which changes one names it."""
 
 import copy
+import functools
 import inspect
 import io
 import os
@@ -207,3 +208,12 @@ def test_numba_function_cache():
     assert isinstance(cache, jit.FunctionCache)
     assert cache._index_key((), streams.shuffle.targetctx.codegen())[-1] == jit._SOURCES
     assert "self._cache.load_overload" in inspect.getsource(type(streams.shuffle).compile)
+
+
+@pytest.mark.parametrize("limit", [None, 8])
+def test_cpython_lru_cache_referents(limit):
+    cache = functools.lru_cache(limit)(lambda *_, **__: {})
+    assert cpython.cached_results(cache, "|") == []
+    expected = [((1,), cache(1)), (((2,),), cache((2,))), ((3, "|", "a", 4), cache(3, a=4))]
+    found = cpython.cached_results(cache, "|")
+    assert [(k, id(v)) for k, v in found] == [(k, id(v)) for k, v in expected]

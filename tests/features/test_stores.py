@@ -81,6 +81,11 @@ WRITES = {
     "in place": (lambda _: Table(torch.zeros(40)), lambda s, x: s._rows.add_(1)),
     "replaced": (lambda _: Table(torch.zeros(40)), lambda s, x: setattr(s, "_rows", x)),
     "numpy": (lambda _: Table(np.zeros(40)), lambda s, x: np.copyto(s._rows, x)),
+    "strided": (lambda _: Table(np.zeros(80)[::2]), lambda s, x: np.copyto(s._rows, x)),
+    "memmap": (
+        lambda at: Table(np.memmap(at / "x", float, "w+", shape=40)),
+        lambda s, x: np.copyto(s._rows, x),
+    ),
     ".data": (lambda _: Table(torch.zeros(40)), lambda s, x: s._rows.data.add_(1)),
 }
 

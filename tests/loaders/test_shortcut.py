@@ -79,6 +79,10 @@ def hide_a_value(batch):
     batch["paper"]._hidden = 5
 
 
+def attach_a_view(batch):
+    batch.view = copy.copy(batch)
+
+
 WITHOUT_FEATURES = [label, draw, edit_ids, rearrange, copy.copy]
 WITH_FEATURES = [
     scale,
@@ -86,6 +90,7 @@ WITH_FEATURES = [
     add_a_type,
     swap_types,
     hide_a_value,
+    attach_a_view,
     copy.deepcopy,
     T.ToUndirected(),
     lambda batch: batch.to("cpu"),
@@ -120,6 +125,13 @@ def test_a_transform_that_needs_more_in_a_late_batch_gets_it(pooled, shortcuts, 
     assert edit is not hide_a_value or batches[-1]["paper"]._hidden == 5
 
 
+def test_a_transform_may_attach_a_copy_of_every_batch(pooled):
+    loader, plain = both(pooled, doing(attach_a_view))
+    restarts = loader.stats().restarts
+    assert_same(list(loader), list(plain))
+    assert loader.stats().restarts == restarts
+
+
 def test_link_batches_of_a_plain_graph_take_it_too(pooled, shortcuts):
     def flip(batch):
         batch.edge_label = 1 - batch.edge_label
@@ -141,7 +153,9 @@ def test_a_batch_that_the_transform_keeps_has_its_features_later(pooled, keep, s
         stores = [item["paper"] if hasattr(item, "node_types") else item for item in last]
         batch.is_right = all(store.x[:, 0].tolist() == store.n_id.tolist() for store in stores)
 
-    batches = list(pooled(papers(), [3, 2], transform=doing(remember, since), **OPTIONS))
+    loader = pooled(papers(), [3, 2], transform=doing(remember, since), **OPTIONS)
+    restarts, batches = loader.stats().restarts, list(loader)
+    assert loader.stats().restarts == restarts
     assert [batch.is_right for batch in batches[since // 4 :]] == [True] * (50 - since // 4)
 
 

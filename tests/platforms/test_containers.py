@@ -14,7 +14,6 @@ from steadyloader._pool import messages as m
 from tests.engine.rig import Rig
 from tests.graphs import assert_same, papers
 from tests.pool.simulation.test_rules import warm_pair
-from tests.support import incidents
 
 MIB, GIB = 1 << 20, 1 << 30
 

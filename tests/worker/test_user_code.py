@@ -194,11 +194,16 @@ SCHEDULE = {"rate": 0.5}
         (lambda noise: setattr(noise, "epoch", 1), "Noise.epoch"),
         (lambda noise: noise.table.add_(1), r"a tensor of shape \[3\]"),
         (lambda _: SCHEDULE.update(rate=SCHEDULE["rate"] / 2), "SCHEDULE.rate"),
+        (lambda noise: setattr(noise, "_step", 1), "Noise._step"),
+        (lambda noise: noise.rates.__setitem__(1, 0.5), r"Noise.rates\[1\]"),
+        (lambda noise: noise.rates.append(0.5), "Noise.rates"),
+        (lambda noise: noise.weights.fill(1), r"an array of shape \[2\]"),
     ],
 )
 def test_a_change_in_mid_epoch_that_workers_cannot_see_is_spoken_of(pooled, change, label):
     noise = Noise()
     noise.epoch, noise.table = 0, torch.zeros(3)
+    noise._step, noise.rates, noise.weights = 0, [0.1, 0.2], np.zeros(2)
     loader = pooled(ring(), [1], transform=lambda _: (noise.epoch, SCHEDULE["rate"]))
     batches = iter(loader)
     for _ in range(20):
@@ -207,3 +212,51 @@ def test_a_change_in_mid_epoch_that_workers_cannot_see_is_spoken_of(pooled, chan
     with pytest.warns(UserWarning, match=f"changed {label} in mid-epoch") as warned:
         assert len(list(batches)) == 20
     assert len(warned) == 1 and set(loader) == {(noise.epoch, SCHEDULE["rate"])}
+
+
+def test_a_parameter_in_a_result_is_the_trainers_own(pooled):
+    scale = torch.nn.Parameter(torch.ones(1))
+    for pid, weight in pooled(ring(4), [1], transform=lambda _: (os.getpid(), scale)):
+        assert pid != os.getpid()
+        weight.sum().backward()
+    assert scale.grad.tolist() == [4]
+
+
+SHARED = {
+    "torch": lambda _: torch.zeros(8).share_memory_().numpy(),
+    "memmap": lambda folder: np.memmap(folder / "counts", float, "w+", shape=(8, 2))[::-1, 1],
+    "tensor": lambda folder: torch.from_numpy(np.memmap(folder / "counts", float, "w+", shape=8)),
+}
+
+
+@pytest.mark.parametrize("kind", SHARED)
+def test_both_sides_see_what_the_other_writes_to_shared_memory(pooled, tmp_path, kind):
+    seen = SHARED[kind](tmp_path)
+
+    def note(batch):
+        seen[int(batch.input_id)] += os.getpid()
+
+    assert list(pooled(ring(8), [1], transform=note)) == [None] * 8
+    assert all(seen.tolist()) and os.getpid() not in seen.tolist()
+    batches = iter(pooled(ring(200), [1], transform=lambda _: float(seen[3])))
+    seen[3] = -1
+    assert list(batches)[-1] == -1
+
+
+def test_the_modes_around_iter_hold_in_workers_and_reload_nothing(pooled):
+    layer, token = torch.nn.Linear(2, 1), []
+
+    def modes(batch):
+        token[:] = token or [os.urandom(8)]
+        found = torch.is_grad_enabled(), layer(batch.x).dtype, np.geterr()["divide"]
+        return found, (os.getpid(), token[0])
+
+    loader = pooled(ring(8), [1], transform=modes)
+    before = list(loader)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), np.errstate(divide="raise"):
+        inside = list(loader)
+    after = list(loader)
+    assert set(dict(before + after)) == {(True, torch.float32, "warn")}
+    assert set(dict(inside)) == {(False, torch.bfloat16, "raise")}
+    workers = {worker for _, worker in before + inside + after}
+    assert len(workers) == len(dict(workers)) and os.getpid() not in dict(workers)

@@ -70,7 +70,7 @@ def summarize(observer: Observer) -> dict[str, Any]:
             **{name: metadata.version(name) for name in ("torch", "torch_geometric")},
         },
         "readings": {
-            name: [None if r[at] is None else round(r[at], 3) for r in readings]
+            name: [(value := r[at]) and round(value, 3) for r in readings]
             for at, name in enumerate(Reading._fields)
         },
     }

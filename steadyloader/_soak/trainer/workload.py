@@ -104,7 +104,7 @@ class SoakWorkload:
 
     def _small_graphs(self, seeds: torch.Tensor) -> list[Any]:
         """Each seed's neighbourhood, as the item of a dataset."""
-        options = {"time_attr": self._time_attr, "input_time": self._times}
+        options: dict[str, Any] = {"time_attr": self._time_attr, "input_time": self._times}
         loader = SteadyLoader(
             self.data, self._fanout, (self.target, seeds), seed=self._settings.seed, **options
         )

@@ -10,6 +10,7 @@ import os
 import sqlite3
 import sys
 import threading
+import time
 from random import random, shuffle
 
 import installed
@@ -142,3 +143,43 @@ def uses_a_library(batch):
 
 def variables(batch):
     return os.environ.get("PHASE"), os.environ.get("DOOMED"), str(torch.ones(1).dtype)
+
+
+@functools.lru_cache(maxsize=4, typed=True)
+def projection(width, *, scale=1):
+    return [scale * random() for _ in range(width)]
+
+
+@functools.cache
+def section(name):
+    return {}
+
+
+CONTEXT = threading.local()
+
+
+class Step:
+    pass
+
+
+class Crop(Step):
+    pass
+
+
+def __getattr__(name):
+    if name != "COMPUTED":
+        raise AttributeError(name)
+    return 17
+
+
+def remembers(batch):
+    return projection(2, scale=0.5) == section("drawn")["first"], CONTEXT.phase
+
+
+def looks_around(batch):
+    return [step.__name__ for step in Step.__subclasses__()], sys.modules[__name__].COMPUTED
+
+
+def process_settings(batch):
+    os.umask(umask := os.umask(0))
+    return umask, time.strftime("%H", time.localtime(0)), sys.getrecursionlimit()

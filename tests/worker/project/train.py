@@ -3,6 +3,8 @@
 import importlib
 import json
 import os
+import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -25,6 +27,8 @@ features.SETTINGS.width = 7
 features.Normalise.shift = 11
 features.ONLY_FOUND_BY_NAME = 13
 features.options()["depth"] = 4
+features.section("drawn")["first"] = features.projection(2, scale=0.5)
+features.CONTEXT.phase = "train"
 toolkit.settings.LEVEL = 5
 installed.cfg.factor, installed.Scale.offset = 20, 2
 Data.patched = lambda self: "patched"
@@ -64,9 +68,14 @@ compare("ornate", features.Ornate())
 for function in [
     *(features.arguments, features.writes, features.queries, features.imports_inside),
     *(features.imports_for_the_first_time, features.dispatches, features.draws),
-    *(features.uses_a_library, features.variables),
+    *(features.uses_a_library, features.variables, features.remembers, features.looks_around),
 ]:
     compare(function.__name__, function)
+os.umask(0o027)
+os.environ["TZ"] = "XYZ-9"
+time.tzset()
+sys.setrecursionlimit(5000)
+compare("process settings", features.process_settings)
 del os.environ["DOOMED"]
 os.environ["PHASE"] = "late"
 torch.set_default_dtype(torch.float64)
