@@ -51,11 +51,8 @@ class Changes:
         if len(self._watched) >= MAX_WATCHED:
             return
         self._watched.append(_Watched(label, read, value := read()))
-        if (
-            not isinstance(value, dict | list)
-            or len(value) > MAX_ITEMS
-            or id(value) in self._opened
-        ):
+        is_new = id(value) not in self._opened
+        if not (is_new and isinstance(value, dict | list) and len(value) <= MAX_ITEMS):
             return
         self._opened.add(id(value))
         self._watch(label, value.__len__)

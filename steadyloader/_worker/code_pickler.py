@@ -9,6 +9,7 @@ import enum
 import functools
 import importlib
 import io
+import itertools
 import logging
 import random
 import sys
@@ -183,10 +184,8 @@ class _CodePickler(TensorPickler):
 
     def _subclasses_not_sent(self) -> list[type]:
         sent = {id(value): value for value in self._findings.known}
-        bases = (value for value in sent.values() if isinstance(value, type))
-        found = (
-            cls for base in bases if is_own(base.__module__) for cls in type.__subclasses__(base)
-        )
+        bases = (v for v in sent.values() if isinstance(v, type) and is_own(v.__module__))
+        found: list[type] = [*itertools.chain(*map(type.__subclasses__, bases))]
         return [cls for cls in found if id(cls) not in sent and is_own(cls.__module__)]
 
     def _reduce_module(self, module: ModuleType) -> Reduced:

@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch_geometric.data import Data
 
-from steadyloader._compat import pyg
+from steadyloader._compat import cpython, pyg
 from steadyloader._compat import torch as private_torch
 from steadyloader._compat.cloudpickle import reduce_class
 from steadyloader._compat.cpython import allocation_of, interpreter_flags

@@ -70,6 +70,15 @@ def test_a_loop_that_stops_asking(caplog, workers, step):
     assert (stall["cause"], stall["loader"]) == ("trainer_stall", "train")
 
 
+def test_a_loop_that_has_peeked_into_its_own_loader(caplog):
+    loader = watched()
+    for _ in loader:
+        next(iter(loader))
+        hang_until_reported(caplog)
+        break
+    assert the_stall(loader, caplog)["cause"] == "trainer_stall"
+
+
 def test_a_loop_behind_a_thread_that_reads_ahead(caplog):
     loader, batches = watched(), queue.Queue(1)
     reader = threading.Thread(target=lambda: list(map(batches.put, loader)))

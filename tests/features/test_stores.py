@@ -108,8 +108,8 @@ def test_a_write_in_mid_epoch_is_in_the_next_batch(pooled, tmp_path, write, filt
 
 
 def test_a_write_deep_in_a_large_array_is_noticed_late_and_said_to_be(pooled, monkeypatch):
-    monkeypatch.setattr(stores, "HASHED_BYTES", 80)
-    store = Table(np.zeros(40))
+    monkeypatch.setattr(stores, "HASHED_BYTES", 8000)
+    store = Table(np.zeros((40, 100)))
     batches = iter(loader := pooled(with_edges(store), [2], **OPTIONS))
     store._rows[39] = 1
     assert [int(batch.pid[0]) == os.getpid() for batch in batches] == [False] * 3 + [True] * 7

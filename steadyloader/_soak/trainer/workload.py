@@ -83,7 +83,9 @@ class SoakWorkload:
             return None
         return _attach_labels if epoch % 2 else _read_features
 
-    def _loader(self, name: str, kind: str, transform: BatchFunction | None, **options: Any) -> Any:
+    def _loader(
+        self, name: str, kind: str, transform: BatchFunction | None, /, **options: Any
+    ) -> Any:
         settings, seeds = self._settings, self._seeds[name]
         options |= {"batch_size": self._batch_size, "shuffle": name == TRAIN}
         if settings.profile == "supervise":
