@@ -55,6 +55,7 @@ class SoakSettings:
             is_flag = name not in ("script", "planted")
             if is_flag and (name == "seed" or value != getattr(SoakSettings, name)):
                 text = write_duration(value) if name in ("duration", "stall_limit") else value
+                text = f"{value:.15g}" if name == "fault_rate" else text
                 flag = f"--{name.replace('_', '-')}"
                 words += [f"{flag}={text}"] if str(text).startswith("-") else [flag, str(text)]
         return shlex.join([*words, *self.script])

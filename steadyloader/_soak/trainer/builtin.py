@@ -120,7 +120,7 @@ def _with_bug(settings: SoakSettings, batches: Iterator[tuple[str, float, Any]])
     for count, (name, asked, batch) in enumerate(batches):
         bug = settings.planted if count == PLANTED_AT else None
         if bug == "corrupt":
-            batch.node_stores[0].x[-1, -1] += 1e-3
+            batch.node_stores[0].x.view(torch.int32)[-1, -1] ^= 1
         elif bug == "stall":
             time.sleep(settings.stall_limit + 0.5)
         elif bug == "freeze":

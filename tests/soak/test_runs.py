@@ -8,10 +8,10 @@ import time
 
 import pytest
 import torch
-from stress.soak.batches import BatchCheck
-from stress.soak.command import soak
-from stress.soak.plan import Plan
 
+from steadyloader._soak.command import soak
+from steadyloader._soak.observer.batches import BatchCheck
+from steadyloader._soak.settings import SoakSettings
 from tests.graphs import papers
 from tests.support import ROOT, STARTED
 
@@ -37,7 +37,7 @@ def test_ctrl_c_still_gives_a_report(tmp_path, capsys, monkeypatch):
         signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(BatchCheck, "batch", check_and_interrupt)
-    status = soak(Plan(seed=1, profile="sampling", faults="none", workers=1), tmp_path)
+    status = soak(SoakSettings(seed=1, profile="sampling", faults="none", workers=1), tmp_path)
     summary, failed, page = results(tmp_path)
     assert (status, summary["verdict"], failed) == (130, "interrupted", {})
     assert summary["batches"] and summary["checks"]["leftovers"]["passed"]
@@ -75,7 +75,7 @@ def test_a_soak_with_faults_passes_and_ctrl_c_still_gives_a_report(tmp_path):
     ],
 )
 def test_a_short_soak_passes(tmp_path, capsys, seconds, faults):
-    plan = Plan(duration=seconds, seed=1, faults=faults, fault_rate=90, stall_limit=180)
+    plan = SoakSettings(duration=seconds, seed=1, faults=faults, fault_rate=90, stall_limit=180)
     status = soak(plan, tmp_path)
     summary, failed, page = results(tmp_path)
     assert (status, summary["verdict"], failed) == (0, "passed", {})
@@ -89,7 +89,7 @@ def test_a_short_soak_passes(tmp_path, capsys, seconds, faults):
     ("bug", "check", "detail"),
     [
         pytest.param("drop", "seeds", "batch 50 of train epoch 1 has the wrong seeds", marks=SLOW),
-        ("corrupt", "digests", "batch 50 of train epoch 1 differs"),
+        pytest.param("corrupt", "digests", "batch 50 of train epoch 1 differs", marks=SLOW),
         pytest.param("stall", "stalls", "and the limit is 2 s", marks=SLOW),
         ("freeze", "stalls", "the trainer froze"),
         ("crash", "trainer", "exited with status 1: RuntimeError: a planted <crash>"),
@@ -97,14 +97,16 @@ def test_a_short_soak_passes(tmp_path, capsys, seconds, faults):
     ],
 )
 def test_a_planted_bug_fails_the_soak(tmp_path, capsys, monkeypatch, bug, check, detail):
-    monkeypatch.setattr("stress.soak.observer.SILENCE", 1.0 if bug == "freeze" else 60.0)
+    monkeypatch.setattr(
+        "steadyloader._soak.observer.observer.SILENCE", 1.0 if bug == "freeze" else 60.0
+    )
     if bug == "crash":
         # It closes its pools before it exits. That is no restart, however long before, and
         # however many of its batches the observer has yet to hear of.
-        monkeypatch.setattr("stress.soak.restarts.GRACE", 0.0)
+        monkeypatch.setattr("steadyloader._soak.observer.restarts.GRACE", 0.0)
         judge = BatchCheck.batch
         monkeypatch.setattr(BatchCheck, "batch", lambda *args: time.sleep(0.1) or judge(*args))
-    plan = Plan(
+    plan = SoakSettings(
         duration=12 if bug == "leak" else 200,
         stall_limit=2 if check == "stalls" else 45,
         seed=7,

@@ -1,0 +1,97 @@
+"""The soak of a user's script, which has PyG's own loader and a transform in its own module."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from steadyloader._soak import command
+from tests.soak.test_runs import results
+from tests.support import ROOT, STARTED, wait_for
+
+TRANSFORMS = """
+import os
+import torch
+
+def steady(batch):
+    batch.noise = torch.rand(3)
+    return batch
+
+def unsteady(batch):
+    batch.salt = os.urandom(8)
+    return steady(batch)
+"""
+SCRIPT = """
+import itertools, sys
+import transforms
+from torch_geometric.loader import NeighborLoader
+from tests.graphs import ring
+
+name, workers, epochs = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+transform = getattr(transforms, name)
+loader = NeighborLoader(ring(400), [2], batch_size=8, num_workers=workers, transform=transform)
+print("<b>started</b>")
+for epoch in range(epochs):
+    for batch in loader:
+        pass
+"""
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    (tmp_path / "transforms.py").write_text(TRANSFORMS)
+    (tmp_path / "train.py").write_text(SCRIPT)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    return ["--out=out", "--seed=1", "--stall-limit=3m"]
+
+
+def test_a_sound_script_passes_and_a_closed_terminal_does_not_end_it(script, tmp_path):
+    flags = "--duration=8s", "--fault-rate=90", "--faults=segfault,kill_a_worker,sleep"
+    words = [sys.executable, "-m", "steadyloader", "soak", *script, *flags]
+    terminal, inside = pty.openpty()
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], inside)
+    STARTED.append(soak := subprocess.Popen([*words, "train.py", "steady", "2", "9999"], **streams))
+    os.close(inside)
+    assert os.read(terminal, 4096).startswith(b"train.py really runs")
+    wait_for((tmp_path / "out" / "report.html").exists)
+    os.close(terminal)
+    soak.send_signal(signal.SIGHUP)
+    status = soak.wait(200)
+    summary, failed, page = results(tmp_path / "out")
+    assert (status, summary["verdict"], failed) == (0, "passed", {})
+    assert summary["faults_fired"] and summary["restarts"] and summary["compared_batches"] > 4
+    assert "<b>started</b>" in (tmp_path / "out" / "output.log").read_text()
+    assert "&lt;b&gt;started" in page
+
+
+def test_a_transform_that_is_not_repeatable_is_named_with_its_attribute(script, tmp_path):
+    assert command.main([*script, "--faults=none", "train.py", "unsteady", "1", "1"]) == 1
+    (detail,) = results(tmp_path / "out")[1].values()
+    assert detail.startswith("batch.salt is not repeatable, in batch 0 of loader 1 (train.py:9)")
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        (["empty.py"], "took no batch from a supervised loader"),
+        pytest.param(["train.py", "steady", "0", "1"], "without workers", marks=pytest.mark.slow),
+        (["--fault-rate=0.001", "train.py", "steady", "1", "1"], "ended before any fault"),
+    ],
+)
+def test_a_run_that_proves_nothing_is_no_pass(script, tmp_path, capsys, words, reason):
+    (tmp_path / "empty.py").touch()
+    assert command.main([*script, *words]) == 3
+    assert reason in capsys.readouterr().out
+    assert results(tmp_path / "out")[0]["verdict"] == "inconclusive"
+
+
+def test_a_script_that_fails_or_is_missing_says_so(script, tmp_path, capsys):
+    assert command.main([*script, "missing.py"]) == 2
+    assert "'missing.py' does not exist" in capsys.readouterr().err
+    (tmp_path / "broken.py").write_text("1 / 0")
+    assert command.main([*script, "broken.py"]) == 1
+    assert "exited with status 1: ZeroDivisionError" in capsys.readouterr().out
