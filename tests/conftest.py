@@ -26,7 +26,7 @@ def pytest_sessionstart(session):
         from steadyloader._samplers import kernel_step
         from steadyloader._sampling import graph, streams
 
-        for variants in ["negatives"], ["narrowing", "pagerank"]:
+        for variants in ["negatives"], ["narrowing", "pagerank"], ["hgt"]:
             kernel_step.load("int32", variants)
         one = np.zeros(1, np.int64)
         graph.GraphBuilder([1], [graph.Relation("", 0, 0, one, one, one, one)]).build()

@@ -81,7 +81,7 @@ class SteadyTree(ProcessTree):
 
 
 def test_the_harness_stays_small_over_24_hours_of_events(tmp_path, monkeypatch):
-    """Each 10 s of a virtual clock bring a batch, an epoch and some output, and every other a fault."""
+    """Each 10 s of a virtual clock bring a batch, an epoch, output, and often a fault."""
     clock = SimpleNamespace(now=0.0)
     virtual = SimpleNamespace(
         monotonic=lambda: clock.now, monotonic_ns=lambda: int(clock.now * 1e9)

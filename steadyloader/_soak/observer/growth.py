@@ -78,7 +78,7 @@ def judge(readings: Sequence[Reading], measure: str) -> tuple[bool | None, Fit |
 
 def _leaks(readings: Sequence[Reading], measure: str, start: float, line: Fit) -> bool:
     settling = SETTLING * line.level * max(0.0, 1 - line.span / SETTLED)
-    noise = (MEMORY_NOISE if is_memory(measure) else COUNT_NOISE) + settling
+    noise = MEMORY_NOISE + settling if is_memory(measure) else COUNT_NOISE
     matters = (line.slope - line.margin) * DAY / HOUR > daily_limit(measure, line.level)
     quarters = itertools.pairwise(_medians(_points(readings, measure, start), 4))
     steady = all(b[1] - a[1] > MIN_RISE * line.slope * (b[0] - a[0]) / HOUR for a, b in quarters)
