@@ -6,7 +6,7 @@ PEER := .peer/bin
 # OpenMP's threads would otherwise spin while they wait for a core.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 3 --dist loadfile --ignore tests/parity
 
-.PHONY: demo test test-full lint soak soak-pyg parity bench memory stalls gpu
+.PHONY: demo test test-full lint docs soak soak-pyg parity bench memory stalls gpu
 
 demo: .venv/installed
 	$(BIN)/python -m stress demo
@@ -22,6 +22,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
+
+docs: .venv/installed
+	$(BIN)/mkdocs build --strict
 
 # Such as: make soak ARGS="--duration 2h --data graph.pt"
 soak: .venv/installed

@@ -8,19 +8,32 @@ from types import CodeType
 
 @dataclass(frozen=True)
 class Stats:
-    """The pids are those of the running pool. The counts cover the loader's whole life."""
+    """What `stats()` returns. The counts cover the loader's whole life.
+
+    Attributes:
+        supervisor_pid: of the running pool, or None without one.
+        template_pid: of the process that forks its workers.
+        worker_pids: of its workers.
+        batches: delivered to the trainer.
+        skipped: under `Watchdog(on_failure="skip")`.
+        restarts: of workers, the template and the supervisor.
+        retries: jobs that were queued again.
+        hedges: jobs that ran twice at once.
+        wait_seconds: spent in `next()`.
+        log_path: the watchdog log, with all incidents so far written to it.
+    """
 
     __module__ = "steadyloader"
 
     supervisor_pid: int | None
     template_pid: int | None
     worker_pids: tuple[int, ...]
-    batches: int  # delivered
+    batches: int
     skipped: int
-    restarts: int  # of workers, the template and the supervisor
+    restarts: int
     retries: int
     hedges: int
-    wait_seconds: float  # spent in `next()`
+    wait_seconds: float
     log_path: Path | None
 
 

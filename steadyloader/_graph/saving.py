@@ -44,8 +44,9 @@ def save_graph(
     The folder appears whole or not at all. One that exists is never overwritten.
 
     Args:
-        time_attr, weight_attr: as the loaders will have them. The tables for those are then saved
-            too; otherwise each process builds its own.
+        time_attr: as the loaders will have it. The table for it is then saved too; otherwise each
+            process builds its own.
+        weight_attr: likewise.
     """
     folder = _resolved(path)
     with turn_to_write(folder):
@@ -68,7 +69,8 @@ def open_graph(
     Args:
         build: returns the graph, if the folder does not exist yet. One process calls it and saves
             the result while the others wait; if that one dies, the next takes over.
-        time_attr, weight_attr: for saving what `build` returns.
+        time_attr: for saving what `build` returns.
+        weight_attr: likewise.
     """
     folder = _resolved(path)
     if build is None and (time_attr, weight_attr) != (None, None):

@@ -26,14 +26,22 @@ KERNELS_IN_THE_TRAINER = 55 * MB  # numba's compiler, which loading a kernel bri
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """In bytes. The graph that you hold, and pages of mapped files, are not counted."""
+    """What `memory_plan()` returns, in bytes. Your graph and mapped files are not counted.
+
+    Attributes:
+        topology: the sorted edges and all tables derived from them, shared between loaders.
+        buffers: batches under way, and the samplers' working space.
+        processes: the pool's interpreters, and the kernels in the trainer.
+        total: the sum of those three.
+        limit: what the machine or the job's cgroup allows.
+    """
 
     __module__ = "steadyloader"
 
-    topology: int  # the sorted edges and all tables derived from them, shared between loaders
-    buffers: int  # batches under way, and the samplers' working space
-    processes: int  # the pool's interpreters, and the kernels in the trainer
-    limit: int  # what the machine or the job's cgroup allows
+    topology: int
+    buffers: int
+    processes: int
+    limit: int
 
     @property
     def total(self) -> int:

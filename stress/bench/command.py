@@ -8,6 +8,8 @@ import warnings
 import torch
 import torch_geometric
 
+from stress.bench.any_loader import datasets
+from stress.bench.hgt import hgt
 from stress.bench.latency import starting, training
 from stress.bench.rows import print_rows
 from stress.bench.sampling import extras, sampling, scaling
@@ -26,8 +28,9 @@ _WITH_THE_PEER = (
     starting,
     sweeps,
     training,
+    hgt,
 )
-SECTIONS = {s.__name__: s for s in (*_WITH_THE_PEER, scaling, extras, supervision)}
+SECTIONS = {s.__name__: s for s in (*_WITH_THE_PEER, datasets, scaling, extras, supervision)}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

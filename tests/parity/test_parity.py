@@ -73,7 +73,7 @@ def in_canonical_order(batch):
 
 @st.composite
 def shared_ground(draw, *, deterministic):
-    """Cases that the peers accept and get right. See docs/migration.md for the others."""
+    """Cases that the peers accept and get right. See docs/compatibility.md for the others."""
     homogeneous = draw(st.booleans())
     case = draw(cases(repeats=False, homogeneous=homogeneous))
     data, options = case.data, case.options
