@@ -24,7 +24,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 docs: .venv/installed
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 # Such as: make soak ARGS="--duration 2h --data graph.pt"
 soak: .venv/installed

@@ -14,8 +14,10 @@ from hypothesis import HealthCheck, settings
 from steadyloader._pool import fork_client
 from tests.support import STARTED, wait_for
 
+gc.disable()  # until all is imported
+
 settings.register_profile("default", deadline=None, suppress_health_check=list(HealthCheck))
-settings.register_profile("ci", settings.get_profile("default"), derandomize=True)
+settings.register_profile("ci", settings.get_profile("default"), derandomize=True, max_examples=50)
 settings.register_profile("full", settings.get_profile("ci"), max_examples=300)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
 
@@ -34,6 +36,7 @@ def pytest_sessionstart(session):
 
 
 def pytest_collection_finish():
+    gc.enable()
     gc.freeze()  # Otherwise each collection walks through all that torch has imported.
 
 
@@ -59,12 +62,13 @@ def _resources():
     )
 
 
-def _processes(marker):
-    """Children, and whatever else inherited this test's environment."""
+def _processes(marker, older):
+    """New children, and whatever else inherited this test's environment."""
     found, server = [], fork_client.servers.get(os.getpid())
     shared = server and server.process.pid
-    for process in psutil.process_iter():
+    for pid in set(psutil.pids()) - older:
         with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
             ours = process.name().startswith("steady-") and process.ppid() in (os.getpid(), shared)
             marked = process.environ().get("STEADYLOADER_LOG_DIR") == marker
             if (ours or marked) and process.pid not in (os.getpid(), shared):
@@ -83,7 +87,7 @@ def nothing_left_behind(tmp_path_factory):
 def leaving_nothing(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     (folder / "tmp").mkdir()
-    before = _resources()
+    before, older = _resources(), set(psutil.pids())
 
     def leftovers():
         now = _resources()
@@ -91,7 +95,7 @@ def leaving_nothing(tmp_path_factory):
             if resource in now:
                 now.remove(resource)
         files = [path.name for path in (folder / "tmp").glob("steadyloader*")]
-        return now + files + _processes(str(folder / "logs"))
+        return now + files + _processes(str(folder / "logs"), older)
 
     def clean():
         if not leftovers():

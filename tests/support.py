@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parent.parent
+PYTHONPATH = f"{ROOT}:{ROOT}/tests/startup"  # of scripts
 STARTED = []  # Scripts of the current test, which are killed if it fails to end them.
 
 
@@ -50,7 +51,7 @@ def start_script(folder, source, *, prefix=(), env=None, **options):
     script = subprocess.Popen(
         [*prefix, sys.executable, "-u", str(path)],
         cwd=folder,
-        env={**os.environ, "PYTHONPATH": str(ROOT), **(env or {})},
+        env={**os.environ, "PYTHONPATH": PYTHONPATH, **(env or {})},
         text=True,
         start_new_session=True,
         **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options},

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from steadyloader._memory.shared import span_of
 from steadyloader._sampling.gather import gather, gather_ragged
 from steadyloader._sampling.sampler import Sample
 
@@ -21,9 +22,7 @@ class Strided(NamedTuple):
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Strided":
-        reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
-        offset = -sum(reach for reach in reaches if reach < 0)
-        size, start = sum(map(abs, reaches)) + array.itemsize, array.ctypes.data - offset
+        start, size, offset = span_of(array)
         interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (start, True)}
         span = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
         return cls(span, offset, array.shape, array.strides, array.itemsize)

@@ -31,6 +31,7 @@ class MappedFiles:
 
     def __init__(self) -> None:
         self._unwritten = functools.cache(_is_unwritten)
+        self._located: set[File] = set()  # They stay open, so a second answer is the same.
 
     @functools.cached_property
     def _mappings(self) -> list[tuple[bytes, ...]]:
@@ -59,6 +60,7 @@ class MappedFiles:
             return None
         if (file := _file_of(mapping, writable=False)) is None:
             return None
+        self._located.add(file)
         # What this process cannot write to, no worker writes to either.
         kind = Extent if writing == b"w" else ConstantExtent
         return kind(file.fd, int(offset, 16) + address - int(start, 16), buffer.nbytes), file

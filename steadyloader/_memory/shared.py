@@ -39,6 +39,13 @@ def address_of(buffer: Any) -> int:
     return int(np.frombuffer(buffer, np.uint8).ctypes.data)
 
 
+def span_of(array: np.ndarray) -> tuple[int, int, int]:
+    """Return where a strided array's bytes start, how far they reach, and its offset in them."""
+    reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+    offset = -sum(reach for reach in reaches if reach < 0)
+    return array.ctypes.data - offset, sum(map(abs, reaches)) + array.itemsize, offset
+
+
 def same_bytes(a: Any, b: Any) -> bool:
     return a.nbytes == b.nbytes and libc().memcmp(address_of(a), address_of(b), a.nbytes) == 0
 

@@ -15,7 +15,7 @@ from steadyloader._compat.torch import open_shared_memory
 from steadyloader._compat.torch_versions import may_map_a_file
 from steadyloader._memory.files import one_per_inode
 from steadyloader._memory.parcel import Extent
-from steadyloader._memory.shared import File, Mapping
+from steadyloader._memory.shared import File, Mapping, span_of
 from steadyloader._memory.snapshots import Snapshots
 from steadyloader._memory.tensors import is_plain
 from steadyloader._worker.resources import Reduced
@@ -39,10 +39,9 @@ def reduce_array(array: np.ndarray, snapshots: Snapshots) -> Reduced | None:
         return None
     if array.dtype.hasobject or not array.flags.writeable:
         return None
-    reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
-    below = -sum(reach for reach in reaches if reach < 0)
-    extent = snapshots.share(array.ctypes.data - below, sum(map(abs, reaches)) + array.itemsize)
-    return extent and (_array, (extent, array.dtype, array.shape, below, array.strides))
+    start, size, offset = span_of(array)
+    extent = snapshots.share(start, size)
+    return extent and (_array, (extent, array.dtype, array.shape, offset, array.strides))
 
 
 def _tensor(extent: Extent, dtype: torch.dtype, *geometry: Any) -> Tensor:

@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 from tests.log.logbook import run
-from tests.support import ROOT, STARTED, finish
+from tests.support import PYTHONPATH, ROOT, STARTED, finish
 
 RUN = sys.executable, "-m", "steadyloader", "run"
 SAID = "steadyloader: replaced PyG's NeighborLoader, "
@@ -18,7 +18,7 @@ SAID = "steadyloader: replaced PyG's NeighborLoader, "
 def start(folder, *command, path=(), **files):
     for name, source in files.items():
         (folder / f"{name}.py").write_text(textwrap.dedent(source))
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [ROOT, *path]))}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [*path, PYTHONPATH]))}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     STARTED.append(subprocess.Popen(command, cwd=folder, env=environment, text=True, **pipes))
     return STARTED[-1]

@@ -26,6 +26,7 @@ def with_mounts(*commands):
     return [*prefix, "sh", "-c", " && ".join([*commands, 'exec "$@"']), "sh"]
 
 
+@pytest.mark.slow
 def test_batches_far_larger_than_a_64_mb_dev_shm(tmp_path):
     source = """
         import shutil, torch
@@ -42,6 +43,7 @@ def test_batches_far_larger_than_a_64_mb_dev_shm(tmp_path):
     assert run_script(tmp_path, source, prefix=prefix)[0] == f"True ({2**26}, 0)\n"
 
 
+@pytest.mark.slow
 def test_a_read_only_home_and_install(tmp_path):
     place = tmp_path / "read-only"
     shutil.copytree(

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import ROOT, STARTED, finish
+from tests.support import PYTHONPATH, ROOT, STARTED, finish
 
 
 def start_nodes(folder, workers, torchrun):
@@ -20,7 +20,7 @@ def start_nodes(folder, workers, torchrun):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     for node in range(2):
-        env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+        env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": PYTHONPATH}
         launcher = []
         if torchrun:
             launcher += "-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}"
@@ -41,7 +41,8 @@ def start_nodes(folder, workers, torchrun):
     return STARTED[-2:]
 
 
-@pytest.mark.parametrize("torchrun", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("torchrun", [False, True])
 def test_workers_killed_on_one_rank_change_no_weight(tmp_path, torchrun):
     clean = [finish(node)[0] for node in start_nodes(tmp_path / "clean", 0, torchrun)]
     assert float(clean[0].split("accuracy ")[-1].split()[0]) > 0.8

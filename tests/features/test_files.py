@@ -38,7 +38,9 @@ class Columnar(Data):
 @pytest.fixture(params=["named", "temporary"])
 def file(request, tmp_path, monkeypatch):
     reopen = files._reopen  # Only root may open a mapping itself.
-    monkeypatch.setattr(files, "_reopen", lambda p, n: None if b"map_files" in p else reopen(p, n))
+    monkeypatch.setattr(
+        files, "_reopen", lambda p, *n: None if b"map_files" in p else reopen(p, *n)
+    )
     with open(tmp_path / "x", "w+b") if request.param == "named" else tempfile.TemporaryFile() as f:
         yield f
 

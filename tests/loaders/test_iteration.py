@@ -222,6 +222,7 @@ def test_kept_labels_hold_no_more_memory_than_the_labels(pooled, workers):
     assert psutil.Process().memory_info().rss - before < 10 * 1000 * 2048 * 4  # 200 were seen.
 
 
+@pytest.mark.slow
 def test_2000_kept_batches_of_50_edge_types_with_256_descriptors(tmp_path):
     source = """
         import resource, torch

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from tests.support import run_script
 
 MODEL = """
@@ -47,6 +49,7 @@ MODEL = """
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_split_the_seeds_in_fit_validate_and_predict_and_resume(tmp_path):
     source = """
     def run(resume):

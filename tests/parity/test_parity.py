@@ -135,14 +135,14 @@ def layout(batch):
     return [(s._key, [(k, describe(k, v)) for k, v in s.items()]) for s in batch.stores]
 
 
-@settings(max_examples=600)
+@settings(max_examples=3 * settings().max_examples)
 @given(shared_ground(deterministic=True))
 def test_deterministic_sampling_gives_the_same_batch(case):
     batches = [without_arbitrary_ids(batch, case[2]) for batch in node_batches(*case)]
     assert_same(*(batches if case[2].get("is_sorted") else map(in_canonical_order, batches)))
 
 
-@settings(max_examples=600)
+@settings(max_examples=3 * settings().max_examples)
 @given(shared_ground(deterministic=False))
 def test_random_sampling_gives_the_same_layout_and_first_hop(case):
     ours, theirs = node_batches(*case)

@@ -17,7 +17,7 @@ from steadyloader import SteadyLoader, open_graph, save_graph
 from steadyloader._memory import drafts, folder
 from tests.graphs import assert_same, ring
 from tests.pool.bare import BarePool
-from tests.support import incidents, wait_for
+from tests.support import incidents
 
 
 def test_a_pool_starts_with_tmpdir_on_nfs_and_leaves_nothing_there(monkeypatch):
@@ -94,7 +94,7 @@ def test_a_graph_with_more_files_than_descriptors(tmp_path, monkeypatch):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
     assert_same(batches, list(SteadyLoader(data, [1], **options)))
-    (notice,) = wait_for(lambda: incidents(loader))
+    (notice,) = incidents(loader)
     assert "'edge_attr' from disk" in notice["detail"] and "ulimit -n" in notice["detail"]
 
 

@@ -118,6 +118,18 @@ def test_the_harness_stays_small_over_24_hours_of_events(tmp_path, monkeypatch):
     assert sum(path.stat().st_size for path in files) < 1_000_000
 
 
+@pytest.mark.parametrize(
+    ("counts", "reason"),
+    [({"unsupervised": 1}, "ran without workers"), ({"batch": 9}, "ended before any fault")],
+)
+def test_a_script_that_met_no_fault_is_no_pass(tmp_path, counts, reason):
+    run = observer.Observer(SoakSettings(script=("train.py",)), {}, tmp_path)
+    run.counts.update(counts)
+    run.left_behind, run.script_ended = [], True
+    result = summary.summarize(run)
+    assert result["verdict"] == "inconclusive" and reason in result["reason"]
+
+
 def test_a_summary_of_the_first_release_gives_a_report(tmp_path, capsys):
     shutil.copy(FIXTURES / "soak-summary-v1.json", tmp_path / "summary.json")
     assert command.main(["--report", str(tmp_path)]) == 0

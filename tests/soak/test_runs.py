@@ -31,6 +31,7 @@ def results(out):
     return summary, failed, (out / "report.html").read_text()
 
 
+@SLOW
 def test_ctrl_c_still_gives_a_report(tmp_path, capsys, monkeypatch):
     def check_and_interrupt(*args, check=BatchCheck.batch):
         check(*args)
@@ -85,15 +86,16 @@ def test_a_short_soak_passes(tmp_path, capsys, seconds, faults):
     assert soak(plan, tmp_path) == 2 and results(tmp_path)[0] == summary
 
 
+@SLOW
 @pytest.mark.parametrize(
     ("bug", "check", "detail"),
     [
-        pytest.param("drop", "seeds", "batch 50 of train epoch 1 has the wrong seeds", marks=SLOW),
-        pytest.param("corrupt", "digests", "batch 50 of train epoch 1 differs", marks=SLOW),
-        pytest.param("stall", "stalls", "and the limit is 2 s", marks=SLOW),
+        ("drop", "seeds", "batch 50 of train epoch 1 has the wrong seeds"),
+        ("corrupt", "digests", "batch 50 of train epoch 1 differs"),
+        ("stall", "stalls", "and the limit is 2 s"),
         ("freeze", "stalls", "the trainer froze"),
         ("crash", "trainer", "exited with status 1: RuntimeError: a planted <crash>"),
-        pytest.param("leak", "trainer_memory", "an hour", marks=SLOW),
+        ("leak", "trainer_memory", "an hour"),
     ],
 )
 def test_a_planted_bug_fails_the_soak(tmp_path, capsys, monkeypatch, bug, check, detail):

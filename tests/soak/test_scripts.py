@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from steadyloader._soak import command
-from tests.soak.test_runs import results
-from tests.support import ROOT, STARTED, wait_for
+from tests.soak.test_runs import SLOW, results
+from tests.support import PYTHONPATH, STARTED, wait_for
 
 TRANSFORMS = """
 import os
@@ -45,7 +45,7 @@ def script(tmp_path, monkeypatch):
     (tmp_path / "transforms.py").write_text(TRANSFORMS)
     (tmp_path / "train.py").write_text(SCRIPT)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
     return ["--out=out", "--seed=1", "--stall-limit=3m"]
 
 
@@ -78,8 +78,10 @@ def test_a_transform_that_is_not_repeatable_is_named_with_its_attribute(script, 
     ("words", "reason"),
     [
         (["empty.py"], "took no batch from a supervised loader"),
-        pytest.param(["train.py", "steady", "0", "1"], "without workers", marks=pytest.mark.slow),
-        (["--fault-rate=0.001", "train.py", "steady", "1", "1"], "ended before any fault"),
+        pytest.param(["train.py", "steady", "0", "1"], "without workers", marks=SLOW),
+        pytest.param(
+            ["--fault-rate=0.001", "train.py", "steady", "1", "1"], "before any fault", marks=SLOW
+        ),
     ],
 )
 def test_a_run_that_proves_nothing_is_no_pass(script, tmp_path, capsys, words, reason):

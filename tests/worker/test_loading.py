@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import torch
 from torch.utils.data import get_worker_info
 
@@ -108,6 +109,7 @@ def test_an_unguarded_script_runs_once_and_its_classes_come_back_as_themselves(t
     assert errors == ""
 
 
+@pytest.mark.slow
 def test_a_jupyter_kernel_runs_lambdas_and_survives_an_interrupt(tmp_path):
     cells = [
         "import os, time; from steadyloader import SteadyLoader; from tests.graphs import ring",

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import PYTHONPATH
 
 STATE = [[99.0, 1.0], -49_999, 3, 0.5, 7, 11]
 
@@ -18,7 +18,10 @@ STATE = [[99.0, 1.0], -49_999, 3, 0.5, 7, 11]
 def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("home") / "my-packages" / "project"
     shutil.copytree(Path(__file__).with_name("project"), folder)
-    paths = {"PYTHONPATH": f"{ROOT}:{folder}/site-packages", "STEADYLOADER_LOG_DIR": str(folder)}
+    paths = {
+        "PYTHONPATH": f"{PYTHONPATH}:{folder}/site-packages",
+        "STEADYLOADER_LOG_DIR": str(folder),
+    }
     command = [sys.executable, "train.py", "--p", "0.5"]
     done = subprocess.run(
         command, cwd=folder, env=os.environ | paths, capture_output=True, text=True

@@ -163,7 +163,8 @@ class Referee:
         jobs, workers = len(self.unsettled), self.limits.workers + 1  # with the spare
         for kind, most in (JobState, jobs), (Attempt, workers), (Worker, workers):
             assert kinds[kind] <= most, f"the policy holds {kinds[kind]} of {kind.__name__}"
-        most = 150 + 10 * workers + (0 if at_rest else jobs * (3 + 5 * self.limits.max_attempts))
+        # Two kinds of job have 64 times each. A worker is in 3 tables, and has 6 counts, 4 slots.
+        most = 150 + 13 * workers + (0 if at_rest else jobs * (3 + 5 * self.limits.max_attempts))
         assert items <= most, f"the policy holds {items} items"
 
 
