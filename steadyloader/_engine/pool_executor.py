@@ -17,7 +17,15 @@ from steadyloader._engine.inline_executor import InlineExecutor
 from steadyloader._engine.notices import Notices
 from steadyloader._engine.packed_program import NeedsGlobalsError, NotPicklableError, PackedProgram
 from steadyloader._engine.pool_handle import PoolHandle
-from steadyloader._engine.stages import Place, Plan, PoolConfig, ShortcutFailedError
+from steadyloader._engine.stages import (
+    MAX_BUNDLE_BATCHES,
+    MIN_THREAD_BYTES,
+    Place,
+    Plan,
+    PoolConfig,
+    ShortcutFailedError,
+    batches_per_job,
+)
 from steadyloader._engine.tickets import FROM_THE_START, Handoff, Task, Ticket
 from steadyloader._errors import raise_if_interrupt, summary
 from steadyloader._memory.buffers import HELD_BY_THE_USER, BatchAllocator, BufferPool
@@ -29,10 +37,6 @@ from steadyloader._worker.context import BatchContext, run_in_turn
 from steadyloader._worker.program import NeedsGlobals, NotPicklable, PlainPickle, Raised, Request
 
 CHECK_INTERVAL = 0.1
-# A thread's stage that writes less is left to `next()`: passing the GIL to and fro would cost more.
-MIN_THREAD_BYTES = 1 << 20
-# A job costs about a millisecond in messages, so small batches share one, up to these limits.
-MAX_BUNDLE_BYTES, MAX_BUNDLE_BATCHES = 1 << 18, 16
 
 _PLAIN = PlainPickle()
 
@@ -103,7 +107,7 @@ class PoolExecutor:
         return _Batch(ticket, BatchContext(ticket.task.key, inputs, self._allocator(self._private)))
 
     def _allocator(self, buffers: BufferPool) -> BatchAllocator:
-        return BatchAllocator(buffers, self.window + HELD_BY_THE_USER)
+        return BatchAllocator(buffers, self.window * self.bundle_size + HELD_BY_THE_USER)
 
     def _run(
         self, batch: _Batch, segment: int, value: object, into: BatchAllocator | None = None
@@ -177,7 +181,8 @@ class PoolExecutor:
             error = failures.batch_failed(answer.incidents, task.record(), seeds, self._log)
             self._hand_over(batch, segment, error=error)
         elif answer.parcel.extents or self._is_worth_a_thread(segment, len(answer.parcel.head)):
-            self.bundle_size = 1
+            size = len(head) if isinstance(head := answer.parcel.head, bytes) else 0
+            self._size_bundles(segment - 1, size + sum(e.size for e in answer.parcel.extents))
             self._thread_work.put(functools.partial(self._on_thread, batch, segment, answer))
         else:
             self._size_bundles(segment - 1, len(answer.parcel.head))
@@ -205,7 +210,12 @@ class PoolExecutor:
         # Any of them may have cost the worker, so it counts against each, short of failing it.
         failed = getattr(answer, "incidents", ())[: self._config.watchdog.max_attempts - 1]
         for batch, head in zip(batches, pickles, strict=False):
-            self._hand_over(batch, segment + 1, pickled=Contents(head, []))
+            pickled = Contents(head, [])
+            if self._is_worth_a_thread(segment + 1, len(head)):
+                work = functools.partial(self._on_thread, batch, segment + 1, pickled)
+                self._thread_work.put(work)
+            else:
+                self._hand_over(batch, segment + 1, pickled=pickled)
         for batch, value in list(zip(batches, values, strict=True))[len(pickles) :]:
             self._thread_work.put(
                 functools.partial(self._send_alone, batch, segment, value, failed)
@@ -219,19 +229,24 @@ class PoolExecutor:
         return feeds_a_worker or reply_bytes * expansion > MIN_THREAD_BYTES
 
     def _size_bundles(self, segment: int, reply_bytes: int) -> None:
+        after, size = self._segments[segment + 1], 1
         if self._bundles(segment):
-            size = max(min(MAX_BUNDLE_BYTES // reply_bytes, self._quick_enough), 1)
-            self.bundle_size = 1 if self._is_worth_a_thread(segment + 1, reply_bytes) else size
+            expanded = reply_bytes * sum(stage.expansion for stage in after.stages)
+            size = min(batches_per_job(reply_bytes, expanded), self._quick_enough)
+        feeds_a_worker = after.place is Place.THREAD and self._is_worth_a_thread(segment + 1, 0)
+        self.bundle_size = 1 if feeds_a_worker else size
 
     # On a thread of the trainer
 
-    def _on_thread(self, batch: _Batch, segment: int, reply: Reply) -> None:
+    def _on_thread(self, batch: _Batch, segment: int, reply: Reply | Contents) -> None:
         try:
             if batch.ticket.cancelled:
-                reply.release()
+                if isinstance(reply, Reply):
+                    reply.release()
                 return
-            assert batch.context.allocator is not None
-            pickled = _copy_out(reply, batch.context.allocator)
+            allocator = batch.context.allocator
+            assert allocator is not None
+            pickled = _copy_out(reply, allocator) if isinstance(reply, Reply) else reply
             if self._segments[segment].place is not Place.THREAD:
                 self._hand_over(batch, segment, pickled=pickled)
             elif self._segments[segment + 1].place is Place.WORKER:

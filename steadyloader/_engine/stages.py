@@ -12,6 +12,17 @@ from steadyloader._settings import Watchdog
 from steadyloader._worker.context import StageFunction
 from steadyloader._worker.preload import Preload
 
+# A thread's stage that writes less is left to `next()`: passing the GIL to and fro would cost more.
+MIN_THREAD_BYTES = 1 << 20
+# A job's messages cost as much as a small batch, so several share one. These bound their number,
+# the worker's reply, and what the trainer's thread makes of it ahead of `next()`.
+MAX_BUNDLE_BATCHES, MAX_BUNDLE_BYTES, MAX_EXPANDED_BYTES = 16, 1 << 21, 1 << 25
+
+
+def batches_per_job(reply_bytes: float, expanded_bytes: float) -> int:
+    limits = MAX_BUNDLE_BYTES / max(reply_bytes, 1), MAX_EXPANDED_BYTES / max(expanded_bytes, 1)
+    return max(int(min(MAX_BUNDLE_BATCHES, *limits)), 1)
+
 
 class Place(Enum):
     WORKER = "a worker"  # supervised, and ahead of `next()`

@@ -6,6 +6,7 @@ the other the loop stops asking in mid-epoch, and its stack shows no sign of oth
 
 import contextlib
 import inspect
+import os
 import re
 import sys
 import threading
@@ -30,6 +31,7 @@ MAX_POSITIONS = 3  # A loop that only polls is seen in no more places than this.
 MIN_IO_BYTES = 1 << 20  # A thread that reads or writes this much is at work, as on a checkpoint.
 
 _DEBUGGER = re.compile(r"[/\\](bdb\.py|pydevd\.py|_pydevd_bundle[/\\])")
+_COMPILER = os.path.join("numba", "core", "compiler")  # The first compile may take a minute.
 _TORCH = re.compile(r"[/\\](torch|torch_geometric)[/\\](nn|utils[/\\]data|loader)[/\\]")
 
 
@@ -86,7 +88,8 @@ class TrainerWatch:
     def _look_into_call(self, loader: Watched, pause: _Pause, now: float) -> None:
         counters = loader.counters
         stack = _stack_of(counters.thread)
-        if not stack or _in_debugger(stack) or (counters.awaits_pool and loader.pool_has_work):
+        is_excused = _in_debugger(stack) or any(_COMPILER in f.f_code.co_filename for f in stack)
+        if not stack or is_excused or (counters.awaits_pool and loader.pool_has_work):
             pause.still_since, loader.where = now, None
             return
         waited, where = now - pause.still_since, _line_in(stack)

@@ -242,7 +242,7 @@ class Assembler:
                 for name, d in part.dense:
                     rows = out[name] = empty((count, *d.row_shape), d.dtype)
                     source = d.address(), d.num_rows, d.stride, d.row_bytes
-                    d.pages.advance(source[0], count * d.row_bytes)
+                    d.pages.advance(source[0], count, d.row_bytes)
                     tasks.append((*source, at, count, rows.data_ptr()))
                     sources.append((part.kind, name, d, index, rows))
                 for name, mapped, column in part.on_disk:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from steadyloader._engine.order import OrderConfig
-from steadyloader._engine.stages import Place, PoolConfig
+from steadyloader._engine.stages import MIN_THREAD_BYTES, Place, PoolConfig, batches_per_job
 from steadyloader._loaders.source import GraphSource
 from steadyloader._loaders.steps import Select
 from steadyloader._log.text import size_text
@@ -93,6 +93,9 @@ class MemoryPlanner:
         buffers, processes = HELD_BY_THE_USER * whole + workspace, KERNELS_IN_THE_TRAINER
         if self._plan.uses_workers:
             under_way = self._pool.prefetch_factor * workers
+            in_workers = [stage for stage in self._plan.stages if stage.place is Place.WORKER]
+            if batch.gathered > MIN_THREAD_BYTES and all(s.shares_jobs for s in in_workers):
+                under_way *= batches_per_job(batch.ids, batch.gathered)
             replies = (workers + 1) * (batch.ids + batch.from_files)
             buffers = (under_way + HELD_BY_THE_USER) * whole + replies
             buffers += workers * (workspace + batch.from_files)

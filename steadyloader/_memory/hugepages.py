@@ -13,7 +13,8 @@ import numpy as np
 from steadyloader._memory.libc import libc
 from steadyloader._memory.shared import PAGE, File
 
-MIN_ARRAY = 1 << 25  # The TLB covers smaller ones well enough.
+MIN_ARRAY = 1 << 23  # The TLB covers smaller ones well enough.
+MAX_STRETCH = 1 << 26  # at a time, unless the batch itself is larger
 _MADV_COLLAPSE = 25
 _PRESENT, _OF_A_FILE, _EXCLUSIVE = (np.uint64(1 << bit) for bit in (63, 61, 56))
 
@@ -35,8 +36,9 @@ class Collapser:
     def __init__(self, size: int) -> None:
         self._size, self._done = size, 0 if size >= MIN_ARRAY and _huge_page() else size
 
-    def advance(self, address: int, amount: int) -> None:
-        """Do up to `amount` more bytes, so that the cost is spread over the first batches."""
+    def advance(self, address: int, rows: int, row_bytes: int) -> None:
+        """Do as many more pages as a batch reads, which spreads the cost over the first ones."""
+        amount = max(rows * row_bytes, min(rows * PAGE, MAX_STRETCH))
         if self._done >= self._size or amount < (huge := _huge_page()):
             return
         start = -(-(address + self._done) // huge) * huge

@@ -21,7 +21,7 @@ ROWS_AHEAD, BYTES_AHEAD = 16, 4 * CACHE_LINE
 # A result this large will not stay in a cache. Writing past it saves reading each line first, which
 # halves the time. Short rows have too few whole lines for that.
 STREAM_FROM_BYTES, STREAM_FROM_ROW = 1 << 22, 4 * CACHE_LINE
-MIN_BYTES_PER_THREAD = 1 << 21  # Starting one takes as long as gathering a tenth of this.
+MIN_BYTES_PER_THREAD = 1 << 20  # Starting one takes as long as gathering a fifth of this.
 
 Task = tuple[int, int, int, int, int, int, int]
 

@@ -1,4 +1,4 @@
-"""HGTSampler's batches a second, against the best of HGTLoader's settings."""
+"""HGTSampler's batches a second, against the faster of HGTLoader with 0 and 2 workers."""
 
 import functools
 from collections.abc import Iterator
@@ -28,7 +28,8 @@ def hgt(rounds: int, scale: float = 1.0) -> Iterator[Row]:
         # An HGTLoader is a NodeLoader with this sampler, whose edges need sorting only once.
         theirs = HGTLoader(data, num_samples, num_workers=1, **options).node_sampler
         contenders: Contenders = {}
-        for label, setting in PEER_SETTINGS.items():
+        for label in "no workers", "2 workers":
+            setting = PEER_SETTINGS[label]
             forks = {"multiprocessing_context": "fork"} if setting else {}
             peer = NodeLoader(data, theirs, **options, **setting, **forks)
             contenders[f"peer, {label}"] = functools.partial(

@@ -49,6 +49,14 @@ def test_a_transform_without_workers(caplog):
     assert "It went on after about" in run("report").prose
 
 
+def test_the_first_compile_is_no_stall(caplog):
+    slow = compile("time.sleep(3 * TIMEOUT)", "/site-packages/numba/core/compiler.py", "exec")
+    loader = watched(transform=lambda batch: batch.n_id[0] or exec(slow))
+    started = time.monotonic()
+    assert len(list(loader)) == 4 and time.monotonic() - started > 3 * TIMEOUT
+    assert caplog.records == []
+
+
 def test_a_sampler_beside_workers(caplog):
     def seeds():
         yield from range(30)

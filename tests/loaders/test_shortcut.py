@@ -198,3 +198,12 @@ def test_a_crash_is_an_error_of_the_right_batch_with_one_attempt(shortcuts):
         with pytest.raises(BatchFailedError) as caught:
             list(loader)
         assert caught.value.seeds == list(range(LATE, LATE + 4)) and shortcuts
+
+
+@pytest.mark.parametrize("transform", [None, doing(label)])
+def test_batches_that_a_thread_gathers_share_jobs_too(pooled, transform):
+    data, options = papers(200, features=8192), {**OPTIONS, "transform": transform}
+    batches = iter(pooled(data, [5, 5], **options))
+    for expected in SteadyLoader(data, [5, 5], **options):
+        assert_same(next(batches), expected)
+    assert expected["paper"].x.nbytes > 1 << 20 and batches._executor.bundle_size > 1

@@ -67,7 +67,7 @@ def test_only_pages_that_are_present_and_this_processs_own_are_made_huge(monkeyp
         calls.clear()
         collapser = hugepages.Collapser(len(array))
         for _ in range(20):
-            collapser.advance(array.ctypes.data, 3 * huge)
+            collapser.advance(array.ctypes.data, 3, huge)
         assert all(0 <= at - array.ctypes.data <= len(array) - size for at, size, _ in calls)
         return sum(size for _, size, _ in calls)
 
