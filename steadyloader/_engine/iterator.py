@@ -172,6 +172,7 @@ class EpochIterator:
             issued = self._fill(self._executor.window, spare=1)
             due = tickets.get(self._progress.done)
             if due is not None and due.handoff is not None and (not issued or len(tickets) == 1):
+                self._counters.ready = sum(t.handoff is not None for t in list(tickets.values()))
                 return due
             for number in filter(self._progress.has, list(tickets)):
                 tickets.pop(number, None)

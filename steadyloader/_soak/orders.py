@@ -116,7 +116,8 @@ class Orders:
     def _is_untouched(self, batch: str) -> bool:
         """While the trainer waits for a batch, its retries are the only jobs, and would take every
         order. Each doubles the timeout, so that would stall any loader."""
-        return not ((self._spared / batch).exists() or any(self._fired.glob(f"*.{batch}.*")))
+        has_fired = any(f".{batch}." in name for name in os.listdir(self._fired))
+        return not (has_fired or (self._spared / batch).exists())
 
     def _take(self, name: str, batch: str = "") -> bool:
         proof = self._fired / f"{name}.{batch}.{os.getpid()}.{time.monotonic_ns()}"
