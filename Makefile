@@ -78,12 +78,12 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Each `name>=lowest,<highest` of pyproject.toml becomes `name==lowest`.
 LOWEST = $(shell sed -nE '/"torch>/d; s/^ +"([a-z_]+)>=([0-9.]+),<.*/\1==\2/p' pyproject.toml)
-TEST_TOOLS := pytest pytest-timeout pytest-xdist hypothesis scipy pytorch-frame
+TEST_TOOLS := pytest pytest-timeout pytest-xdist hypothesis scipy pytorch-frame accelerate lightning
 
 .oldest/installed: pyproject.toml
 	test -x .oldest/bin/python || micromamba create -y -q -p ./.oldest -c conda-forge python=3.10 \
 		'pytorch=2.1.0=cpu_generic*' numpy=1.26 pip
-	.oldest/bin/python -m pip install -q --no-compile $(LOWEST) $(TEST_TOOLS) -e .
+	.oldest/bin/python -m pip install -q --no-compile 'torch<2.2' $(LOWEST) $(TEST_TOOLS) -e .
 	touch $@
 
 .newest/installed: pyproject.toml
