@@ -60,7 +60,8 @@ PLATFORM_TESTS ?= tests/compat tests/loaders tests/features tests/graph tests/wo
 	tests/platforms tests/engine/test_fault_matrix.py
 
 test-oldest test-newest: test-%: .%/installed
-	.$*/bin/python -m pytest -q -m "not slow" $(PLATFORM_TESTS) $(ARGS)
+	OMP_WAIT_POLICY=passive .$*/bin/python -m pytest -q -n 3 --dist loadfile -m "not slow" \
+		$(PLATFORM_TESTS) $(ARGS)
 
 # Python compiles what it imports, which is far less than pip would, and must be allowed to keep it.
 unexport PYTHONDONTWRITEBYTECODE
