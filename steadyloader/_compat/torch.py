@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode
 from torch.utils.data._utils import fetch, pin_memory, worker
 
 # A function of a tensor that changes with each edit in place. Inference tensors have no counter.
@@ -78,11 +78,12 @@ def replace_default_generator(stand_in: object) -> None:
 def drawing_from(generator: torch.Generator) -> Iterator[None]:
     """On this thread alone, have CPU operations draw from `generator` instead of the global one."""
     # Entering the mode with `with` would also set flags that torch.compile reads on other threads.
-    torch._C._push_on_torch_dispatch_stack(_GeneratorMode(generator))
+    mode = _GeneratorMode(generator)  # torch's pop reads it after dropping its own reference.
+    torch._C._push_on_torch_dispatch_stack(mode)
     try:
         yield
     finally:
-        torch._C._pop_torch_dispatch_stack(None)
+        _pop_mode()
 
 
 class _GeneratorMode(TorchDispatchMode):

@@ -226,6 +226,8 @@ def _read(folder: Folder) -> Any:
             edges.append(array)
         if attribute["tensor"] is None:
             return array
+        if array.dtype.kind == "u":  # Before 2.3, torch takes no unsigned type but bytes.
+            array = array.view(f"i{array.itemsize}")
         return torch.from_numpy(array).view(getattr(torch, attribute["tensor"]))
 
     for entry in manifest["stores"]:

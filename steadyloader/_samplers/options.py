@@ -43,7 +43,7 @@ def read_fanouts(num_neighbors: NumNeighbors, schema: Schema) -> np.ndarray:
     for name in values:
         if name not in names:
             raise ValueError(
-                f"num_neighbors names the edge type {name.edge_type}, "
+                f"num_neighbors names the edge type {tuple(name.split('__'))}, "
                 f"but the graph has {list(schema.edge_types)}"
             )
     rows = {}

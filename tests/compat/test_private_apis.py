@@ -140,7 +140,7 @@ def test_torch_shared_memory_descriptor():
 
 
 def test_torch_default_store():
-    with pytest.raises(ValueError, match="process group has not been initialized"):
+    with pytest.raises((ValueError, RuntimeError), match="process group has not been initialized"):
         private_torch.process_group_store()
 
 
@@ -154,6 +154,17 @@ def test_torch_dispatch_mode():
     with private_torch.drawing_from(torch.Generator().manual_seed(5)):
         drawn = torch.rand_like(torch.ones(3))
     assert drawn.equal(torch.rand(3, generator=torch.Generator().manual_seed(5)))
+
+
+def test_torch_pops_a_mode_that_is_still_alive(monkeypatch):
+    events, pop = [], private_torch._pop_mode
+    monkeypatch.setattr(
+        private_torch._GeneratorMode, "__del__", lambda _: events.append("freed"), raising=False
+    )
+    monkeypatch.setattr(private_torch, "_pop_mode", lambda: (id(pop()), events.append("popped")))
+    with private_torch.drawing_from(torch.Generator()):
+        pass
+    assert events == ["popped", "freed"]
 
 
 def test_cloudpickle_dynamic_class_reduce():

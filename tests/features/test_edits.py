@@ -7,6 +7,7 @@ from torch_frame import TensorFrame, stype
 
 from steadyloader import SteadyLoader
 from tests.graphs import ring
+from tests.versions import needs_in_order
 from tests.warm_pool import nothing_left_behind, pooled, warm_runtime  # noqa: F401
 
 STEPS, NODES = 8, 4000
@@ -37,7 +38,9 @@ SETUPS = {
 }
 
 
-@pytest.fixture(params=SETUPS)
+@pytest.fixture(
+    params=[pytest.param(n, marks=[needs_in_order] * ("in_order" in SETUPS[n])) for n in SETUPS]
+)
 def seen(request, pooled):
     """Returns what `read` finds in each batch, where `edit` follows each."""
 

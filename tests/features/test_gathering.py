@@ -9,6 +9,7 @@ from steadyloader import SteadyLoader
 from steadyloader._memory import buffers, tensors
 from steadyloader._sampling import gather
 from tests.graphs import assert_faithful, papers
+from tests.versions import fake_accelerator
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -49,9 +50,7 @@ def test_features_are_gathered_straight_into_pinned_memory(workers, monkeypatch)
         devices[threading.get_ident()] = index
 
     choose(3)
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(torch.accelerator, "current_device_index", current)
-    monkeypatch.setattr(torch.accelerator, "set_device_index", choose)
+    fake_accelerator(monkeypatch, current=current, choose=choose)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     monkeypatch.setattr(tensors.torch, "empty", empty_or_pinned)
     data = papers(features=5000)

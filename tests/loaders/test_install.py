@@ -8,6 +8,7 @@ import warnings
 
 import lightning
 import pytest
+import pytorch_lightning
 import torch
 import torch_geometric
 import torch_geometric.loader as pyg
@@ -21,8 +22,10 @@ from steadyloader._loaders import install
 from tests.graphs import WRITES, assert_faithful, assert_same, papers, ring
 from tests.loaders.replaced import epoch_with_a_death, kill_a_worker, replaced, restore  # noqa: F401
 from tests.support import incidents
+from tests.versions import PYG_2_6
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:pin_memory=True has no")
+pl = pytorch_lightning if PYG_2_6 else lightning  # whichever PyG's data modules are built on
+pytestmark = pytest.mark.filterwarnings(f"ignore:::{pl.__name__}", "ignore:pin_memory=True has no")
 
 
 @pytest.mark.parametrize("stock", install.REPLACEMENTS)
@@ -32,6 +35,7 @@ def test_each_replacement_has_the_arguments_and_the_relatives_of_pygs(stock):
         [p for p in inspect.signature(cls).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
         for cls in (stock, ours)
     )
+    own = [p for p in own if not (PYG_2_6 and p.name == "sample_direction")]
     assert [p.name for p in own] == [p.name for p in theirs]
     assert all(p.default in (p.empty, q.default) for p, q in zip(theirs, own, strict=True))
     for other, its_replacement in install.REPLACEMENTS.items():
@@ -121,8 +125,9 @@ def test_a_librarys_own_loader_is_told_of_supervise(replaced):
 
 
 def test_an_option_that_we_lack_is_an_error(replaced):
-    with pytest.raises(NotImplementedError, match="sample_direction='backward'"):
-        torch_geometric.sampler.BidirectionalNeighborSampler(ring(), [2])
+    if not PYG_2_6:
+        with pytest.raises(NotImplementedError, match="sample_direction='backward'"):
+            torch_geometric.sampler.BidirectionalNeighborSampler(ring(), [2])
     with pytest.raises(TypeError, match="time_attr"):
         pyg.HGTLoader(papers(), [4], "paper", time_attr="year")
     with pytest.raises(TypeError, match="node_sampler must be a PyG sampler"):
@@ -156,7 +161,7 @@ def test_it_says_once_what_it_replaced_and_what_it_came_too_late_for(monkeypatch
     assert os.environ["PYTHONPATH"].split(os.pathsep)[1:] == ["/mine"]
 
 
-class Recorder(lightning.LightningModule):
+class Recorder(pl.LightningModule):
     def __init__(self, kills):
         super().__init__()
         self.weight, self.kills = torch.nn.Parameter(torch.ones(1)), kills
@@ -191,7 +196,7 @@ def test_lightnings_data_modules_give_the_same_batches_after_a_death(replaced, t
         else:
             train, val = ("paper", torch.arange(120)), ("paper", torch.arange(120, 160))
             module = LightningNodeData(data, train, input_val_nodes=val, **options)
-        trainer = lightning.Trainer(
+        trainer = pl.Trainer(
             accelerator="cpu", max_epochs=2, barebones=True, default_root_dir=tmp_path
         )
         torch.manual_seed(0)

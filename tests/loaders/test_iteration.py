@@ -14,6 +14,7 @@ from steadyloader import SteadyLinkLoader, SteadyLoader, Watchdog
 from steadyloader._loaders import steps
 from tests.graphs import CITES, WRITES, assert_faithful, assert_same, papers, ring
 from tests.support import run_script, wait_for
+from tests.versions import needs_in_order
 from tests.warm_pool import nothing_left_behind, pooled, warm_runtime  # noqa: F401
 
 
@@ -112,6 +113,7 @@ def test_prefetch_factor_bounds_how_far_the_sampler_is_read(pooled):
     assert ahead == [min(delivered + 6, 40) for delivered in range(1, 41)]
 
 
+@needs_in_order
 def test_in_order_false_lets_batches_pass_a_slow_one(tmp_path):
     def hold_the_first(batch):
         if batch.input_id == 0:

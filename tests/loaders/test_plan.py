@@ -9,6 +9,7 @@ from steadyloader._loaders.plan import plan
 from steadyloader._loaders.source import GraphSource
 from tests.graphs import ring
 from tests.releases.modes import Reversing, ring_in_stores
+from tests.versions import fake_accelerator
 
 
 def code(value):
@@ -72,7 +73,6 @@ def test_files_are_read_where_the_sample_is_made(tmp_path):
 
 
 def test_pinning_comes_last(monkeypatch):
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+    fake_accelerator(monkeypatch)
     assert places(pin_memory=True, **TRANSFORM) == "seeds SAMPLE [gather] BUILD TRANSFORM pin"
     assert places(pin_memory=True, kind=Reversing) == "SAMPLE pin"

@@ -36,9 +36,8 @@ def multigraph(layout, name="adj_t"):
     pairs = torch.randint(12, (2, 80), generator=generator)
     values, dim = torch.arange(80.0), int(layout == "csc")
     if layout == "unsorted coo":
-        pairs = torch.stack(
-            torch.unravel_index(torch.randperm(144, generator=generator)[:80], (12, 12))
-        )
+        cells = torch.randperm(144, generator=generator)[:80]
+        pairs = torch.stack([cells // 12, cells % 12])
         matrix = torch.sparse_coo_tensor(pairs, values, (12, 12), check_invariants=True)
     else:
         pairs = pairs[:, (pairs[dim] * 12 + pairs[1 - dim]).argsort()]

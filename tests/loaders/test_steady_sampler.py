@@ -12,10 +12,12 @@ from torch_geometric.sampler import NeighborSampler, NodeSamplerInput
 from steadyloader import SteadyLinkLoader, SteadyLoader, SteadySampler
 from tests.graphs import CITES, WRITES, assert_faithful, assert_same, papers, ring, star
 from tests.support import run_script
+from tests.versions import PYG_2_6
 
 
 def test_it_has_the_signature_of_pygs():
     ours, theirs = (inspect.signature(cls).parameters for cls in (SteadySampler, NeighborSampler))
+    ours = {n: p for n, p in ours.items() if not (PYG_2_6 and n == "sample_direction")}
     assert [(n, p.default) for n, p in ours.items()] == [(n, p.default) for n, p in theirs.items()]
 
 

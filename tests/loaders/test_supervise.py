@@ -21,6 +21,7 @@ from steadyloader import SteadyLinkLoader, SteadyLoader, Watchdog, supervise
 from steadyloader._worker.program import _mapped
 from tests.datasets import Collated, Noisy, molecules, sharing
 from tests.graphs import assert_faithful, assert_same, ring
+from tests.versions import fake_accelerator
 from tests.warm_pool import nothing_left_behind, warm_runtime  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
@@ -389,10 +390,10 @@ def test_a_dataset_that_cannot_be_pickled_runs_in_the_trainer_with_a_warning(poo
 
 def test_pin_memory_pins_in_the_trainer(pooled, monkeypatch):
     loader = pooled(td.DataLoader(range(2), num_workers=2, pin_memory=True))
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    fake_accelerator(monkeypatch, available=False)
     with pytest.warns(UserWarning, match="pin_memory=True has no effect"):
         assert len(list(loader)) == 2
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    fake_accelerator(monkeypatch)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self, *_: ("pinned", int(self)))
     assert list(loader) == [("pinned", 0), ("pinned", 1)]
 

@@ -4,6 +4,7 @@ import gzip
 import json
 import pickle
 
+import numpy as np
 import pytest
 
 from steadyloader import MemoryPlan
@@ -40,6 +41,7 @@ def test_workers_give_the_released_batches_in_every_mode():
         assert len(runtime.stats().worker_pids) == 2
 
 
+@pytest.mark.skipif(np.__version__.startswith("1."), reason="they were pickled with NumPy 2")
 def test_loaders_and_snapshots_that_the_release_pickled():
     stored = pickle.loads(gzip.decompress(FIXTURE.with_name("loaders-v1.pickle.gz").read_bytes()))
     assert len(stored["loaders"]) == 5 and stored["stats"].batches == 5
