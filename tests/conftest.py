@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import logging
+import multiprocessing.forkserver
 import os
 import re
 import threading
@@ -36,6 +37,8 @@ def pytest_sessionstart(session):
 
 
 def pytest_collection_finish():
+    if multiprocessing.get_start_method() == "forkserver":  # It stays once anything has used it.
+        multiprocessing.forkserver.ensure_running()
     gc.enable()
     gc.freeze()  # Otherwise each collection walks through all that torch has imported.
 

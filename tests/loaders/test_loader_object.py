@@ -231,7 +231,7 @@ def test_hundreds_of_loaders_hold_no_descriptors_and_few_pools(monkeypatch):
     monkeypatch.setattr(pool_keeper, "MAX_IDLE_POOLS", 2)
     descriptors = psutil.Process().num_fds()
     loaders = [SteadyLoader(ring(4 + i), [1], batch_size=400, num_workers=1) for i in range(300)]
-    assert psutil.Process().num_fds() == descriptors
+    assert psutil.Process().num_fds() <= descriptors  # Earlier tests' garbage may have gone.
     loaders[0] = SteadyLoader(ring(), [1], batch_size=400, num_workers=1, persistent_workers=True)
     for loader in loaders[:5]:
         assert len(list(loader)) == 1

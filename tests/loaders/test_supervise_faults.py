@@ -53,6 +53,7 @@ def test_a_bypassed_loader_warns_once_and_names_supervise(tmp_path, workers, out
         inner = supervise(NodeLoader(ring(), inner.node_sampler))
     assert inner([0]).batch_size == inner.collate_fn([0]).batch_size == 1  # No warning here.
     options = {"batch_size": 10, "num_workers": workers}
+    options["multiprocessing_context"] = "fork" if workers else None
     if outer == "plain":
         loader = DataLoader(inner.dataset, collate_fn=inner.collate_fn, **options)
     else:
