@@ -1,6 +1,7 @@
-"""What a test must do differently on the oldest torch and PyG that are supported."""
+"""What a test must do differently on the oldest torch and PyG, and under gVisor."""
 
 import inspect
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,10 @@ needs_in_order = pytest.mark.skipif(
     "in_order" not in inspect.signature(torch.utils.data.DataLoader).parameters,
     reason="this DataLoader has no in_order",
 )
+needs_generators_that_pickle = pytest.mark.skipif(
+    "__reduce__" not in vars(torch.Generator), reason="this torch cannot pickle a Generator"
+)
+ON_GVISOR = "RssAnon" not in Path("/proc/self/status").read_text()
 PYG_2_6 = torch_geometric.__version__.startswith("2.6.")
 
 

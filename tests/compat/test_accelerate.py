@@ -16,6 +16,7 @@ from steadyloader._compat import accelerate as private
 from tests.datasets import Noisy
 from tests.graphs import assert_faithful, assert_same, ring
 from tests.support import run_script
+from tests.versions import needs_generators_that_pickle
 
 
 def prepared(loader, rank=0, **options):
@@ -47,6 +48,7 @@ def test_the_shard_the_device_and_the_end_of_the_epoch_are_kept(seedable):
     assert run(supervise, device=torch.device("meta"), put_on_device=True)[0][0].is_meta
 
 
+@needs_generators_that_pickle
 @pytest.mark.parametrize("dispatch", [False, True])
 def test_a_prepared_loader_resumes_and_pickles(dispatch):
     def make():

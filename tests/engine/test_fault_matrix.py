@@ -12,6 +12,7 @@ from steadyloader._pool import linux
 from stress.faults import MIB, pool_pids, signal_pool
 from tests.engine.rig import Rig
 from tests.support import alive, incidents, records, wait_for
+from tests.versions import ON_GVISOR
 
 
 @pytest.mark.parametrize(
@@ -222,7 +223,12 @@ def test_the_template_or_the_supervisor_is_lost(fault, causes):
     rig = Rig()
     rig.take(4)
     before = rig.loader.stats()
-    assert rig.incident_of(signal_pool(fault, before)[0])["action"] == "restarted"
+    lost = signal_pool(fault, before)[0]
+    if fault == "stop_template" and ON_GVISOR:  # It may hang up on the whole pool first.
+        first = rig.take_until(lambda: incidents(rig.loader))[0]
+        if "SIGHUP" in first["detail"]:
+            lost, causes = before.supervisor_pid, {"supervisor_lost"}
+    assert rig.incident_of(lost)["action"] == "restarted"
     rig.assert_recovers()
     assert {incident["cause"] for incident in incidents(rig.loader)} == causes
     wait_for(lambda: not any(map(alive, [before.template_pid, *before.worker_pids])))
