@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from collections import Counter
@@ -15,7 +16,7 @@ import numpy as np
 import pytest
 import torch
 
-from steadyloader import save_graph
+from steadyloader import SteadyLoader, save_graph
 from steadyloader._soak import command, faults
 from steadyloader._soak.channel import POOLS, TEST, TRAIN, PoolState
 from steadyloader._soak.digests import differences, digests_of
@@ -24,7 +25,7 @@ from steadyloader._soak.observer.batches import BatchCheck
 from steadyloader._soak.observer.observer import Observer
 from steadyloader._soak.observer.restarts import RestartCheck
 from steadyloader._soak.observer.tally import CheckFailedError
-from steadyloader._soak.observer.tree import ProcessTree
+from steadyloader._soak.observer.tree import ProcessTree, usage_of
 from steadyloader._soak.orders import Saboteur
 from steadyloader._soak.schedule import KINDS, Way, schedule
 from steadyloader._soak.settings import SoakSettings, read_duration
@@ -247,3 +248,21 @@ def test_flags_that_make_no_sense_are_refused(capsys, words, message):
     with pytest.raises(SystemExit):
         parse(*words)
     assert message in capsys.readouterr().err
+
+
+def test_a_new_template_does_not_read_as_growth():
+    def measure():
+        list(loader)
+        tree.scan(0.0)
+        return tree.usage().memory, usage_of(tree.living()).memory
+
+    tree = ProcessTree(os.getpid())
+    with SteadyLoader(ring(), [2], transform=lambda batch: batch, num_workers=1) as loader:
+        before, whole_before = measure()
+        old = loader.stats()
+        os.kill(old.template_pid, signal.SIGKILL)
+        wait_for(lambda: set(loader.stats().worker_pids) - set(old.worker_pids))
+        after, whole_after = measure()
+    assert before == pytest.approx(whole_before, abs=10e6)
+    assert whole_after - whole_before > 100e6
+    assert abs(after - before) < (whole_after - whole_before) / 4

@@ -1,6 +1,7 @@
 """The trainer's processes, as the kernel shows them from outside."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from steadyloader._pool.linux import examine
+from steadyloader._pool.linux import examine, private_bytes
 
 REMEMBERED = 120.0  # seconds for which an ended process is known; its pid may then be reused
 _PRIVATE = re.compile(rb"^(?:Pss_Anon|SwapPss): +(\d+)", re.MULTILINE)
@@ -35,6 +36,18 @@ class Member:
     def is_of_a_pool(self) -> bool:
         """Whether we started it, or a worker did. A script may have other processes too."""
         return self.name.startswith("steady-") or bool(self.parent and self.parent.is_of_a_pool)
+
+    @functools.cached_property
+    def own_imports(self) -> int:
+        """Bytes that a replacement template held when first asked, and 0 for any other process.
+
+        A pool's first template shares the fork server's imports, but a later one has its own. So
+        faults move the tree's memory up and down by a copy of torch, which would hide any trend.
+        """
+        if self.name != "steady-template" or self.parent is None:
+            return 0
+        is_forked = self.process.cmdline() == self.parent.process.cmdline()
+        return 0 if is_forked else private_bytes(self.process.pid)
 
 
 class TreeUsage(NamedTuple):
@@ -85,7 +98,14 @@ class ProcessTree:
         return reached
 
     def usage(self) -> TreeUsage | None:
-        return usage_of(self.living())
+        """Ask only while every pool is whole, so that no template is still importing."""
+        living = self.living()
+        try:
+            imports = sum(self.members[pid].own_imports for pid in living)
+        except (psutil.Error, OSError):
+            return None
+        whole = usage_of(living)
+        return whole and whole._replace(memory=whole.memory - imports)
 
     def trainer_memory(self) -> int | None:
         vitals = examine(0, self.root.process.pid)
