@@ -18,9 +18,10 @@ from steadyloader._memory.limits import memory_limit, room, warn_unless_it_fits
 from steadyloader._sampling.sampler import DENSE_LIMIT
 
 MB = 10**6
-# Proportional set sizes, as `python -m stress memory` measures them.
+# Proportional set sizes, as `python -m stress memory` measures them. The template's
+# includes the fork server, whose imports it shares.
 SUPERVISOR, TEMPLATE, WORKER = 16 * MB, 85 * MB, 6 * MB
-TEMPLATE_WITH_TORCH, WORKER_WITH_TORCH = 340 * MB, 20 * MB
+TEMPLATE_WITH_TORCH, WORKER_WITH_TORCH = 386 * MB, 24 * MB
 KERNELS_IN_THE_TRAINER = 55 * MB  # numba's compiler, which loading a kernel brings in
 
 

@@ -14,6 +14,7 @@ from torch_geometric.loader import NeighborLoader
 
 from steadyloader import SteadyLoader
 from stress.bench.rows import Row
+from stress.bench.throughput import unchanged
 from stress.graphs import WORKLOADS, mag
 from stress.memory.gauges import in_new_process, peak_during, settle, tree_size
 
@@ -101,11 +102,13 @@ def sharding() -> Iterator[Row]:
     yield Row(f"a mask of {SEEDS:,} seeds among {RANKS} ranks", text, peak < index / 4)
 
 
-def _planning(name: str, workers: int) -> tuple[Any, int]:
+def _planning(name: str, workers: int, transform: Any) -> tuple[Any, int]:
     data = mag(WORKLOADS[name].scale)
     settle()
     before = tree_size()
-    loader = SteadyLoader(data, num_workers=workers, **WORKLOADS[name].options())
+    loader = SteadyLoader(
+        data, num_workers=workers, transform=transform, **WORKLOADS[name].options()
+    )
     plan = loader.memory_plan()
     held = _run(loader, *((30, 0.3) if name == "large" else (300, 0.01)))
     measured = tree_size() - before
@@ -114,10 +117,10 @@ def _planning(name: str, workers: int) -> tuple[Any, int]:
 
 
 def planning() -> Iterator[Row]:
-    for name, workers in itertools.product(WORKLOADS, (0, 2, 4)):
-        plan, measured = in_new_process(_planning, name, workers)
+    cases: list[tuple[str, int, Any]] = [*itertools.product(WORKLOADS, (0, 2, 4), [None])]
+    for name, workers, transform in *cases, ("small", 2, unchanged), ("small", 4, unchanged):
+        plan, measured = in_new_process(_planning, name, workers, transform)
         error = plan.total / measured - 1
+        title = f"memory_plan(), {name}{' with a transform' * bool(transform)}, {workers} workers"
         text = f"{plan.total / MB:,.0f} MB planned, {measured / MB:,.0f} measured: {error:+.0%}"
-        yield Row(
-            f"memory_plan(), {name}, {workers} workers", f"{text} (target 15%)", abs(error) < 0.15
-        )
+        yield Row(title, f"{text} (target 15%)", abs(error) < 0.15)
