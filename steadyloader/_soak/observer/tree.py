@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import psutil
 
-from steadyloader._pool.linux import examine, private_bytes
+from steadyloader._log.private_memory import private_bytes
+from steadyloader._pool.linux import examine
 
 REMEMBERED = 120.0  # seconds for which an ended process is known; its pid may then be reused
 _PRIVATE = re.compile(rb"^(?:Pss_Anon|SwapPss): +(\d+)", re.MULTILINE)
