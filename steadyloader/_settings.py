@@ -24,8 +24,9 @@ class Watchdog:
         max_memory_growth: the private memory that a warm worker may gain before it is recycled,
             in bytes or as text such as "512MiB".
         max_attempts: how often a batch may crash or hang a worker before it fails.
-        hedge: whether an idle worker also computes a batch that is overdue. Pass False for user
-            code that must not run twice at once.
+        hedge: whether an idle worker also computes a batch that is overdue. None does that only
+            for loaders without user code. True does it for your code too, which may then run twice
+            at once for a batch, and in any worker.
         on_failure: whether to "raise" or "skip" when a batch fails.
         stall_timeout: how long the trainer may stand still in mid-epoch before its stacks are
             logged. None learns it.
@@ -42,7 +43,7 @@ class Watchdog:
     start_timeout: float = 120.0
     max_memory_growth: int | str = "1GiB"
     max_attempts: int = 3
-    hedge: bool = True
+    hedge: bool | None = None
     on_failure: Literal["raise", "skip"] = "raise"
     stall_timeout: float | None = None
     on_unsupervised: Literal["warn", "raise"] = "warn"
@@ -61,8 +62,8 @@ class Watchdog:
             )
         parse_size("max_memory_growth", self.max_memory_growth)
         check_count("max_attempts", self.max_attempts, least=1)
-        if not isinstance(self.hedge, bool):
-            raise TypeError(f"hedge must be True or False, got {self.hedge!r}")
+        if not isinstance(self.hedge, bool | None):
+            raise TypeError(f"hedge must be True, False or None, got {self.hedge!r}")
         if self.on_failure not in ("raise", "skip"):
             raise ValueError(f"on_failure must be 'raise' or 'skip', got {self.on_failure!r}")
         if self.on_unsupervised not in ("warn", "raise"):

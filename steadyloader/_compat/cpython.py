@@ -1,11 +1,16 @@
 """Every use of CPython's private API. tests/compat/test_private_apis.py checks each by name."""
 
 import ctypes
-import gc
+import logging
+import multiprocessing.context
 import subprocess
 import sys
+import threading
 import tracemalloc
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+LOCK_TYPES = type(threading.Lock()), type(threading.RLock())
 
 
 def allocation_of(value: object) -> tracemalloc.Traceback | None:
@@ -24,17 +29,39 @@ def interpreter_flags() -> list[str]:
     return flags + ["-u"] * getattr(sys.__stdout__, "write_through", False)
 
 
-def cached_results(cache: Any, mark: object) -> list[tuple[tuple[object, ...], object]]:
-    """Return an `lru_cache`'s keys and results. In a key, `mark` precedes the keyword arguments."""
-    held, (*_, limit, size) = gc.get_referents(cache), cache.cache_info()
-    if not size:
-        return []
-    # It lists its type, then each link's key, result and type, then its table and its mark.
-    end = 1 + (3 * size if limit else 0)
-    links, rest = held[1:end], {type(value): value for value in reversed(held[end:])}
-    table, own_mark = rest[dict], rest[object]
-    pairs = zip(links[::3], links[1::3], strict=True) if limit else table.items()
-    return [
-        (tuple(mark if k is own_mark else k for k in key) if type(key) is tuple else (key,), result)
-        for key, result in pairs
-    ]
+class WorkerProcess(multiprocessing.context.ForkProcess):
+    """What `multiprocessing` knows a worker as. Whoever makes it is its `parent_process()`."""
+
+    @property
+    def daemon(self) -> bool:
+        """Libraries ask this before they start a pool. Unlike torch's workers, ours may."""
+        return True
+
+    @daemon.setter
+    def daemon(self, _value: bool) -> None:
+        pass
+
+    def become(self, number: int, run: Callable[[], None], parent_sentinel: int | None) -> None:
+        """In a child, call `run` between the after-fork hooks and the finalizers."""
+        own: Any = self
+        own._target, own._config["daemon"] = run, False
+        own._identity = (*own._identity[:-1], number + 1)
+        own._name = f"Process-{':'.join(map(str, own._identity))}"
+        own._bootstrap(parent_sentinel)
+
+
+def locks_of_logging() -> list[Any]:
+    """Return the lock of the module and of each handler."""
+    module: Any = logging
+    handlers = [reference() for reference in list(module._handlerList)]
+    locks = [module._lock, *(getattr(handler, "lock", None) for handler in handlers)]
+    return [lock for lock in locks if type(lock) in LOCK_TYPES]
+
+
+def locks_that_only_signal(objects: Iterable[Any]) -> Iterator[object]:
+    """Yield the locks that are held for as long as a thread waits or lives, and guard nothing."""
+    for each in objects:
+        if issubclass(type(each), threading.Condition):
+            yield from getattr(each, "_waiters", ())
+        elif issubclass(type(each), threading.Thread):
+            yield getattr(each, "_tstate_lock", None)  # before Python 3.13

@@ -6,11 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch_geometric.data import Data, HeteroData
-from torch_geometric.data.storage import BaseStorage
+from torch_geometric.data.storage import BaseStorage, EdgeStorage, GlobalStorage, NodeStorage
 
 Fields = dict[Any, dict[str, Any]]  # A value of None removes the attribute.
 
+# Attributes that reading a graph or a dataset assigns
+CACHES = "_cached_attr", "_data_list"
 _NOTHING: dict[str, Any] = {}
+_STORES = NodeStorage, EdgeStorage, GlobalStorage, BaseStorage
+_HOLD_STORES = "_store", "_global_store", "_node_store_dict", "_edge_store_dict"
 
 
 def key_of(store: BaseStorage) -> Any:
@@ -93,53 +97,39 @@ def _filled(store: Any, values: dict[str, Any], parent: Any) -> Any:
     return out
 
 
-def copies_as_pyg_does(data: Data | HeteroData) -> bool:
-    graph_does = type(data).__copy__ in (Data.__copy__, HeteroData.__copy__)
-    return graph_does and all(type(s).__copy__ is BaseStorage.__copy__ for s in _stores_of(data))
+def _reduce_graph(data: Data | HeteroData) -> tuple[Any, ...]:
+    """A store's own pickle costs more than a small batch's tensors do, so send only its dict."""
+    if any(type(store) not in _STORES for store in _stores_of(data)):
+        return data.__reduce_ex__(4)  # type: ignore[no-any-return]
+    stores = [(_STORES.index(type(s)), {**vars(s), "_parent": None}) for s in _stores_of(data)]
+    own = {name: None if name in _HOLD_STORES else value for name, value in vars(data).items()}
+    counts = len(vars(data).get("_node_store_dict", ()))
+    return _blank, (type(data),), (own, stores, counts), None, None, _fill_graph
 
 
-def replace_mappings(data: Data | HeteroData, mappings: Sequence[dict[str, Any]]) -> None:
-    for store, mapping in zip(_stores_of(data), mappings, strict=True):
-        vars(store)["_mapping"] = mapping
+def _blank(kind: type) -> object:
+    return object.__new__(kind)
 
 
-_STRUCTURE = {"_store", "_global_store", "_node_store_dict", "_edge_store_dict"}
-_STRUCTURE |= {"_mapping", "_parent", "_cached_attr"}
+def _fill_graph(data: Any, state: tuple[dict[str, Any], list[tuple[int, Any]], int]) -> None:
+    (own, flat, node_types), parent, stores = state, weakref.ref(data), []
+    for kind, attributes in flat:
+        stores.append(store := object.__new__(_STORES[kind]))
+        store.__dict__.update(attributes, _parent=parent)
+    if "_store" in own:
+        own["_store"] = stores[0]
+    else:
+        keyed = [(store.__dict__["_key"], store) for store in stores[1:]]
+        own["_global_store"] = stores[0]
+        own["_node_store_dict"] = dict(keyed[:node_types])
+        own["_edge_store_dict"] = dict(keyed[node_types:])
+    data.__dict__.update(own)
 
 
-def layout_of(data: Any) -> list[object]:
-    """Equal for two graphs that differ at most in what their stores' dicts hold."""
-    return [
-        (type(part), [(name, id(v)) for name, v in vars(part).items() if name not in _STRUCTURE])
-        for part in (data, *_stores_of(data))
-    ]
+GRAPH_REDUCERS: dict[type, Any] = {Data: _reduce_graph, HeteroData: _reduce_graph}
 
 
 def set_frame_length(frame: Any, count: int) -> None:
     """pytorch-frame stores a frame's length only if it was given one."""
     if getattr(frame, "_num_rows", None) is not None:
         frame._num_rows = count
-
-
-_OF_ANY_GRAPH = frozenset({*_STRUCTURE, "_key", "_tensor_attr_cls", "_edge_attr_cls"})
-
-
-def outline_of(data: Data | HeteroData) -> tuple[object, ...] | None:
-    """Equal for graphs with the same stores and keys. None if a graph holds more than those."""
-    outline = []
-    for store in _stores_of(data):
-        if not _OF_ANY_GRAPH.issuperset(own := vars(store)):
-            return None
-        outline.append((own.get("_key"), *own["_mapping"]))
-    return tuple(outline) if _OF_ANY_GRAPH.issuperset(vars(data)) else None
-
-
-def cached_graphs(dataset: Any) -> list[Any]:
-    """Return the graphs that an `InMemoryDataset` has cut out so far, with None for the others."""
-    return vars(dataset).get("_data_list") or []
-
-
-def without_cache(dataset: Any) -> Any:
-    twin = object.__new__(type(dataset))
-    vars(twin).update(vars(dataset), _data_list=None)
-    return twin

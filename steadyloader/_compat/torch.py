@@ -4,11 +4,13 @@ import contextlib
 import mmap
 import operator
 import os
+import random
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed
 from torch import Tensor
@@ -24,17 +26,15 @@ def version_of(value: object) -> int | None:
     return value._version if isinstance(value, Tensor) and not value.is_inference() else None
 
 
-def flattened(tensors: Sequence[Tensor]) -> Tensor:
-    """Join the tensors' elements into a vector, without a Python call for each."""
-    return torch._utils._flatten_dense_tensors(list(tensors))
-
-
 def pinned(batch: object) -> object:
     return pin_memory.pin_memory(batch)
 
 
-def set_worker_info(worker_id: int, num_workers: int, seed: int, dataset: Sized) -> None:
-    """Set what `get_worker_info()` returns."""
+def become_worker(worker_id: int, num_workers: int, base_seed: int, dataset: Sized) -> None:
+    """Seed the global generators and set `get_worker_info()`, as torch does in its own workers."""
+    random.seed(seed := base_seed + worker_id)
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(worker._generate_state(base_seed, worker_id))
     info: dict[str, Any] = {"num_workers": num_workers, "seed": seed, "dataset": dataset}
     worker._worker_info = worker.WorkerInfo(id=worker_id, **info)
 

@@ -32,10 +32,3 @@ def may_map_a_file(tensor: Tensor) -> bool:
     """False if torch has allocated its memory. Old versions of torch do not tell."""
     storage: Any = tensor.untyped_storage()
     return not (hasattr(storage, "resizable") and storage.resizable())
-
-
-def cpu_autocast() -> torch.dtype | None:
-    """Return the type that this thread's CPU operations are cast to, if they are."""
-    if not hasattr(torch, "get_autocast_dtype"):  # before torch 2.4
-        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
-    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None

@@ -12,13 +12,16 @@ from steadyloader._errors import BatchFailedError, PoolFailedError, summary
 from steadyloader._log.schema import IncidentRecord
 from steadyloader._log.stacks import user_line
 from steadyloader._log.text import printable, short_line
-from steadyloader._memory.parcel import Contents
 from steadyloader._pool.messages import Incident
 from steadyloader._worker.program import Raised
 
 _ADVICE = (
     ". Reproduce it in this process with loader.replay(error.record), or go on without it with "
     'Watchdog(on_failure="skip"). '
+)
+_FORK_ADVICE = (
+    "Workers are forks of the trainer; if your code cannot run in one, pass "
+    'multiprocessing_context="spawn". '
 )
 _VERBS = {
     "hang": "hung",
@@ -37,12 +40,12 @@ class WorkerTraceback(Exception):
         return f"in the worker:\n{lines}"
 
 
-def rebuilt(raised: Raised, load: Callable[[Contents], Any]) -> BaseException:
+def rebuilt(raised: Raised, load: Callable[[bytes], Any]) -> BaseException:
     """Return the user's exception with its own type, even if that does not survive pickling."""
     error: Any = RuntimeError(raised.summary)
     for form in raised.forms:
         with contextlib.suppress(Exception):
-            value = load(Contents(form, []))
+            value = load(form)
             if isinstance(value, tuple):
                 kind, args, attributes = value
                 value = kind.__new__(kind)
@@ -74,10 +77,14 @@ def _summarize(incidents: tuple[Incident, ...]) -> str:
 
 
 def batch_failed(
-    incidents: tuple[Incident, ...], record: dict[str, Any], seeds: list[Any], log: Path
+    incidents: tuple[Incident, ...],
+    record: dict[str, Any],
+    seeds: list[Any],
+    log: Path,
+    is_fork: bool,
 ) -> BatchFailedError:
     error = BatchFailedError(
-        f"batch {record['batch']} {_summarize(incidents)}{_ADVICE}"
+        f"batch {record['batch']} {_summarize(incidents)}{_ADVICE}{_FORK_ADVICE * is_fork}"
         f"Stacks: steadyloader logs --stacks {shlex.quote(str(log))}",
         record,
         seeds,
@@ -110,7 +117,7 @@ def incident_of(error: Exception, record: dict[str, Any], skipped: bool) -> Inci
     )
 
 
-def pool_failed(incident: Incident, log: Path) -> PoolFailedError:
+def pool_failed(incident: Incident, log: Path, is_fork: bool) -> PoolFailedError:
     where, detail = user_line(stacks := incident.stacks or ""), incident.detail
     if stacks.startswith("Traceback") and (raised := stacks.splitlines()[-1]) not in detail:
         detail += f" on {raised}"
@@ -118,7 +125,7 @@ def pool_failed(incident: Incident, log: Path) -> PoolFailedError:
         printable(f"the pool gave up after {detail}")
         + (printable(f" at {short_line(where)}") if where else "")
         + ". The next iter() starts a new pool, and num_workers=0 needs none. "
-        f"Stacks: steadyloader logs --stacks {shlex.quote(str(log))}"
+        f"{_FORK_ADVICE * is_fork}Stacks: steadyloader logs --stacks {shlex.quote(str(log))}"
     )
     if incident.stacks:
         error.__cause__ = WorkerTraceback(incident.stacks)

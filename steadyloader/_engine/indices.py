@@ -20,6 +20,15 @@ _SPANS: dict[str, Any] = {"slice": slice, "range": range}
 class _Encoded(np.ndarray):
     index: object  # as the sampler gave it. Only a record needs decoding.
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _encoded, (np.asarray(self), self.index)
+
+
+def _encoded(numbers: np.ndarray, index: object) -> _Encoded:
+    positions = numbers.view(_Encoded)
+    positions.index = index
+    return positions
+
 
 def to_positions(index: Any, is_batched: bool) -> np.ndarray:
     items = index if is_batched else [index]
@@ -29,9 +38,8 @@ def to_positions(index: Any, is_batched: bool) -> np.ndarray:
     if is_batched and iter(index) is index:  # A generator could be read only once.
         index = list(index)
     text = json.dumps(_encode(index)).encode()
-    positions = np.array([ENCODED, *text], np.int64).view(_Encoded)
-    positions.index = copy.copy(index) if type(index) is list else index  # It may be filled again.
-    return positions
+    kept = copy.copy(index) if type(index) is list else index  # A sampler may fill its list again.
+    return _encoded(np.array([ENCODED, *text], np.int64), kept)
 
 
 def to_index(positions: np.ndarray, is_batched: bool) -> object:

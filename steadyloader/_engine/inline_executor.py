@@ -1,5 +1,7 @@
 """Runs all stages on the calling thread, at `next()`."""
 
+from collections.abc import Sequence
+
 from steadyloader._engine.stages import Plan
 from steadyloader._engine.tickets import FROM_THE_START, Handoff, Task, Ticket
 from steadyloader._memory.buffers import HELD_BY_THE_USER, BatchAllocator, BufferPool
@@ -7,7 +9,7 @@ from steadyloader._worker.context import BatchContext, run_in_turn
 
 
 class InlineExecutor:
-    window, bundle_size, starts_alone = 0, 1, False
+    window, bundle_size, turns, starts_alone = 0, 1, 1, False
 
     def __init__(self, plan: Plan, buffers: BufferPool) -> None:
         self.plan, self._buffers = plan, buffers
@@ -27,7 +29,7 @@ class InlineExecutor:
     def wait(self) -> None:
         pass
 
-    def cancel(self, tickets: list[Ticket]) -> None:
+    def cancel(self, tickets: Sequence[Ticket]) -> None:
         pass
 
     def close(self) -> None:

@@ -14,10 +14,9 @@ from steadyloader._engine import failures
 from steadyloader._engine.inline_executor import InlineExecutor
 from steadyloader._engine.notices import UnsupervisedError
 from steadyloader._engine.order import OrderConfig
-from steadyloader._engine.packed_program import NeedsGlobalsError, NotPicklableError
 from steadyloader._engine.ranks import rank_and_world
 from steadyloader._engine.runtime import Runtime
-from steadyloader._engine.stages import BatchSource, OutdatedPlanError, PoolConfig
+from steadyloader._engine.stages import BatchSource, PoolConfig, RunInTrainerError
 from steadyloader._engine.state import Epochs
 from steadyloader._engine.tickets import FROM_THE_START, Executor, Task, Ticket
 from steadyloader._engine.trainer_watch import calling_statement
@@ -132,11 +131,8 @@ class EpochIterator:
             assert handoff is not None
             try:
                 batch = self._executor.finish(ticket.task, handoff)
-            except (NotPicklableError, NeedsGlobalsError) as error:
+            except RunInTrainerError as error:
                 self._start_over(error)
-                continue
-            except OutdatedPlanError:
-                self._start_over()
                 continue
             except UnsupervisedError:
                 raise
@@ -163,6 +159,7 @@ class EpochIterator:
         # A script may keep a finished iterator, and that must keep nothing of the pool.
         used, self._executor = self._executor, InlineExecutor(self._executor.plan, BufferPool())
         used.close()
+        self._source.close()
         raise StopIteration
 
     def _await_ticket(self) -> Ticket | None:
@@ -186,16 +183,20 @@ class EpochIterator:
                 if ticket := tickets.get(ready[0]):
                     return ticket
                 continue
-            self._executor.wait()
+            try:
+                self._executor.wait()
+            except RunInTrainerError as error:
+                self._start_over(error)
 
     def _fill(self, jobs: int, *, spare: int) -> bool:
         """Issue tickets for this many jobs, and `spare` batches more. Return whether any was."""
         progress, issued = self._progress, False
         # A user's sampler is asked no further ahead than DataLoader would ask it.
         size = self._executor.bundle_size if self._order.runs_ahead else 1
-        while len(self._tickets) + size <= (size if self._alone else jobs * size + spare):
+        group = size * self._executor.turns if size > 1 else 1  # a bundle for each worker's turn
+        while len(self._tickets) + group <= (size if self._alone else jobs * size + spare):
             tasks, end = [], self._next_number
-            for number in range(end, end + size):
+            for number in range(end, end + group):
                 if (positions := self._order.positions(number)) is None:
                     break
                 end = number + 1
@@ -232,16 +233,16 @@ class EpochIterator:
             self._raised = ticket.task
         return skip
 
-    def _start_over(self, cause: NotPicklableError | NeedsGlobalsError | None = None) -> None:
+    def _start_over(self, cause: RunInTrainerError | None = None) -> None:
         """Have a new plan make the batches that are under way."""
         old, tickets = self._executor, list(self._tickets.values())
-        new = self._runtime.executor(self._source, self._pool_config, self._key, cause)
+        new = self._runtime.executor(self._source, self._pool_config, self._key, old, cause)
         for ticket in tickets:  # Should this be interrupted, either executor can take them up.
             ticket.handoff = FROM_THE_START
         old.cancel(tickets)
         self._executor = new
         old.close()
-        for ticket in tickets:
+        for ticket in sorted(tickets, key=lambda ticket: ticket.task.number):
             self._issue(new, [ticket.task])
 
     def _catch_up(self) -> None:

@@ -57,6 +57,7 @@ class Section:
     """The log from a `pool_started` to its `pool_closed`. Without workers there is no pool."""
 
     file: LogFile
+    has_pool: bool = False
     arena: Arena | None = None
     pool: WatchedPool | None = None
 
@@ -85,25 +86,27 @@ class Monitor:
             self._recorder.put(remember_sources)
             _monitors[self] = None
 
-    def open(self, description: str, limits: Limits, arena: Arena) -> Section:
-        for section in [section for section in self._sections if section.arena is None]:
+    def open(self, description: str, limits: Limits, arena: Arena | None) -> Section:
+        for section in [section for section in self._sections if not section.has_pool]:
             self.close_section(section)
-        return self._open(description, dataclasses.asdict(limits), arena)
+        section = self._open(description, dataclasses.asdict(limits))
+        section.has_pool, section.arena = True, arena
+        return section
 
     def open_without_pool(self, description: str) -> None:
-        for section in [s for s in self._sections if s.arena is None and s.file is not self.file]:
+        for section in [s for s in self._sections if not s.has_pool and s.file is not self.file]:
             self.close_section(section)
         if not self._sections:
-            self._open(description, {"workers": 0}, None)
+            self._open(description, {"workers": 0})
 
-    def _open(self, description: str, settings: dict[str, object], arena: Arena | None) -> Section:
+    def _open(self, description: str, settings: dict[str, object]) -> Section:
         assert self.file is not None
         now = self._opened_at = time.monotonic()
         self._sample_at = now + MIN_INTERVAL
         if not self._sections:
             self._last = now, self.counters.batches, self.counters.wait_seconds
         self.record(schema.PoolStartedRecord(description=description, settings=settings))
-        self._sections.append(section := Section(self.file, arena))
+        self._sections.append(section := Section(self.file))
         return section
 
     def close_section(self, section: Section) -> None:
@@ -172,16 +175,22 @@ class Monitor:
 
     def processes(self, section: Section | None = None) -> list[ProcessUsage]:
         """Measure the trainer, and the processes of this section's pool or else the latest's."""
-        processes, measured = [ProcessUsage(role="trainer", pid=os.getpid())], []
+        processes, measured = [(ProcessUsage(role="trainer", pid=os.getpid()), 0)], []
         sections = [section] if section else self._sections[-1:]
         for pool in filter(None, (each.pool for each in sections)):
-            processes.append(ProcessUsage(role="supervisor", pid=pool.supervisor_pid))
-            processes.append(ProcessUsage(role="template", pid=pool.status.template))
-            for number, pid, done in pool.status.workers:
-                processes.append(ProcessUsage(role="worker", worker=number, batches=done, pid=pid))
-        for process in processes:
+            template, workers, _, inherited = pool.status
+            processes.append((ProcessUsage(role="supervisor", pid=pool.supervisor_pid), 0))
+            processes.append((ProcessUsage(role="template", pid=template), inherited))
+            for number, pid, done in workers:
+                worker = ProcessUsage(role="worker", worker=number, batches=done, pid=pid)
+                processes.append((worker, inherited))
+        for process, inherited in processes:
             with contextlib.suppress(psutil.Error, OSError):  # It may have just ended.
                 if process.pid and (usage := measure(process, psutil.Process(process.pid))).memory:
+                    usage.memory, usage.inherited = (
+                        max(usage.memory - inherited, 0),
+                        inherited or None,
+                    )
                     measured.append(usage)
         return measured
 
@@ -201,9 +210,9 @@ class Monitor:
             source=source_at(self.where),
             processes=self.processes(section),
         )
-        if pool is not None and arena is not None:
+        if pool is not None:
             sample.queued = pool.status.queued
-            sample.shared = pool.result_bytes + 512 * os.fstat(arena.fd).st_blocks
+            sample.shared = pool.result_bytes + (512 * os.fstat(arena.fd).st_blocks if arena else 0)
         return self._with_counts(sample)
 
     def _with_counts(self, record: _Counted) -> _Counted:

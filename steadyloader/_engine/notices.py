@@ -3,12 +3,12 @@
 import re
 
 from steadyloader._engine.monitor import Monitor
-from steadyloader._engine.stages import PoolConfig, Unsupervised
+from steadyloader._engine.stages import PoolConfig, RunInTrainerError, Unsupervised
 from steadyloader._errors import warn
 from steadyloader._log.schema import IncidentRecord
 from steadyloader._log.text import printable
 
-_USER_CODE = "transform, sampler or other code"
+_USER_CODE = "this loader's transform, sampler or other code"
 
 
 class UnsupervisedError(RuntimeError):
@@ -27,6 +27,8 @@ class Notices:
     def unsupervised(self, part: Unsupervised, config: PoolConfig) -> None:
         """What the user asked for is only noted in the log."""
         detail = f"{part.what} runs in the trainer, without supervision, because {part.reason}"
+        if part.remedy and not part.is_known:
+            detail += f". {_consequences(config)} {part.remedy.rstrip('.')}"
         raises = config.watchdog.on_unsupervised == "raise"
         if self._is_new(detail):
             action = "raised" if raises else "noted" if part.is_known else "warned"
@@ -37,16 +39,28 @@ class Notices:
                 printable(f'This loader has on_unsupervised="raise", and {detail}.')
             )
 
-    def not_picklable(self, reason: str, config: PoolConfig, *, one_batch: bool = False) -> None:
-        what = f"{'for some batches ' * one_batch}this loader's {_USER_CODE}"
-        self.unsupervised(Unsupervised(what, reason, is_known=True), config)
-        skipped = " worker_init_fn is not called." * bool(config.worker_init_fn and not one_batch)
+    def epoch_in_trainer(self, cause: RunInTrainerError, config: PoolConfig) -> None:
+        self._moved(Unsupervised(_USER_CODE, cause.reason, True, cause.remedy), config)
+
+    def one_batch_in_trainer(self, reason: str, config: PoolConfig) -> None:
+        remedy = "To have it supervised, take and return only what can be pickled."
+        self._moved(Unsupervised(f"for some batches {_USER_CODE}", reason, True, remedy), config)
+
+    def _moved(self, part: Unsupervised, config: PoolConfig) -> None:
+        self.unsupervised(part, config)
         self.warn(
-            f"{what[0].upper()}{what[1:]} runs in the trainer, without supervision, because "
-            f"{reason}. The batches are the same.{skipped}"
+            f"{part.what[0].upper()}{part.what[1:]} runs in the trainer, without supervision, "
+            f"because {part.reason}. {_consequences(config)} {part.remedy}"
         )
 
     def _is_new(self, message: str) -> bool:
         is_new = (gist := re.sub(r"0x\w+|\d+", "", message)) not in self._given
         self._given.add(gist)
         return is_new
+
+
+def _consequences(config: PoolConfig) -> str:
+    skipped = ", and worker_init_fn is not called for it" * bool(config.worker_init_fn)
+    return (
+        f"It now runs as with num_workers=0: what it changes stays changed in the trainer{skipped}."
+    )

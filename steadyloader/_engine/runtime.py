@@ -1,6 +1,5 @@
 """What a loader keeps between epochs in one process, and which executor a plan gets."""
 
-import dataclasses
 import itertools
 import os
 import weakref
@@ -10,11 +9,9 @@ from steadyloader._engine.counters import Counters, Stats
 from steadyloader._engine.inline_executor import InlineExecutor
 from steadyloader._engine.monitor import Identity, Monitor
 from steadyloader._engine.notices import Notices
-from steadyloader._engine.packed_program import NeedsGlobalsError, NotPicklableError
-from steadyloader._engine.stages import BatchSource, PoolConfig
+from steadyloader._engine.stages import BatchSource, PoolConfig, RunInTrainerError
 from steadyloader._engine.tickets import Executor
 from steadyloader._memory.buffers import private_buffers
-from steadyloader._worker.modules import Global
 
 if TYPE_CHECKING:
     from steadyloader._engine.pool_keeper import PoolKeeper
@@ -32,7 +29,8 @@ class Runtime:
         self.notices = Notices(self.monitor)
         self.buffers = private_buffers()
         self.has_checked_memory = False
-        self._asked: set[Global] = set()
+        # Why no fork can run the user's code, and the state of that code when this was found
+        self._unforkable: tuple[RunInTrainerError, object] | None = None
         self._keeper: PoolKeeper | None = None
         weakref.finalize(self, self.monitor.close)
 
@@ -41,33 +39,33 @@ class Runtime:
         source: BatchSource,
         config: PoolConfig,
         key: int,
-        cause: NotPicklableError | NeedsGlobalsError | None = None,
+        earlier: Executor | None = None,
+        cause: RunInTrainerError | None = None,
     ) -> Executor:
-        """`cause` is why this epoch's last executor could not go on."""
-        picklable = not isinstance(cause, NotPicklableError)  # The next epoch tries again.
-        plan = source.plan(code_is_picklable=picklable)
-        if isinstance(cause, NeedsGlobalsError):
-            self._asked.update(cause.args)
-        elif not picklable:
-            self._asked.clear()  # One of them may be the cause, and later code may not need it.
-            self.notices.not_picklable(str(cause), config)
-            config = dataclasses.replace(config, worker_init_fn=None)
-        executor: Executor
+        """`earlier` is this epoch's executor so far, and `cause` why no worker can go on."""
+        plan = source.plan(cause and cause.reason)
+        if cause is not None:
+            if cause.lasts:  # A copy, since a traceback would keep the loader alive.
+                bare = RunInTrainerError(cause.reason, cause.remedy)
+                self._unforkable = bare, (config.for_workers, plan.state())
+            self.notices.epoch_in_trainer(cause, config)
+        elif self._unforkable is not None:
+            if self._unforkable[1] == (config.for_workers, plan.state()):
+                return self.executor(source, config, key, earlier, self._unforkable[0])
+            self._unforkable = None
+        for part in plan.unsupervised if cause is None else ():
+            self.notices.unsupervised(part, config)
         if not plan.uses_workers:
             self.monitor.open_without_pool(config.description)
-            executor = InlineExecutor(plan, self.buffers)
-        else:
-            if self._keeper is None:
-                from steadyloader._engine.pool_keeper import PoolKeeper  # It needs Linux.
+            return InlineExecutor(plan, self.buffers)
+        if self._keeper is None:
+            from steadyloader._engine.pool_keeper import PoolKeeper  # It needs Linux.
 
-                self._keeper = PoolKeeper(self.monitor)
-            try:
-                executor = self._keeper.executor(plan, config, key, self._asked, self.notices)
-            except NotPicklableError as error:
-                return self.executor(source, config, key, error)
-        for part in plan.unsupervised if picklable else ():
-            self.notices.unsupervised(part, config)
-        return executor
+            self._keeper = PoolKeeper(self.monitor, self.notices)
+        try:
+            return self._keeper.executor(plan, config, key, earlier)
+        except RunInTrainerError as error:
+            return self.executor(source, config, key, earlier, error)
 
     def stats(self) -> Stats:
         supervisor = template = None
@@ -81,6 +79,7 @@ class Runtime:
         return Stats(supervisor, template, workers, *counts, file.path if file else None)
 
     def close(self) -> None:
+        self._unforkable = None
         if self._keeper is not None:
             self._keeper.close()
         self.monitor.close()

@@ -1,6 +1,6 @@
 """A batch from when it is queued until it is delivered, and what an executor does with it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -52,16 +52,15 @@ class Task(NamedTuple):
 
 
 class Handoff(NamedTuple):
-    """Where the calling thread takes a batch over, and with which one of the last three."""
+    """What an executor has for `next()` of a batch: a `value`, a `pickled` one, or an `error`."""
 
-    segment: int
     context: BatchContext | None = None
     value: object = None
     pickled: Contents | None = None
     error: Exception | None = None
 
 
-FROM_THE_START = Handoff(0)
+FROM_THE_START = Handoff()  # It has nothing yet, so `next()` makes the whole batch.
 
 
 @dataclass(eq=False)
@@ -79,6 +78,7 @@ class Executor(Protocol):
     plan: Plan
     window: int  # how many jobs may be under way
     bundle_size: int  # how many batches should share the next one
+    turns: int  # among how many workers the batches are dealt out
     starts_alone: bool  # whether an epoch's first batch comes sooner without others beside it
 
     def submit(self, tickets: list[Ticket]) -> None:
@@ -90,7 +90,7 @@ class Executor(Protocol):
     def finish(self, task: Task, handoff: Handoff) -> object:
         """On the calling thread, do what is left and return the batch."""
 
-    def cancel(self, tickets: list[Ticket]) -> None: ...
+    def cancel(self, tickets: Sequence[Ticket]) -> None: ...
 
     def close(self) -> None:
         """Let the pool end, once nothing else uses it."""

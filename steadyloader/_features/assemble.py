@@ -6,8 +6,6 @@ calling thread may read, and builds the batch.
 """
 
 import copy
-import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,16 +16,17 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import BaseStorage
 
-from steadyloader._compat.pyg import Fields, build, copies_as_pyg_does, key_of
+from steadyloader._compat.pyg import Fields, build, key_of
 from steadyloader._features import columns
 from steadyloader._features.columns import Dense, EdgeOrder, OnDisk
 from steadyloader._features.file_columns import FileColumn
 from steadyloader._features.frames import FrameParts, Ragged, is_plain_frame
 from steadyloader._features.stores import StoreReader
-from steadyloader._features.tracking import WITHHELD
 from steadyloader._graph.reading import MATRIX_NAMES
 from steadyloader._graph.schema import Schema, name_of
-from steadyloader._memory.files import MappedFiles
+from steadyloader._memory.files import MappedFiles, spare_readahead
+from steadyloader._memory.hugepages import collapse_before_fork
+from steadyloader._memory.limits import memory_limit
 from steadyloader._sampling.estimate import BatchSize
 from steadyloader._sampling.gather import gather
 from steadyloader._sampling.sampler import Sample
@@ -58,11 +57,6 @@ class _Part:
     other: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
     late: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
     frames: list[tuple[str, FrameParts, list[str]]] = field(default_factory=list)  # parts' names
-    gathered: list[str] = field(default_factory=list)  # the names of all those attributes
-
-    def without_columns(self) -> "_Part":
-        steps: list[tuple[str, Callable[..., Any]]] = [(name, _withheld) for name in self.gathered]
-        return dataclasses.replace(self, dense=[], on_disk=[], in_memory=[], frames=[], other=steps)
 
     def index(self, sample: Sample) -> Tensor | None:
         ids = (sample.edge_ids if self.on_edges else sample.nodes)[self.number]
@@ -90,9 +84,7 @@ class Assembler:
         self.file_columns: list[FileColumn] = []
         self.files_read_here: list[str] = []  # attributes on disk that workers cannot map
         self.on_disk = dict(still_on_disk or {})
-        self.item_types: list[type] = []  # of attributes that are lists
         self.stores: StoreReader | None = None
-        self.features: Fields = {}  # of an `outline`: what it leaves out
         self.skeleton: Any = copy.copy(data) if isinstance(data, Data | HeteroData) else None
         self.has_late_columns = False  # which only the calling thread may read
         if self.skeleton is None:
@@ -104,12 +96,7 @@ class Assembler:
             edges = zip(data.edge_stores, self.skeleton.edge_stores, strict=True)
             self._parts = [self._plan(data, *pair, on_edges=False) for pair in nodes]
             self._parts += [self._plan(data, *pair, on_edges=True) for pair in edges]
-            values = (value for store in data.stores for value in store.values())
-            self.has_late_columns = any(map(columns.needs_calling_thread, values))
-        self._set_parts(self._parts)
-
-    def _set_parts(self, parts: list[_Part]) -> None:
-        self._parts = parts
+            self.has_late_columns = has_late_columns(data)
         self._node_parts = [part for part in self._parts if not part.on_edges]
         self._edge_parts = [part for part in self._parts if part.on_edges]
         self._matrix_parts = [part for part in self._parts if part.by_source is not None]
@@ -142,7 +129,6 @@ class Assembler:
                     part.has_edge_index = True
             elif store.is_edge_attr(name) if on_edges else store.is_node_attr(name):
                 dim = data.__cat_dim__(name, value, store)
-                part.gathered.append(name)
                 if late:
                     part.in_memory.append((value, dim))
                     steps.append((name, _rows_step(columns.selector(value, dim))))
@@ -150,8 +136,6 @@ class Assembler:
                     self._add_frame(part, name, FrameParts(value))
                 else:
                     self._add_column(part, name, value, dim)
-                if isinstance(value, list | tuple):
-                    self.item_types += map(type, value[:1])
             else:
                 continue
             bare[name] = 0  # A placeholder, so that the batch's keys keep the graph's order.
@@ -175,20 +159,15 @@ class Assembler:
         for part_name, column in zip(names, frame.parts, strict=True):
             self._add_column(part, part_name, column, 0)
 
-    @functools.cached_property
-    def outline(self) -> "Assembler | None":
-        """A copy for workers, which gives all fields but the features, if that is possible."""
-        if self.stores or self.has_late_columns or self._matrix_parts:
-            return None
-        if not copies_as_pyg_does(self.skeleton):
-            return None
-        outline = copy.copy(self)
-        outline._files, outline.file_columns, outline.on_disk = None, [], {}
-        outline._set_parts([part.without_columns() for part in self._parts])
-        outline.features = {}
-        for part in self._parts:  # In a `Data`, the nodes and the edges are of one kind.
-            outline.features.setdefault(part.kind, {}).update(dict.fromkeys(part.gathered))
-        return outline
+    def prepare_fork(self) -> list[int]:
+        """Get the columns ready for forks to gather from. Return an address within each."""
+        dense = [column for part in self._parts for _, column in part.dense if column.num_rows]
+        spans = [(d.address(), d.num_rows * d.stride) for d in dense if d.stride > 0]
+        collapse_before_fork(spans)
+        if sum(size for _, size in spans) > memory_limit().size // 2:
+            on_disk = (OnDisk.of(column.value, 0) for column in dense)
+            spare_readahead([mapped.rows.span for mapped in on_disk if mapped])
+        return [d.address() + d.num_rows // 2 * d.stride for d in dense if d.row_bytes]
 
     def _leave_to_workers(self, part: _Part, name: str, value: object, dim: int) -> bool:
         """Return whether an attribute is one of the `file_columns`, to which it is added if new."""
@@ -223,7 +202,7 @@ class Assembler:
         sample: Sample,
         file_rows: list[Any],
         labels: Labels,
-        empty: Allocate | None,
+        empty: Allocate,
         threads: int = 1,
     ) -> Fields:
         as_sampled = self._padded(sample)
@@ -237,7 +216,6 @@ class Assembler:
                 out.update({name: None for name, _ in part.dense})
                 out.update({name: None for name, _, _ in part.on_disk})
             elif part.dense or part.on_disk:
-                assert empty is not None, "only an outline needs none"
                 count, at = index.numel(), index.data_ptr()
                 for name, d in part.dense:
                     rows = out[name] = empty((count, *d.row_shape), d.dtype)
@@ -355,8 +333,10 @@ class Assembler:
         return build(self.skeleton, fields)
 
 
-def _withheld(_sample: Sample, index: Tensor | None, _order: object) -> str | None:
-    return None if index is None else WITHHELD
+def has_late_columns(data: object) -> bool:
+    """Whether the graph has attributes that only the calling thread may read."""
+    stores = data.stores if isinstance(data, Data | HeteroData) else ()
+    return any(columns.needs_calling_thread(value) for store in stores for value in store.values())
 
 
 def _rows_step(select: Callable[[Tensor], Any]) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ from steadyloader._compat.pyg import key_of, mappings_of
 from steadyloader._compat.torch import edit_state
 from steadyloader._features.assemble import PART_OF, Assembler
 from steadyloader._features.columns import tensors_in
-from steadyloader._features.stores import StoreWatch
+from steadyloader._features.stores import StoreState
 from steadyloader._graph.schema import Schema
 from steadyloader._memory.files import MappedFiles
 
@@ -52,29 +52,47 @@ class _Stamp(NamedTuple):
         )
 
 
+class _Attributes:
+    def __init__(self, stamp: _Stamp) -> None:
+        self._stamp = stamp
+
+    def __eq__(self, later: object) -> bool:
+        count = len(self._stamp.ids)
+        is_alike = isinstance(later, _Attributes) and len(later._stamp.ids) == count
+        return is_alike and self._stamp.holds_for(later._stamp.values[:count])  # type: ignore[attr-defined]
+
+
 def _has_storage(tensor: Tensor) -> bool:
     ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return ordinary and (tensor.is_cpu or tensor.is_cuda) and not tensor.is_nested
 
 
 class LiveGraph:
-    """`files` is given if there are workers. Attributes on disk are then `file_columns`."""
+    """With `files`, the attributes on disk are `file_columns`, for workers to read."""
 
     def __init__(
-        self, data: GraphData, schema: Schema, custom_cls: type | None, files: MappedFiles | None
+        self,
+        data: GraphData,
+        schema: Schema,
+        custom_cls: type | None,
+        files: MappedFiles | None = None,
+        *,
+        watches_store: bool = False,
     ) -> None:
         self._schema, self._custom_cls, self.files = schema, custom_cls, files
         self.edits = 0  # how often `refresh` has found one
         self._take(data)
-        self._store = (
-            StoreWatch(data[0], files) if files and isinstance(data, tuple | list) else None
-        )
+        is_store = isinstance(data, tuple | list)
+        self.store_state = StoreState(data[0]) if watches_store and is_store else None
+        self.store_needs_trainer = bool(self.store_state and self.store_state.needs_calling_thread)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return LiveGraph, (self.data, self._schema, self._custom_cls)
 
     @property
-    def why_store_stays(self) -> str | None:
-        """Why the workers cannot read the feature store, if there is one."""
-        replaced = "the script has replaced the stores" if self.edits else None
-        return (self._store.reason_to_stay or replaced) if self._store else None
+    def state(self) -> tuple[object, ...]:
+        """Equal for a graph that has not been edited."""
+        return self._names, _Attributes(self._stamp), self.store_state
 
     def _take(self, data: GraphData) -> None:
         mappings = _mappings(data)
@@ -96,12 +114,12 @@ class LiveGraph:
         mappings = _mappings(data)
         if (
             data is self.data
-            and not (self._store and not self.edits and self._store.was_written())
+            and (self.store_state is None or self.store_state == StoreState(data[0]))
             and list(map(list, mappings)) == self._names
             and self._stamp.holds_for(chain.from_iterable(map(dict.values, mappings)))
         ):
             return
-        self.edits += 1
+        self.edits, self.store_state = self.edits + 1, None  # The trainer reads it from now on.
         if "assembler" in vars(self):
             unedited = {
                 (kind, name): column

@@ -19,8 +19,8 @@ from steadyloader._engine.tickets import Task
 from steadyloader._features.assemble import Assembler, Labels
 from steadyloader._graph.schema import Schema
 from steadyloader._loaders.arguments import follow_assignment
-from steadyloader._loaders.client import EngineClient, pins_memory, uses_workers, worker_copy
-from steadyloader._loaders.config import LoaderConfig, Verdict
+from steadyloader._loaders.client import EngineClient, pins_memory, uses_workers
+from steadyloader._loaders.config import LoaderConfig
 from steadyloader._loaders.identity import describe_setup
 from steadyloader._loaders.memory_plan import MemoryPlan, MemoryPlanner
 from steadyloader._loaders.origin import building_line
@@ -48,7 +48,6 @@ class SteadyBase(EngineClient, _PyGLoader):
     _schema: Schema
     _worker_cores: tuple[tuple[int, ...], ...] | None = None
     _worker_threads = 1
-    _verdict: Verdict | None = None
 
     @property
     def _graph_sampler(self) -> BaseSampler:
@@ -84,9 +83,6 @@ class SteadyBase(EngineClient, _PyGLoader):
         if "_epochs" in self.__dict__:
             follow_assignment(self._graph_sampler, self.__dict__, name, value)
         super().__setattr__(name, value)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_verdict": None}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
@@ -134,10 +130,7 @@ class SteadyBase(EngineClient, _PyGLoader):
         sampler, hook = self._graph_sampler, self.transform_sampler_output
         has_workers = uses_workers(self) if has_workers is None else has_workers
         pins = pins_memory(self) if pins is None else pins
-        collate = self._collate_step(has_workers)
-        if self._verdict is None or self._verdict.transform is not self.transform:
-            self.__dict__["_verdict"] = Verdict(self.transform)
-        assert self._verdict is not None
+        collate = self._collate_step()
         return LoaderConfig(
             schema=self._schema,
             seeds=self.input_data,
@@ -145,16 +138,16 @@ class SteadyBase(EngineClient, _PyGLoader):
             labels=self._labeller(),
             custom_cls=self.custom_cls,
             transform=self.transform,
-            verdict=self._verdict,
             filter_per_worker=self.filter_per_worker,
             has_workers=has_workers,
+            has_worker_init_fn=self.worker_init_fn is not None,
             pins=pins,
             device=current_device() if pins else 0,
             collate=collate,
             filter_fn=None if collate is None or self.filter_per_worker else self.filter_fn,
         )
 
-    def _collate_step(self, has_workers: bool) -> Collate | CollateSample | None:
+    def _collate_step(self) -> Collate | CollateSample | None:
         """Return None unless batches have to pass through `collate_fn` and `filter_fn`."""
         own_collate, own_filter = self._overrides("collate_fn"), self._overrides("filter_fn")
         if not (own_collate or self.filter_per_worker):
@@ -165,7 +158,7 @@ class SteadyBase(EngineClient, _PyGLoader):
         sends_stores = self._stores_travel and not isinstance(self.data, Data | HeteroData)
         if not (own_collate or own_filter or sends_stores):
             return None
-        return Collate(worker_copy(self) if has_workers else self)
+        return Collate(self)
 
     def _overrides(self, name: str) -> bool:
         owner = next(cls for cls in type(self).__mro__ if name in vars(cls))
@@ -200,8 +193,8 @@ class SteadyBase(EngineClient, _PyGLoader):
     def _setup(self) -> dict[str, Any]:
         return describe_setup(self, self._graph_sampler, self._schema)
 
-    # PyG's own versions of these set `worker_init_fn` to a method, which would send every worker
-    # the whole loader.
+    # PyG's own versions of these set `worker_init_fn` to a method, which would count as user
+    # code, and have the trainer forked.
 
     @contextlib.contextmanager
     def enable_cpu_affinity(self, loader_cores: Any = None) -> Iterator[None]:

@@ -1,6 +1,5 @@
 """What all our loaders have in common: a runtime, its reports, resuming and replaying."""
 
-import contextlib
 import copy
 import mmap
 import os
@@ -28,7 +27,6 @@ from steadyloader._errors import warn
 from steadyloader._settings import Watchdog
 
 Self = TypeVar("Self", bound="EngineClient")
-Loader = TypeVar("Loader", bound=DataLoader[Any])
 _DEFAULT_WATCHDOG = Watchdog()
 
 
@@ -102,6 +100,7 @@ class EngineClient:
 
     def _pool_config_of(self, loader: DataLoader[Any], contents: str) -> PoolConfig:
         dataset: Any = loader.dataset
+        context = loader.multiprocessing_context
         return PoolConfig(
             num_workers=loader.num_workers,
             watchdog=self.watchdog or _DEFAULT_WATCHDOG,
@@ -112,6 +111,8 @@ class EngineClient:
             prefetch_factor=loader.prefetch_factor or 2,
             persistent=loader.persistent_workers,
             worker_init_fn=loader.worker_init_fn,
+            in_order=getattr(loader, "in_order", True),  # DataLoader has it from torch 2.6.
+            spawns=context is not None and context.get_start_method() != "fork",
         )
 
     def _warn_if_bypassed(self) -> None:
@@ -160,7 +161,7 @@ class EngineClient:
         """
         task = Task.from_record(record)
         self._check_record(task)
-        plan = self._source(has_workers=False, pins=False).plan(code_is_picklable=True)
+        plan = self._source(has_workers=False, pins=False).plan()
         return InlineExecutor(plan, self._runtime.buffers).finish(task)
 
     # Resuming
@@ -184,17 +185,3 @@ def uses_workers(loader: DataLoader[Any]) -> bool:
 
 def pins_memory(loader: DataLoader[Any]) -> bool:
     return bool(loader.pin_memory) and can_pin()
-
-
-def worker_copy(loader: Loader) -> Loader:
-    """It lacks what changes from epoch to epoch, which would make workers load it again."""
-    twin = copy.copy(loader)
-    own = vars(twin)
-    own.update(sampler=None, batch_sampler=None, generator=None, _iterator=None)
-    if isinstance(twin, EngineClient):
-        own["_epochs"] = Epochs()
-    with contextlib.suppress(TypeError):
-        own["batch_sampler"] = range(len(loader))  # So that `len()` still works.
-    for name in [name for name in own if name.startswith("__pl_")]:
-        del own[name]  # Lightning's record of the arguments has the samplers too.
-    return twin

@@ -16,21 +16,6 @@ class SeedTable(Protocol):
     def __getitem__(self, positions: Any) -> SamplerInput: ...
 
 
-@dataclass
-class Verdict:
-    """Whether a transform needs the features. It is learned, and lasts from epoch to epoch."""
-
-    TRIAL_BATCHES = 4
-
-    transform: object
-    clean_batches: int = 0
-    needs_features: bool = False
-    has_kept_a_batch: bool = False  # that lacks its features
-
-    def allows_shortcut(self) -> bool:
-        return self.clean_batches >= self.TRIAL_BATCHES and not self.needs_features
-
-
 @dataclass(frozen=True)
 class LoaderConfig:
     schema: Schema
@@ -39,9 +24,9 @@ class LoaderConfig:
     labels: Callable[[tuple[Any, ...]], Labels]  # from a sampler's metadata to attributes
     custom_cls: type | None
     transform: Callable[[Any], object] | None
-    verdict: Verdict  # on the transform
     filter_per_worker: bool
     has_workers: bool
+    has_worker_init_fn: bool
     pins: bool
     device: int  # the accelerator that memory is pinned for
     # Where batches must pass through the loader's own methods, as they do in PyG:

@@ -1,34 +1,31 @@
 """Any DataLoader as the engine sees it during one epoch."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
-from torch_geometric.data import Data, HeteroData, InMemoryDataset
 from torch_geometric.loader import ZipLoader
 from torch_geometric.loader.dataloader import Collater
 
-from steadyloader._compat import pyg
+from steadyloader._compat.pyg import GRAPH_REDUCERS
 from steadyloader._compat.torch import without_worker_info
 from steadyloader._engine.indices import to_index
 from steadyloader._engine.stages import Place, Plan, Stage, Unsupervised
+from steadyloader._features.stamp import Stamp
 from steadyloader._keys import derive
 from steadyloader._loaders import steps
-from steadyloader._loaders.client import worker_copy
-from steadyloader._loaders.item_lists import SPOT_CHECKS, ListSharer, same_tensors
 from steadyloader._loaders.plan import FILTERS_LATE, NO_WORKERS, SUPERVISED
-from steadyloader._memory.tensors import is_plain
+from steadyloader._loaders.source import public_attributes
+from steadyloader._memory.tensors import addresses_of
 from steadyloader._samplers.protocol import preloads_for
 from steadyloader._worker.context import BatchContext
 from steadyloader._worker.preload import Preload
 from steadyloader._worker.randomness import keyed
+from steadyloader._worker.results import ResultFormat
 
 _USER_CODE = {"fetch": "the dataset", "filter": "filter_fn"}
-_generations = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -38,9 +35,6 @@ class Fetch:
     dataset: Any
     collate_fn: Callable[[Any], object]
     is_batched: bool
-    # DataLoader's workers start each epoch with a fresh dataset, unless they are persistent, and
-    # code that edits items in place relies on that. A new number makes ours load it again.
-    generation: int | None
 
     def __call__(self, index: Any, context: BatchContext) -> object:
         with keyed(derive(context.key, "fetch")):
@@ -57,13 +51,11 @@ class Fetch:
 
 
 class DatasetSource:
-    """`sharer` is None without workers. Workers have the dataset as it is at `iter()`."""
+    """Workers have the dataset as it is at `iter()`."""
 
-    def __init__(self, loader: DataLoader[Any], sharer: ListSharer | None, *, pins: bool) -> None:
-        self._loader, self._sharer, self._pins = loader, sharer, pins
-        generation = None if loader.persistent_workers else next(_generations)
-        is_batched = loader.batch_sampler is not None
-        self._fetch = Fetch(loader.dataset, loader.collate_fn, is_batched, generation)
+    def __init__(self, loader: DataLoader[Any], *, has_workers: bool, pins: bool) -> None:
+        self._loader, self._has_workers, self._pins = loader, has_workers, pins
+        self._fetch = Fetch(loader.dataset, loader.collate_fn, loader.batch_sampler is not None)
 
     def __len__(self) -> int:
         batches: Any = (
@@ -74,14 +66,14 @@ class DatasetSource:
     def is_current(self, _plan: Plan) -> bool:
         return True
 
-    def plan(self, *, code_is_picklable: bool = True) -> Plan:
+    def close(self) -> None:
+        pass
+
+    def plan(self, fallback: str | None = None) -> Plan:
         loader: Any = self._loader
-        where = SUPERVISED
-        if self._sharer is None:
-            where = Place.CALLER, NO_WORKERS
-        elif not code_is_picklable:
-            where = Place.CALLER, "user code cannot be pickled"
-        stages = [Stage("fetch", self._fetch, *where, is_user_code=True, shares_jobs=True)]
+        reason = fallback if self._has_workers else NO_WORKERS
+        where = SUPERVISED if reason is None else (Place.CALLER, reason)
+        stages = [Stage("fetch", self._fetch, *where, is_user_code=True)]
         if has_pygs_iterator(type(loader)) and not loader.filter_per_worker:
             function = steps.Transform(loader.filter_fn)
             stages.append(Stage("filter", function, Place.CALLER, FILTERS_LATE, is_user_code=True))
@@ -92,15 +84,19 @@ class DatasetSource:
         )
         if self._pins:
             stages.append(Stage("pin", steps.pin, Place.CALLER, "pin_memory is True"))
-        loaders = list(_loaders_in(loader))
         return Plan(
             functools.partial(to_index, is_batched=self._fetch.is_batched),
             tuple(stages),
             list if self._fetch.is_batched else lambda index: [index],
-            frozenset([Preload(__name__)]).union(*map(_kernels_of, loaders)),
+            frozenset([Preload(__name__)]).union(*map(_kernels_of, _loaders_in(loader))),
             unsupervised=unsupervised,
-            stand_in=None if self._sharer is None else _StandIns(loaders, self._sharer),
+            result_format=ResultFormat(reducers=GRAPH_REDUCERS),
+            state=self._stamp,
+            prepare_fork=lambda: addresses_of(self._stamp().tensors),
         )
+
+    def _stamp(self) -> Stamp:
+        return Stamp(v for loader in _loaders_in(self._loader) for v in public_attributes(loader))
 
 
 def has_pygs_iterator(kind: type) -> bool:
@@ -110,7 +106,7 @@ def has_pygs_iterator(kind: type) -> bool:
 
 
 def _loaders_in(loader: DataLoader[Any]) -> Iterator[DataLoader[Any]]:
-    """Yield the loaders that a worker gets for their methods alone, and will not iterate over."""
+    """Yield this loader, and those whose methods make its batches."""
     owner = getattr(loader.collate_fn, "__self__", loader.collate_fn)
     for found in [loader] if owner is loader else [loader, owner]:
         if isinstance(found, DataLoader):
@@ -121,59 +117,6 @@ def _loaders_in(loader: DataLoader[Any]) -> Iterator[DataLoader[Any]]:
 
 
 def _kernels_of(loader: Any) -> frozenset[Preload]:
-    """So that a worker which replaces another does not load the kernels again."""
+    """They are loaded once, and not by each worker."""
     sampler = getattr(loader, "node_sampler", None) or getattr(loader, "link_sampler", None)
     return preloads_for(sampler, getattr(loader, "neg_sampling", None))
-
-
-class _StandIns:
-    """Says what workers get in place of objects that would be slow to send, or sent each epoch."""
-
-    def __init__(self, loaders: list[DataLoader[Any]], sharer: ListSharer) -> None:
-        self._sharer = sharer
-        # Each original is held, so that no other object gets its id.
-        self._known: dict[int, tuple[object, object]] = {
-            id(loader): (loader, worker_copy(loader)) for loader in loaders
-        }
-
-    def __call__(self, value: Any) -> object:
-        if (known := self._known.get(id(value))) is not None:
-            return known[1]
-        if (kind := type(value)) is list:
-            stand_in: object = self._sharer.share(value)
-        elif InMemoryDataset in kind.__mro__ and _cache_adds_nothing(value):
-            stand_in = pyg.without_cache(value)
-            self._known[id(stand_in)] = stand_in, None
-        else:
-            return None
-        if stand_in is not None:
-            self._known[id(value)] = value, stand_in
-        return stand_in
-
-
-def _cache_adds_nothing(dataset: InMemoryDataset) -> bool:
-    """It keeps each graph that was read. Those differ if the script has replaced the source."""
-    cached, fresh = pyg.cached_graphs(dataset), pyg.without_cache(dataset)
-    places = [at for at, graph in enumerate(cached) if graph is not None]
-    try:
-        return all(
-            _same_graphs(cached[at], InMemoryDataset.get(fresh, at))
-            for at in places[:: len(places) // SPOT_CHECKS + 1]
-        )
-    except Exception:  # A subclass keeps its graphs in the cache alone.
-        return False
-
-
-def _same_graphs(a: Any, b: Any) -> bool:
-    if not isinstance(a, Data | HeteroData) or type(a) is not type(b):
-        return False
-    return all(
-        ours.keys() == theirs.keys() and all(_same_values(v, theirs[k]) for k, v in ours.items())
-        for ours, theirs in zip(pyg.mappings_of(a), pyg.mappings_of(b), strict=True)
-    )
-
-
-def _same_values(a: Any, b: Any) -> bool:
-    if type(a) is Tensor and type(b) is Tensor and is_plain(a) and is_plain(b):
-        return same_tensors(a, b)
-    return a is b or (type(a) in (int, float, str) and a == b)

@@ -1,7 +1,6 @@
 """Runs a DataLoader of any class on the engine. `supervised.py` is what the user sees of it."""
 
 import dataclasses
-import os
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from steadyloader._loaders.base import SteadyBase
 from steadyloader._loaders.client import EngineClient, uses_workers
 from steadyloader._loaders.dataset_source import DatasetSource
 from steadyloader._loaders.identity import describe_order
-from steadyloader._loaders.item_lists import ListSharer
 from steadyloader._loaders.source import GraphSource
 from steadyloader._settings import Watchdog
 
@@ -24,7 +22,6 @@ from steadyloader._settings import Watchdog
 class Driver(EngineClient):
     """It reads the loader's attributes anew at each `iter()`."""
 
-    _sharer: ListSharer | None = None
     has_iterated = False
 
     def __init__(
@@ -39,28 +36,15 @@ class Driver(EngineClient):
         self.loader, self.seed, self.watchdog, self.name = loader, seed, watchdog, name
         self._start_afresh(built_at)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_sharer": None}
-
     def iterate(self) -> EpochIterator:
         self.has_iterated = True
         return self._iterate(self._source(**self._places(self.loader)))
 
-    def close(self) -> None:
-        super().close()
-        self._sharer = None
-
     def _source(self, *, has_workers: bool, pins: bool) -> BatchSource:
         source = self._native_source(has_workers=has_workers, pins=pins)
-        if source is not None:
-            return source
-        if not has_workers:
-            return DatasetSource(self.loader, None, pins=pins)
-        if self._sharer is None or self._sharer.owner != os.getpid():
-            self._sharer = ListSharer()
-        # DataLoader's persistent workers see no edit at all, so no script relies on one there.
-        self._sharer.begin_epoch(thorough=not self.loader.persistent_workers)
-        return DatasetSource(self.loader, self._sharer, pins=pins)
+        if source is None:
+            source = DatasetSource(self.loader, has_workers=has_workers, pins=pins)
+        return source
 
     def _native_source(self, *, has_workers: bool, pins: bool) -> BatchSource | None:
         """If the loader only picks the seeds of one of ours, that one's stages make the batches."""
@@ -70,7 +54,9 @@ class Driver(EngineClient):
         seeds: object = loader.dataset
         if type(seeds) is not range or seeds != inner.dataset:
             return None
-        return _Reordered(inner._source(has_workers=has_workers, pins=pins), loader)
+        config = inner._config(has_workers=has_workers, pins=pins)
+        config = dataclasses.replace(config, has_worker_init_fn=loader.worker_init_fn is not None)
+        return _Reordered(GraphSource(inner, config), loader)
 
     def _order(self) -> StockOrderConfig:
         loader = self.loader
@@ -141,11 +127,15 @@ class _Reordered:
     def is_current(self, plan: Plan) -> bool:
         return self.source.is_current(plan)
 
-    def plan(self, *, code_is_picklable: bool) -> Plan:
-        plan, dataset = self.source.plan(code_is_picklable=code_is_picklable), self.loader.dataset
+    def close(self) -> None:
+        self.source.close()
+
+    def plan(self, fallback: str | None = None) -> Plan:
+        plan, dataset = self.source.plan(fallback), self.loader.dataset
+        select_seeds = plan.select
 
         def select(positions: np.ndarray) -> object:
             index: Any = to_index(positions, is_batched=True)
-            return plan.select(np.array([dataset[key] for key in index], np.int64))
+            return select_seeds(np.array([dataset[key] for key in index], np.int64))
 
         return dataclasses.replace(plan, select=select)

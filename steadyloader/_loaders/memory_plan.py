@@ -8,7 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from steadyloader._engine.order import OrderConfig
-from steadyloader._engine.stages import MIN_THREAD_BYTES, Place, PoolConfig, batches_per_job
+from steadyloader._engine.stages import (
+    MAX_BUNDLE_BATCHES,
+    MIN_THREAD_BYTES,
+    PoolConfig,
+    batches_per_job,
+)
 from steadyloader._loaders.source import GraphSource
 from steadyloader._loaders.steps import Select
 from steadyloader._log.text import size_text
@@ -16,12 +21,17 @@ from steadyloader._memory.buffers import HELD_BY_THE_USER
 from steadyloader._memory.files import MappedFiles
 from steadyloader._memory.limits import memory_limit, room, warn_unless_it_fits
 from steadyloader._sampling.sampler import DENSE_LIMIT
+from steadyloader._worker.user_code import BUNDLE_BYTES
 
 MB = 10**6
 # Proportional set sizes, as `python -m stress memory` measures them. The template's
 # includes the fork server, whose imports it shares.
 SUPERVISOR, TEMPLATE, WORKER = 16 * MB, 85 * MB, 6 * MB
-TEMPLATE_WITH_TORCH, WORKER_WITH_TORCH = 386 * MB, 24 * MB
+TEMPLATE_WITH_TORCH = 386 * MB
+FORKED_TEMPLATE, FORKED_WORKER = (
+    30 * MB,
+    24 * MB,
+)  # The first includes the twin and the fork server.
 KERNELS_IN_THE_TRAINER = 55 * MB  # numba's compiler, which loading a kernel brings in
 
 
@@ -92,20 +102,21 @@ class MemoryPlanner:
         workspace = batch.workspace or workspace
         whole = batch.ids + batch.from_files + batch.gathered
         buffers, processes = HELD_BY_THE_USER * whole + workspace, KERNELS_IN_THE_TRAINER
-        if self._plan.uses_workers:
-            under_way = self._pool.prefetch_factor * workers
-            in_workers = [stage for stage in self._plan.stages if stage.place is Place.WORKER]
-            if batch.gathered > MIN_THREAD_BYTES and all(s.shares_jobs for s in in_workers):
+        under_way = self._pool.window
+        if self._plan.runs_user_code_in_workers or (workers and self._pool.worker_init_fn):
+            slot = min(MAX_BUNDLE_BATCHES * whole, max(BUNDLE_BYTES, whole))
+            buffers = (under_way + HELD_BY_THE_USER) * slot + workers * (workspace + batch.ids)
+            if self._pool.spawns:
+                processes += SUPERVISOR + TEMPLATE_WITH_TORCH + workers * FORKED_WORKER
+            else:
+                processes += SUPERVISOR + FORKED_TEMPLATE + workers * FORKED_WORKER
+        elif self._plan.uses_workers:
+            if batch.gathered > MIN_THREAD_BYTES and not self._graph.file_columns:
                 under_way *= batches_per_job(batch.ids, batch.gathered)
             replies = (workers + 1) * (batch.ids + batch.from_files)
             buffers = (under_way + HELD_BY_THE_USER) * whole + replies
             buffers += workers * (workspace + batch.from_files)
-            code = {s.name for s in self._plan.stages if s.is_user_code and s.place is Place.WORKER}
-            if code - {"sample"}:  # Each batch is also held in shared memory, for a retry.
-                buffers += under_way * whole
-            with_torch = code or self._pool.worker_init_fn is not None
-            processes += SUPERVISOR + (TEMPLATE_WITH_TORCH if with_torch else TEMPLATE)
-            processes += workers * (WORKER_WITH_TORCH if with_torch else WORKER)
+            processes += SUPERVISOR + TEMPLATE + workers * WORKER
         return MemoryPlan(topology, round(min(buffers, 2.0**62)), processes, memory_limit().size)
 
     def _batch_size(self) -> int:

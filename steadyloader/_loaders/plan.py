@@ -1,14 +1,17 @@
 """Decides where each stage of a batch runs. docs/architecture.md has the same rules as a table."""
 
-from steadyloader._engine.stages import Place, Shortcut, Stage
+from steadyloader._engine.stages import Place, Stage
+from steadyloader._features.assemble import has_late_columns
 from steadyloader._features.live_graph import LiveGraph
-from steadyloader._loaders import shortcut, steps
+from steadyloader._loaders import steps
 from steadyloader._loaders.config import LoaderConfig
 from steadyloader._samplers.kernel_step import ReadFiles
 
 BYTES_PER_SAMPLED_NODE = 32  # its id, and the edge that found it
 NO_WORKERS, FILTERS_LATE = "there are no workers", "filter_per_worker is False"
-NEEDS_GIL = "it needs the GIL"
+ON_A_DEVICE = "the graph has GPU tensors or gradients"
+STORE_ON_A_DEVICE = "the store holds GPU tensors or gradients"
+EDITED = "the script edits the graph or its store in mid-epoch"
 
 Where = tuple[Place, str]  # with the reason
 SUPERVISED: Where = Place.WORKER, "a worker can be timed and replaced"
@@ -23,96 +26,74 @@ def _if(condition: object, reason: str) -> str | None:
     return reason if condition else None
 
 
-def plan(config: LoaderConfig, graph: LiveGraph, *, code_is_picklable: bool) -> list[Stage]:
-    """Return a batch's stages, in order. It changes nothing, and starts nothing."""
-    no_workers = _if(not config.has_workers, NO_WORKERS)
-    filters_late = _if(not config.filter_per_worker, FILTERS_LATE)
-    not_picklable = _if(not code_is_picklable, "user code cannot be pickled")
+def why_features_stay(config: LoaderConfig, graph: LiveGraph) -> str | None:
+    """Say why workers may not read features or see a whole batch, if that is so."""
+    return (
+        _if(not config.has_workers, NO_WORKERS)
+        or _if(not config.filter_per_worker, FILTERS_LATE)
+        or _if(graph.store_needs_trainer, STORE_ON_A_DEVICE)
+        or _if(has_late_columns(graph.data), ON_A_DEVICE)
+    )
+
+
+def workers_have_features(config: LoaderConfig, graph: LiveGraph) -> bool:
+    """Workers with user code have the script's memory, so they make whole batches if they may."""
+    reads_stores = isinstance(graph.data, tuple | list)
+    hooks = config.transform is not None or config.collate is not None or config.has_worker_init_fn
+    has_user_code = hooks or reads_stores or config.sampler.is_user_code
+    return has_user_code and not why_features_stay(config, graph)
+
+
+def plan(config: LoaderConfig, graph: LiveGraph, fallback: str | None = None) -> list[Stage]:
+    """Return a batch's stages, in order. `fallback` is a reason to do without workers."""
+    no_workers = _if(not config.has_workers, NO_WORKERS) or fallback
+    features_stay, edited = why_features_stay(config, graph), _if(graph.edits, EDITED)
+    sample = _unless(SUPERVISED, no_workers)
     pin = [Stage("pin", steps.pin, Place.CALLER, "pin_memory is True")] if config.pins else []
 
     if config.collate is not None:
         # The batch passes through the loader's own methods. The transform is a part of `filter_fn`,
         # which is the second stage if there is one, and else a part of `collate_fn`.
-        store_stays = graph.why_store_stays if config.filter_fn is None else None
-        collate = _unless(SUPERVISED, no_workers, not_picklable, store_stays)
-        stages = [Stage("sample", config.collate, *collate, is_user_code=True)]
-        if config.filter_fn is not None:
-            filter_fn = steps.Transform(config.filter_fn)
-            stages.append(Stage("filter", filter_fn, Place.CALLER, FILTERS_LATE, is_user_code=True))
-        return stages + pin
+        if config.filter_fn is None:
+            collate = _unless(sample, no_workers, features_stay, edited)
+            return [Stage("sample", config.collate, *collate, is_user_code=True), *pin]
+        filter_fn = steps.Transform(config.filter_fn)
+        return [
+            Stage("sample", config.collate, *sample, is_user_code=True),
+            Stage("filter", filter_fn, Place.CALLER, FILTERS_LATE, is_user_code=True),
+            *pin,
+        ]
 
     sampler, assembler = config.sampler, graph.assembler
-    sample = _unless(SUPERVISED, no_workers, not_picklable if sampler.is_user_code else None)
-    sampled_in_trainer = _if(sample[0] is Place.CALLER, sample[1])
-    read_files = _unless((Place.WORKER, "a stalled disk is a supervised hang"), sampled_in_trainer)
-    gather = _unless(
-        (Place.THREAD, "the features are in the trainer, and gathering needs no GIL"),
-        sampled_in_trainer,
-        filters_late,
-        _if(graph.edits, "the script edits the graph between batches"),
-    )
-    transform = read_stores = _unless(
-        SUPERVISED,
-        no_workers,
-        filters_late,
-        not_picklable,
-        graph.why_store_stays,
-        _if(assembler.has_late_columns, "the graph has GPU tensors or gradients"),
-    )
+    if sampler.is_user_code or config.has_worker_init_fn or workers_have_features(config, graph):
+        seeds = sample
+        gather = build = _unless(SUPERVISED, no_workers, features_stay, edited)
+    else:
+        seeds, build = (
+            (Place.CALLER, "the seeds are in the trainer"),
+            (Place.CALLER, "it needs the GIL"),
+        )
+        on_a_thread = Place.THREAD, "the features are in the trainer, and gathering needs no GIL"
+        late = _if(not config.filter_per_worker, FILTERS_LATE)
+        gather = _unless(on_a_thread, no_workers, late, edited)
+    read_stores = _unless(SUPERVISED, no_workers, features_stay, edited)
+    # A transform may need what `worker_init_fn` has set up, so it then stays with its worker.
+    stays_after_edit = config.has_worker_init_fn and seeds[0] is Place.WORKER
+    transform = _unless(SUPERVISED, no_workers, features_stay, None if stays_after_edit else edited)
 
-    is_ours, expansion = not sampler.is_user_code, assembler.widest_row / BYTES_PER_SAMPLED_NODE
+    expansion = assembler.widest_row / BYTES_PER_SAMPLED_NODE
     stages = [
-        Stage("seeds", sampler.seeds, Place.CALLER, "the seeds are in the trainer"),
-        Stage("sample", sampler.sample, *sample, is_user_code=not is_ours, shares_jobs=is_ours),
+        Stage("seeds", sampler.seeds, *seeds),
+        Stage("sample", sampler.sample, *sample, is_user_code=sampler.is_user_code),
     ]
     if graph.file_columns:
-        stages.append(Stage("read files", ReadFiles(graph.file_columns), *read_files))
+        stages.append(Stage("read files", ReadFiles(graph.file_columns), *sample))
     stages.append(Stage("gather", steps.Gather(config, graph), *gather, expansion=expansion))
     if assembler.stores is not None:
-        in_worker = read_stores[0] is Place.WORKER
-        reader = steps.ReadStores(assembler.stores) if in_worker else steps.Build(graph)
-        stages.append(Stage("read stores", reader, *read_stores, is_user_code=True))
-    elif config.transform is not None and (gather[0], transform[0]) == (Place.THREAD, Place.WORKER):
-        reason = "the transform is there, and fields are less to send than a batch"
-        stages.append(Stage("build", steps.BuildInWorker(assembler.skeleton), Place.WORKER, reason))
+        stages.append(Stage("read stores", steps.Build(graph), *read_stores, is_user_code=True))
     else:
-        stages.append(Stage("build", steps.Build(graph), Place.CALLER, NEEDS_GIL))
+        stages.append(Stage("build", steps.Build(graph), *build))
     if config.transform is not None:
         function = steps.Transform(config.transform)
         stages.append(Stage("transform", function, *transform, is_user_code=True))
     return stages + pin
-
-
-def with_shortcut(
-    stages: list[Stage], config: LoaderConfig, graph: LiveGraph
-) -> tuple[list[Stage], Shortcut | None]:
-    """If a worker transforms what a thread has gathered, add the way for transforms that read none
-    of that. The usual stages then also find out whether this transform is one."""
-    by_name = {stage.name: stage for stage in stages}
-    if "build" not in by_name or by_name["build"].place is not Place.WORKER:
-        return stages, None
-    outline = graph.assembler.outline
-    if config.sampler.is_user_code or outline is None or config.verdict.has_kept_a_batch:
-        return stages, None
-    assert config.transform is not None
-    verdict, gather = config.verdict, steps.Gather(config, graph)
-    transform, pin = steps.Transform(config.transform), stages[len(stages) - config.pins :]
-    seeds, *sampling = stages[: stages.index(by_name["gather"])]
-    long_way = [
-        by_name["gather"]._replace(function=shortcut.Offer(gather, verdict)),
-        by_name["transform"]._replace(function=shortcut.Try(outline, transform)),
-        Stage("learn", shortcut.Learn(verdict), Place.CALLER, "the verdict is in the trainer"),
-    ]
-    sample = tuple(stage.function for stage in sampling)
-    both = shortcut.SampleAndTransform(
-        sample, config.sampler.as_tensors, config.labels, outline, transform
-    )
-    short_way = (
-        seeds,
-        seeds._replace(name="inputs", function=shortcut.with_inputs),
-        Stage("sample and transform", both, *SUPERVISED, True, shares_jobs=len(sample) == 1),
-        by_name["gather"]._replace(function=shortcut.GatherAfter(gather, verdict)),
-        Stage("build", shortcut.BuildPatched(graph.assembler.skeleton), Place.CALLER, NEEDS_GIL),
-        *pin,
-    )
-    return [seeds, *sampling, *long_way, *pin], Shortcut(short_way, verdict.allows_shortcut)

@@ -1,20 +1,34 @@
 """A loader as the engine sees it during one epoch."""
 
-import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.utils.data import DataLoader
 from torch_geometric.loader import LinkLoader, NodeLoader
 
+from steadyloader._compat.pyg import GRAPH_REDUCERS
 from steadyloader._engine.stages import Place, Plan, Stage, Unsupervised
 from steadyloader._features.live_graph import LiveGraph
-from steadyloader._loaders import shortcut, steps
+from steadyloader._features.stamp import Stamp
+from steadyloader._loaders import steps
 from steadyloader._loaders.config import LoaderConfig
-from steadyloader._loaders.plan import FILTERS_LATE, NO_WORKERS, plan, with_shortcut
+from steadyloader._loaders.plan import (
+    EDITED,
+    FILTERS_LATE,
+    NO_WORKERS,
+    ON_A_DEVICE,
+    STORE_ON_A_DEVICE,
+    plan,
+    workers_have_features,
+)
 from steadyloader._memory.files import MappedFiles
 from steadyloader._memory.parcel import INLINE_BYTES
+from steadyloader._memory.tensors import is_plain
+from steadyloader._samplers.neighbors import KernelSampler
 from steadyloader._worker.preload import Preload
+from steadyloader._worker.results import ResultFormat
 
 _USER_CODE = {
     "sample": "the sampler or collate_fn",
@@ -22,46 +36,71 @@ _USER_CODE = {
     "read stores": "the feature store",
     "transform": "the transform",
 }
+_MOVE_TO_THE_STEP = (
+    "To have it supervised, keep such tensors apart, and index them in the training step."
+)
+_REMEDIES = {
+    EDITED: "The next iter() is supervised again; to keep it so, edit only between epochs.",
+    ON_A_DEVICE: _MOVE_TO_THE_STEP,
+    STORE_ON_A_DEVICE: _MOVE_TO_THE_STEP,
+}
+# Only the trainer reads these, so persistent workers outlast a change of them.
+_OF_THE_ORDER = "sampler", "batch_sampler", "generator", "name", "seed"
 
 
 class GraphSource:
     """The options are frozen in `config`. Only `loader.data` is read again, at each `next()`."""
 
     def __init__(self, loader: NodeLoader | LinkLoader, config: LoaderConfig) -> None:
-        self._loader, self.config, self._code_is_picklable = loader, config, True
-        files = MappedFiles() if config.has_workers else None
-        self.graph = LiveGraph(loader.data, config.schema, config.custom_cls, files)
+        self._loader, self.config = loader, config
+        graph = self.graph = LiveGraph(
+            loader.data, config.schema, config.custom_cls, watches_store=config.has_workers
+        )
+        self._workers_had_features = workers_have_features(config, graph)
+        if config.has_workers and not self._workers_had_features:
+            graph.files = MappedFiles()
 
     def __len__(self) -> int:
         return len(self._loader)
 
-    def plan(self, *, code_is_picklable: bool = True) -> Plan:
-        config, graph, self._code_is_picklable = self.config, self.graph, code_is_picklable
-        if isinstance(config.collate, steps.Collate):  # Its copy of the loader has a `data` too.
-            vars(config.collate.loader)["data"] = graph.data
-        planned = plan(config, graph, code_is_picklable=code_is_picklable)
-        stages, short_way = with_shortcut(planned, config, graph)
-        preloads = config.sampler.preloads
-        if any(stage.is_user_code and stage.place is Place.WORKER for stage in stages):
-            preloads |= {Preload(shortcut.__name__)}
+    def close(self) -> None:
+        self.graph.store_state = None
+
+    def plan(self, fallback: str | None = None) -> Plan:
+        config, stages = self.config, self._stages(fallback)
         select = steps.Select(config.seeds)
         return Plan(
             select if config.collate is None else np.ndarray.tolist,
             tuple(stages),
             select.seeds,
-            preloads,
-            self._constants(planned[-1 - config.pins]),
-            graph.files,
-            graph.edits,
+            config.sampler.preloads | self._preloads(),
+            self.graph.files,
+            self.graph.edits,
             tuple(self._unsupervised(stages)),
-            short_way,
+            ResultFormat(self._constants(), GRAPH_REDUCERS),
+            self._state,
+            self._prepare_fork,
         )
+
+    def _stages(self, fallback: str | None = None) -> list[Stage]:
+        """Workers have the graph as it was at `iter()`, so after an edit they cannot go on."""
+        if self.graph.edits and self._workers_had_features and not self.config.has_worker_init_fn:
+            fallback = fallback or EDITED
+        return plan(self.config, self.graph, fallback)
+
+    def is_current(self, running: Plan) -> bool:
+        """After an edit, only a plan that reads the graph at `next()`, as it now must, can stay."""
+        self.graph.refresh(self._loader.data)
+        if self.graph.edits == running.revision or not running.uses_workers:
+            return True
+        return [s.place for s in self._stages()] == [s.place for s in running.stages]
 
     def _unsupervised(self, stages: list[Stage]) -> Iterator[Unsupervised]:
         for stage in stages:
             if stage.is_user_code and stage.place is not Place.WORKER:
                 is_requested = stage.reason in (NO_WORKERS, FILTERS_LATE)
-                yield Unsupervised(_USER_CODE[stage.name], stage.reason, is_requested)
+                remedy = _REMEDIES.get(stage.reason, "")
+                yield Unsupervised(_USER_CODE[stage.name], stage.reason, is_requested, remedy)
         if self.config.collate is None and (names := self.graph.assembler.files_read_here):
             reason = (
                 "its file's mapping has been edited (under gVisor, it may have been), or the file "
@@ -69,22 +108,36 @@ class GraphSource:
             )
             yield Unsupervised(f"reading {names[0]!r} from disk", reason, is_known=False)
 
-    def _constants(self, last: Stage) -> tuple[object, ...]:
-        """Return what a transform's worker would otherwise be sent with every batch."""
-        if (last.name, last.place) != ("transform", Place.WORKER):
-            return ()
-        if (assembler := self.graph.assembler).skeleton is None:
-            return ()
-        values = (value for store in assembler.skeleton.stores for value in store.values())
-        arrays = (v for v in values if isinstance(v, Tensor | np.ndarray) and not self.graph.edits)
-        large = (a for a in arrays if math.prod(a.shape) * a.itemsize > INLINE_BYTES)
-        return type(assembler.skeleton), *assembler.item_types, *large
+    # For workers that make whole batches
 
-    def is_current(self, running: Plan) -> bool:
-        """After an edit, only a plan that reads the graph at `next()`, as it now must, can stay."""
-        self.graph.refresh(self._loader.data)
-        if self.graph.edits == running.revision or not running.uses_workers:
-            return True
-        now = plan(self.config, self.graph, code_is_picklable=self._code_is_picklable)
-        copied = isinstance(self.config.collate, steps.Collate)
-        return not copied and [s.place for s in now] == [s.place for s in running.stages]
+    @property
+    def _workers_gather(self) -> bool:
+        return self._workers_had_features and self.config.collate is None and not self.graph.edits
+
+    def _preloads(self) -> set[Preload]:
+        if not self._workers_had_features:
+            return set()
+        return {Preload(__name__), Preload("steadyloader._sampling.gather", "load")}
+
+    def _constants(self) -> list[Tensor]:
+        """Return the graph-level tensors, which would otherwise be sent with every batch."""
+        if not self._workers_gather or (skeleton := self.graph.assembler.skeleton) is None:
+            return []
+        values = (value for store in skeleton.stores for value in store.values())
+        return [v for v in values if type(v) is Tensor and is_plain(v) and v.nbytes > INLINE_BYTES]
+
+    def _state(self) -> object:
+        return self.graph.state, Stamp(public_attributes(self._loader, but="data"))
+
+    def _prepare_fork(self) -> list[int]:
+        return self.graph.assembler.prepare_fork() if self._workers_gather else []
+
+
+def public_attributes(loader: DataLoader[Any], but: str = "") -> Iterator[object]:
+    """Yield what a loader's workers may use of it: its dataset, its transform and its options."""
+    for name, value in list(vars(loader).items()):
+        if not name.startswith("_") and name not in (*_OF_THE_ORDER, but):
+            # A method of the loader would lead back to all of its attributes.
+            yield value.__func__ if getattr(value, "__self__", None) is loader else value
+            if isinstance(value, KernelSampler):  # Its fan-out may have been edited in place.
+                yield repr(value.options())

@@ -15,7 +15,6 @@ from steadyloader._compat.pyg import Fields, build
 from steadyloader._compat.torch import pinned
 from steadyloader._features.assemble import Allocate
 from steadyloader._features.live_graph import LiveGraph
-from steadyloader._features.stores import StoreReader
 from steadyloader._keys import derive
 from steadyloader._loaders.config import LoaderConfig, SeedTable
 from steadyloader._memory import tensors
@@ -84,30 +83,12 @@ class Build:
 
     def __call__(self, gathered: Gathered, context: BatchContext) -> Data | HeteroData:
         if stores := self.graph.assembler.stores:
-            return ReadStores(stores)(gathered, context)
+            assert gathered.sample is not None
+            with keyed(derive(context.key, "stores")):
+                return stores.read(gathered.sample, gathered.fields)
         if gathered.sample is None:
             return build(self.graph.assembler.skeleton, gathered.fields)
         return self.graph.assembler.complete(gathered.sample, gathered.fields)
-
-
-@dataclass(frozen=True)
-class BuildInWorker:
-    """It is pickled, so it holds the graph's skeleton and not the graph."""
-
-    skeleton: Data | HeteroData
-
-    def __call__(self, gathered: Gathered, _context: BatchContext) -> Data | HeteroData:
-        return build(self.skeleton, gathered.fields)
-
-
-@dataclass(frozen=True)
-class ReadStores:
-    stores: StoreReader
-
-    def __call__(self, gathered: Gathered, context: BatchContext) -> Data | HeteroData:
-        assert gathered.sample is not None
-        with keyed(derive(context.key, "stores")):
-            return self.stores.read(gathered.sample, gathered.fields)
 
 
 @dataclass(frozen=True)
@@ -136,7 +117,7 @@ class Collate:
 
 @dataclass(frozen=True)
 class CollateSample:
-    """Stands in for a `collate_fn` that only samples, so workers need no copy of the graph."""
+    """Stands in for a `collate_fn` that only samples, and gives it the batch's key."""
 
     table: SeedTable
     sample: CallSampler

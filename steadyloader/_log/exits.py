@@ -3,38 +3,16 @@
 import atexit
 import functools
 import sys
-import threading
 import traceback
-from collections.abc import Callable
-from typing import NoReturn
 
 from steadyloader._log.logfile import open_files
 from steadyloader._log.recorder import write
 from steadyloader._log.schema import ExitRecord
 
-# What was being handled when the script called `sys.exit`, in words and as a traceback. Hydra and
-# `torch.multiprocessing.spawn` end that way.
-_handled: list[tuple[str, str]] = []
-
 
 @functools.cache
-def _install() -> None:
-    atexit.register(_log_exit)
-    sys.exit = functools.partial(_exit, sys.exit)
-
-
 def watch_exit() -> None:
-    """Called as an epoch begins, which shows that any `sys.exit` so far was caught."""
-    _install()
-    _handled.clear()
-
-
-def _exit(original: Callable[..., NoReturn], status: object = None, /) -> NoReturn:
-    if threading.current_thread() is threading.main_thread():
-        error = sys.exc_info()[1]
-        failed = status and error is not None and not isinstance(error, SystemExit)
-        _handled[:] = [_in_words(error)] if failed and error else []
-    original(status)
+    atexit.register(_log_exit)
 
 
 def _in_words(error: BaseException) -> tuple[str, str]:
@@ -54,7 +32,7 @@ def _uncaught() -> BaseException | None:
 
 
 def _log_exit() -> None:
-    error = _uncaught()
-    for detail, stacks in [_in_words(error)] if error else _handled:
+    if (error := _uncaught()) is not None:
+        detail, stacks = _in_words(error)
         for file in open_files():
             write(file, ExitRecord(rank=file.rank, detail=detail, stacks=stacks))

@@ -103,7 +103,8 @@ def write(file: LogFile, record: Record) -> None:
             record.detail = _shortened(record.detail, MAX_DETAIL_CHARS)
             record.source = source_at(record.where)
         if isinstance(record, IncidentRecord):
-            level = logging.INFO if record.action in _ROUTINE else logging.WARNING
+            is_routine = record.action in _ROUTINE and not record.files
+            level = logging.INFO if is_routine else logging.WARNING
             who = record.title + (f" on rank {record.rank}" if record.rank else "")
             extra = {"incident": as_dict(record)}
             _logger.log(level, "steadyloader: %s: %s", who, record.describe(), extra=extra)

@@ -39,7 +39,7 @@ _ACTIONS = {
 }
 CAUSES = (
     *("crash", "slow", "hang", "silent", "runaway", "exhausted", "bad_message"),
-    *("memory_leak", "descriptor_leak", "leak_found", "start_failed", "start_hang"),
+    *("memory_leak", "descriptor_leak", "leak_found", "start_failed", "start_hang", "fork_hang"),
     *("template_lost", "template_frozen", "supervisor_lost", "supervisor_frozen"),
     *("exception", "batch_failed", "pool_failed", "loader_stall", "trainer_stall", "unsupervised"),
 )
@@ -137,6 +137,7 @@ class IncidentRecord(LocatedRecord):
     memory: float | None = field(default=None, metadata=_RARE)
     resubmitted: int | None = field(default=None, metadata=_RARE)
     kernel: str | None = field(default=None, metadata=_RARE)
+    files: str | None = field(default=None, metadata=_RARE)
 
     @property
     def is_restart(self) -> bool:
@@ -149,7 +150,10 @@ class IncidentRecord(LocatedRecord):
         line = (f"{', '.join(subject)}: " if subject else "") + (self.detail or self.cause)
         line += at_line(self.where, self.source)
         line += f"; {action}" if (action := _ACTIONS.get(self.action, self.action)) else ""
-        return printable(f"{line} and retried the batch" if self.retried else line)
+        line += " and retried the batch" * self.retried
+        if self.files:
+            line += f". It had open for writing, and may have left incomplete: {self.files}"
+        return printable(line)
 
 
 @dataclass(kw_only=True)
@@ -159,6 +163,7 @@ class ProcessUsage:
     batches: int | None = field(default=None, metadata=_RARE)
     pid: int | None = None
     memory: float | None = None
+    inherited: float | None = field(default=None, metadata=_RARE)
     descriptors: int | None = None
     threads: int | None = None
 

@@ -11,10 +11,8 @@ import threading
 import tokenize
 import traceback
 from collections.abc import Iterable
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
-
-from steadyloader._origins import own_modules
 
 MAX_FRAMES = 100
 _FRAME = re.compile(r'^ *File "(.+)", line (\d+),? in (.+)$', re.MULTILINE)
@@ -29,6 +27,15 @@ _sources: dict[str, list[str]] = {}  # by file
 
 def is_users_file(file: str) -> bool:
     return file == _INJECTED or (not file.startswith(_LIBRARY) and "-packages/" not in file)
+
+
+def is_users_module(module: object) -> bool:
+    if not issubclass(type(module), ModuleType):
+        return False
+    namespace = object.__getattribute__(module, "__dict__")  # Any attribute would load a lazy one.
+    file = namespace.get("__file__")
+    is_source = isinstance(file, str) and file.endswith(".py") and is_users_file(file)
+    return is_source or namespace.get("__name__") == "__main__"
 
 
 def user_line(stacks: str) -> str | None:
@@ -82,7 +89,7 @@ def _function_at(file: str, line: int) -> str:
 
 def remember_sources() -> None:
     """Read the project's files now, since they may be edited before an incident names a line."""
-    for module in own_modules().values():
+    for module in filter(is_users_module, list(sys.modules.values())):
         if (file := vars(module).get("__file__")) and file not in _sources:
             _sources[file] = []
             with contextlib.suppress(OSError, SyntaxError, ValueError), tokenize.open(file) as text:

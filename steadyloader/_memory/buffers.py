@@ -9,6 +9,7 @@ import itertools
 import os
 import weakref
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
@@ -90,6 +91,18 @@ _private: "weakref.WeakValueDictionary[int, BufferPool]" = weakref.WeakValueDict
 def private_buffers() -> BufferPool:
     """Return the pool that this process's loaders share, so that an idle loader holds nothing."""
     return _private.setdefault(os.getpid(), BufferPool())
+
+
+class Allocator(Protocol):
+    """Where a batch's large tensors get their memory."""
+
+    is_private: bool  # whether that is the trainer's own
+
+    @property
+    def smallest(self) -> float:
+        """Fewer bytes than this are better taken from ordinary memory."""
+
+    def take(self, size: int) -> np.ndarray: ...
 
 
 class BatchAllocator:

@@ -58,34 +58,21 @@ class MappedFiles:
         # A private mapping may hold edits that the file lacks.
         if sharing == b"p" and not self._unwritten(address, buffer.nbytes):
             return None
-        if (file := _file_of(mapping, writable=False)) is None:
+        if (file := _file_of(mapping)) is None:
             return None
         self._located.add(file)
         # What this process cannot write to, no worker writes to either.
         kind = Extent if writing == b"w" else ConstantExtent
         return kind(file.fd, int(offset, 16) + address - int(start, 16), buffer.nbytes), file
 
-    @functools.cached_property
-    def _shared(self) -> list[tuple[bytes, ...]]:
-        shared = (mapping for mapping in self._mappings if mapping[2:4] == (b"w", b"s"))
-        return [m for m in shared if not m[-1].startswith(b"/memfd:steadyloader")]
 
-    def locate_shared(self, address: int, size: int) -> tuple[Extent, File] | None:
-        """Like `locate`, but only for what the script has mapped so that others see its writes."""
-        for mapping in self._shared:
-            start, end, offset = (int(mapping[at], 16) for at in (0, 1, 4))
-            if start <= address <= end - size and (file := _file_of(mapping, writable=True)):
-                return Extent(file.fd, offset + address - start, size), file
-        return None
-
-
-def _file_of(mapping: tuple[bytes, ...], *, writable: bool) -> File | None:
+def _file_of(mapping: tuple[bytes, ...]) -> File | None:
     """A deleted file, such as a temporary one, is reached through its mapping if this process is
     privileged, and else through the descriptor that Python's `mmap` keeps."""
     start, end, *_, inode, path = mapping
     names = [path, b"/proc/self/map_files/%x-%x" % (int(start, 16), int(end, 16))]
     for name in itertools.chain(names, _descriptors(path)):
-        if file := _reopen(name, int(inode), writable):
+        if file := _reopen(name, int(inode)):
             return file
     return None
 
@@ -123,16 +110,16 @@ def _most_files() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
 
 
-def _reopen(path: bytes, inode: int, writable: bool) -> File | None:
+def _reopen(path: bytes, inode: int) -> File | None:
     try:
         if not stat.S_ISREG((status := os.stat(path)).st_mode) or status.st_ino != inode:
             return None
-        if (file := _open.get((status.st_dev, inode, writable))) or len(_open) >= _most_files():
+        if (file := _open.get((status.st_dev, inode, False))) or len(_open) >= _most_files():
             return file
-        file = File(os.open(path, os.O_RDWR if writable else os.O_RDONLY))
+        file = File(os.open(path, os.O_RDONLY))
     except OSError:
         return None
-    return one_per_inode(file, writable=writable) if os.fstat(file.fd).st_ino == inode else None
+    return one_per_inode(file, writable=False) if os.fstat(file.fd).st_ino == inode else None
 
 
 def one_per_inode(file: File, *, writable: bool) -> File:

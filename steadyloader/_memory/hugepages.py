@@ -6,6 +6,8 @@ The array keeps its address and its bytes. Linux 6.1 is needed; elsewhere nothin
 
 import functools
 import os
+import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from steadyloader._memory.shared import PAGE, File
 
 MIN_ARRAY = 1 << 23  # The TLB covers smaller ones well enough.
 MAX_STRETCH = 1 << 26  # at a time, unless the batch itself is larger
+SECONDS_BEFORE_FORK = 1.0
 _MADV_COLLAPSE = 25
 _PRESENT, _OF_A_FILE, _EXCLUSIVE = (np.uint64(1 << bit) for bit in (63, 61, 56))
 
@@ -50,6 +53,28 @@ class Collapser:
             or libc().madvise(start, length, _MADV_COLLAPSE)
         ):
             self._done = self._size
+
+
+def collapse_before_fork(arrays: Iterable[tuple[int, int]]) -> None:
+    """Each array is an address and a size. Pages that a fork shares can no longer be collapsed.
+
+    Huge pages also make the fork itself quicker. What one call has no time for is left to the next.
+    """
+    huge, until = _huge_page(), time.monotonic() + SECONDS_BEFORE_FORK
+    for address, size in arrays if huge else ():
+        progress = _progress_of(address, size)
+        while size >= MIN_ARRAY and time.monotonic() < until:
+            start = -(-(address + progress[0]) // huge) * huge
+            length = min(MAX_STRETCH, address + size - start) // huge * huge
+            if length <= 0 or not _is_private(start, length):
+                break
+            failed = libc().madvise(start, length, _MADV_COLLAPSE)
+            progress[0] = size if failed else start + length - address
+
+
+@functools.lru_cache(maxsize=1024)
+def _progress_of(_address: int, _size: int) -> list[int]:
+    return [0]
 
 
 def _is_private(start: int, length: int) -> bool:

@@ -20,6 +20,8 @@ def libc() -> ctypes.CDLL:
     library.mmap.restype = ctypes.c_ssize_t
     library.munmap.argtypes = address, size
     library.madvise.argtypes = address, size, number
+    library.msync.argtypes = address, size, number
+    library.fallocate.argtypes = number, number, ctypes.c_int64, ctypes.c_int64
     library.memcmp.argtypes = address, address, size
     return library
 
@@ -40,6 +42,12 @@ def memfd(name: str) -> int:
     say_once(f"this system has no memfd_create, so the room in {place} limits shared memory")
     with tempfile.TemporaryFile(prefix=name, dir=place) as file:
         return os.dup(file.fileno())
+
+
+def punch_hole(fd: int, offset: int, size: int) -> None:
+    """Free a range of a file, which then reads as zeros. A sandbox may leave it as it is."""
+    keep_size, punch = 1, 2
+    libc().fallocate(fd, keep_size | punch, offset, size)
 
 
 def eventfd() -> int:

@@ -71,24 +71,29 @@ class Mapping:
         if self._start == -1:
             raise shortage(extent.size, "a mapping", os.strerror(ctypes.get_errno()))
         self.address = self._start + skew
-        self.__array_interface__ = {
-            "data": (self.address, False),
-            "shape": (extent.size,),
-            "typestr": "|u1",
-            "version": 3,
-        }
+        self.__array_interface__ = _bytes_at(self.address, extent.size)
         holes = owner.holes if owner is not None and owner.frees_early else None
         place = self._start, self._length, extent.offset
         weakref.finalize(self, _unmap, *place, holes, os.getpid()).atexit = False
 
 
-def is_unwritten(address: int, size: int, pagemap: int | None) -> bool:
+class Part:
+    """Some of the bytes that `owner` keeps valid. `np.asarray` of this keeps both alive."""
+
+    def __init__(self, owner: Any, address: int, size: int) -> None:
+        self.owner, self.address, self.size = owner, address, size
+        self.__array_interface__ = _bytes_at(address, size)
+
+
+def _bytes_at(address: int, size: int) -> dict[str, object]:
+    return {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
+
+
+def is_unwritten(address: int, size: int, pagemap: int) -> bool:
     """Whether a stretch of a private mapping still equals its file. In doubt, the answer is no.
 
     A write gives the process a page of its own, and /proc/self/pagemap tells those apart.
     """
-    if pagemap is None:
-        return False
     end = -(-(address + size) // PAGE)
     for first in range(address // PAGE, end, _PAGES_AT_A_TIME):
         pages = min(_PAGES_AT_A_TIME, end - first)
@@ -119,7 +124,6 @@ def map_private(extent: Extent) -> Mapping:
 
 
 _allocations: "weakref.WeakValueDictionary[int, Mapping]" = weakref.WeakValueDictionary()
-_by_place: "weakref.WeakValueDictionary[tuple[int, int], Mapping]" = weakref.WeakValueDictionary()
 
 
 class Arena(File):
@@ -146,7 +150,7 @@ class Arena(File):
         except OSError as error:
             raise shortage(size, self.purpose, error.strerror) from error
         mapping = Mapping(extent, mmap.MAP_SHARED | _MAP_POPULATE, self)
-        _allocations[mapping.address] = _by_place[extent[:2]] = mapping
+        _allocations[mapping.address] = mapping
         return np.asarray(mapping)
 
     def _reserve(self, length: int) -> int:
@@ -184,9 +188,6 @@ def locate(buffer: Any) -> tuple[Extent, Mapping] | None:
 
 
 def read_into(target: np.ndarray, extent: Extent) -> np.ndarray:
-    if (mapping := _by_place.get(extent[:2])) is not None:  # Twice as fast as `preadv`.
-        target[:] = np.asarray(mapping)[: extent.size]
-        return target
     done = 0
     while done < extent.size:
         count = os.preadv(extent.fd, [target[done:].data], extent.offset + done)

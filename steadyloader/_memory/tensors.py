@@ -1,7 +1,7 @@
 """Passing between the user's tensors, numpy, and reusable buffers."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from steadyloader._compat.torch_versions import current_device, set_device
-from steadyloader._memory.buffers import BatchAllocator
+from steadyloader._memory.buffers import Allocator
 
 _CPU = torch.device("cpu")
 
@@ -79,7 +79,7 @@ def over(buffer: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(buffer, dtype=dtype).view(shape).detach()
 
 
-def empty(allocator: BatchAllocator, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def empty(allocator: Allocator, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < allocator.smallest:
         return torch.empty(shape, dtype=dtype, device=_CPU)
@@ -95,6 +95,12 @@ def empty_pinned(device: int, shape: tuple[int, ...], dtype: torch.dtype) -> Ten
 
 def as_tensor(value: object) -> Tensor:
     return value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+
+
+def addresses_of(tensors: Iterable[Tensor]) -> list[int]:
+    """Return an address in the middle of each ordinary tensor's memory."""
+    storages = (t.untyped_storage() for t in tensors if type(t) is Tensor and is_plain(t))
+    return [each.data_ptr() + each.nbytes() // 2 for each in storages if each.nbytes()]
 
 
 def is_plain(tensor: Tensor) -> bool:

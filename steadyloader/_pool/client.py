@@ -4,9 +4,12 @@ One thread owns all the state and the socket. Other threads only put requests in
 safe in a signal handler or a finalizer and leaves nothing half done on Ctrl-C.
 """
 
+import contextlib
 import itertools
 import os
 import queue
+import signal
+import socket
 import sys
 import threading
 import time
@@ -17,13 +20,15 @@ from typing import Any, NamedTuple
 
 import zmq
 
+from steadyloader._memory.lent_slots import LentSlots
 from steadyloader._memory.libc import eventfd
 from steadyloader._memory.parcel import Parcel
 from steadyloader._memory.shared import File
 from steadyloader._pool import messages as m
 from steadyloader._pool.health import AwakeClock
 from steadyloader._pool.link import SupervisorLink
-from steadyloader._pool.policy import backoff
+from steadyloader._pool.policy import REAP_GRACE, backoff
+from steadyloader._pool.processes import SECONDS_TO_LEAVE
 from steadyloader._pool.threads import SECONDS_TO_END, Threads
 from steadyloader._pool.wiring import WarmUp, slot_size
 
@@ -37,11 +42,12 @@ class Reply(NamedTuple):
 
     parcel: Parcel
     release: Callable[[], None]
+    slots: LentSlots
 
 
 @dataclass(eq=False)
 class Job:
-    program: m.Program
+    program: m.Program | None  # None for user code, whose program is in `StartWorkers`
     kind: str
     label: object  # Quoted in incidents.
     payload: Parcel
@@ -50,6 +56,7 @@ class Job:
     holds: object = None  # Whatever keeps the extents of the program and the payload valid.
     is_bundle: bool = False
     failed: tuple[m.Incident, ...] = ()
+    worker_id: int | None = None
     id: int = field(default_factory=itertools.count().__next__)
 
 
@@ -63,10 +70,21 @@ class Pool:
         files: frozenset[File],
         report: Callable[[m.Incident], None],
         thread: Threads,
+        job_times: dict[str, Any],
     ) -> None:
-        self._limits, self._warm_up, self.files, self._report = limits, warm_up, files, report
+        self.job_times = job_times  # Kept up to date with what the supervisor learns of user code.
+        self.limits, self._warm_up, self.files, self._report = limits, warm_up, files, report
         self.status = m.Status()
         self.failure: m.Incident | None = None
+        self.suspicion: m.Incident | None = None  # from `ForkSuspected`, until it is answered
+        self._start: m.StartWorkers | None = None  # while there are to be workers with user code
+        self._endings: list[threading.Event] = []
+        # A fork of the trainer writes to the first to report to the supervisor, who has the second.
+        self.door: tuple[File, File] | None = None
+        if limits.forks_the_trainer:
+            ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            ours.setblocking(True), theirs.setblocking(False)
+            self.door = File(ours.detach()), File(theirs.detach())
         self._owner = os.getpid()
         self._inbox: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._wakeup = File(eventfd())
@@ -96,9 +114,9 @@ class Pool:
         """0 under gVisor, which counts the holes of a sparse file as used."""
         if (link := self._link) is None:
             return 0
-        status = os.fstat(link.slots.fd)
+        status = os.fstat(link.slots.file.fd)
         used = 512 * status.st_blocks
-        return used if used < max(status.st_size, slot_size(self._limits)) else 0
+        return used if used < max(status.st_size, slot_size(self.limits)) else 0
 
     def submit(self, job: Job) -> None:
         self._post("submit", job)
@@ -106,10 +124,32 @@ class Pool:
     def cancel(self, job: Job) -> None:
         self._post("cancel", job)
 
+    def call(self, function: Callable[[], None]) -> None:
+        """Have the pool's thread call a quick function, in turn with the jobs' `done`."""
+        self._post("call", function)
+
+    def start_workers(self, program: m.Program, *, may_fork_again: bool) -> None:
+        self.suspicion = None
+        self._post("start", m.StartWorkers(program, may_fork_again, {}))
+
+    def give_up(self, detail: str) -> None:
+        self.call(lambda: self._give_up(detail, None))
+
+    def end_workers(self) -> None:
+        """Return when they have exited or been killed. The pool's own thread must not call this."""
+        self._post("end", ended := threading.Event())
+        give_up_at = time.monotonic() + SECONDS_TO_LEAVE + REAP_GRACE
+        while self.running and not ended.wait(CHECK_INTERVAL) and time.monotonic() < give_up_at:
+            pass
+
+    @property
+    def is_on_own_thread(self) -> bool:
+        return threading.current_thread() in self._thread.members
+
     def close(self) -> None:
         self._post("close", None)
         self._closed = True
-        if self._owner == os.getpid() and threading.current_thread() not in self._thread.members:
+        if self._owner == os.getpid() and not self.is_on_own_thread:
             self._ended.wait(SECONDS_TO_END)
 
     def has_ended(self) -> bool:
@@ -133,7 +173,7 @@ class Pool:
                 self._report(incident)
             self._drop_link()
             self._waiting.clear()
-            self.files = frozenset()
+            self.files, self.door = frozenset(), None
             while not self._inbox.empty():
                 self._inbox.get()
             if context is not None:
@@ -179,15 +219,34 @@ class Pool:
                 self._unsettled[subject.id] = subject
                 self._link.send(m.Cancel(subject.id))
         elif request == "release" and self._link is not None and subject[0] is self._link:
+            self._link.slots.lent.discard(subject[1])
             self._link.send(m.Release(subject[1]))
+        elif request == "call":
+            subject()
+        elif request == "start":
+            self._start = subject
+            if self._link is not None:
+                self._link.send(subject._replace(job_times=self.job_times))
+        elif request == "end":
+            self._start = self.suspicion = None
+            self._endings.append(subject)
+            if self._link is None:
+                self._workers_ended()
+            else:
+                self._link.send(m.EndWorkers())
         return request != "close"
+
+    def _workers_ended(self) -> None:
+        while self._endings:
+            self._endings.pop().set()
 
     def _send_job(self, job: Job) -> None:
         if (link := self._link) is not None:
-            if link.program != job.program.id:
+            if job.program is not None and link.program != job.program.id:
                 link.program = job.program.id
                 link.send(m.Install(job.program))
-            link.send(m.Submit(job.id, job.kind, job.label, job.payload, job.is_bundle, job.failed))
+            about = job.id, job.kind, job.label, job.payload
+            link.send(m.Submit(*about, job.is_bundle, job.failed, job.worker_id))
 
     def _read(self, link: SupervisorLink, now: float) -> None:
         while self._link is link:
@@ -209,6 +268,12 @@ class Pool:
                     self.status = message
                 case m.Incident():
                     self._report(message)
+                case m.Learned(job_times):
+                    self.job_times.update(job_times)
+                case m.ForkSuspected(incident) if self._start is not None:
+                    self.suspicion = self.suspicion or incident
+                case m.WorkersEnded():
+                    self._workers_ended()
                 case m.GaveUp(incident):
                     self._give_up(incident.detail, incident.stacks)
                 case None:  # It may have been a result, so restart and resubmit every job.
@@ -226,18 +291,23 @@ class Pool:
             if result.slot is not None:
                 self._post("release", (link, result.slot))
 
+        if result.slot is not None:
+            link.slots.lent.add(result.slot)
         if job is None:
             release()
         else:
-            job.done(Reply(result.reply, release))
+            job.done(Reply(result.reply, release, link.slots))
 
     def _start_link(self, context: "zmq.Context[zmq.Socket[bytes]]", now: float) -> None:
         fds = tuple(file.fd for file in self.files)
+        limits, door = self.limits, self.door[1].fd if self.door else None
         try:
-            self._link = SupervisorLink(context, self._limits, self._warm_up, fds, now, self._forks)
+            self._link = SupervisorLink(context, limits, self._warm_up, fds, now, self._forks, door)
         except (OSError, zmq.ZMQError) as error:
             self._lose_link("supervisor_lost", f"the supervisor could not start: {error}", now)
             return
+        if self._start is not None:
+            self._link.send(self._start._replace(job_times=self.job_times))
         for job in self._waiting.values():
             self._send_job(job)
 
@@ -257,10 +327,15 @@ class Pool:
 
     def _drop_link(self) -> None:
         link, self._link = self._link, None
-        self.status = m.Status()
+        template, self.status = self.status.template, m.Status()
+        if self._start is not None and self.limits.forks_the_trainer and template is not None:
+            # It may be frozen. Its workers die with it, and its twin serves the next supervisor.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(template, signal.SIGKILL)
         if link is not None:
             link.close()
         self._unsettled.clear()
+        self._workers_ended()
 
     def _give_up(self, detail: str, stacks: str | None) -> None:
         incident = m.Incident("pool_failed", "gave_up", detail, stacks=stacks)

@@ -17,6 +17,9 @@ class Vitals(NamedTuple):
     cpu: float  # seconds used so far
     usage: Usage
     waiting_in: str = ""  # the kernel function
+    # For user code, from `activity`. Only a change of these two numbers means anything.
+    transfers: int = 0  # changes while it reads or writes
+    lock_waits: int | None = None  # None unless all its threads wait for locks, without a timeout
 
 
 class Pressure(NamedTuple):
@@ -24,6 +27,7 @@ class Pressure(NamedTuple):
 
     held: int
     limit: int
+    dirty: tuple[tuple[int, int], ...] = ()  # for forks of the trainer: serial, private dirty bytes
 
 
 class Garbled(NamedTuple):
@@ -59,4 +63,10 @@ class Kill(NamedTuple):
 
 
 class StartTemplate(NamedTuple):
-    pass
+    program: int | None = None  # If the trainer forks the template: wait for this program's.
+
+
+class FreeMemory(NamedTuple):
+    """Give these slots' pages back to the system."""
+
+    slots: tuple[int, ...]

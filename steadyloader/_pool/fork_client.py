@@ -81,8 +81,8 @@ class ForkedSupervisor:
         fds = (*fds, *filter(_is_inherited, (1, 2)))
         limits = {kind: resource.getrlimit(kind) for kind in _LIMITS}
         environment = linux.environment_with(ONE_THREAD)
-        cores = os.sched_getaffinity(0)
-        start = Start(config, fds, environment, os.getcwd(), cores, os.nice(0), limits)
+        cores, folder = os.sched_getaffinity(0), linux.working_directory()
+        start = Start(config, fds, environment, folder, cores, os.nice(0), limits)
         self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, contextlib.ExitStack() as undo:
             undo.enter_context(self.socket).setblocking(False)

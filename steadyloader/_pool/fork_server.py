@@ -45,10 +45,10 @@ def main(control_fd: int) -> NoReturn:
     while (ready := dict(poller.poll(1000 * IDLE_SECONDS))) or requests:
         if child_exits.fileno() in ready:
             child_exits.recv(4096)
-        for pid in list(requests):
-            if (found := os.waitpid(pid, os.WNOHANG))[0]:
+        for pid, code in linux.reap_children().items():
+            if pid in requests:
                 with requests.pop(pid) as request, contextlib.suppress(OSError):
-                    request.send(m.encode(("code", os.waitstatus_to_exitcode(found[1]))))
+                    request.send(m.encode(("code", code)))
         if control.fileno() not in ready:
             continue
         if not (fds := socket.recv_fds(control, 1, 1)[1]):

@@ -41,6 +41,8 @@ class LivenessCheck:
     def __init__(self, now: float) -> None:
         self.heard_at = self.active_at = self._examined_at = now
         self.vitals: Vitals | None = None
+        self.transferred_at = -math.inf  # when it was last seen to have read or written
+        self._moved_at = now  # when it was last seen neither stopped nor in the same wait for locks
 
     def heard(self, now: float) -> None:
         self.heard_at = self.active_at = now
@@ -53,7 +55,19 @@ class LivenessCheck:
         busy = vitals.state in ("running", "disk-sleep") or used > 0.011 + self.BUSY_SHARE * elapsed
         if busy or (starting and vitals.state != "stopped"):
             self.active_at = now
+        before = self.vitals or vitals
+        if vitals.transfers != before.transfers:
+            self.transferred_at = now
+        is_stopped = vitals.state == before.state == "stopped" and not used
+        is_blocked = vitals.lock_waits is not None and vitals.lock_waits == before.lock_waits
+        if self.vitals is None or not (is_stopped or is_blocked):
+            self._moved_at = now
         self.vitals, self._examined_at = vitals, now
+
+    @property
+    def standstill(self) -> float:
+        """Seconds for which it has been stopped, or waited for locks with no thread running."""
+        return self._examined_at - self._moved_at if self.vitals else 0.0
 
     @property
     def silence(self) -> float:
@@ -71,8 +85,8 @@ class JobTimes:
     # Until one has finished, caches are cold and code may still compile.
     FIRST_DEADLINE, FIRST_OVERDUE = 300.0, 5.0
     MIN_SAMPLES = 8  # With fewer, the median may be that of a cold start.
-    # An overdue job is also given to another worker (hedged), so the trainer does not wait for the
-    # deadline, and it can be far beyond any healthy batch.
+    # The deadline is far beyond any healthy batch. The trainer seldom waits for it: an overdue job
+    # is also given to another worker (hedged), or if it has user code, is checked for a deadlock.
     MIN_DEADLINE, DOUBLED_TIMES_TYPICAL, TIMES_TYPICAL, TIMES_SLOW = 30.0, 25, 55, 4
     # A needless hedge only takes an idle worker's time.
     MIN_OVERDUE, OVERDUE_TIMES_TYPICAL = 0.5, 5

@@ -19,12 +19,15 @@ from steadyloader._pool.messages import Failed, Incident, Limits, Program, Resul
 
 # After a failure the job waits a moment, or one wave of kills could use up all its attempts.
 RETRY_DELAY = 0.05
+# Killing a worker that fills a cache would leave half a file. So one that has read or written
+# within this share of a learned timeout gets so many times that timeout.
+QUIET_SHARE, TIMES_WHILE_AT_WORK = 1 / 3, 10
 
 
 @dataclass(eq=False)
 class JobState:
     request: Submit
-    program: Program
+    program: Program | None
     wanted: bool = True
     warned: bool = False
     had_extra: bool = False
@@ -57,12 +60,13 @@ class JobTable:
     def __init__(self, limits: Limits, emit: Callable[[object], None]) -> None:
         self._limits, self._emit = limits, emit
         self.pending: dict[int, JobState] = {}  # wanted ones, oldest first
-        self._times: dict[str, JobTimes] = defaultdict(JobTimes)
+        self.times: dict[str, JobTimes] = defaultdict(JobTimes)  # by kind
         self._free_slots = list(reversed(range(limits.slots)))
+        self._used_by: dict[int, int] = {}  # for each slot with pages, its latest worker's id
         self._lent_slots: set[int] = set()
         self._ids = itertools.count(1)
 
-    def submit(self, request: Submit, program: Program) -> None:
+    def submit(self, request: Submit, program: Program | None) -> None:
         self.pending.setdefault(request.job, JobState(request, program, failures=[*request.failed]))
 
     def cancel(self, number: int) -> None:
@@ -75,10 +79,17 @@ class JobTable:
             self._lent_slots.remove(slot)
             self._free_slots.append(slot)
 
-    def next_job(self, now: float) -> JobState | None:
-        """Return the oldest job that needs a worker: one that nobody runs, or one to hedge."""
+    def take_idle_slots(self) -> tuple[int, ...]:
+        """Return the free slots that have been used since they were last returned here."""
+        return tuple(s for s in self._free_slots if self._used_by.pop(s, None) is not None)
+
+    def next_job(self, now: float, worker_id: int | None = None) -> JobState | None:
+        """Return the oldest job that needs this worker: one that nobody runs, or one to hedge."""
         for job in self.pending.values() if self._free_slots else ():
-            if not job.attempts:
+            if (turn := job.request.worker_id) is not None:
+                if turn == worker_id:  # A worker's own jobs run in order, also after a failure.
+                    return job if job.ready_at <= now and not job.attempts else None
+            elif not job.attempts:
                 if job.ready_at <= now:
                     return job
             elif self._limits.hedge and (self._may_hedge(job, now) or self._may_add(job, now)):
@@ -97,40 +108,52 @@ class JobTable:
         """
         if job.had_extra or len(job.attempts) != 2:
             return False
-        return self._times[job.request.kind].unheard_of(now - job.attempts[-1].started)
+        return self.times[job.request.kind].unheard_of(now - job.attempts[-1].started)
 
     def overdue(self, attempt: Attempt, now: float) -> bool:
-        return self._times[attempt.job.request.kind].overdue(now - attempt.started)
+        return self.times[attempt.job.request.kind].overdue(now - attempt.started)
 
     def timeout(self, attempt: Attempt) -> float:
         doubling = 2.0 ** min(attempt.number - 1, 16)
         if self._limits.batch_timeout:
             return doubling * self._limits.batch_timeout
-        times = self._times[attempt.job.request.kind]
+        times = self.times[attempt.job.request.kind]
         return times.deadline(doubling, is_patient=attempt.is_patient)
+
+    def is_hung(self, attempt: Attempt, transferred_at: float, now: float) -> bool:
+        elapsed, timeout = now - attempt.started, self.timeout(attempt)
+        is_at_work = now - transferred_at < QUIET_SHARE * timeout and not self._limits.batch_timeout
+        return elapsed > timeout * (TIMES_WHILE_AT_WORK if is_at_work else 1)
 
     def take_stalled(self, now: float) -> Attempt | None:
         """Return, once, an attempt at the oldest job if that has long been without an answer."""
         job = next(iter(self.pending.values()), None)
         if job is None or job.warned or job.failures or not job.attempts:
             return None
-        job.warned = self._times[job.request.kind].worth_a_warning(now - job.attempts[0].started)
+        job.warned = self.times[job.request.kind].worth_a_warning(now - job.attempts[0].started)
         return job.attempts[0] if job.warned else None
 
-    def begin(self, job: JobState, now: float, *, is_cold: bool) -> Attempt:
+    def begin(self, job: JobState, now: float, worker_id: int, *, is_cold: bool) -> Attempt:
         is_extra = len(job.counted_attempts) == 2
         job.had_extra |= is_extra
         number = len(job.failures) + (1 if is_extra else len(job.counted_attempts) + 1)
-        is_patient, slot = is_cold or number >= self._limits.max_attempts, self._free_slots.pop()
+        is_patient, slot = is_cold or number >= self._limits.max_attempts, self._slot_for(worker_id)
         attempt = Attempt(next(self._ids), job, slot, now, number, is_patient, is_extra)
         job.attempts.append(attempt)
         return attempt
+
+    def _slot_for(self, worker_id: int) -> int:
+        """Prefer a slot that this worker has mapped already, and then any that has its pages."""
+        own = (slot for slot in self._free_slots[::-1] if self._used_by.get(slot) == worker_id)
+        self._free_slots.remove(slot := next(own, self._free_slots[-1]))
+        self._used_by[slot] = worker_id
+        return slot
 
     def answered(self, attempt: Attempt, reply: Parcel, now: float) -> None:
         job = attempt.job
         job.attempts.remove(attempt)
         if not attempt.outrun(now):
-            self._times[job.request.kind].finished(now - attempt.started)
+            self.times[job.request.kind].finished(now - attempt.started)
         lend = job.wanted and bool(reply.extents)
         if lend:
             self._lent_slots.add(attempt.slot)

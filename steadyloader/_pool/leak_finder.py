@@ -9,19 +9,18 @@ import math
 import sys
 import time
 import tracemalloc
-from collections import Counter, deque
+from collections import Counter
 from typing import Any, NamedTuple
 
 from steadyloader._compat.cpython import allocation_of
 from steadyloader._log.stacks import is_users_file, traceback_of
-from steadyloader._memory.reachable import reachable
+from steadyloader._pool.leak_holders import containers_in
 from steadyloader._pool.messages import Limits, Usage
 
 WARM_JOBS = 4  # Imports and caches of the first jobs are no leak.
 MIN_JOBS, MAX_SECONDS = 16, 60.0
 ENOUGH_GROWTH = 16 << 20
-MAX_FRAMES, MAX_SLOTS = 24, 20_000
-_CONTAINERS = list, dict, set, deque, bytearray, str
+MAX_FRAMES = 24
 
 
 class _Start(NamedTuple):
@@ -42,7 +41,7 @@ class LeakFinder:
         if self._is_done or self._jobs < WARM_JOBS:
             return None
         if (start := self._start) is None:
-            lengths = {name: len(value) for name, value in _containers(code).items()}
+            lengths = {name: len(value) for name, value in containers_in(code).items()}
             self._start = _Start(time.monotonic(), usage, lengths)
             tracemalloc.start(MAX_FRAMES)
             return None
@@ -66,7 +65,7 @@ class LeakFinder:
 def _findings(code: object, lengths: dict[str, int]) -> tuple[str, str] | None:
     gc.collect()
     stacks = _largest_allocation()
-    containers = _containers(code)
+    containers = containers_in(code)
     gains = {name: len(value) - lengths.get(name, math.inf) for name, value in containers.items()}
     grown = [name for name, gain in gains.items() if gain > 0]
     grown.sort(key=lambda name: -gains[name] * _item_size(containers[name]))
@@ -78,11 +77,6 @@ def _findings(code: object, lengths: dict[str, int]) -> tuple[str, str] | None:
     )
     what = f"the leak grows in {' and '.join(holders)}" if grown else "the leak grows"
     return (f"{what}, from what is allocated" if stacks else what), stacks
-
-
-def _containers(code: object) -> dict[str, Any]:
-    slots = reachable(code, MAX_SLOTS)
-    return {slot.name: slot.value for slot in slots if issubclass(type(slot.value), _CONTAINERS)}
 
 
 def _item_size(container: Any) -> int:

@@ -5,6 +5,7 @@ import subprocess
 
 import zmq
 
+from steadyloader._memory.lent_slots import LentSlots
 from steadyloader._memory.libc import memfd
 from steadyloader._memory.shared import File
 from steadyloader._pool import linux
@@ -27,12 +28,14 @@ class SupervisorLink:
         files: tuple[int, ...],
         now: float,
         forks: bool,
+        door: int | None,
     ) -> None:
         self._limits, self._pinged_at, self._answered = limits, now, False
         self.liveness = LivenessCheck(now)
         self.program: int | None = None
-        with contextlib.ExitStack() as undo:
-            self.slots = File(memfd("steadyloader-results"))
+        with linux.no_fork, contextlib.ExitStack() as undo:
+            size = slot_size(limits)
+            self.slots = LentSlots(File(memfd("steadyloader-results")), size, limits.slots)
             listener, handle = map(File, linux.open_listener())
             self._handle = handle
             self.socket = undo.enter_context(context.socket(zmq.DEALER))
@@ -41,7 +44,7 @@ class SupervisorLink:
             self.socket.connect(linux.address(handle.fd))
             self._lifeline = linux.Lifeline()
             undo.callback(self._lifeline.cut)
-            wiring = Wiring(limits, warm_up, files, handle.fd, self.slots.fd, slot_size(limits))
+            wiring = Wiring(limits, warm_up, files, handle.fd, self.slots.file.fd, size, door)
             config = wiring, listener.fd, self._lifeline.far_end
             self.process = _start(config, (*wiring.fds, *config[1:]), forks)
             undo.pop_all()
@@ -101,6 +104,7 @@ class SupervisorLink:
         if isinstance(self.process, ForkedSupervisor):
             self.process.socket.close()
         self.socket.close()
+        self.slots.free_the_rest()
         del self._handle
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import fcntl
-import functools
 import os
 import re
 import resource
@@ -14,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 import psutil
@@ -26,8 +25,9 @@ from steadyloader._pool.messages import Usage, encode
 from steadyloader._startup import variables_for_children
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_PR_SET_PTRACER = 0x59616D61
 _O_PATH = 0o10000000  # By number: `os` lacks it in several of conda-forge's builds of Python.
-_TAG_LIMITS, _TAG_BASE = (10, resource.RLIMIT_RSS), 1 << 40  # 10 is RLIMIT_LOCKS.
+_TAG_LIMITS = 10, resource.RLIMIT_RSS  # 10 is RLIMIT_LOCKS.
 # These remove a dead process's files from /dev/shm, and then exit by themselves.
 _CLEANERS = re.compile(r"torch_shm_manager|multiprocess(ing)?\.resource_tracker")
 _TGKILL = {"x86_64": 234, "aarch64": 131}  # By number: glibc has named it only since 2.30.
@@ -35,22 +35,18 @@ _SOCKET_PLACES = None, "/dev/shm", "/tmp", "/var/tmp"  # None is TMPDIR.
 STACK_SIGNAL = signal.SIGRTMIN + 7  # Unlike SIGUSR1, no scheduler or user code is likely to use it.
 
 
-@functools.cache
-def _hash_seed() -> str:
-    """The PYTHONHASHSEED that this process was started with, or else a fixed one.
-
-    Scripts often set it in `os.environ`, too late to affect their own hashes. /proc has the
-    environment as it was at the start.
-    """
-    found = None
-    with contextlib.suppress(OSError):
-        environment = Path("/proc/self/environ").read_bytes()
-        found = re.search(rb"(?:^|\0)PYTHONHASHSEED=(\d+)\0", environment)
-    return found[1].decode() if found and not sys.flags.ignore_environment else "0"
-
-
 def environment_with(variables: dict[str, str]) -> dict[str, str]:
-    return {**os.environ, **variables_for_children(), **variables, "PYTHONHASHSEED": _hash_seed()}
+    """Our interpreters hash strings alike, so that a replacement sees a set in the same order."""
+    given = os.environ.get("PYTHONHASHSEED", "")  # A script may have set one that Python refuses.
+    seed = given if given.isdecimal() and int(given) < 2**32 else "0"
+    return {**os.environ, **variables_for_children(), **variables, "PYTHONHASHSEED": seed}
+
+
+def working_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # The script has deleted it.
+        return "/"
 
 
 def start_python(
@@ -58,8 +54,7 @@ def start_python(
 ) -> subprocess.Popen[bytes]:
     """Run `module.main(config)` in a fresh interpreter, which never imports the user's script.
 
-    `env` is added to the environment. All such interpreters hash strings alike, so that user code
-    which loops over a set sees one order in every pool, also after a restart.
+    `env` is added to the environment.
     """
     code = (
         "import sys; sys.path[:] = sys.argv[2:]; "
@@ -67,12 +62,14 @@ def start_python(
         f"from {module} import main; main(decode(bytes.fromhex(sys.argv[1])))"
     )
     home = str(Path(__file__).parents[2])
-    path = [*(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)), home]
+    here = working_directory()
+    path = [*(os.path.join(here, entry) for entry in sys.path if isinstance(entry, str)), home]
     command = [sys.executable, "-u", "-c", code, encode(config).hex(), *path]
     return subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
         pass_fds=tuple(fds),
+        cwd=here,
         env=environment_with(env),
         start_new_session=new_session,
     )
@@ -117,6 +114,11 @@ def address(handle: int) -> str:
     return f"ipc:///proc/self/fd/{handle}"
 
 
+# No other thread forks while this is held. A child forked at the wrong moment would keep the end of
+# a pipe open, and whoever waits for that end to close would wait for the child.
+no_fork = threading.RLock()
+
+
 class Lifeline:
     """A pipe whose closing, also by the trainer's death, makes the kernel kill a process group.
 
@@ -126,15 +128,14 @@ class Lifeline:
     """
 
     _all: set["Lifeline"] = set()  # noqa: RUF012
-    _no_fork = threading.RLock()
 
     def __init__(self) -> None:
-        with self._no_fork:
+        with no_fork:
             self.far_end, self._near_end = os.pipe()
             self._all.add(self)
 
     def cut(self) -> None:
-        with self._no_fork:
+        with no_fork:
             if self in self._all:
                 self._all.remove(self)
                 os.close(self._near_end)
@@ -143,7 +144,7 @@ class Lifeline:
     @classmethod
     def _after_fork_in_child(cls) -> None:
         """A forked child must not keep the pool alive. The parent's end stays open."""
-        cls._no_fork.release()
+        no_fork.release()
         for lifeline in list(cls._all):
             lifeline.cut()
 
@@ -156,8 +157,8 @@ def arm_lifeline(far_end: int, group: int) -> None:
 
 
 os.register_at_fork(
-    before=Lifeline._no_fork.acquire,
-    after_in_parent=Lifeline._no_fork.release,
+    before=no_fork.acquire,
+    after_in_parent=no_fork.release,
     after_in_child=Lifeline._after_fork_in_child,
 )
 
@@ -176,8 +177,13 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def tag_descendants() -> None:
-    """Put this process's pid on all that it starts from now on, for `kill_descendants`.
+def let_inspect(pid: int) -> None:
+    """Where Yama restricts ptrace, let that process read which system call this one is in."""
+    _prctl(_PR_SET_PTRACER, pid)
+
+
+def tag_descendants(tag: int) -> None:
+    """Put a number on all that this process starts from now on, for `kill_tagged`.
 
     The tag is the limit on file locks, or under gVisor that on RSS. Both are passed on but not
     enforced. Unlike a parent, a process group or an environment variable, a limit survives a crash,
@@ -185,32 +191,49 @@ def tag_descendants() -> None:
     """
     for kind in _TAG_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # A sandbox may refuse.
-            return resource.setrlimit(kind, (_TAG_BASE + os.getpid(), resource.RLIM_INFINITY))
+            return resource.setrlimit(kind, (tag, resource.RLIM_INFINITY))
     return None
 
 
-def _has_tag(pid: int, tagged_by: int) -> bool:
+def _has_tag(pid: int, tags: Container[int]) -> bool:
     """Through libc, since gVisor has no /proc/PID/limits and some builds of Python no `prlimit`."""
     limits = (ctypes.c_uint64 * 2)()
     return any(
-        libc().prlimit(pid, kind, None, limits) == 0 and limits[0] == _TAG_BASE + tagged_by
-        for kind in _TAG_LIMITS
+        libc().prlimit(pid, kind, None, limits) == 0 and limits[0] in tags for kind in _TAG_LIMITS
     )
 
 
-def kill_descendants(tagged_by: int | None = None) -> None:
-    """Kill this process's descendants: all, or those with one tag. Needs `adopt_orphans`."""
-    seen: set[psutil.Process] = set()
+def kill_tagged(tags: Container[int]) -> None:
+    """Kill the processes with one of these tags, whoever their parent is by now."""
+    seen: set[int] = set()
     searching = True
     while searching:  # One may have forked just before it was killed.
         searching = False
-        for process in set(psutil.Process().children(recursive=True)) - seen:
-            seen.add(process)
+        for pid in set(psutil.pids()) - seen:
+            seen.add(pid)
             with contextlib.suppress(psutil.Error, OSError):
-                is_meant = tagged_by is None or _has_tag(process.pid, tagged_by)
-                if is_meant and not _CLEANERS.search(" ".join(process.cmdline())):
-                    searching = True
-                    process.kill()
+                if _has_tag(pid, tags):
+                    process, searching = psutil.Process(pid), True
+                    if not _CLEANERS.search(" ".join(process.cmdline())):
+                        process.kill()
+
+
+def reap_children() -> dict[int, int]:
+    """Return the exit code of each child that has ended, by its pid."""
+    codes = {}
+    with contextlib.suppress(ChildProcessError):
+        while (found := os.waitpid(-1, os.WNOHANG))[0]:
+            codes[found[0]] = os.waitstatus_to_exitcode(found[1])
+    return codes
+
+
+def has_ended(pid: int) -> bool:
+    """An orphan may stay a zombie for good, since a container's init often reaps nothing."""
+    try:
+        process = psutil.Process(pid)
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+    except psutil.Error:
+        return True
 
 
 def set_name(name: str) -> None:
@@ -221,6 +244,7 @@ def set_name(name: str) -> None:
 def wake_on_child_exit() -> tuple[socket.socket, int]:
     """Return a socket that becomes readable when a child exits, and its other end."""
     reader, writer = socket.socketpair()
+    reader.setblocking(True)  # The script may have set a default timeout.
     writer.setblocking(False)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGCHLD, lambda *_: None)

@@ -4,6 +4,9 @@ A job is a pure function of its program and payload, so it can run again, or twi
 is an attempt, and writes its large results to a slot of shared memory (see `wiring`). A
 serial names one worker process and is never reused; a worker id, from 0, passes to its replacement.
 A seat is a worker's place in the pool: its id, or for the spare, which borrows an id, one more.
+
+A pool without user code keeps its workers for as long as it lives. A pool with user code has
+workers only between the trainer's `StartWorkers` and `EndWorkers`.
 """
 
 import pickle
@@ -49,20 +52,26 @@ class Limits:
     descriptor_growth: int
     memory_ceiling: int  # What a worker may hold before any has a baseline.
     cgroups: tuple[str, ...] = ()  # the files with the job's limits on memory
+    runs_user_code: bool = False
+    forks_the_trainer: bool = False  # The template is a fork of the trainer, and not a clean one.
+    lent_slots: int = 0  # how many slots the trainer may hold beyond those that it is reading
 
     @property
     def slots(self) -> int:
         """One for each worker, two for results being read, and some for the spare or the stuck."""
-        return 3 * self.workers + 2
+        return 3 * self.workers + 2 + self.lent_slots
 
 
 class Usage(NamedTuple):
-    memory: int  # private bytes, resident or swapped
+    memory: int  # private bytes, resident or swapped, beyond those inherited from the trainer
     descriptors: int
 
 
 class Program(NamedTuple):
-    """Unpickles to an object with `load(worker_id)`, which returns the function that runs jobs."""
+    """Unpickles to an object with `load(worker_id)`, which returns the function that runs jobs.
+
+    A fork of the trainer has that object already, so its parcel is empty.
+    """
 
     id: int
     parcel: Parcel
@@ -77,6 +86,18 @@ class Install(NamedTuple):
     program: Program
 
 
+class StartWorkers(NamedTuple):
+    """Start workers for user code, or after `ForkSuspected` go on with those that there are."""
+
+    program: Program
+    may_fork_again: bool  # whether the trainer wants to hear of a `ForkSuspected`
+    job_times: dict[str, Any]  # from the latest `Learned` of this loader's pools
+
+
+class EndWorkers(NamedTuple):
+    """Let the workers finish their jobs and run their finalizers. `WorkersEnded` follows."""
+
+
 class Submit(NamedTuple):
     job: int
     kind: str  # Jobs of a kind take similar times.
@@ -84,6 +105,7 @@ class Submit(NamedTuple):
     payload: Parcel
     is_bundle: bool = False  # It fails at its first fault, and its batches come again one by one.
     failed: "tuple[Incident, ...]" = ()  # that fault, for each of them
+    worker_id: int | None = None  # the worker whose turn it is, or None for any
 
 
 class Cancel(NamedTuple):
@@ -146,12 +168,27 @@ class GaveUp(NamedTuple):
     incident: Incident
 
 
+class ForkSuspected(NamedTuple):
+    """The fork may be why work cannot go on. No job starts until the trainer has decided."""
+
+    incident: Incident
+
+
+class WorkersEnded(NamedTuple):
+    pass
+
+
+class Learned(NamedTuple):
+    job_times: dict[str, Any]  # a `health.JobTimes` for each kind of job
+
+
 class Status(NamedTuple):
     """The answer to a ping, also sent whenever a process comes or goes."""
 
     template: int | None = None
     workers: tuple[tuple[int, int, int], ...] = ()  # worker id, pid, batches done
     queued: int = 0
+    inherited: int = 0  # private bytes that the template and each worker have from the trainer
 
 
 # Between the supervisor and a worker.
@@ -167,9 +204,15 @@ class Run(NamedTuple):
     payload: Parcel
 
 
+class Leave(NamedTuple):
+    """Run the finalizers, and exit."""
+
+
 class Hello(NamedTuple):
     serial: int
     pid: int
+    inherited: int = 0  # private bytes that a fork of the trainer began with
+    own_threads: tuple[int, ...] = ()  # ZeroMQ's and the heartbeat's, which run no user code
 
 
 class Loaded(NamedTuple):
@@ -194,6 +237,14 @@ class Broken(NamedTuple):
     traceback: str
 
 
+class NeedsConnection(NamedTuple):
+    """User code has tried to read from a connection that belongs to the trainer."""
+
+    serial: int
+    peer: str
+    stacks: str
+
+
 class Beat(NamedTuple):
     serial: int
     stacks: str = ""  # if it has been at one request for some seconds
@@ -215,6 +266,7 @@ class Fork(NamedTuple):
     worker_id: int
     seat: int
     finds_leaks: bool = False
+    tag: int = 0  # for `linux.tag_descendants`. The supervisor adds it.
 
 
 class Forked(NamedTuple):
@@ -223,9 +275,10 @@ class Forked(NamedTuple):
 
 
 class Exited(NamedTuple):
-    """The process has been reaped. The supervisor adds the last two fields."""
+    """The process has been reaped. The supervisor adds the last three fields."""
 
     serial: int
     how: str
     stacks: str = ""
     begun: bool = True  # Whether it had begun the attempt that it was given.
+    files: tuple[str, ...] = ()  # that it had open for writing when the supervisor killed it

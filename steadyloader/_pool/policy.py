@@ -12,9 +12,18 @@
    the third.
 6. The workers die with the template. That is one incident, and is charged to no job or worker.
 7. The trainer has no deadline: it may take any time between batches.
+
+A pool with user code has these rules too.
+
+8. Its workers run from `StartWorkers` to `EndWorkers`. A job may be for one of them alone.
+9. A healthy worker is never killed. It is asked to leave, so that its finalizers run.
+10. A fork of the trainer may be at fault if a worker hangs before its first batch. That is charged
+    to no budget, and nothing starts until the trainer has said whether it forks again.
 """
 
+import dataclasses
 import itertools
+import math
 
 from steadyloader._pool import events as e
 from steadyloader._pool import messages as m
@@ -22,7 +31,9 @@ from steadyloader._pool.health import JobTimes, LivenessCheck
 from steadyloader._pool.jobs import JobTable
 from steadyloader._pool.pressure import largest_grower
 from steadyloader._pool.processes import (
+    DEADLOCKED,
     NO_INCIDENT,
+    SECONDS_TO_LEAVE,
     ChildState,
     ExitReason,
     Phase,
@@ -41,8 +52,10 @@ REAP_GRACE = 5.0  # A process that waits for a dead disk outlives SIGKILL.
 MAX_FAILED_STARTS = 5
 MAX_LOSSES_PER_WORKER = 10  # with no job finished in between
 MAX_LEAK_SEARCHES = 3  # Tracing slows a worker, and may find nothing.
+KEEP_SLOTS = 2.0  # seconds without workers. Fresh pages are slow, and the next epoch may be near.
 
-_Report = m.Done | m.Beat | m.Hello | m.Forked | m.Loaded | m.Broken | m.LeakFound | e.Vitals
+FromWorker = m.Done | m.Beat | m.Hello | m.Loaded | m.Broken | m.LeakFound | m.NeedsConnection
+_Report = FromWorker | m.Forked | e.Vitals
 
 
 def backoff(failures: int) -> float:
@@ -66,7 +79,13 @@ class Policy:
         self._losses = 0  # since the last finished job
         self._leak_searches = 0
         self._all_forked = self._gave_up = False
-        self._watches_start = True  # until a worker has loaded, or the trainer has been warned
+        self._slowest_start = 0.0  # of a worker, among those that have ended or had a warning
+        self._inherited = 0
+        self._wants_workers = not limits.runs_user_code
+        self._is_ending = False  # from `EndWorkers` to `WorkersEnded`
+        self._ended_at = math.inf
+        self._is_paused = self._may_fork_again = False
+        self._template_has_served = False  # whether a worker has finished a job since it started
 
     def handle(self, event: object, now: float) -> list[object]:
         """Return commands for the supervisor, and messages for the trainer, in order."""
@@ -91,18 +110,25 @@ class Policy:
 
     def _apply(self, event: object) -> None:
         match event:
-            case m.Submit() if self._program is not None:
+            case m.Submit() if self._program is not None or self._limits.runs_user_code:
                 if not self._jobs.pending:  # Losses while there was no work do not count.
                     self._losses = 0
-                self._jobs.submit(event, self._program)
+                # User code runs in whichever workers there are, also those of a later fork.
+                self._jobs.submit(event, None if self._limits.runs_user_code else self._program)
             case m.Release(slot):
                 self._jobs.release(slot)
             case m.Cancel(job):
                 self._jobs.cancel(job)
             case m.Install(program):
                 self._program = program
+            case m.StartWorkers():
+                self._begin(event)
+            case m.EndWorkers():
+                self._end()
             case m.Ping():
                 self._send_status()
+                if self._limits.runs_user_code and self._wants_workers:
+                    self._commands.append(m.Learned(dict(self._jobs.times)))
             case e.Tick():
                 self._tick()
             case e.Pressure():
@@ -117,6 +143,37 @@ class Policy:
                 self._process_event(event)
             case _:
                 raise ValueError(f"the policy cannot take {event!r} with program {self._program}")
+
+    def _begin(self, start: m.StartWorkers) -> None:
+        self._program, self._may_fork_again = start.program, start.may_fork_again
+        for kind, times in start.job_times.items():
+            self._jobs.times.setdefault(kind, times)
+        if not self._wants_workers:
+            self._losses, self._ended_at, self._template_has_served = 0, math.inf, False
+            for child in *self._seats, self._template_child:
+                child.failed_starts, child.restart_at = 0, 0.0
+        self._wants_workers, self._is_paused, self._is_ending = True, False, False
+        self._start_template()
+        self._start_workers()
+
+    def _end(self) -> None:
+        self._wants_workers, self._is_ending = False, True
+        for worker in self._workers.values():
+            worker.gone_by = min(worker.gone_by, self._now + SECONDS_TO_LEAVE)
+
+    def _see_workers_out(self) -> None:
+        """As in torch's DataLoader, a worker that had no batch still runs `worker_init_fn`."""
+        for worker in self._workers.values():
+            if worker.idle and worker.program is None:
+                self._load(worker, self._program)
+            elif worker.idle:
+                self._dismiss(worker, NO_INCIDENT)
+        if self._is_ending and not self._workers:
+            self._is_ending, self._ended_at = False, self._now
+            if self._limits.forks_the_trainer:  # The trainer ends its own forks.
+                self._template = None
+            self._send_status()
+            self._commands += [m.Learned(dict(self._jobs.times)), m.WorkersEnded()]
 
     def _process_event(self, event: _Report) -> None:
         process = self._template if event.serial == m.TEMPLATE else self._workers.get(event.serial)
@@ -134,12 +191,13 @@ class Policy:
         if not isinstance(process, Worker):
             if isinstance(event, m.Hello):
                 process.phase, self._template_child.failed_starts = Phase.SERVING, 0
+                self._inherited = event.inherited
                 self._start_workers()
             return
         match event:
             case m.Done() if process.attempt and process.attempt.id == event.attempt:
                 attempt, process.attempt, process.stacks = process.attempt, None, ""
-                self._losses = 0
+                self._losses, self._template_has_served = 0, True
                 self._jobs.answered(attempt, event.reply, self._now)
                 kind = attempt.job.request.kind
                 process.usage.finished(kind, event.usage, event.spike, event.batches)
@@ -150,7 +208,7 @@ class Policy:
             case m.Loaded() if process.program and process.program.id == event.program:
                 process.phase, self._seats[process.seat].failed_starts = Phase.SERVING, 0
                 process.usage.loaded()
-                self._watches_start = False
+                self._slowest_start = max(self._slowest_start, self._now - process.since)
             case m.Beat():
                 process.stacks = event.stacks
             case m.LeakFound(_, detail, stacks):
@@ -162,45 +220,68 @@ class Policy:
             case m.Broken():
                 reason = ExitReason("exhausted", event.detail, stacks=event.traceback)
                 self._terminate(process, reason)
+            case m.NeedsConnection(_, peer, stacks):
+                self._terminate(process, NO_INCIDENT)
+                self._suspect_fork(m.Incident("unsupervised", "", peer, stacks=stacks))
 
     def _dispatch(self) -> None:
+        if not self._wants_workers:
+            self._see_workers_out()
+            return
         # Wait for every pid, so that `stats()` lists all workers once the first batch has arrived.
         self._all_forked = self._all_forked or all(
             child.failed_starts or (child.worker and child.worker.pid) for child in self._children
         )
-        if not self._all_forked:
+        if self._is_paused or not (self._all_forked or self._limits.forks_the_trainer):
             return
         spare = self._spare.worker
-        if spare and not (spare.attempt or spare.kill_reason) and self._a_worker_is_well():
-            self._terminate(spare, NO_INCIDENT)
+        if spare and not (spare.attempt or spare.is_going) and self._a_worker_is_well():
+            self._dismiss(spare, NO_INCIDENT)
         for worker in self._workers.values():
             if not worker.idle:
                 continue
-            job = self._jobs.next_job(self._now)
-            program = job.program if job else worker.program or self._program
+            job = self._jobs.next_job(self._now, worker.worker_id)
+            program = (job and job.program) or worker.program or self._program
             if program is not None and (worker.program is None or worker.program.id != program.id):
-                worker.program, worker.phase, worker.since = program, Phase.LOADING, self._now
-                self._commands.append(e.Send(worker.serial, m.Load(program)))
+                self._load(worker, program)
             elif job is not None:
                 if job.attempts:
                     slow = next(w for w in self._workers.values() if w.attempt is job.attempts[-1])
                     self._commands.append(hedge_incident(slow, job.attempts[-1], self._now))
                 is_cold = worker.usage.is_cold(job.request.kind)
-                attempt = worker.attempt = self._jobs.begin(job, self._now, is_cold=is_cold)
+                attempt = self._jobs.begin(job, self._now, worker.worker_id, is_cold=is_cold)
+                worker.attempt = attempt
                 run = m.Run(attempt.id, attempt.slot, job.request.payload)
                 self._commands.append(e.Send(worker.serial, run))
 
+    def _load(self, worker: Worker, program: m.Program | None) -> None:
+        assert program is not None
+        worker.program, worker.phase, worker.since = program, Phase.LOADING, self._now
+        self._commands.append(e.Send(worker.serial, m.Load(program)))
+
+    def _start_template(self) -> None:
+        now, forks = self._now, self._limits.forks_the_trainer
+        is_wanted = not forks or (self._wants_workers and not self._is_paused)
+        if self._template is None and is_wanted and now >= self._template_child.restart_at:
+            self._template = Process(m.TEMPLATE, now, LivenessCheck(now))
+            program = self._program.id if forks and self._program else None
+            self._commands.append(e.StartTemplate(program))
+
     def _tick(self) -> None:
         now, limits = self._now, self._limits
+        if now - self._ended_at > KEEP_SLOTS and (slots := self._jobs.take_idle_slots()):
+            self._commands.append(e.FreeMemory(slots))
         if (template := self._template) is None:
-            if now >= self._template_child.restart_at:
-                self._template = Process(m.TEMPLATE, now, LivenessCheck(now))
-                self._commands.append(e.StartTemplate())
+            self._start_template()
         elif template.kill_reason is not None:
             if now - template.terminated_at > REAP_GRACE:
                 self._template_exited(m.Exited(m.TEMPLATE, "would not die"))
         elif reason := check_template(template, limits, now):
-            self._terminate(template, reason)
+            if template.starting and limits.forks_the_trainer:
+                self._template = None
+                self._suspect_fork(m.Incident(reason.cause, "", reason.detail))
+            else:
+                self._terminate(template, reason)
         elif now - template.liveness.heard_at > 1.0:
             self._commands.append(e.Examine(m.TEMPLATE))
 
@@ -211,6 +292,9 @@ class Policy:
                 elif now - worker.terminated_at >= DUMP_GRACE:
                     self._commands.append(e.Kill(worker.serial))
             elif reason := check_worker(worker, self._jobs, limits, now):
+                # A worker that was being recycled is still reported for its leak.
+                if worker.leave_reason and worker.leave_reason.cause:
+                    reason = worker.leave_reason
                 self._terminate(worker, reason, ask_for_stacks=True)
             elif worker.idle and self._recycle_if_leaking(worker):
                 pass
@@ -245,17 +329,27 @@ class Policy:
     def _warn_of_a_stall(self) -> None:
         """The deadlines are generous, so say well before them where the trainer's batch is."""
         now, workers = self._now, [w for w in self._workers.values() if w.kill_reason is None]
-        if self._watches_start and self._jobs.pending:
-            loading = (w for w in workers if w.phase is Phase.LOADING)
-            slow = next((w for w in loading if now - w.since > JobTimes.MIN_WARNING), None)
-            self._watches_start = slow is None
-        else:
-            attempt = self._jobs.take_stalled(now)
-            slow = next((w for w in workers if attempt and w.attempt is attempt), None)
+        attempt = self._jobs.take_stalled(now)
+        slow = next((w for w in workers if attempt and w.attempt is attempt), None)
+        if slow is None and (slow := self._slow_starter(workers)):
+            self._slowest_start = now - slow.since
+            for worker in workers:
+                worker.warned = True
         if slow is not None:
             incident = stall_incident(slow, now)
             peeks = slow.computes_in_silence(self._limits, now)
             self._commands.append(e.Peek(slow.serial, incident) if peeks else incident)
+
+    def _slow_starter(self, workers: list[Worker]) -> Worker | None:
+        """Return a worker that is slow to load, if the oldest job has no other to go to."""
+        if (job := next(iter(self._jobs.pending.values()), None)) is None:
+            return None
+        able = [w for w in workers if job.request.worker_id in (None, w.worker_id)]
+        if not all(worker.starting for worker in able):
+            return None
+        since = self._now - max(JobTimes.MIN_WARNING, 2 * self._slowest_start)
+        loading = (w for w in able if w.phase is Phase.LOADING and not w.warned)
+        return next((worker for worker in loading if worker.since < since), None)
 
     def _relieve(self, pressure: e.Pressure) -> None:
         if found := largest_grower(self._workers.values(), pressure):
@@ -271,7 +365,7 @@ class Policy:
         is_due = share >= 1.5 or (share > 1 and all(child.serving for child in self._children))
         if not (is_due or worker.recycle_reason):
             return False
-        self._terminate(worker, worker.recycle_reason or leak_reason(worker.usage, what))
+        self._dismiss(worker, worker.recycle_reason or leak_reason(worker.usage, what))
         if self._leak_searches < MAX_LEAK_SEARCHES:
             self._leak_searches += 1
             self._seats[worker.seat].finds_leaks = True
@@ -293,6 +387,28 @@ class Policy:
         process.kill_reason, process.terminated_at = reason, self._now
         self._commands.append((e.Dump if ask_for_stacks else e.Kill)(process.serial))
 
+    def _dismiss(self, worker: Worker, reason: ExitReason) -> None:
+        """End a worker that has no job."""
+        if self._limits.runs_user_code and not worker.starting:
+            worker.leave_reason = reason
+            worker.gone_by = min(worker.gone_by, self._now + SECONDS_TO_LEAVE)
+            self._commands.append(e.Send(worker.serial, m.Leave()))
+        else:
+            self._terminate(worker, reason)
+
+    def _suspect_fork(self, incident: m.Incident) -> None:
+        if self._wants_workers:
+            self._is_paused = True
+            self._commands.append(m.ForkSuspected(incident))
+
+    def _may_be_the_forks_fault(self, worker: Worker, reason: ExitReason) -> bool:
+        """A lock that was held at the fork may first be needed late in an epoch. The worker that
+        meets it is replaced as usual, and its replacement then deadlocks on its first batch."""
+        if not (self._may_fork_again and self._wants_workers) or worker.usage.batches:
+            return False
+        hung = reason.cause in ("hang", "start_hang", "silent") and worker.state != "stopped"
+        return hung and (reason.detail == DEADLOCKED or not self._template_has_served)
+
     def _start_workers(self) -> None:
         for number in range(len(self._children)):
             self._fork(number, number)
@@ -302,7 +418,8 @@ class Policy:
         child, now, template = self._seats[seat], self._now, self._template
         if template is None or template.starting or template.kill_reason or self._gave_up:
             return
-        if child.worker is None and now >= child.restart_at:
+        is_wanted = self._wants_workers and not self._is_paused
+        if is_wanted and child.worker is None and now >= child.restart_at:
             serial = next(self._serials)
             worker = Worker(serial, now, LivenessCheck(now), worker_id=worker_id, seat=seat)
             child.worker = self._workers[serial] = worker
@@ -324,14 +441,19 @@ class Policy:
         if worker.phase is Phase.LOADING and not self._still_needed(worker.program):
             reason = NO_INCIDENT  # The trainer may have freed what it was loading from.
         incident = reason.incident(worker, exited, self._now)
+        if incident and not self._wants_workers and incident.action == "replaced":
+            incident = dataclasses.replace(incident, action="ended")
+        is_suspect = self._may_be_the_forks_fault(worker, reason)
         charge_job = attempt is not None and incident is not None and exited.begun
         if attempt is not None:
             self._unreaped[worker.serial] = attempt.slot
-            self._jobs.lost(attempt, incident, self._now, charge_job)
+            self._jobs.lost(attempt, incident, self._now, charge_job and not is_suspect)
         elif incident is not None:
             self._commands.append(incident)
         self._send_status()
-        if incident is not None and incident.action != "recycled" and not charge_job:
+        if incident is not None and is_suspect:
+            self._suspect_fork(incident)
+        elif incident is not None and incident.action == "replaced" and not charge_job:
             self._charge(child, worker, incident)
 
     def _still_needed(self, program: m.Program | None) -> bool:
@@ -350,6 +472,8 @@ class Policy:
                 self._terminate(worker, NO_INCIDENT)
         self._send_status()
         self._charge(self._template_child, template, incident)
+        if self._limits.forks_the_trainer:  # Its twin is ready at once.
+            self._start_template()
 
     def _charge(self, child: ChildState, process: Process, incident: m.Incident) -> None:
         """Charge a loss that was no job's fault, and put off the replacement if it keeps coming."""
@@ -379,4 +503,4 @@ class Policy:
         )
         queued = sum(not job.attempts for job in self._jobs.pending.values())
         template = self._template.pid if self._template else None
-        self._commands.append(m.Status(template, workers, queued))
+        self._commands.append(m.Status(template, workers, queued, self._inherited))

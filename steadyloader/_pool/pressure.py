@@ -11,6 +11,9 @@ from steadyloader._pool.processes import ExitReason, Worker, leak_reason
 
 # Shares of the limit: from the first on a worker is recycled, and from the second its job is lost.
 RECYCLE_FROM, KILL_FROM = 0.9, 0.95
+# A fork of the trainer also grows by copying inherited pages. Counting those means walking its page
+# tables, so that begins only here.
+COUNT_COPIES_FROM = 0.8
 MIN_GROWTH = 0.01  # Replacing a worker that has gained less would not help.
 
 
@@ -18,9 +21,13 @@ def largest_grower(
     workers: Collection[Worker], pressure: Pressure
 ) -> tuple[Worker, ExitReason] | None:
     """A `runaway` has to go at once, and any other when its job is done."""
-    if any(worker.kill_reason for worker in workers):  # Its memory is about to come back.
+    held, limit, dirty = pressure.held, pressure.limit, dict(pressure.dirty)
+    for each in workers:
+        if each.serial in dirty and each.usage.baseline is not None:
+            each.dirty_baseline = each.dirty_baseline or dirty[each.serial]
+            each.dirty_growth = dirty[each.serial] - each.dirty_baseline
+    if any(worker.is_going for worker in workers):  # Its memory is about to come back.
         return None
-    held, limit = pressure
     full = f"the job's cgroup holds {size_text(held)} of its {size_text(limit)}"
     worker = max(workers, key=_growth_in_job, default=None)
     if worker is None:
@@ -30,11 +37,15 @@ def largest_grower(
         detail = f"had gained {size_text(growth)} in the middle of a batch, and {full}"
         facts = (("memory", worker.liveness.vitals.usage.memory),)
         return worker, ExitReason("runaway", detail, facts)
-    worker = max(workers, key=lambda worker: worker.usage.growth.memory)
-    if held > RECYCLE_FROM * limit and worker.usage.growth.memory > MIN_GROWTH * limit:
-        reason = leak_reason(worker.usage, "memory")
+    worker = max(workers, key=_growth)
+    if held > RECYCLE_FROM * limit and (growth := _growth(worker)) > MIN_GROWTH * limit:
+        reason = leak_reason(worker.usage, "memory", growth)
         return worker, reason._replace(detail=f"{reason.detail}, and {full}")
     return None
+
+
+def _growth(worker: Worker) -> int:
+    return max(worker.usage.growth.memory, worker.dirty_growth - worker.usage.spike)
 
 
 def _growth_in_job(worker: Worker) -> int:

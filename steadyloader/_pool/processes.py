@@ -12,6 +12,11 @@ from steadyloader._pool.messages import Exited, Incident, Limits, Program
 
 EXAMINE_AFTER = 0.1  # Shorter jobs are not worth a look into /proc.
 SLOW_START = 1.0  # Forking and loading usually take a few hundredths of a second.
+# User code that is stopped, or in the same wait for a lock, for this long will not go on.
+MAX_STANDSTILL = 0.4
+SECONDS_TO_LEAVE = 5.0  # for a worker's last job and its finalizers, as in torch's DataLoader
+SECONDS_FOR_TWIN = 5.0  # for a fork of the trainer to report as the template
+DEADLOCKED = "waited for a lock that no thread can release"
 
 
 class Phase(Enum):
@@ -41,6 +46,8 @@ class ExitReason(NamedTuple):
         facts = dict(self.facts)
         if process.kill_reason and (vitals := process.liveness.vitals):
             facts["kernel"] = " in ".join(filter(None, (vitals.state, vitals.waiting_in)))
+        if exited.files:
+            facts["files"] = ", ".join(exited.files)
         action = "recycled" if self.cause.endswith("_leak") else "replaced"
         return Incident(
             cause=self.cause,
@@ -90,14 +97,24 @@ class Worker(Process):
     usage: UsageHistory = field(default_factory=UsageHistory)
     garbled: bool = False
     recycle_reason: ExitReason | None = None  # for when its job is done
+    leave_reason: ExitReason | None = None  # set once it has been asked to exit
+    gone_by: float = math.inf  # when it is killed if it has not exited
+    warned: bool = False  # of its slow start
+    # Its private dirty bytes when the cgroup became nearly full, and what it has gained since
+    dirty_baseline: int | None = None
+    dirty_growth: int = 0
+
+    @property
+    def is_going(self) -> bool:
+        return self.kill_reason is not None or self.leave_reason is not None
 
     @property
     def idle(self) -> bool:
-        return self.phase is Phase.SERVING and self.attempt is None and self.kill_reason is None
+        return self.phase is Phase.SERVING and self.attempt is None and not self.is_going
 
     def is_stuck(self, jobs: JobTable, now: float) -> bool:
         """Whether a job that waits for this worker may wait long."""
-        if self.kill_reason is not None:
+        if self.is_going:
             return False
         if self.starting:
             return now - self.since > SLOW_START
@@ -111,10 +128,10 @@ class Worker(Process):
     def worth_examining(self, limits: Limits, now: float) -> bool:
         missed_a_beat = now - self.liveness.heard_at > 1.2 * limits.heartbeat_interval
         long_job = self.attempt is not None and now - self.attempt.started > EXAMINE_AFTER
-        return self.starting or missed_a_beat or long_job
+        return self.starting or missed_a_beat or long_job or self.leave_reason is not None
 
     def exit_reason(self, exited: Exited) -> ExitReason:
-        reason = self.kill_reason or ExitReason("crash", exited.how)
+        reason = self.kill_reason or self.leave_reason or ExitReason("crash", exited.how)
         if self.starting and reason.cause in ("crash", "exhausted"):
             detail = f"failed to start: {reason.detail}"
             return reason._replace(cause="start_failed", detail=detail)
@@ -132,10 +149,13 @@ class ChildState:
 
     @property
     def serving(self) -> bool:
-        return self.worker is not None and not (self.worker.starting or self.worker.kill_reason)
+        return self.worker is not None and not (self.worker.starting or self.worker.is_going)
 
 
 def check_template(template: Process, limits: Limits, now: float) -> ExitReason | None:
+    if template.starting and limits.forks_the_trainer:
+        is_late = now - template.since > SECONDS_FOR_TWIN
+        return ExitReason("template_lost", "no fork of the trainer reported") if is_late else None
     if template.starting and now - template.since > limits.start_timeout:
         return _slow_start("the template process", limits)
     timeout = limits.start_timeout if template.starting else MAX_BUSY_SILENCE
@@ -151,9 +171,16 @@ def check_worker(worker: Worker, jobs: JobTable, limits: Limits, now: float) -> 
         return ExitReason(
             "silent", f"no heartbeat and no CPU use for {silence:.1f} s ({worker.state})"
         )
+    if limits.runs_user_code and worker.liveness.standstill >= MAX_STANDSTILL:
+        if worker.state == "stopped":
+            return ExitReason("silent", "was stopped, as by SIGSTOP")
+        return ExitReason("hang", DEADLOCKED)
+    if now > worker.gone_by:
+        return ExitReason("hang", f"had not ended {SECONDS_TO_LEAVE:g} s after it was asked to")
     if (attempt := worker.attempt) is None or now == attempt.started:
         return None
-    if now - attempt.started > (timeout := jobs.timeout(attempt)):
+    if jobs.is_hung(attempt, worker.liveness.transferred_at, now):
+        timeout = jobs.timeout(attempt)
         return ExitReason(
             "hang", f"hung past its timeout of {timeout:.3g} s", (("timeout", timeout),)
         )
@@ -165,10 +192,10 @@ def check_worker(worker: Worker, jobs: JobTable, limits: Limits, now: float) -> 
     return None
 
 
-def leak_reason(usage: UsageHistory, what: str) -> ExitReason:
+def leak_reason(usage: UsageHistory, what: str, memory: int = 0) -> ExitReason:
     batches = usage.batches_since_baseline
     if what == "memory":
-        cause, growth = "memory_leak", usage.growth.memory
+        cause, growth = "memory_leak", max(memory, usage.growth.memory)
         amount = f"{size_text(growth)} of memory"
     else:
         cause, growth = "descriptor_leak", usage.growth.descriptors

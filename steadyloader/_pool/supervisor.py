@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import fcntl
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -16,18 +17,20 @@ from typing import NoReturn
 
 import zmq
 
-from steadyloader._memory.libc import memfd
+from steadyloader._memory.libc import memfd, punch_hole
 from steadyloader._memory.limits import fullest_cgroup
+from steadyloader._pool import activity, linux, template
 from steadyloader._pool import events as e
-from steadyloader._pool import linux, template
 from steadyloader._pool import messages as m
 from steadyloader._pool.health import AwakeClock
-from steadyloader._pool.policy import DUMP_GRACE, Policy
+from steadyloader._pool.policy import DUMP_GRACE, FromWorker, Policy
+from steadyloader._pool.pressure import COUNT_COPIES_FROM
 from steadyloader._pool.wiring import ONE_THREAD, Wiring
 
 TICK = 0.1
 MAX_DUMP_BYTES = 1 << 16
-_FROM_WORKERS = m.Done, m.Beat, m.Hello, m.Loaded, m.Broken, m.LeakFound
+COUNT_COPIES_INTERVAL = 1.0
+SERIALS = 1 << 32  # more than one supervisor ever uses
 
 
 @dataclasses.dataclass
@@ -52,7 +55,7 @@ class _Supervisor:
             fcntl.fcntl(dump, fcntl.F_SETFL, os.O_APPEND)
         # A fork of the server has all imports. It can pass them on until ZeroMQ starts its threads.
         self._forked: tuple[_Forked, socket.socket] | None = None
-        if to_fork_server is not None:
+        if to_fork_server is not None and not wiring.limits.forks_the_trainer:
             self._forked = self._fork_template([listener, lifeline, to_fork_server])
         self._policy = Policy(wiring.limits)
         self._clock = AwakeClock(time.monotonic())
@@ -71,6 +74,13 @@ class _Supervisor:
         self._pids: dict[int, int] = {}  # by serial
         self._seats: dict[int, int] = {}  # by serial, until the process is reaped
         self._orphans: set[int] = set()  # serials of workers whose template is gone
+        self._hellos: dict[int, m.Hello] = {}  # by serial
+        self._open_files: dict[int, tuple[str, ...]] = {}  # by serial, of those being killed
+        self._awaited: int | None = None  # the program whose template is to report at the door
+        self._door = None if wiring.door is None else socket.socket(fileno=wiring.door)
+        # A worker's tag is this plus its serial. It is random, so that no other pool has it.
+        self._first_tag = (1 + secrets.randbits(29)) * SERIALS
+        self._count_copies_at = 0.0
 
     def run(self) -> NoReturn:
         # Nothing can be sent to the trainer until it has been heard from.
@@ -86,15 +96,27 @@ class _Supervisor:
             self._read_router()
             if self._channel is not None and self._channel.fileno() in ready:
                 self._read_template()
+            if self._wiring.door in ready:
+                self._read_door()
             if self._child_exits.fileno() in ready:
                 self._child_exits.recv(4096)
                 self._reap()
             if time.monotonic() >= tick_at:
                 self._reap()
                 if fullest := fullest_cgroup(self._wiring.limits.cgroups):
-                    self._handle(e.Pressure(*fullest))
+                    self._handle(e.Pressure(*fullest, self._dirty_bytes(*fullest)))
                 self._handle(e.Tick())
                 tick_at = time.monotonic() + TICK
+
+    def _dirty_bytes(self, held: int, limit: int) -> tuple[tuple[int, int], ...]:
+        is_due = held > COUNT_COPIES_FROM * limit and time.monotonic() > self._count_copies_at
+        if not (is_due and self._wiring.limits.forks_the_trainer):
+            return ()
+        started = time.monotonic()
+        dirty = tuple((serial, activity.dirty_bytes(pid)) for serial, pid in self._pids.items())
+        took = time.monotonic() - started
+        self._count_copies_at = time.monotonic() + max(COUNT_COPIES_INTERVAL, 20 * took)
+        return dirty
 
     def _read_router(self) -> None:
         for _ in range(4096):  # A flood must not keep the clock from ticking.
@@ -112,7 +134,7 @@ class _Supervisor:
                 self._handle(message)
                 continue
             serial = int(sender[1:]) if sender[1:].isdigit() else None
-            genuine = isinstance(message, _FROM_WORKERS) and message.serial == serial
+            genuine = isinstance(message, FromWorker) and message.serial == serial
             self._handle(message if genuine else e.Garbled(serial))
 
     def _read_template(self) -> None:
@@ -123,10 +145,36 @@ class _Supervisor:
                 return
             except ConnectionError:
                 message = None
-            if message is None:
-                self._close_channel()
-            else:
+            if message is not None:
                 self._handle(message)
+            elif self._door is None:
+                self._close_channel()
+            else:  # It is not our child, so this is the only sign of its death.
+                self._disown_template()
+                self._handle(m.Exited(m.TEMPLATE, "died"))
+
+    def _read_door(self) -> None:
+        """Take on a fork of the trainer as the template. One of an earlier epoch is turned away."""
+        assert self._door is not None
+        while self._awaited is not None:
+            try:
+                frame, (fd,), *_ = socket.recv_fds(self._door, 4096, 1)
+            except BlockingIOError:
+                return
+            except ValueError:  # No descriptor came, so the trainer is gone.
+                self._stop()
+            program, hello = m.decode(frame)
+            if program != self._awaited:
+                os.close(fd)
+                continue
+            self._await_template(None)
+            self._channel = socket.socket(fileno=fd)
+            self._poller.register(fd, zmq.POLLIN)
+            self._handle(hello)
+
+    def _await_template(self, program: int | None) -> None:
+        self._awaited = program
+        self._poller.register(self._wiring.door, 0 if program is None else zmq.POLLIN)
 
     def _close_channel(self) -> None:
         if self._channel is not None:
@@ -136,10 +184,7 @@ class _Supervisor:
 
     def _reap(self) -> None:
         """Reap the template, and adopted orphans: its workers, and workers' subprocesses."""
-        codes = {}
-        with contextlib.suppress(ChildProcessError):
-            while (found := os.waitpid(-1, os.WNOHANG))[0]:
-                codes[found[0]] = os.waitstatus_to_exitcode(found[1])
+        codes = linux.reap_children()
         if self._template is not None and self._template.returncode is None:
             code = self._template.returncode = codes.get(self._template.pid)
             if code is not None:
@@ -152,7 +197,7 @@ class _Supervisor:
             self._handle(m.Exited(serial, "was lost with the template"))
 
     def _exists(self, serial: int) -> bool:
-        return serial in self._pids and os.path.exists(f"/proc/{self._pids[serial]}")
+        return serial in self._pids and not linux.has_ended(self._pids[serial])
 
     def _handle(self, event: object) -> None:
         events = deque([event])
@@ -160,6 +205,8 @@ class _Supervisor:
             event = events.popleft()
             if isinstance(event, m.Forked | m.Hello) and event.serial in self._seats:
                 self._pids[event.serial] = event.pid
+                if isinstance(event, m.Hello):
+                    self._hellos[event.serial] = event
             elif isinstance(event, m.Exited):
                 event = self._clean_up_after(event)
             for command in self._policy.handle(event, self._clock.read(time.monotonic())):
@@ -167,8 +214,10 @@ class _Supervisor:
                     events.append(outcome)
 
     def _clean_up_after(self, exited: m.Exited) -> m.Exited:
-        if (pid := self._pids.pop(exited.serial, None)) is not None:
-            linux.kill_descendants(tagged_by=pid)
+        self._hellos.pop(exited.serial, None)
+        exited = exited._replace(files=self._open_files.pop(exited.serial, ()))
+        if self._pids.pop(exited.serial, None) is not None and exited.serial != m.TEMPLATE:
+            linux.kill_tagged([self._first_tag + exited.serial])
         if (seat := self._seats.pop(exited.serial, None)) is None:
             return exited
         stacks = self._stacks(seat)
@@ -185,7 +234,7 @@ class _Supervisor:
             case e.Send(serial, message):
                 self._send(m.identity(serial), message)
             case e.Examine(serial):
-                return linux.examine(serial, self._pids[serial]) if serial in self._pids else None
+                return self._examine(serial) if serial in self._pids else None
             case e.Dump(serial):
                 if serial in self._pids:
                     linux.ask_for_stacks(self._pids[serial])
@@ -193,16 +242,39 @@ class _Supervisor:
                 self._send_with_stacks({serial: incident})
             case e.Kill(serial):
                 self._kill(serial)
-            case m.Fork(serial, _, seat):
-                self._register(serial, seat)
-                if self._channel is not None:
-                    with contextlib.suppress(OSError):  # Its exit is about to be noticed.
-                        self._channel.send(m.encode(command), socket.MSG_DONTWAIT)
-            case e.StartTemplate():
-                return self._start_template()
+            case m.Fork():
+                self._ask_for_worker(command)
+            case e.StartTemplate(program):
+                self._disown_template()  # The last one may have outlived its kill.
+                self._register(m.TEMPLATE, -1)
+                return self._start_template() if program is None else self._await_template(program)
+            case e.FreeMemory(slots):
+                for slot in slots:
+                    size = self._wiring.slot_size
+                    punch_hole(self._wiring.slots, slot * size, size)
             case _:
                 self._send(m.TRAINER, command)
         return None
+
+    def _examine(self, serial: int) -> e.Vitals | None:
+        pid, hello = self._pids[serial], self._hellos.get(serial)
+        vitals = linux.examine(serial, pid)
+        if vitals is None or hello is None or not self._wiring.limits.runs_user_code:
+            return vitals
+        usage = vitals.usage._replace(memory=vitals.usage.memory - hello.inherited)
+        transfers, lock_waits = activity.of_user_threads(pid, hello.own_threads)
+        return vitals._replace(usage=usage, transfers=transfers, lock_waits=lock_waits)
+
+    def _ask_for_worker(self, request: m.Fork) -> None:
+        """A fork of the trainer has inherited none of this supervisor's descriptors."""
+        self._register(request.serial, request.seat)
+        wiring, tag = self._wiring, self._first_tag + request.serial
+        fds = self._dumps[request.seat], wiring.socket_handle, wiring.slots
+        frame = m.encode((request._replace(tag=tag), wiring, os.getpid()))
+        if self._channel is not None:
+            with contextlib.suppress(OSError):  # Its exit is about to be noticed.
+                self._channel.setblocking(False)
+                socket.send_fds(self._channel, [frame], fds)
 
     def _send(self, to: bytes, message: object) -> None:
         self._router.send(to, zmq.SNDMORE)
@@ -210,6 +282,10 @@ class _Supervisor:
 
     def _kill(self, serial: int) -> None:
         with contextlib.suppress(KeyError, ProcessLookupError):
+            if self._wiring.limits.runs_user_code and serial != m.TEMPLATE:
+                self._open_files.setdefault(
+                    serial, activity.files_being_written(self._pids[serial])
+                )
             os.kill(self._pids[serial], signal.SIGKILL)
 
     def _register(self, serial: int, seat: int) -> None:
@@ -225,13 +301,11 @@ class _Supervisor:
         if (pid := os.fork()) == 0:
             for fd in ours.detach(), *own_fds:
                 os.close(fd)
-            template.main((self._wiring, parent, theirs.detach(), self._dumps))
+            template.main((self._wiring, parent, theirs.detach(), self._dumps[-1]))
         theirs.close()
         return _Forked(pid), ours
 
     def _start_template(self) -> object:
-        self._disown_template()  # The last one may have outlived its kill.
-        self._register(m.TEMPLATE, -1)
         if self._forked is not None:
             (self._template, self._channel), self._forked = self._forked, None
             self._poller.register(self._channel.fileno(), zmq.POLLIN)
@@ -242,8 +316,8 @@ class _Supervisor:
             try:
                 self._template = linux.start_python(
                     "steadyloader._pool.template",
-                    (self._wiring, os.getpid(), theirs.fileno(), self._dumps),
-                    (*self._wiring.fds, theirs.fileno(), *self._dumps),
+                    (self._wiring, os.getpid(), theirs.fileno(), self._dumps[-1]),
+                    (*self._wiring.fds, theirs.fileno(), self._dumps[-1]),
                     env=ONE_THREAD,
                 )
             except OSError as error:
@@ -269,7 +343,7 @@ class _Supervisor:
         """Reap the pool before leaving: a container's init often reaps nothing."""
         for serial in self._pids:
             self._kill(serial)
-        linux.kill_descendants()
+        linux.kill_tagged(range(self._first_tag, self._first_tag + SERIALS))
         give_up_at = time.monotonic() + 0.5
         with contextlib.suppress(ChildProcessError):
             while time.monotonic() < give_up_at:

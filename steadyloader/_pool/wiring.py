@@ -12,7 +12,6 @@ from dataclasses import dataclass
 
 from steadyloader._pool.messages import Limits
 
-SLOT_HEADER = 4096
 # Set before the template imports anything: a thread pool does not survive a fork.
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS"), "1"
@@ -29,10 +28,12 @@ class Wiring:
     socket_handle: int
     slots: int  # descriptor
     slot_size: int
+    door: int | None = None  # the socket at which a fork of the trainer reports as the template
 
     @property
     def fds(self) -> tuple[int, ...]:
-        return (*self.files, self.socket_handle, self.slots)
+        doors = () if self.door is None else (self.door,)
+        return (*self.files, self.socket_handle, self.slots, *doors)
 
     def note_begun(self, slot: int, attempt: int) -> None:
         os.pwrite(self.slots, attempt.to_bytes(8, "little"), slot * self.slot_size)
@@ -44,4 +45,5 @@ class Wiring:
 def slot_size(limits: Limits) -> int:
     """As large as `ulimit -f` lets the file be, which is usually beyond any batch."""
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-    return 1 << 40 if limit == resource.RLIM_INFINITY else min(1 << 40, limit // limits.slots)
+    size = 1 << 40 if limit == resource.RLIM_INFINITY else min(1 << 40, limit // limits.slots)
+    return size - size % resource.getpagesize()

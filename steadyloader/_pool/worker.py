@@ -10,74 +10,90 @@ import sys
 import threading
 import time
 import traceback
-import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import zmq
 
+from steadyloader._compat.cpython import WorkerProcess
 from steadyloader._log.private_memory import private_bytes, status_bytes
 from steadyloader._log.stacks import dump_of
-from steadyloader._memory.parcel import Contents, Extent, Parcel, Put, fetch
-from steadyloader._memory.shared import (
-    PAGE,
-    Mapping,
-    address_of,
-    is_unwritten,
-    map_private,
-    shortage,
-)
+from steadyloader._memory.parcel import Contents, Extent, Parcel, fetch
+from steadyloader._memory.shared import map_private
+from steadyloader._memory.slots import Slot
 from steadyloader._pool import linux
 from steadyloader._pool import messages as m
+from steadyloader._pool.forking.connections import CutConnections
+from steadyloader._pool.forking.descriptors import OpenDescriptors
 from steadyloader._pool.leak_finder import LeakFinder
-from steadyloader._pool.wiring import SLOT_HEADER, Wiring
+from steadyloader._pool.wiring import Wiring
 
 STACKS_AFTER = 3.0  # seconds at one request, from when heartbeats say where it is
 _SELF = resource.RUSAGE_SELF  # Its peak stands in for VmHWM, which gVisor lacks.
 
 
-def main(
-    wiring: Wiring, request: m.Fork, parent: int, dump: int, template_only: list[int]
-) -> NoReturn:
-    linux.die_with(parent)
-    linux.tag_descendants()
+@dataclass(frozen=True)
+class Inheritance:
+    """What a worker has from the trainer, if its template is a fork of that."""
+
+    program: Any  # has `load(worker_id)`
+    descriptors: OpenDescriptors
+    process: WorkerProcess
+    trainer_sentinel: int  # a descriptor that becomes readable when the trainer has ended
+
+
+def main(wiring: Wiring, request: m.Fork, dump: int, inheritance: Inheritance | None) -> NoReturn:
+    linux.tag_descendants(request.tag)
     is_spare = request.seat != request.worker_id
     linux.set_name("steady-spare" if is_spare else f"steady-worker{request.worker_id}")
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
-    for fd in template_only:
-        os.close(fd)
     faulthandler.enable(dump)
+    faulthandler.unregister(linux.STACK_SIGNAL)
     faulthandler.register(linux.STACK_SIGNAL, dump)
     with contextlib.suppress(OSError):  # If memory runs out, lose a worker and not the trainer.
         Path("/proc/self/oom_score_adj").write_text("1000")
-    status = 1
-    try:
-        _WorkerLoop(wiring, request).serve()
-    except BaseException as error:
-        os.write(dump, traceback.format_exc().encode(errors="replace"))
-        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
-            status = error.code or 0
-    finally:
-        os._exit(status)  # Without waiting for threads that user code has started.
+
+    @contextlib.contextmanager
+    def exiting_on_error() -> Any:
+        try:
+            yield
+        except BaseException as error:
+            os.write(dump, traceback.format_exc().encode(errors="replace"))
+            has_status = isinstance(error, SystemExit) and isinstance(error.code, int | None)
+            # Without waiting for threads that user code has started.
+            os._exit(getattr(error, "code", 0) or 0 if has_status else 1)
+
+    with exiting_on_error():
+        loop = _WorkerLoop(wiring, request, inheritance)
+        process = inheritance.process if inheritance else WorkerProcess()
+        sentinel = inheritance.trainer_sentinel if inheritance else None
+        process.become(request.worker_id, exiting_on_error()(loop.serve), sentinel)
+        loop.relay_output()
+    os._exit(0)
 
 
 class _WorkerLoop:
-    def __init__(self, wiring: Wiring, request: m.Fork) -> None:
+    def __init__(self, wiring: Wiring, request: m.Fork, inheritance: Inheritance | None) -> None:
         self._wiring, self._serial, self._worker_id = wiring, request.serial, request.worker_id
+        self._inheritance = inheritance
+        self._connections = inheritance.descriptors.take_over() if inheritance else CutConnections()
         self._context = zmq.Context()
         self._socket = self._connect(b"w")
-        self._job_function: Callable[[Contents, Put], Parcel] | None = None
+        self._job_function: Callable[[Contents, Slot], Parcel] | None = None
         self._busy_since = math.inf
         self._leak_finder = LeakFinder(wiring.limits) if request.finds_leaks else None
         # Opened now, since user code may later use up all descriptors.
         self._status = os.open("/proc/self/status", os.O_RDONLY)
         self._descriptors = os.open("/proc/self/fd", os.O_RDONLY)
-        self._pagemap = None
-        with contextlib.suppress(OSError):
-            self._pagemap = os.open("/proc/self/pagemap", os.O_RDONLY)
+        self._inherited = private_bytes(os.getpid()) if inheritance else 0
+        threading.Thread(target=self._beat, args=[self._connect(b"h")], daemon=True).start()
+        own_threads = set(map(int, os.listdir("/proc/self/task"))) - {os.getpid()}
+        hello = m.Hello(self._serial, os.getpid(), self._inherited, tuple(own_threads))
+        self._socket.send(m.encode(hello))
 
     def _connect(self, role: bytes) -> "zmq.Socket[bytes]":
         socket = self._context.socket(zmq.DEALER)
@@ -90,41 +106,61 @@ class _WorkerLoop:
         while True:
             time.sleep(self._wiring.limits.heartbeat_interval)
             is_slow = time.monotonic() - self._busy_since > STACKS_AFTER
-            stacks = dump_of("Current thread", main, sys._current_frames()[main]) if is_slow else ""
+            peer = self._connections.waited_on()
+            stacks = ""
+            if is_slow or peer:
+                stacks = dump_of("Current thread", main, sys._current_frames()[main])
+            beat = m.Beat(self._serial, stacks)
             with contextlib.suppress(zmq.Again):
-                socket.send(m.encode(m.Beat(self._serial, stacks)), zmq.NOBLOCK)
+                message = m.NeedsConnection(self._serial, peer, stacks) if peer else beat
+                socket.send(m.encode(message), zmq.NOBLOCK)
 
-    def serve(self) -> NoReturn:
-        threading.Thread(target=self._beat, args=[self._connect(b"h")], daemon=True).start()
-        answer: object = m.Hello(self._serial, os.getpid())
+    def serve(self) -> None:
+        answer: object = None
         while True:
-            self._busy_since = math.inf
-            self._socket.send(m.encode(answer))
+            slot = None
             try:
                 request, self._busy_since = m.decode(self._socket.recv()), time.monotonic()
-                answer = self._handle(request)
+                if isinstance(request, m.Leave):
+                    return
+                if isinstance(request, m.Load):
+                    answer = self._load(request.program)
+                elif isinstance(request, m.Run):
+                    size = self._wiring.slot_size
+                    slot = Slot(self._wiring.slots, request.slot * size, size)
+                    answer = self._run(request, slot)
+                else:
+                    raise ValueError("the supervisor's message was garbled")
             except Exception as error:
                 detail = traceback.format_exception_only(error)[0].strip()
                 answer = m.Broken(self._serial, detail, traceback.format_exc())
+            failed = isinstance(answer, m.Broken) or (slot is not None and slot.holds_an_error)
+            if peer := self._connections.after_request(failed=failed):
+                answer = m.NeedsConnection(self._serial, peer, "")
+            self._busy_since = math.inf
+            self._socket.send(m.encode(answer))
 
-    def _handle(self, request: object) -> m.Loaded | m.Done:
-        if isinstance(request, m.Load):
-            self._job_function = None
-            contents = fetch(request.program.parcel, lambda extent: np.asarray(map_private(extent)))
-            self._job_function = contents.load().load(self._worker_id)
-            linux.remove_openmp_marker()
-            return m.Loaded(self._serial, request.program.id)
-        if isinstance(request, m.Run) and self._job_function is not None:
-            self._wiring.note_begun(request.slot, request.attempt)
-            memory = _AttemptMemory(self._wiring, request.slot, self._pagemap)
-            reply = self._job_function(fetch(request.payload, memory.get), memory.put)
-            memory.release_inputs()
-            usage, spike = self._measure()
-            finder = self._leak_finder
-            if finder and (found := finder.after_job(self._job_function, usage)):
-                self._socket.send(m.encode(m.LeakFound(self._serial, *found)))
-            return m.Done(self._serial, request.attempt, reply, usage, spike, reply.batches)
-        raise ValueError("the supervisor's message was garbled")
+    def relay_output(self) -> None:
+        """Finalizers may have written to a connection."""
+        self._connections.after_request(failed=False)
+
+    def _load(self, program: m.Program) -> m.Loaded:
+        self._job_function = None
+        inherited = self._inheritance and self._inheritance.program
+        loadable = inherited or fetch(program.parcel, _mapped).load()
+        self._job_function = loadable.load(self._worker_id)
+        linux.remove_openmp_marker()
+        return m.Loaded(self._serial, program.id)
+
+    def _run(self, request: m.Run, slot: Slot) -> m.Done:
+        assert self._job_function is not None
+        self._wiring.note_begun(request.slot, request.attempt)
+        reply = self._job_function(fetch(request.payload, _mapped), slot)
+        usage, spike = self._measure()
+        finder = self._leak_finder
+        if finder and (found := finder.after_job(self._job_function, usage)):
+            self._socket.send(m.encode(m.LeakFound(self._serial, *found)))
+        return m.Done(self._serial, request.attempt, reply, usage, spike, reply.batches)
 
     def _measure(self) -> tuple[m.Usage, int]:
         status = os.pread(self._status, 8192, 0)
@@ -134,50 +170,8 @@ class _WorkerLoop:
             count = os.fstat(self._descriptors).st_size or len(os.listdir("/proc/self/fd"))
         except OSError:
             count = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        return m.Usage(private_bytes(os.getpid(), status), count), spike
+        return m.Usage(private_bytes(os.getpid(), status) - self._inherited, count), spike
 
 
-class _AttemptMemory:
-    """One attempt's memory: the payload, mapped copy-on-write, and the slot for its reply."""
-
-    def __init__(self, wiring: Wiring, slot: int, pagemap: int | None) -> None:
-        self._wiring, self._pagemap = wiring, pagemap
-        self._start, self._used = slot * wiring.slot_size, SLOT_HEADER
-        self._inputs: dict[tuple[int, int], Mapping] = {}
-
-    def get(self, extent: Extent) -> np.ndarray:
-        mapping = map_private(extent)
-        self._inputs[mapping.address, extent.size] = mapping
-        return np.asarray(mapping)
-
-    def release_inputs(self) -> None:
-        """Unmap the payload, which the trainer will reuse, and copy what user code has kept."""
-        kept = weakref.WeakSet(self._inputs.values())
-        self._inputs.clear()
-        for mapping in kept:
-            copy_pages(mapping)
-
-    def put(self, buffer: memoryview) -> Extent:
-        """Copy a buffer to the slot, unless it is a part of the payload that is still as it was."""
-        mapping = self._inputs.get((address_of(buffer), buffer.nbytes))
-        if mapping is not None and is_unwritten(mapping.address, buffer.nbytes, self._pagemap):
-            return mapping.extent
-        extent = Extent(self._wiring.slots, self._start + self._used, buffer.nbytes)
-        self._used += buffer.nbytes
-        if self._used > self._wiring.slot_size:
-            needed = self._used * self._wiring.limits.slots
-            raise shortage(needed, "the workers' results", "the limit on file size is lower")
-        done = 0
-        try:
-            while done < extent.size:
-                done += os.pwrite(extent.fd, buffer[done:], extent.offset + done)
-        except OSError as error:
-            raise shortage(self._used, "a worker's result", error.strerror) from error
-        return extent
-
-
-def copy_pages(mapping: Mapping) -> None:
-    """Write to each page of a copy-on-write mapping. Until then, a page follows its file."""
-    array = np.asarray(mapping)
-    array[::PAGE] |= 0
-    array[-1:] |= 0  # The stride misses the last page if the mapping starts within its first.
+def _mapped(extent: Extent) -> np.ndarray:
+    return np.asarray(map_private(extent))

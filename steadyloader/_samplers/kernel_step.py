@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steadyloader._features.file_columns import FileColumn
-from steadyloader._memory.buffers import BatchAllocator
+from steadyloader._memory.buffers import Allocator
 from steadyloader._memory.files import spare_readahead
 from steadyloader._sampling.budget import BudgetSampler
 from steadyloader._sampling.gather import gather
@@ -53,7 +53,7 @@ class KernelStep:
             return Sampled(sample, [])
 
 
-def _copy_of(allocator: BatchAllocator, array: np.ndarray) -> np.ndarray:
+def _copy_of(allocator: Allocator, array: np.ndarray) -> np.ndarray:
     if array.nbytes < allocator.smallest:
         return array.copy()
     copy = allocator.take(array.nbytes).view(array.dtype).reshape(array.shape)

@@ -72,6 +72,12 @@ def gather_ragged(
     return out
 
 
+def load() -> None:
+    """Compile both kernels, or load them."""
+    gather([(0, 0, 0, 0, 0, 0, 0)])
+    gather_ragged(np.empty(0, np.uint8), 1, np.zeros(1, np.int64), 1, np.empty(0, np.int64))
+
+
 @kernel
 def _gather_ragged(
     source: int,

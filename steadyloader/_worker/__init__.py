@@ -1,1 +1,1 @@
-"""User code on its way to a worker, and running it there."""
+"""What a worker does with a job, with user code and without, and how the result comes back."""

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from steadyloader._memory.buffers import BatchAllocator
+from steadyloader._memory.buffers import Allocator
 
 
 class BatchContext(NamedTuple):
     key: int  # All of the batch's randomness follows from it.
-    inputs: Any = None  # What the first stage was given. Workers do not get it.
+    inputs: Any = None  # What the first stage was given. Workers without user code lack it.
     # None where the result is pickled before anything else runs, so it may use borrowed memory.
-    allocator: BatchAllocator | None = None
+    allocator: Allocator | None = None
 
 
 StageFunction = Callable[[Any, BatchContext], object]  # takes the result of the stage before

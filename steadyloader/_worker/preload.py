@@ -1,7 +1,6 @@
-"""What the template loads, so that no worker has to import or compile."""
+"""What the template loads, or the trainer before it forks, so that no worker has to."""
 
 import importlib
-import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -20,16 +19,17 @@ class Preload(NamedTuple):
 
 
 FOR_JOBS = Preload("steadyloader._worker.program")
-FOR_USER_CODE = Preload("steadyloader._worker.code_pickler")
+FOR_USER_CODE = Preload("steadyloader._engine.user_workers")
 
 _called: set[tuple[object, ...]] = set()  # A template that was forked has most of it already.
 
 
 def warm_up(preloads: Iterable[Preload], has_announced: bool) -> None:
     progress.has_announced |= has_announced
-    # torch reads this at import. User code allocates its tensors afresh for each batch, which
-    # small pages make slow.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    load(preloads)
+
+
+def load(preloads: Iterable[Preload]) -> None:
     for name, function, arguments in preloads:
         module = importlib.import_module(name)
         if function is not None and (name, function, arguments) not in _called:

@@ -2,7 +2,7 @@
 
 None of the three libraries has per-thread state. So the modules `random` and `numpy.random` get a
 class that looks up their functions by thread, and torch's operations get a generator passed in.
-Other threads keep the very functions that they had. Nothing is installed until it is needed.
+Other threads keep the very functions that they had. All is put back when the last block ends.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import functools
 import importlib
 import random
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -37,7 +38,13 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _used_by_others: set[str] = set()  # the modules whose global generator other threads have used
-_checked: set[str] = set()  # those that were unused for a whole block
+_unexplained: Counter[str] = (
+    Counter()
+)  # by module: blocks in which its generator moved all the same
+# Another thread may be in a function that it looked up before the block, so one proves nothing.
+BLOCKS_FOR_A_WARNING = 3
+_blocks: set[object] = set()  # that are open, on any thread
+_lock = threading.RLock()
 
 
 class _ByThread(ModuleType):
@@ -59,10 +66,21 @@ class _TorchByThread:
         return getattr(own, name)
 
 
-@functools.cache
-def _install() -> None:
-    random.__class__ = np.random.__class__ = _ByThread
-    replace_default_generator(_TorchByThread())
+@contextlib.contextmanager
+def _installed() -> Iterator[None]:
+    block = object()
+    try:
+        with _lock:
+            _blocks.add(block)
+            random.__class__ = np.random.__class__ = _ByThread
+            replace_default_generator(_TorchByThread())
+        yield
+    finally:
+        with _lock:
+            _blocks.discard(block)
+            if not _blocks:
+                random.__class__ = np.random.__class__ = ModuleType
+                replace_default_generator(torch.default_generator)
 
 
 def _global_states() -> dict[str, object]:
@@ -72,20 +90,18 @@ def _global_states() -> dict[str, object]:
 
 @contextlib.contextmanager
 def private_generators() -> Iterator[None]:
-    _install()
     before, was_active, _thread.active = _global_states(), _thread.active, True
     try:
-        with drawing_from(_thread.generators["torch"]):
+        with _installed(), drawing_from(_thread.generators["torch"]):
             yield
     finally:
         _thread.active = was_active
     for module, state in _global_states().items():
-        # In the first block, another thread may be in a function that it had looked up before.
-        if state != before[module] and module in _checked - _used_by_others:
+        _unexplained[module] += state != before[module]
+        if _unexplained[module] >= BLOCKS_FOR_A_WARNING and module not in _used_by_others:
             _used_by_others.add(module)
             warn(
                 f"A loader is read from a background thread, and something calls a function from "
                 f"`from {module} import ...`. If that is its transform or sampler, those draws do "
                 f"not follow the batch's key. Call them as `{module}.name()` instead."
             )
-        _checked.add(module)

@@ -1,61 +1,116 @@
-"""The user's code for a worker, and how a worker gets ready to run it."""
+"""What a worker with user code loads, how it gets ready, and how it runs a job."""
 
-import contextlib
+import os
+import pickle
+import time
 from collections.abc import Callable, Sized
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from steadyloader._compat.torch import set_worker_info
-from steadyloader._compat.torch_versions import cpu_autocast
-from steadyloader._keys import derive
+from steadyloader._compat.torch import become_worker
+from steadyloader._errors import summary
+from steadyloader._memory.parcel import Contents, Extent, Parcel
+from steadyloader._memory.slots import Slot, SlotMemory
 from steadyloader._worker import randomness
-from steadyloader._worker.context import StageFunction
+from steadyloader._worker.context import BatchContext, StageFunction, run_in_turn
+from steadyloader._worker.program import BUNDLE_SECONDS, Raised, raise_if_exhausted
+from steadyloader._worker.results import NeedsGradientsError, ResultFormat, ResultWriter
+
+BUNDLE_BYTES = 1 << 23  # Larger batches gain nothing from sharing a job, and would take memory.
+
+
+class Request(NamedTuple):
+    """A job's payload."""
+
+    stages: tuple[str, ...]
+    batches: list[bytes]  # a pickled `BatchRequest` for each
+
+
+class BatchRequest(NamedTuple):
+    key: int
+    positions: np.ndarray
+    values: tuple[object, ...] = ()  # the result of the stage before, if the trainer ran that
+
+
+class Answer(NamedTuple):
+    """The head of a job's reply. A bundle ends early once it has taken long or grown large."""
+
+    results: list[tuple[int, int]]  # the offset and size of each batch's pickle, in the slot
+    fitting: int  # how many such batches a bundle has room for
+
+
+class CannotCross(NamedTuple):
+    """A batch's result: its input or its real result cannot pass between the processes."""
+
+    reason: str
+    holds_for_all: bool = False  # whether the epoch's other batches will be the same
 
 
 @dataclass(frozen=True)
-class UserCode:
-    """One pickle, so that the stages see a global that `worker_init_fn` sets."""
-
-    jobs: dict[str, tuple[StageFunction, ...]]
+class UserProgram:
+    select: Callable[[np.ndarray], object]
+    functions: dict[str, StageFunction]  # by the stage's name
+    result_format: ResultFormat
     worker_init_fn: Callable[[int], None] | None
     num_workers: int
     dataset: Sized
+    base_seed: int
     threads: int
-    # torch's global settings that change results on the CPU
-    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
-    matmul_precision: str = field(default_factory=torch.get_float32_matmul_precision)
-    deterministic: bool = field(default_factory=torch.are_deterministic_algorithms_enabled)
+    cores: tuple[tuple[int, ...], ...] | None  # for each worker
 
-    def start(self, worker_id: int, base_seed: int) -> None:
+    def load(self, worker_id: int) -> "_JobRunner":
+        if self.cores:
+            os.sched_setaffinity(0, self.cores[worker_id])
         torch.set_num_threads(self.threads)
-        torch.set_default_dtype(self.default_dtype)
-        torch.set_float32_matmul_precision(self.matmul_precision)
-        if self.deterministic != torch.are_deterministic_algorithms_enabled():  # It is slow.
-            torch.use_deterministic_algorithms(self.deterministic, warn_only=True)
-        set_worker_info(worker_id, self.num_workers, base_seed + worker_id, self.dataset)
         randomness.is_worker = True
-        randomness.seed_all(derive(base_seed + worker_id))
+        become_worker(worker_id, self.num_workers, self.base_seed, self.dataset)
         if self.worker_init_fn is not None:
             self.worker_init_fn(worker_id)
+        return _JobRunner(self)
 
 
-@dataclass(frozen=True)
-class ThreadModes:
-    """What `with` blocks around `iter()` have switched. A change of them reloads no code."""
+class _JobRunner:
+    def __init__(self, program: UserProgram) -> None:
+        self._program, self._memory = program, SlotMemory()
+        self._writer = ResultWriter(program.result_format, self._memory)
 
-    gradients: bool = field(default_factory=torch.is_grad_enabled)
-    autocast: torch.dtype | None = field(default_factory=cpu_autocast)
-    errors: Any = field(default_factory=np.geterr)
+    def __call__(self, payload: Contents, slot: Slot) -> Parcel:
+        request: Request = payload.load()
+        functions = [self._program.functions[name] for name in request.stages]
+        self._memory.begin(slot)
+        started, share, results = time.monotonic(), 0.0, []
+        for batch in request.batches:
+            pickled = self._make(batch, functions, slot)
+            self._writer.forget_batch()
+            self._memory.detach_kept()
+            results.append((self._memory.copy(pickled, len(pickled)), len(pickled)))
+            share = max((time.monotonic() - started) / BUNDLE_SECONDS, slot.used / BUNDLE_BYTES)
+            if share > 1:
+                break
+        head = pickle.dumps(Answer(results, int(len(results) / share)))
+        return Parcel(head, (Extent(slot.fd, slot.start, slot.used),), len(results))
 
-    def adopt(self) -> None:
-        _switched.close()
-        torch.set_grad_enabled(self.gradients)
-        np.seterr(**self.errors)
-        if self.autocast is not None:  # Its cache would keep old weights for good.
-            _switched.enter_context(torch.autocast("cpu", self.autocast, cache_enabled=False))
-
-
-_switched = contextlib.ExitStack()
+    def _make(self, pickled: bytes, functions: list[StageFunction], slot: Slot) -> bytes:
+        dumps = self._writer.dumps
+        try:
+            key, positions, values = pickle.loads(pickled)
+        except Exception as error:
+            raise_if_exhausted(error)
+            return dumps(CannotCross(f"its input cannot be unpickled: {summary(error)}"))
+        try:
+            inputs = self._program.select(positions)
+            context = BatchContext(key, inputs, self._memory)
+            result = run_in_turn(functions, values[0] if values else inputs, context)
+        except Exception as error:
+            slot.holds_an_error = True
+            return dumps(Raised.of(error, dumps))
+        try:
+            return dumps(result)
+        except NeedsGradientsError:
+            return dumps(CannotCross("gradients cannot flow between processes", True))
+        except Exception as error:
+            raise_if_exhausted(error)
+            return dumps(CannotCross(f"its result cannot be pickled: {summary(error)}"))

@@ -1,0 +1,263 @@
+"""Makes batches with workers that run user code. The methods are in the order of a batch's way.
+
+Usually one job makes the whole batch, and `next()` only reads it from its slot. Batch n is for
+worker n mod N, and each worker gets its batches in order, as in torch's DataLoader.
+"""
+
+import ctypes
+import functools
+import pickle
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from steadyloader._engine import failures
+from steadyloader._engine.inline_executor import InlineExecutor
+from steadyloader._engine.notices import Notices
+from steadyloader._engine.pool_handle import MAX_KEPT_SLOTS, PoolUser
+from steadyloader._engine.stages import (
+    MAX_BUNDLE_BATCHES,
+    Place,
+    Plan,
+    PoolConfig,
+    RunInTrainerError,
+    Segment,
+)
+from steadyloader._engine.tickets import FROM_THE_START, Handoff, Task, Ticket
+from steadyloader._engine.user_workers import UserWorkers
+from steadyloader._errors import BatchFailedError, raise_if_interrupt, summary
+from steadyloader._memory.buffers import HELD_BY_THE_USER, BatchAllocator, private_buffers
+from steadyloader._memory.lent_slots import Loan
+from steadyloader._memory.parcel import Parcel
+from steadyloader._pool.client import Job, Reply
+from steadyloader._pool.messages import Failed, Incident
+from steadyloader._worker.context import BatchContext, run_in_turn
+from steadyloader._worker.program import Raised
+from steadyloader._worker.results import ResultReader
+from steadyloader._worker.user_code import Answer, BatchRequest, CannotCross, Request, UserProgram
+
+_GRADIENTS_REMEDY = "Move what needs gradients into the training step to have it supervised."
+
+
+class _CannotCrossError(Exception):
+    """One batch's input or result cannot pass between processes, so the trainer makes it."""
+
+
+class _Queued(NamedTuple):
+    ticket: Ticket
+    segment: Segment
+    request: bytes
+    failed: tuple[Incident, ...] | None = None  # If not None, it has been in a bundle that failed.
+
+
+class _Result(NamedTuple):
+    loan: Loan
+    offset: int
+    size: int
+
+
+@dataclass
+class _Turn:
+    """One worker's batches that are not in a job yet. Only the pool's thread takes any out."""
+
+    worker_id: int | None
+    waiting: deque[_Queued] = field(default_factory=deque)
+    # A bundle may come back unfinished. So that the rest of it is next, no job follows until then.
+    has_bundle_out: bool = False
+
+
+class UserCodeExecutor(PoolUser):
+    starts_alone = False
+
+    def __init__(
+        self,
+        plan: Plan,
+        program: UserProgram,
+        workers: UserWorkers,
+        config: PoolConfig,
+        notices: Notices,
+    ) -> None:
+        super().__init__(plan, workers.handle, config)
+        self._program, self._notices, self._private = program, notices, private_buffers()
+        self.workers: UserWorkers | None = workers
+        self._format, self._dumps = workers.result_format, workers.dumps
+        self._segments = [segment for segment in plan.segments if segment.stages]
+        self.turns, takes_turns = config.num_workers, config.in_order and not config.watchdog.hedge
+        self._turns = [_Turn(n if takes_turns else None) for n in range(config.num_workers)]
+        # A fault in a bundle makes all its batches run again, so they must be allowed to.
+        self._may_bundle = config.watchdog.max_attempts > 1
+        self._classes: dict[int, type] = {}
+        workers.users.add(self)
+
+    # On the calling thread, when a batch is queued
+
+    def submit(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
+            self._enqueue(ticket, self._segments[0], ())
+        self._pool.call(self._send_waiting)
+
+    def _enqueue(self, ticket: Ticket, segment: Segment, values: tuple[object, ...]) -> None:
+        task = ticket.task
+        try:
+            request = self._dumps(BatchRequest(task.key, task.positions, values))
+        except Exception as error:
+            raise_if_interrupt(error)
+            reason = f"its input cannot be pickled: {summary(error)}"
+            self._hand_over(ticket, Handoff(error=_CannotCrossError(reason)))
+        else:
+            self._turns[task.number % self.turns].waiting.append(_Queued(ticket, segment, request))
+
+    # On the pool's thread
+
+    def _send_waiting(self) -> None:
+        for turn in self._turns:
+            while turn.waiting and not turn.has_bundle_out:
+                if (first := turn.waiting.popleft()).ticket.cancelled:
+                    continue
+                batches = [first]
+                while len(batches) < self.bundle_size and turn.waiting:
+                    if not all(map(self._may_share_a_job, (first, turn.waiting[0]))):
+                        break
+                    batches.append(turn.waiting.popleft())
+                turn.has_bundle_out = len(batches) > 1
+                self._submit_job(turn, batches)
+
+    def _may_share_a_job(self, batch: _Queued) -> bool:
+        return batch.failed is None and batch.segment is self._segments[0]
+
+    def _submit_job(self, turn: _Turn, batches: list[_Queued]) -> None:
+        (ticket, segment, _, failed), is_bundle = batches[0], len(batches) > 1
+        request = Request(tuple(s.name for s in segment.stages), [b.request for b in batches])
+        label = ticket.task.epoch, ticket.task.number, segment.name
+        payload, done = (
+            Parcel(pickle.dumps(request)),
+            functools.partial(self._on_reply, turn, batches),
+        )
+        job = Job(None, segment.name, label, payload, done, None, is_bundle, failed or ())
+        job.worker_id = turn.worker_id
+        self._send(ticket, job)
+
+    def _on_reply(self, turn: _Turn, batches: list[_Queued], reply: Reply | Failed) -> None:
+        first = batches[0].ticket
+        self._jobs.pop(first, None)
+        if isinstance(reply, Reply):
+            left = batches[self._take_results(batches, reply) :]
+        elif len(batches) > 1:
+            left = [batch._replace(failed=self._charge_for_bundle(reply)) for batch in batches]
+        else:
+            left = []
+            self._hand_over(first, Handoff(value=reply))
+        if len(batches) > 1:
+            turn.has_bundle_out = False
+            turn.waiting.extendleft(reversed(left))
+            self._send_waiting()
+
+    def _take_results(self, batches: list[_Queued], reply: Reply) -> int:
+        """Return how many of the batches the worker has made."""
+        assert isinstance(reply.parcel.head, bytes)
+        answer: Answer = pickle.loads(reply.parcel.head)
+        if self._may_bundle and batches[0].segment is self._segments[0]:
+            self.bundle_size = max(min(answer.fitting, MAX_BUNDLE_BATCHES), 1)
+        slots = reply.slots
+        slots.release_what_children_left()
+        try:
+            loan = Loan(slots, reply.parcel.buffers[0], reply.release)
+            if len(slots.lent) > self._pool.limits.lent_slots:  # The workers would run out.
+                copy = np.empty(loan.size, np.uint8)
+                ctypes.memmove(copy.ctypes.data, loan.address, loan.size)
+                loan.move_to(copy)
+            handoffs = [Handoff(value=_Result(loan, *place)) for place in answer.results]
+        except MemoryError as error:
+            handoffs = [Handoff(error=error)] * len(answer.results)
+        for batch, handoff in zip(batches, handoffs, strict=False):
+            self._hand_over(batch.ticket, handoff)
+        return len(handoffs)
+
+    # On the calling thread, at `next()`
+
+    def wait(self) -> None:
+        if (workers := self.workers) is not None and workers.is_running:
+            workers.attend(self._program)
+        super().wait()
+
+    def finish(self, task: Task, handoff: Handoff) -> object:
+        try:
+            return self._finish(task, handoff)
+        except _CannotCrossError as error:
+            self._notices.one_batch_in_trainer(str(error), self._config)
+        return InlineExecutor(self.plan, self._private).finish(task)
+
+    def _finish(self, task: Task, handoff: Handoff) -> object:
+        first, *later = self._segments
+        value = self._read(
+            task, self._ask(task, first, ()) if handoff is FROM_THE_START else handoff
+        )
+        if later:
+            allocator = BatchAllocator(self._private, HELD_BY_THE_USER)
+            context = BatchContext(task.key, self.plan.select(task.positions), allocator)
+            for segment in later:
+                if segment.place is Place.WORKER:
+                    value = self._read(task, self._ask(task, segment, (value,)))
+                else:
+                    value = run_in_turn(segment.functions, value, context)
+        return value
+
+    def _ask(self, task: Task, segment: Segment, values: tuple[object, ...]) -> Handoff:
+        def send(ticket: Ticket) -> None:
+            self._enqueue(ticket, segment, values)
+            self._pool.call(self._send_waiting)
+
+        return self._await(Ticket(task), send)
+
+    def _read(self, task: Task, handoff: Handoff) -> object:
+        """Return a job's result for this batch, or raise what the worker had to say instead."""
+        if handoff.error is not None:
+            raise handoff.error
+        if isinstance(handoff.value, Failed):
+            raise self._explain(task, handoff.value)
+        assert isinstance(handoff.value, _Result)
+        loan, offset, size = handoff.value
+        load = functools.partial(self._load, loan)
+        try:
+            value = load(ctypes.string_at(loan.address + offset, size))
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise_if_interrupt(error)
+            raise _CannotCrossError(f"its result cannot be unpickled: {summary(error)}") from error
+        if type(value) is Raised:
+            if self.workers is not None:
+                self.workers.check_for_signs([value.summary])
+            raise failures.rebuilt(value, load)
+        if type(value) is CannotCross and value.holds_for_all:
+            raise RunInTrainerError(value.reason, _GRADIENTS_REMEDY)
+        if type(value) is CannotCross:
+            raise _CannotCrossError(value.reason)
+        return value
+
+    def _load(self, loan: Loan, pickled: bytes) -> Any:
+        """A script that keeps its batches gets copies, once it holds a few slots."""
+        may_adopt = loan.is_in_slot and (
+            loan in loan.slots.adopted or loan.slots.kept < MAX_KEPT_SLOTS
+        )
+        allocator = BatchAllocator(self._private, HELD_BY_THE_USER)
+        parts = loan, self._format, allocator, self._classes
+        return ResultReader(pickled, *parts, may_adopt=may_adopt).load()
+
+    def _explain(self, task: Task, failed: Failed) -> BatchFailedError:
+        if self.workers is not None:
+            self.workers.check_for_signs([incident.detail for incident in failed.incidents])
+        return self._batch_failed(task, failed)
+
+    def _cancel_job(self, ticket: Ticket, job: Job) -> None:
+        super()._cancel_job(ticket, job)
+        if job.is_bundle:  # It will never be answered.
+            self._turns[ticket.task.number % self.turns].has_bundle_out = False
+
+    def close(self) -> None:
+        workers, self.workers = self.workers, None
+        super().close()
+        if workers is not None:
+            workers.leave(self)

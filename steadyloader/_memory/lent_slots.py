@@ -1,0 +1,106 @@
+"""The trainer's side of the shared memory that results cross in. `slots` is a worker's.
+
+A slot is lent to the trainer once its worker has answered, and no worker writes to it until the
+trainer has released it. A batch's large tensors can therefore stay where the worker made them.
+"""
+
+import mmap
+import os
+import select
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from steadyloader._memory.libc import punch_hole
+from steadyloader._memory.parcel import Extent
+from steadyloader._memory.shared import File, Mapping
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+class LentSlots:
+    """One supervisor's file of results. The pool's thread keeps `lent` up to date."""
+
+    def __init__(self, file: File, slot_size: int, count: int) -> None:
+        self.file, self._slot_size, self._count = file, slot_size, count
+        self.lent: set[int] = set()
+        self.adopted: weakref.WeakSet[Loan] = weakref.WeakSet()  # that a batch has tensors in
+        # Slots that a forked child can still read, each with the pipe that closes when none can
+        self._in_children: dict[File, Callable[[], None]] = {}
+        self._mappings: dict[int, Mapping] = {}  # by the slot's start
+
+    @property
+    def kept(self) -> int:
+        """How many slots the script, or a child of it, keeps from the workers."""
+        return len(self.adopted) + len(self._in_children)
+
+    def mapping_of(self, extent: Extent) -> Mapping:
+        """Slots stay mapped: a new mapping for each batch would cost more than a copy of it."""
+        mapping = self._mappings.get(extent.offset)
+        if mapping is None or mapping.extent.size < extent.size:
+            larger = Extent(self.file.fd, extent.offset, min(2 * extent.size, self._slot_size))
+            mapping = self._mappings[extent.offset] = Mapping(larger, mmap.MAP_SHARED)
+        return mapping
+
+    def release_after(self, pipe: File, release: Callable[[], None]) -> None:
+        self._in_children[pipe] = release
+
+    def release_what_children_left(self) -> None:
+        for pipe in list(self._in_children):
+            poller = select.poll()
+            poller.register(pipe.fd, 0)
+            if poller.poll(0) and (release := self._in_children.pop(pipe, None)):
+                release()
+
+    def free_the_rest(self) -> None:
+        """When the workers are gone. One batch that is kept must not keep the whole file."""
+        self._mappings.clear()
+        for slot in set(range(self._count)) - self.lent:
+            punch_hole(self.file.fd, slot * self._slot_size, self._slot_size)
+
+
+class Loan:
+    """One job's results. Its slot is released when nothing refers to this any more."""
+
+    def __init__(self, slots: LentSlots, extent: Extent, release: Callable[[], None]) -> None:
+        self.slots, self.size, self._release = slots, extent.size, release
+        self._pipe: tuple[File, File] | None = None
+        self._memory: Mapping | np.ndarray | None = None
+        self._memory = mapping = slots.mapping_of(extent)
+        self.address, self.is_in_slot = mapping.address, True
+
+    def move_to(self, copy: "np.ndarray") -> None:
+        """Release the slot now, since `copy` has the same bytes."""
+        self._memory, self.address, self.is_in_slot = copy, copy.ctypes.data, False
+        self._release()
+
+    def adopt(self) -> None:
+        self.slots.adopted.add(self)
+        _adopted.add(self)
+
+    def before_fork(self) -> None:
+        """The child will see this batch too, so the slot must not be reused while the child lives.
+
+        It inherits the writing end of this pipe, which closes when it exits or calls `exec`.
+        """
+        if self._pipe is None:
+            reading, writing = os.pipe()
+            self._pipe = File(reading), File(writing)
+
+    def __del__(self) -> None:
+        if self._pipe is not None:
+            self.slots.release_after(self._pipe[0], self._release)
+        elif self._memory is None or self.is_in_slot:
+            self._release()
+
+
+_adopted: "weakref.WeakSet[Loan]" = weakref.WeakSet()
+
+
+def _before_fork() -> None:
+    for loan in list(_adopted):
+        loan.before_fork()
+
+
+os.register_at_fork(before=_before_fork)

@@ -1,0 +1,131 @@
+"""A worker's side of the shared memory that its results cross in. `lent_slots` is the trainer's.
+
+A slot is written only by the worker whose attempt holds it, and only until that attempt ends.
+"""
+
+import ctypes
+import mmap
+import os
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+
+from steadyloader._memory.buffers import ALIGNMENT
+from steadyloader._memory.libc import libc
+from steadyloader._memory.parcel import Extent
+from steadyloader._memory.shared import PAGE, Mapping, Part, shortage
+
+HEADER = 4096  # The pool notes there which attempt began in the slot.
+GROWTH = 1 << 20  # Claiming memory takes a system call, so a slot grows by at least this much.
+# A smaller tensor is quicker to make in ordinary memory and then copy.
+MIN_DIRECT_BYTES = 1 << 18
+_MAP_FIXED, _MADV_POPULATE_WRITE = 0x10, 23
+
+
+@dataclass
+class Slot:
+    """One attempt's range of the pool's file of results."""
+
+    fd: int
+    start: int
+    capacity: int
+    used: int = HEADER
+    holds_an_error: bool = False  # whether user code raised, and the result says so
+
+    def reserve(self, size: int, alignment: int = ALIGNMENT) -> int:
+        """Return where in the slot `size` more bytes start."""
+        offset = -(-self.used // alignment) * alignment
+        if offset + size > self.capacity:
+            raise shortage(offset + size, "a worker's result", "the limit on file size is lower")
+        self.used = offset + size
+        return offset
+
+    def put(self, buffer: memoryview) -> Extent:
+        extent = Extent(self.fd, self.start + self.reserve(buffer.nbytes), buffer.nbytes)
+        done = 0
+        try:
+            while done < extent.size:
+                done += os.pwrite(extent.fd, buffer[done:], extent.offset + done)
+        except OSError as error:
+            raise shortage(self.used, "a worker's result", error.strerror) from error
+        return extent
+
+
+@dataclass
+class _MappedSlot:
+    mapping: Mapping
+    ready: int = 0  # bytes that have pages, and entries in this process's page table
+
+
+class SlotMemory:
+    """Lets a batch be made right in its slot. It is the allocator for that batch's tensors.
+
+    Slots stay mapped from job to job, since mapping their pages costs as much as filling them.
+    """
+
+    is_private = False
+
+    def __init__(self) -> None:
+        self.smallest: float = MIN_DIRECT_BYTES
+        self._slots: dict[int, _MappedSlot] = {}  # by their start
+        self._lent: weakref.WeakSet[Part] = weakref.WeakSet()  # for the batch that is being made
+
+    def begin(self, slot: Slot) -> None:
+        self._slot = slot
+
+    def take(self, size: int) -> np.ndarray:
+        """Whole pages, so that `detach_kept` can take them out of the slot."""
+        mapping, offset = self._reserve(-(-size // PAGE) * PAGE, PAGE)
+        self._lent.add(part := Part(mapping, mapping.address + offset, size))
+        return np.asarray(part)
+
+    def place(self, address: int, size: int) -> int:
+        """Return where these bytes are in the slot, after copying them there if they were not."""
+        for part in self._lent if size >= MIN_DIRECT_BYTES else ():
+            if part.address <= address <= part.address + part.size - size:
+                return address - part.owner.address
+        return self.copy(address, size)
+
+    def copy(self, source: int | bytes, size: int) -> int:
+        mapping, offset = self._reserve(size, ALIGNMENT)
+        ctypes.memmove(mapping.address + offset, source, size)
+        return offset
+
+    def detach_kept(self) -> None:
+        """After a batch: give the tensors that user code has kept of it pages of their own.
+
+        Code that keeps one will keep more, so later batches are made in ordinary memory instead.
+        """
+        for part in list(self._lent):
+            offset = self._slot.start + part.address - part.owner.address
+            access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+            if libc().mmap(part.address, part.size, access, flags, self._slot.fd, offset) == -1:
+                raise shortage(part.size, "a kept tensor", os.strerror(ctypes.get_errno()))
+            np.asarray(part)[::PAGE] |= 0  # Until it is written to, a page follows the file.
+            self._slots.pop(self._slot.start, None)
+            self.smallest = float("inf")
+        self._lent.clear()
+
+    def _reserve(self, size: int, alignment: int) -> tuple[Mapping, int]:
+        slot = self._slot
+        offset, mapped = slot.reserve(size, alignment), self._slots.get(slot.start)
+        if mapped is None or slot.used > mapped.ready:
+            mapped = self._grow(mapped)
+        return mapped.mapping, offset
+
+    def _grow(self, mapped: _MappedSlot | None) -> _MappedSlot:
+        slot = self._slot
+        end = min(-(-slot.used // GROWTH) * GROWTH, slot.capacity)
+        if mapped is None or end > mapped.mapping.extent.size:
+            # Addresses cost nothing, and each new mapping has to be filled with pages again.
+            extent = Extent(slot.fd, slot.start, min(4 * end + 32 * GROWTH, slot.capacity))
+            mapped = self._slots[slot.start] = _MappedSlot(Mapping(extent, mmap.MAP_SHARED))
+        try:  # Claimed now, so that no later access can fail with SIGBUS.
+            os.posix_fallocate(slot.fd, slot.start + mapped.ready, end - mapped.ready)
+        except OSError as error:
+            raise shortage(end, "a worker's result", error.strerror) from error
+        address = mapped.mapping.address + mapped.ready
+        libc().madvise(address, end - mapped.ready, _MADV_POPULATE_WRITE)
+        mapped.ready = end
+        return mapped

@@ -1,0 +1,80 @@
+"""The trainer's open files and connections, which all forks of it would otherwise share."""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import socket
+import stat
+from multiprocessing.connection import Connection
+
+from steadyloader._memory.libc import libc
+from steadyloader._pool.forking.connections import CutConnections, peer_of
+from steadyloader._pool.forking.locks import all_objects
+
+_is_pipe: dict[int, bool] = {}  # for each socket pair's inode: is it a `multiprocessing.Pipe`?
+
+
+class OpenDescriptors:
+    """Made in the trainer just before it forks, since its files' positions move on afterwards."""
+
+    def __init__(self) -> None:
+        self._readers: list[tuple[int, int, int]] = []  # descriptor, inode, position
+        self._streams: list[tuple[int, int]] = []  # descriptor, inode
+        for fd in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):  # Another thread may have closed it.
+                if fd > 2:
+                    self._note(fd, os.fstat(fd))
+        self._spare_multiprocessing_pipes()
+
+    def _note(self, fd: int, status: os.stat_result) -> None:
+        if stat.S_ISREG(status.st_mode):
+            # Writers go on sharing one position, so that none overwrites another's output.
+            flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+            if (access := flags & os.O_ACCMODE) == os.O_RDONLY or (
+                access == os.O_RDWR and flags & os.O_APPEND
+            ):
+                self._readers.append((fd, status.st_ino, os.lseek(fd, 0, os.SEEK_CUR)))
+        elif stat.S_ISSOCK(status.st_mode) and _is_stream(fd) and peer_of(fd) is not None:
+            self._streams.append((fd, status.st_ino))
+
+    def _spare_multiprocessing_pipes(self) -> None:
+        """A duplex `multiprocessing.Pipe` is a pair of sockets, made in order to be inherited."""
+        pairs = {inode: fd for fd, inode in self._streams if peer_of(fd) == ""}
+        if pairs.keys() - _is_pipe.keys():
+            pipes = (each for each in all_objects() if issubclass(type(each), Connection))
+            fds = {pipe.fileno() for pipe in pipes if not pipe.closed}
+            _is_pipe.clear()
+            _is_pipe.update({inode: fd in fds for inode, fd in pairs.items()})
+        self._streams = [stream for stream in self._streams if not _is_pipe.get(stream[1])]
+
+    def take_over(self) -> CutConnections:
+        """In a worker: get a position of its own in each file, and cut the connections."""
+        for fd, inode, position in self._readers:
+            with contextlib.suppress(OSError):  # Such as a file whose permissions have changed.
+                if os.fstat(fd).st_ino == inode:
+                    _reopen(fd, position)
+        connections = CutConnections()
+        for fd, inode in self._streams:
+            with contextlib.suppress(OSError):
+                if os.fstat(fd).st_ino == inode:
+                    connections.cut(fd)
+        return connections
+
+
+def _is_stream(fd: int) -> bool:
+    """Through libc: a `socket` object may make the trainer's connection non-blocking."""
+    kind, size = ctypes.c_int(), ctypes.c_uint(4)
+    libc().getsockopt(fd, socket.SOL_SOCKET, socket.SO_TYPE, *map(ctypes.byref, (kind, size)))
+    return kind.value == socket.SOCK_STREAM
+
+
+def _reopen(fd: int, position: int) -> None:
+    # The rest of the flags, such as O_NOFOLLOW, may not suit a link in /proc.
+    kept = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | getattr(os, "O_DIRECT", 0)
+    own = os.open(f"/proc/self/fd/{fd}", fcntl.fcntl(fd, fcntl.F_GETFL) & kept)
+    try:
+        os.lseek(own, position, os.SEEK_SET)
+        os.dup2(own, fd, os.get_inheritable(fd))
+    finally:
+        os.close(own)

@@ -1,0 +1,138 @@
+"""Keeps the trainer's other threads from holding a lock at the moment of a fork.
+
+A child has no thread that could release such a lock. Logging's locks and the standard streams are
+always taken care of. Finding any others takes a walk over the whole heap, so that is done only
+after a worker has hung (`learn`), and holds for all later forks of this process.
+"""
+
+import contextlib
+import ctypes
+import gc
+import io
+import os
+import re
+import sys
+import time
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from steadyloader._compat.cpython import LOCK_TYPES, locks_of_logging, locks_that_only_signal
+
+SECONDS_TO_ACQUIRE = 2.0  # for all locks together. After that the fork goes ahead without some.
+SECONDS_WHILE_HOLDING = 0.05  # Another thread may need a lock that we have before it releases its.
+MAX_LOCKS = 1000
+_GNU_OPENMP = re.compile(r"/\S*/libgomp[^/\s]*$", re.MULTILINE)
+
+_locks: "weakref.WeakSet[Any]" = weakref.WeakSet()  # that were held at a fork whose workers hung
+_files: "weakref.WeakSet[Any]" = weakref.WeakSet()  # buffered, and open for writing at that time
+_openmp: dict[str, ctypes.CDLL] = {}  # by path
+
+
+@contextlib.contextmanager
+def held_across_fork() -> Iterator[Callable[[], None]]:
+    """Yield the function that a child must call first."""
+    streams = [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
+    for stream in streams[:2]:  # So that the script's output so far comes before its workers'.
+        with contextlib.suppress(AttributeError, ValueError, OSError):
+            stream.flush()
+    for library in _openmp.values():  # It starts its threads again when it next needs them.
+        library.omp_pause_resource_all(1)
+    held: list[Any] = []
+
+    def release_in_child() -> None:
+        _release(held)
+        for stream in {id(each): each for each in [*streams, sys.stdin, *_files]}.values():
+            with contextlib.suppress(ValueError, OSError):  # It is closed.
+                _renew(stream)
+
+    try:
+        _acquire([*{id(lock): lock for lock in [*locks_of_logging(), *_locks]}.values()], held)
+        yield release_in_child
+    finally:
+        _release(held)
+
+
+def _acquire(locks: list[Any], held: list[Any]) -> None:
+    """Wait for one lock with empty hands, then try the rest. Start again from one that is busy."""
+    give_up_at = time.monotonic() + SECONDS_TO_ACQUIRE
+    while len(held) < len(locks):
+        lock, left = locks[len(held)], max(give_up_at - time.monotonic(), 0.0)
+        if lock.acquire(timeout=min(left, SECONDS_WHILE_HOLDING) if held else left):
+            held.append(lock)
+        elif held and left:
+            _release(held)
+            locks.insert(0, locks.pop(locks.index(lock)))
+        else:
+            locks.remove(lock)
+            _locks.discard(lock)  # If it matters, a worker will hang and it is found again.
+
+
+def _release(held: list[Any]) -> None:
+    while held:
+        with contextlib.suppress(RuntimeError):  # In a child, `logging` has reset its own.
+            held.pop().release()
+
+
+def _renew(stream: Any) -> None:
+    """Give a buffered file a new lock, and drop the output that the trainer has yet to flush.
+
+    Calling `__init__` again does both in place, so it also holds for whoever has kept the object.
+    """
+    text = stream if isinstance(stream, io.TextIOWrapper) else None
+    buffer = stream if text is None else text.buffer
+    if type(buffer) not in (io.BufferedWriter, io.BufferedReader):
+        return
+    raw = buffer.raw
+    if text is not None and type(buffer) is io.BufferedWriter:
+        with io.FileIO(os.devnull, "w") as nowhere:
+            buffer.__init__(nowhere)
+            text.flush()
+    buffer.__init__(raw)
+
+
+def ids_of_held_locks() -> list[int]:
+    """In the template. The libraries that mind their own locks at a fork have released those."""
+    objects = all_objects()
+    signals = set(map(id, locks_that_only_signal(objects)))
+    locks = (each for each in objects if type(each) in LOCK_TYPES and id(each) not in signals)
+    return [id(lock) for lock in locks if _is_held(lock)][:MAX_LOCKS]
+
+
+def _is_held(lock: Any) -> bool:
+    if is_free := lock.acquire(blocking=False):
+        lock.release()
+    return not is_free
+
+
+def learn(held: Collection[int]) -> bool:
+    """In the trainer, after a hang. Return whether the next fork will differ from the last."""
+    known, ids = (len(_locks), len(_files), len(_openmp)), set(held)
+    for each in all_objects():
+        if type(each) in LOCK_TYPES and id(each) in ids:
+            _locks.add(each)
+        elif type(each) in (io.TextIOWrapper, io.BufferedWriter):
+            with contextlib.suppress(ValueError):  # Its buffer was detached.
+                if type(getattr(each, "buffer", each)) is io.BufferedWriter:
+                    _files.add(each)
+    learn_of_openmp()
+    return known != (len(_locks), len(_files), len(_openmp))
+
+
+def learn_of_openmp() -> None:
+    """In a child, GNU's OpenMP would wait for the threads that it had started in the trainer."""
+    for path in set(_GNU_OPENMP.findall(Path("/proc/self/maps").read_text(errors="replace"))):
+        with contextlib.suppress(OSError):
+            if hasattr(library := ctypes.CDLL(path), "omp_pause_resource_all"):
+                _openmp[path] = library
+
+
+def all_objects() -> list[Any]:
+    """As `gc.get_objects()`, with those that `gc.freeze()` has hidden."""
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    objects = gc.get_objects()
+    if was_frozen:
+        gc.freeze()
+    return objects

@@ -1,0 +1,253 @@
+"""A template that is a fork of the trainer, and so shows its workers all that the script has.
+
+The trainer forks twice. One child serves as the template. The other, its twin, sleeps until the
+template dies and then takes its place, so that later workers still see the moment of `iter()`.
+Whichever of the two survives the other forks a new twin.
+"""
+
+import contextlib
+import gc
+import os
+import pickle
+import select
+import signal
+import socket
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Iterable
+from typing import NoReturn
+
+from steadyloader._compat.cpython import WorkerProcess
+from steadyloader._log.private_memory import private_bytes
+from steadyloader._memory.libc import libc
+from steadyloader._memory.shared import PAGE
+from steadyloader._pool import linux, template
+from steadyloader._pool import messages as m
+from steadyloader._pool.forking import locks
+from steadyloader._pool.forking.descriptors import OpenDescriptors
+from steadyloader._pool.worker import Inheritance
+
+SECONDS_TO_ANSWER, SECONDS_TO_DIE = 2.0, 5.0
+# The script's handlers for these save checkpoints or requeue the job, which no worker may do. Its
+# other handlers stay, such as one for SIGALRM that times out a read.
+_TRAINERS_SIGNALS = "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU"
+_WHICH_LOCKS, _LAST_EPOCH, _LACKS_PAGES = b"locks?", b"end", b"lacks pages"
+
+
+class TrainerFork:
+    """The trainer's side. Raises OSError if the system refuses to fork.
+
+    `addresses` are of memory that workers will need. `door` is the pool's.
+    """
+
+    def __init__(
+        self, program_id: int, program: object, door: int, addresses: Collection[int]
+    ) -> None:
+        self._children: list[int] = []  # the first template, whose pid names the group, and twin
+        self._loss: str | None = None
+        # Python 3.12 warns of any fork among threads. The supervisor is our answer to that.
+        if not any(getattr(rule[3], "pattern", "") == __name__ for rule in warnings.filters[:8]):
+            warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning, __name__)
+        with locks.held_across_fork() as release_in_child, linux.no_fork:
+            descriptors, lifeline = OpenDescriptors(), linux.Lifeline()
+            self._channel, theirs = _socket_pair()
+            self.end = weakref.finalize(
+                self, _end, os.getpid(), lifeline, self._channel, self._children
+            )
+            with theirs, contextlib.ExitStack() as undo:
+                undo.callback(os.close, sentinel := os.dup(lifeline.far_end))
+                inheritance = Inheritance(program, descriptors, WorkerProcess(), sentinel)
+                pair = [undo.enter_context(end) for end in _socket_pair()]
+                for partner, other in pair, pair[::-1]:
+                    child = _Child(program_id, inheritance, door, theirs, partner)
+
+                    def run(other: socket.socket = other, child: _Child = child) -> None:
+                        release_in_child()
+                        for unused in other, self._channel:
+                            unused.close()
+                        child.run(addresses, is_twin=bool(self._children))
+
+                    self._children.append(_fork_into(self._children[:1], run))
+                    linux.arm_lifeline(sentinel, self._children[0])
+
+    def why_lost(self) -> str | None:
+        """Return "dead" once the template and its twin both are, or "pages" if they lack memory."""
+        _reap(self._children[1:], os.WNOHANG)
+        if self._loss is None and (message := self._receive(0)) in (b"", _LACKS_PAGES):
+            self._loss = "pages" if message else "dead"
+        return self._loss
+
+    def held_locks(self) -> list[int]:
+        """Return the ids of the Python locks that other threads held at the fork."""
+        with contextlib.suppress(OSError):
+            self._channel.send(_WHICH_LOCKS)
+        answer = self._receive(SECONDS_TO_ANSWER)
+        return pickle.loads(answer) if answer and answer != _LACKS_PAGES else []
+
+    def announce_end(self) -> None:
+        """Let the twin go already. Freeing a fork's page tables takes as long as the fork did."""
+        with contextlib.suppress(OSError):
+            self._channel.send(_LAST_EPOCH)
+
+    def _receive(self, seconds: float) -> bytes | None:
+        poller = select.poll()
+        poller.register(self._channel, select.POLLIN)
+        try:
+            return self._channel.recv(1 << 16) if poller.poll(1000 * seconds) else None
+        except ConnectionError:
+            return b""
+
+
+def _socket_pair() -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    for end in pair:
+        end.setblocking(True)  # The script may have set a default timeout.
+    return pair
+
+
+def _fork_into(group: list[int], run: Callable[[], None]) -> int:
+    """Fork a child that never returns to the script, in this process group or else its own.
+
+    Until the child has left the trainer's group and handlers, it must get no signal. Nor may it
+    collect garbage, which would run the finalizers of the trainer's objects.
+    """
+    collects = gc.isenabled()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        gc.disable()
+        if (pid := os.fork()) == 0:
+            try:
+                gc.freeze()
+                os.setpgid(0, group[0] if group else 0)
+                for number in (getattr(signal, name) for name in _TRAINERS_SIGNALS):
+                    if callable(signal.getsignal(number)):
+                        signal.signal(number, signal.SIG_IGN)  # That drops one which is pending.
+                        signal.signal(number, signal.SIG_DFL)
+                signal.set_wakeup_fd(-1)
+                signal.pthread_sigmask(signal.SIG_SETMASK, [])
+                if collects:
+                    gc.enable()
+                run()
+            finally:
+                os._exit(1)
+        with contextlib.suppress(OSError):  # Both sides do it, so that neither waits for the other.
+            os.setpgid(pid, group[0] if group else pid)
+        return pid
+    finally:
+        if collects:
+            gc.enable()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _end(owner: int, lifeline: linux.Lifeline, channel: socket.socket, pids: list[int]) -> None:
+    """Return when the template and its twin have let go of their copies of files and memory."""
+    if owner != os.getpid():
+        return
+    lifeline.cut()
+    if pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(pids[0], signal.SIGKILL)
+    with channel:  # It hangs up when the last process that has its other end is dead.
+        poller = select.poll()
+        poller.register(channel, 0)
+        give_up_at = time.monotonic() + SECONDS_TO_DIE
+        poller.poll(1000 * SECONDS_TO_DIE)
+    while not _reap(pids, os.WNOHANG) and time.monotonic() < give_up_at:
+        time.sleep(0.0005)
+
+
+def _reap(pids: Iterable[int], options: int) -> bool:
+    """Return whether all of these children are gone. The script may have reaped them itself."""
+    are_gone = True
+    for pid in pids:
+        with contextlib.suppress(ChildProcessError):
+            are_gone &= os.waitpid(pid, options)[0] != 0
+    return are_gone
+
+
+class _BecameTwin(Exception):
+    """Takes a new twin back to the start, so that its stack does not grow with each generation."""
+
+
+class _Child:
+    """The template or its twin. Each holds one end of `partner`, and so notices the other's end."""
+
+    def __init__(
+        self,
+        program_id: int,
+        inheritance: Inheritance,
+        door: int,
+        trainer: socket.socket,
+        partner: socket.socket,
+    ) -> None:
+        self._program_id, self._inheritance, self._door = program_id, inheritance, door
+        self._trainer = trainer
+        self._partner: socket.socket | None = partner
+        self._supervisor: socket.socket | None = None
+
+    def run(self, addresses: Collection[int], *, is_twin: bool) -> NoReturn:
+        # Drivers keep pinned and RDMA pages out of a fork. `msync` fails where nothing is mapped.
+        if any(libc().msync(address - address % PAGE, 1, 1) for address in addresses):
+            self._trainer.send(_LACKS_PAGES)
+            os._exit(1)
+        while True:
+            try:
+                if is_twin:
+                    self._sleep()
+                self._serve()
+            except _BecameTwin:
+                is_twin = True
+
+    def _serve(self) -> NoReturn:
+        linux.set_name("steady-template")
+        linux.adopt_orphans()
+        self._supervisor, theirs = _socket_pair()
+        hello = m.Hello(m.TEMPLATE, os.getpid(), private_bytes(os.getpid()))
+        with theirs, socket.socket(fileno=os.dup(self._door)) as door:
+            socket.send_fds(door, [m.encode((self._program_id, hello))], [theirs.fileno()])
+        template.serve(self._supervisor, self._inheritance, self._sources)
+
+    def _sleep(self) -> None:
+        """Return when the template has died, with a twin of this process forked."""
+        linux.set_name("steady-twin")
+        assert self._partner is not None
+        with contextlib.suppress(ConnectionError):
+            if self._partner.recv(16) == _LAST_EPOCH:
+                os._exit(0)
+        self._fork_twin()
+
+    def _fork_twin(self) -> None:
+        assert self._partner is not None
+        self._partner.close()
+        ours, theirs = _socket_pair()
+        try:
+            pid = os.fork()
+        except OSError:
+            pid = None
+        (ours if pid == 0 else theirs).close()
+        self._partner = None if pid is None else ours if pid else theirs
+        if pid == 0:
+            if self._supervisor is not None:
+                self._supervisor.close()
+            raise _BecameTwin
+
+    def _sources(self) -> dict[int, Callable[[], None]]:
+        twin = {} if self._partner is None else {self._partner.fileno(): self._twin_is_gone}
+        return {self._trainer.fileno(): self._answer_trainer, **twin}
+
+    def _twin_is_gone(self) -> None:
+        if self._partner is not None:
+            self._fork_twin()
+
+    def _answer_trainer(self) -> None:
+        request = self._trainer.recv(16)
+        if request == _WHICH_LOCKS:
+            self._trainer.send(pickle.dumps(locks.ids_of_held_locks()))
+        elif request != _LAST_EPOCH:
+            os._exit(0)  # The trainer is gone.
+        elif (partner := self._partner) is not None:
+            self._partner = None
+            with partner, contextlib.suppress(OSError):
+                partner.send(_LAST_EPOCH)
