@@ -99,9 +99,12 @@ def _filled(store: Any, values: dict[str, Any], parent: Any) -> Any:
 
 def _reduce_graph(data: Data | HeteroData) -> tuple[Any, ...]:
     """A store's own pickle costs more than a small batch's tensors do, so send only its dict."""
-    if any(type(store) not in _STORES for store in _stores_of(data)):
-        return data.__reduce_ex__(4)  # type: ignore[no-any-return]
-    stores = [(_STORES.index(type(s)), {**vars(s), "_parent": None}) for s in _stores_of(data)]
+    try:
+        stores = [
+            (_STORES.index(type(s)), {**s.__dict__, "_parent": None}) for s in _stores_of(data)
+        ]
+    except ValueError:  # A store is of the user's own class.
+        return data.__reduce_ex__(4)
     own = {name: None if name in _HOLD_STORES else value for name, value in vars(data).items()}
     counts = len(vars(data).get("_node_store_dict", ()))
     return _blank, (type(data),), (own, stores, counts), None, None, _fill_graph

@@ -93,7 +93,7 @@ class Plan:
     # For workers with user code
     result_format: ResultFormat = field(default_factory=ResultFormat)
     state: Callable[[], object] = tuple  # Persistent workers last while what it returns is equal.
-    prepare_fork: Callable[[], Collection[int]] = tuple  # returns addresses that workers will read
+    prepare_fork: Callable[[], Collection[tuple[int, int]]] = tuple  # returns what workers read
 
     @property
     def uses_workers(self) -> bool:

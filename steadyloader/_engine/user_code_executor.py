@@ -9,7 +9,7 @@ import functools
 import pickle
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,7 +36,7 @@ from steadyloader._pool.messages import Failed, Incident
 from steadyloader._worker.context import BatchContext, run_in_turn
 from steadyloader._worker.program import Raised
 from steadyloader._worker.results import ResultReader
-from steadyloader._worker.user_code import Answer, BatchRequest, CannotCross, Request, UserProgram
+from steadyloader._worker.user_code import Answer, CannotCross, Request, UserProgram, request_for
 
 _GRADIENTS_REMEDY = "Move what needs gradients into the training step to have it supervised."
 
@@ -101,7 +101,7 @@ class UserCodeExecutor(PoolUser):
     def _enqueue(self, ticket: Ticket, segment: Segment, values: tuple[object, ...]) -> None:
         task = ticket.task
         try:
-            request = self._dumps(BatchRequest(task.key, task.positions, values))
+            request = self._dumps(request_for(task.key, task.positions, values))
         except Exception as error:
             raise_if_interrupt(error)
             reason = f"its input cannot be pickled: {summary(error)}"
@@ -219,9 +219,14 @@ class UserCodeExecutor(PoolUser):
             raise self._explain(task, handoff.value)
         assert isinstance(handoff.value, _Result)
         loan, offset, size = handoff.value
-        load = functools.partial(self._load, loan)
+        # A script that keeps its batches gets copies, once it holds a few slots.
+        has_room = loan.is_adopted or loan.slots.kept < MAX_KEPT_SLOTS
+        allocator = BatchAllocator(self._private, HELD_BY_THE_USER)
+        reader = ResultReader(
+            loan, self._format, allocator, self._classes, loan.is_in_slot and has_room
+        )
         try:
-            value = load(ctypes.string_at(loan.address + offset, size))
+            value = reader.read(offset, size)
         except MemoryError:
             raise
         except Exception as error:
@@ -230,21 +235,12 @@ class UserCodeExecutor(PoolUser):
         if type(value) is Raised:
             if self.workers is not None:
                 self.workers.check_for_signs([value.summary])
-            raise failures.rebuilt(value, load)
+            raise failures.rebuilt(value, reader.loads)
         if type(value) is CannotCross and value.holds_for_all:
             raise RunInTrainerError(value.reason, _GRADIENTS_REMEDY)
         if type(value) is CannotCross:
             raise _CannotCrossError(value.reason)
         return value
-
-    def _load(self, loan: Loan, pickled: bytes) -> Any:
-        """A script that keeps its batches gets copies, once it holds a few slots."""
-        may_adopt = loan.is_in_slot and (
-            loan in loan.slots.adopted or loan.slots.kept < MAX_KEPT_SLOTS
-        )
-        allocator = BatchAllocator(self._private, HELD_BY_THE_USER)
-        parts = loan, self._format, allocator, self._classes
-        return ResultReader(pickled, *parts, may_adopt=may_adopt).load()
 
     def _explain(self, task: Task, failed: Failed) -> BatchFailedError:
         if self.workers is not None:

@@ -20,6 +20,7 @@ from steadyloader._engine import fork_signs
 from steadyloader._engine.packed_program import PackedProgram, program_ids
 from steadyloader._engine.pool_handle import PoolHandle
 from steadyloader._engine.stages import Plan, RunInTrainerError
+from steadyloader._memory.hugepages import collapse_before_fork
 from steadyloader._memory.parcel import Parcel
 from steadyloader._memory.shared import Arena, File
 from steadyloader._pool.forking import locks
@@ -115,7 +116,8 @@ class UserWorkers:
             self._program = packed.program
             self._start(may_fork_again=False)
         else:
-            self._addresses = plan.prepare_fork()
+            collapse_before_fork(spans := plan.prepare_fork())
+            self._addresses = [address + size // 2 for address, size in spans if size]
             if program.threads > 1:
                 locks.learn_of_openmp()
             self._fork(program)
@@ -140,13 +142,12 @@ class UserWorkers:
         self._had_threads = fork_signs.has_other_threads()
         if (door := self._pool.door) is None:  # The pool has failed, which `wait()` will report.
             return
+        self._start(may_fork_again=self._forks_left > 0)  # The supervisor gets ready meanwhile.
         try:
-            fork = TrainerFork(self._program.id, program, door[0].fd, self._addresses)
+            self._running.fork = TrainerFork(self._program.id, program, door[0].fd, self._addresses)
         except OSError as error:
             self.end()
             raise fork_signs.refusal(error.strerror or "") from error
-        self._running.fork = fork
-        self._start(may_fork_again=self._forks_left > 0)
 
     def _start(self, *, may_fork_again: bool) -> None:
         self.handle.running_workers = weakref.ref(self)
@@ -164,6 +165,7 @@ class UserWorkers:
         if (failure := self._pool.failure) is not None:
             self.check_for_signs([failure.detail])
         elif (fork := self._running.fork) is None:  # Ctrl-C came between two forks.
+            self._running.end()
             self._fork(program)
         elif (loss := fork.why_lost()) == "pages":
             self._give_up(fork_signs.lacks_pages())

@@ -25,7 +25,6 @@ from steadyloader._features.stores import StoreReader
 from steadyloader._graph.reading import MATRIX_NAMES
 from steadyloader._graph.schema import Schema, name_of
 from steadyloader._memory.files import MappedFiles, spare_readahead
-from steadyloader._memory.hugepages import collapse_before_fork
 from steadyloader._memory.limits import memory_limit
 from steadyloader._sampling.estimate import BatchSize
 from steadyloader._sampling.gather import gather
@@ -159,15 +158,14 @@ class Assembler:
         for part_name, column in zip(names, frame.parts, strict=True):
             self._add_column(part, part_name, column, 0)
 
-    def prepare_fork(self) -> list[int]:
-        """Get the columns ready for forks to gather from. Return an address within each."""
-        dense = [column for part in self._parts for _, column in part.dense if column.num_rows]
-        spans = [(d.address(), d.num_rows * d.stride) for d in dense if d.stride > 0]
-        collapse_before_fork(spans)
-        if sum(size for _, size in spans) > memory_limit().size // 2:
+    def prepare_fork(self) -> list[tuple[int, int]]:
+        """Get the columns ready for forks to gather from. Return each one's address and size."""
+        dense = [column for part in self._parts for _, column in part.dense if column.stride > 0]
+        spans = [(d.address(), d.num_rows * d.stride) for d in dense if d.row_bytes]
+        if (size := sum(size for _, size in spans)) > 1 << 26 and size > memory_limit().size // 2:
             on_disk = (OnDisk.of(column.value, 0) for column in dense)
             spare_readahead([mapped.rows.span for mapped in on_disk if mapped])
-        return [d.address() + d.num_rows // 2 * d.stride for d in dense if d.row_bytes]
+        return spans
 
     def _leave_to_workers(self, part: _Part, name: str, value: object, dim: int) -> bool:
         """Return whether an attribute is one of the `file_columns`, to which it is added if new."""

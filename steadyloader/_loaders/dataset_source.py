@@ -18,7 +18,7 @@ from steadyloader._keys import derive
 from steadyloader._loaders import steps
 from steadyloader._loaders.plan import FILTERS_LATE, NO_WORKERS, SUPERVISED
 from steadyloader._loaders.source import public_attributes
-from steadyloader._memory.tensors import addresses_of
+from steadyloader._memory.tensors import spans_of
 from steadyloader._samplers.protocol import preloads_for
 from steadyloader._worker.context import BatchContext
 from steadyloader._worker.preload import Preload
@@ -92,7 +92,7 @@ class DatasetSource:
             unsupervised=unsupervised,
             result_format=ResultFormat(reducers=GRAPH_REDUCERS),
             state=self._stamp,
-            prepare_fork=lambda: addresses_of(self._stamp().tensors),
+            prepare_fork=lambda: spans_of(self._stamp().tensors),
         )
 
     def _stamp(self) -> Stamp:

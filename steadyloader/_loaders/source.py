@@ -129,7 +129,7 @@ class GraphSource:
     def _state(self) -> object:
         return self.graph.state, Stamp(public_attributes(self._loader, but="data"))
 
-    def _prepare_fork(self) -> list[int]:
+    def _prepare_fork(self) -> list[tuple[int, int]]:
         return self.graph.assembler.prepare_fork() if self._workers_gather else []
 
 

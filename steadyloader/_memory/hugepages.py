@@ -6,18 +6,21 @@ The array keeps its address and its bytes. Linux 6.1 is needed; elsewhere nothin
 
 import functools
 import os
+import re
 import time
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
+from steadyloader._log.private_memory import private_bytes
 from steadyloader._memory.libc import libc
 from steadyloader._memory.shared import PAGE, File
 
 MIN_ARRAY = 1 << 23  # The TLB covers smaller ones well enough.
 MAX_STRETCH = 1 << 26  # at a time, unless the batch itself is larger
 SECONDS_BEFORE_FORK = 1.0
+_ANONYMOUS = re.compile(rb"^(\w+)-(\w+) rw-p 0+ 00:00 0 *$", re.MULTILINE)
 _MADV_COLLAPSE = 25
 _PRESENT, _OF_A_FILE, _EXCLUSIVE = (np.uint64(1 << bit) for bit in (63, 61, 56))
 
@@ -55,25 +58,35 @@ class Collapser:
             self._done = self._size
 
 
-def collapse_before_fork(arrays: Iterable[tuple[int, int]]) -> None:
-    """Each array is an address and a size. Pages that a fork shares can no longer be collapsed.
+def collapse_before_fork(features: Iterable[tuple[int, int]]) -> None:
+    """Collapse these arrays, each an address and a size, and then the process's other large ones.
 
-    Huge pages also make the fork itself quicker. What one call has no time for is left to the next.
+    Pages that a fork shares can no longer be collapsed. And a fork's cost is that of its page
+    tables, which huge pages all but remove. What one call has no time for is left to the next.
     """
     huge, until = _huge_page(), time.monotonic() + SECONDS_BEFORE_FORK
-    for address, size in arrays if huge else ():
-        progress = _progress_of(address, size)
-        while size >= MIN_ARRAY and time.monotonic() < until:
-            start = -(-(address + progress[0]) // huge) * huge
-            length = min(MAX_STRETCH, address + size - start) // huge * huge
-            if length <= 0 or not _is_private(start, length):
-                break
-            failed = libc().madvise(start, length, _MADV_COLLAPSE)
-            progress[0] = size if failed else start + length - address
+    others = _large_mappings(private_bytes(os.getpid()) // MAX_STRETCH)
+    for address, size in [*features, *others] if huge else ():
+        done = _progress_in(address, size)
+        while size >= MIN_ARRAY and done[0] < size and time.monotonic() < until:
+            start = -(-(address + done[0]) // huge) * huge
+            length = min(MIN_ARRAY, address + size - start) // huge * huge
+            is_absent = length <= 0 or not _is_private(start, length)
+            if not is_absent:
+                libc().madvise(start, length, _MADV_COLLAPSE)
+            done[0] = size if length <= 0 else start + length - address + is_absent * MAX_STRETCH
+
+
+@functools.lru_cache(maxsize=1)
+def _large_mappings(_memory_level: int) -> list[tuple[int, int]]:
+    """Listing them takes milliseconds, so it waits until the process has grown or shrunk."""
+    found = _ANONYMOUS.findall(Path("/proc/self/maps").read_bytes())
+    spans = [(int(start, 16), int(end, 16) - int(start, 16)) for start, end in found]
+    return [span for span in spans if span[1] >= MAX_STRETCH]
 
 
 @functools.lru_cache(maxsize=1024)
-def _progress_of(_address: int, _size: int) -> list[int]:
+def _progress_in(_address: int, _size: int) -> list[int]:
     return [0]
 
 

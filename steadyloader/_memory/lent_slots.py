@@ -66,9 +66,10 @@ class Loan:
     def __init__(self, slots: LentSlots, extent: Extent, release: Callable[[], None]) -> None:
         self.slots, self.size, self._release = slots, extent.size, release
         self._pipe: tuple[File, File] | None = None
-        self._memory: Mapping | np.ndarray | None = None
-        self._memory = mapping = slots.mapping_of(extent)
-        self.address, self.is_in_slot = mapping.address, True
+        self.is_in_slot, self.is_adopted = True, False
+        mapping = slots.mapping_of(extent)
+        self._memory: Mapping | np.ndarray = mapping
+        self.address = mapping.address
 
     def move_to(self, copy: "np.ndarray") -> None:
         """Release the slot now, since `copy` has the same bytes."""
@@ -76,6 +77,7 @@ class Loan:
         self._release()
 
     def adopt(self) -> None:
+        self.is_adopted = True
         self.slots.adopted.add(self)
         _adopted.add(self)
 
@@ -91,7 +93,7 @@ class Loan:
     def __del__(self) -> None:
         if self._pipe is not None:
             self.slots.release_after(self._pipe[0], self._release)
-        elif self._memory is None or self.is_in_slot:
+        elif self.is_in_slot:
             self._release()
 
 

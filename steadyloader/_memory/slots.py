@@ -80,24 +80,24 @@ class SlotMemory:
         self._lent.add(part := Part(mapping, mapping.address + offset, size))
         return np.asarray(part)
 
-    def place(self, address: int, size: int) -> int:
-        """Return where these bytes are in the slot, after copying them there if they were not."""
-        for part in self._lent if size >= MIN_DIRECT_BYTES else ():
+    def offset_of(self, address: int, size: int) -> int | None:
+        """Return where these bytes are in the slot, if they were made there."""
+        for part in self._lent:
             if part.address <= address <= part.address + part.size - size:
-                return address - part.owner.address
-        return self.copy(address, size)
+                return int(address - part.owner.address)
+        return None
 
-    def copy(self, source: int | bytes, size: int) -> int:
+    def reserve(self, size: int) -> tuple[int, int]:
+        """Return the address and the offset of room for a copy."""
         mapping, offset = self._reserve(size, ALIGNMENT)
-        ctypes.memmove(mapping.address + offset, source, size)
-        return offset
+        return mapping.address + offset, offset
 
     def detach_kept(self) -> None:
         """After a batch: give the tensors that user code has kept of it pages of their own.
 
         Code that keeps one will keep more, so later batches are made in ordinary memory instead.
         """
-        for part in list(self._lent):
+        for part in list(self._lent) if self._lent else ():
             offset = self._slot.start + part.address - part.owner.address
             access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
             if libc().mmap(part.address, part.size, access, flags, self._slot.fd, offset) == -1:
@@ -105,7 +105,7 @@ class SlotMemory:
             np.asarray(part)[::PAGE] |= 0  # Until it is written to, a page follows the file.
             self._slots.pop(self._slot.start, None)
             self.smallest = float("inf")
-        self._lent.clear()
+            self._lent.remove(part)
 
     def _reserve(self, size: int, alignment: int) -> tuple[Mapping, int]:
         slot = self._slot

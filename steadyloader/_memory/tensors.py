@@ -97,10 +97,10 @@ def as_tensor(value: object) -> Tensor:
     return value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
 
 
-def addresses_of(tensors: Iterable[Tensor]) -> list[int]:
-    """Return an address in the middle of each ordinary tensor's memory."""
+def spans_of(tensors: Iterable[Tensor]) -> list[tuple[int, int]]:
+    """Return the address and size of each ordinary tensor's memory."""
     storages = (t.untyped_storage() for t in tensors if type(t) is Tensor and is_plain(t))
-    return [each.data_ptr() + each.nbytes() // 2 for each in storages if each.nbytes()]
+    return [(each.data_ptr(), each.nbytes()) for each in storages]
 
 
 def is_plain(tensor: Tensor) -> bool:

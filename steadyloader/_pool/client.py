@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import zmq
 
+from steadyloader._log.private_memory import private_bytes
 from steadyloader._memory.lent_slots import LentSlots
 from steadyloader._memory.libc import eventfd
 from steadyloader._memory.parcel import Parcel
@@ -34,6 +35,7 @@ from steadyloader._pool.wiring import WarmUp, slot_size
 
 CHECK_INTERVAL = 0.2
 _WAKE = (1).to_bytes(8, sys.byteorder)
+FORK_SECONDS_A_BYTE = 0.5e-9  # ten times what a slow machine takes
 MAX_LOST_SUPERVISORS = 5  # in a row, with work waiting and none finished
 
 
@@ -129,8 +131,8 @@ class Pool:
         self._post("call", function)
 
     def start_workers(self, program: m.Program, *, may_fork_again: bool) -> None:
-        self.suspicion = None
-        self._post("start", m.StartWorkers(program, may_fork_again, {}))
+        self.suspicion, seconds = None, 5.0 + FORK_SECONDS_A_BYTE * private_bytes(os.getpid())
+        self._post("start", m.StartWorkers(program, may_fork_again, {}, seconds))
 
     def give_up(self, detail: str) -> None:
         self.call(lambda: self._give_up(detail, None))

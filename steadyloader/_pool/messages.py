@@ -92,6 +92,7 @@ class StartWorkers(NamedTuple):
     program: Program
     may_fork_again: bool  # whether the trainer wants to hear of a `ForkSuspected`
     job_times: dict[str, Any]  # from the latest `Learned` of this loader's pools
+    seconds_to_report: float = 5.0  # for a fork of the trainer to report as the template
 
 
 class EndWorkers(NamedTuple):

@@ -83,7 +83,7 @@ class Policy:
         self._inherited = 0
         self._wants_workers = not limits.runs_user_code
         self._is_ending = False  # from `EndWorkers` to `WorkersEnded`
-        self._ended_at = math.inf
+        self._ended_at = self._seconds_to_report = math.inf
         self._is_paused = self._may_fork_again = False
         self._template_has_served = False  # whether a worker has finished a job since it started
 
@@ -146,6 +146,7 @@ class Policy:
 
     def _begin(self, start: m.StartWorkers) -> None:
         self._program, self._may_fork_again = start.program, start.may_fork_again
+        self._seconds_to_report = start.seconds_to_report
         for kind, times in start.job_times.items():
             self._jobs.times.setdefault(kind, times)
         if not self._wants_workers:
@@ -276,12 +277,12 @@ class Policy:
         elif template.kill_reason is not None:
             if now - template.terminated_at > REAP_GRACE:
                 self._template_exited(m.Exited(m.TEMPLATE, "would not die"))
-        elif reason := check_template(template, limits, now):
-            if template.starting and limits.forks_the_trainer:
+        elif template.starting and limits.forks_the_trainer:
+            if now - template.since > self._seconds_to_report:
                 self._template = None
-                self._suspect_fork(m.Incident(reason.cause, "", reason.detail))
-            else:
-                self._terminate(template, reason)
+                self._suspect_fork(m.Incident("template_lost", "", "no fork reported"))
+        elif reason := check_template(template, limits, now):
+            self._terminate(template, reason)
         elif now - template.liveness.heard_at > 1.0:
             self._commands.append(e.Examine(m.TEMPLATE))
 

@@ -15,7 +15,6 @@ SLOW_START = 1.0  # Forking and loading usually take a few hundredths of a secon
 # User code that is stopped, or in the same wait for a lock, for this long will not go on.
 MAX_STANDSTILL = 0.4
 SECONDS_TO_LEAVE = 5.0  # for a worker's last job and its finalizers, as in torch's DataLoader
-SECONDS_FOR_TWIN = 5.0  # for a fork of the trainer to report as the template
 DEADLOCKED = "waited for a lock that no thread can release"
 
 
@@ -153,9 +152,6 @@ class ChildState:
 
 
 def check_template(template: Process, limits: Limits, now: float) -> ExitReason | None:
-    if template.starting and limits.forks_the_trainer:
-        is_late = now - template.since > SECONDS_FOR_TWIN
-        return ExitReason("template_lost", "no fork of the trainer reported") if is_late else None
     if template.starting and now - template.since > limits.start_timeout:
         return _slow_start("the template process", limits)
     timeout = limits.start_timeout if template.starting else MAX_BUSY_SILENCE

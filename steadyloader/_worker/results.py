@@ -4,6 +4,7 @@ As in torch's own workers, a tensor keeps its strides, and views of one storage 
 """
 
 import ctypes
+import functools
 import gc
 import io
 import pickle
@@ -20,7 +21,7 @@ from torch import Tensor
 
 from steadyloader._compat.torch import version_of
 from steadyloader._memory import tensors
-from steadyloader._memory.buffers import MIN_POOLED_BYTES, BatchAllocator
+from steadyloader._memory.buffers import ALIGNMENT, MIN_POOLED_BYTES, BatchAllocator
 from steadyloader._memory.lent_slots import Loan
 from steadyloader._memory.shared import Part
 from steadyloader._memory.slots import MIN_DIRECT_BYTES, SlotMemory
@@ -33,10 +34,13 @@ MAX_STORAGE_TIMES, SMALL_STORAGE = 4, 1 << 16
 
 _CPU = torch.device("cpu")
 _DTYPES = sorted({each for each in vars(torch).values() if type(each) is torch.dtype}, key=str)
-_DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
+_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
+# Unlike `ctypes.memmove` it keeps the GIL, which a busy thread would be slow to give back.
+_copy = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memcpy", ctypes.CDLL(None))
+)
 
 Reduced = tuple[Any, ...]
-Layout = tuple[int, tuple[int, ...]]  # of a view: its offset in the storage, and its strides
 
 
 class NeedsGradientsError(pickle.PicklingError):
@@ -54,7 +58,7 @@ class ResultFormat:
 
 
 def _in_the_trainer(name: str) -> Callable[..., object]:
-    """Return a stand-in for a method of `ResultReader`, for pickles to name."""
+    """Return a stand-in for an attribute of `ResultReader`, for pickles to name."""
 
     def refuse(*_arguments: object) -> object:
         raise pickle.UnpicklingError("only a ResultReader can load this")
@@ -63,19 +67,42 @@ def _in_the_trainer(name: str) -> Callable[..., object]:
     return refuse
 
 
-_tensor, _array = _in_the_trainer("_tensor"), _in_the_trainer("_array")
-_constant, _class = _in_the_trainer("_constant"), _in_the_trainer("_class")
+_block, _constant, _class = map(_in_the_trainer, ("_block", "_constant", "_class"))
+
+
+def _view(block: Tensor, dtype: torch.dtype, geometry: tuple[Any, ...], has_grad: bool) -> Tensor:
+    tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(block.untyped_storage(), *geometry)
+    return tensor.requires_grad_(has_grad)
+
+
+@functools.cache
+def _maker_of(dtype: int) -> Callable[[tuple[int, ...]], Tensor]:
+    """It takes half the time of `torch.empty`."""
+    return torch.empty(0, dtype=_DTYPES[dtype], device=_CPU).new_empty
+
+
+def _array(block: Tensor, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    return block.view(-1).view(torch.uint8).numpy().view(dtype).reshape(shape)
+
+
+@dataclass
+class _Block:
+    number: int
+
+    def __reduce__(self) -> Reduced:
+        return _block, (self.number,)
 
 
 class ResultWriter:
-    """In a worker."""
+    """In a worker. A result's pickle refers by number to blocks: the storages of its tensors."""
 
     def __init__(self, result_format: ResultFormat, memory: SlotMemory) -> None:
         self._format, self._memory = result_format, memory
         constants = enumerate(result_format.constants)
         self._constants = {id(tensor): (at, version_of(tensor)) for at, tensor in constants}
-        self._storages: dict[int, tuple[int, object]] = {}  # of this batch, by address: the offset
-        self._code: dict[object, Reduced | None] = {}  # the classes and functions met so far
+        self._code: dict[object, Reduced] = {}  # the classes and functions met so far
+        # By address and size: each block's number, dtype and shape, and what keeps it alive
+        self._blocks: dict[tuple[int, int], tuple[int, int, tuple[int, ...], object]] = {}
 
     def dumps(self, result: object) -> bytes:
         pickler = _Pickler(stream := io.BytesIO(), protocol=4)  # 5 would keep arrays read-only.
@@ -83,13 +110,30 @@ class ResultWriter:
         pickler.dump(result)
         return stream.getvalue()
 
-    def forget_batch(self) -> None:
-        self._storages.clear()
+    def write(self, pickled: bytes) -> tuple[int, int]:
+        """Put the pickle and its blocks into the slot. Return the offset and size of their index."""
+        blocks, self._blocks, memory, table = self._blocks, {}, self._memory, []
+        large = (place for place in blocks if place[1] >= MIN_DIRECT_BYTES)
+        in_slot = {place: at for place in large if (at := memory.offset_of(*place)) is not None}
+        sizes = (-(-place[1] // ALIGNMENT) for place in blocks if place not in in_slot)
+        address, offset = memory.reserve(ALIGNMENT * sum(sizes))
+        for place, (_, dtype, shape, _) in blocks.items():
+            if place in in_slot:
+                table.append((in_slot[place], place[1], dtype, shape))
+            else:
+                table.append((offset, size := place[1], dtype, shape))
+                _copy(address, place[0], size)
+                size += -size % ALIGNMENT
+                address, offset = address + size, offset + size
+        index = pickle.dumps((table, pickled))
+        address, offset = memory.reserve(len(index))
+        _copy(address, index, len(index))
+        return offset, len(index)
 
     def _reduce(self, value: Any) -> Any:
         """Return None to leave the value to cloudpickle."""
         kind = type(value)
-        if kind is Tensor or issubclass(kind, Tensor):
+        if issubclass(kind, Tensor):
             return self._reduce_tensor(value)
         if (reducer := self._format.reducers.get(kind)) is not None:
             return reducer(value)
@@ -101,35 +145,46 @@ class ResultWriter:
             value, kind = np.asarray(value), np.ndarray
         is_large_array = kind is np.ndarray and value.nbytes >= MIN_DIRECT_BYTES
         if is_large_array and value.flags.c_contiguous and not value.dtype.hasobject:
-            offset = self._memory.place(value.ctypes.data, value.nbytes)
-            return _array, (offset, value.nbytes, value.dtype, value.shape)
+            block = self._bytes(value.ctypes.data, value.nbytes, value)
+            return _array, (block, value.dtype, value.shape)
         return value.__reduce_ex__(4) if kind is np.ndarray else None
 
     def _reduce_tensor(self, tensor: Tensor) -> Reduced | None:
-        if (constant := self._constants.get(id(tensor))) and constant[1] == version_of(tensor):
-            return _constant, (constant[0],)
-        if tensor.requires_grad and (tensor.grad_fn or isinstance(tensor, torch.nn.Parameter)):
+        if self._constants and (constant := self._constants.get(id(tensor))):
+            number, version = constant
+            if version == version_of(tensor):
+                return _constant, (number,)
+        has_grad = tensor.requires_grad
+        if has_grad and (tensor.grad_fn or isinstance(tensor, torch.nn.Parameter)):
             raise NeedsGradientsError
-        if not tensor.is_cpu and not tensor.is_meta:
-            raise pickle.PicklingError(f"it holds a tensor on {tensor.device}")
         if type(tensor) is not Tensor or tensor.__dict__ or not tensors.is_plain(tensor):
+            if not (tensor.is_cpu or tensor.is_meta):
+                raise pickle.PicklingError(f"it holds a tensor on {tensor.device}")
             return None
-        needs_gradient = tensor.requires_grad
-        if tensor.is_conj() or tensor.is_neg():
+        dtype = tensor.dtype
+        if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
             tensor = tensor.resolve_conj().resolve_neg()
-        storage, own_size = tensor.untyped_storage(), tensor.nbytes
-        address, size = storage.data_ptr(), storage.nbytes()
-        is_wasteful = size > SMALL_STORAGE and size > MAX_STORAGE_TIMES * own_size
-        if is_wasteful and address not in self._storages:
-            return self._reduce_tensor(tensor.detach().clone().requires_grad_(needs_gradient))
-        known = self._storages.get(address)
-        # Two storages may start at one address, as `from_numpy` gives them for an array's slices.
-        if known is None or known[1].nbytes() != size:  # type: ignore[attr-defined]
-            known = self._storages[address] = self._memory.place(address, size), storage
-        is_whole = size == own_size and tensor.is_contiguous() and tensor.ndim < 4
-        layout = None if is_whole else (tensor.storage_offset(), tensor.stride())
-        dtype = _DTYPE_NUMBERS[tensor.dtype]
-        return _tensor, (known[0], size, dtype, tuple(tensor.shape), layout, needs_gradient)
+        storage, own_size, shape = tensor.untyped_storage(), tensor.nbytes, tuple(tensor.shape)
+        address, size = place = storage.data_ptr(), storage.nbytes()
+        if place not in self._blocks:
+            # With 4 dimensions, a tensor may count as contiguous and yet be channels-last.
+            if size == own_size and len(shape) < 4 and not has_grad and tensor.is_contiguous():
+                number = len(self._blocks)
+                self._blocks[place if size else (number, 0)] = (
+                    number,
+                    _NUMBERS[dtype],
+                    shape,
+                    storage,
+                )
+                return _block, (number,)
+            if size > SMALL_STORAGE and size > MAX_STORAGE_TIMES * own_size:
+                return self._reduce_tensor(tensor.detach().clone().requires_grad_(has_grad))
+        geometry = tensor.storage_offset(), shape, tensor.stride()
+        return _view, (self._bytes(address, size, storage), dtype, geometry, has_grad)
+
+    def _bytes(self, address: int, size: int, owner: object) -> _Block:
+        new = len(self._blocks), _NUMBERS[torch.uint8], (size,), owner
+        return _Block(self._blocks.setdefault((address, size), new)[0])
 
     def _name(self, code: Any) -> Any:
         """An instance of the script's class must come back with that class, and not with a copy."""
@@ -155,73 +210,49 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value) if reduced is None else reduced
 
 
-class ResultReader(pickle.Unpickler):
-    """In the trainer, for one batch. With `may_adopt`, its large tensors stay in the slot."""
-
-    def __init__(
-        self,
-        pickled: bytes,
-        loan: Loan,
-        result_format: ResultFormat,
-        allocator: BatchAllocator,
-        classes: dict[int, type],
-        *,
-        may_adopt: bool,
-    ) -> None:
-        super().__init__(io.BytesIO(pickled))
-        self._memory = _TrainerMemory(loan, result_format, allocator, classes, may_adopt)
+class _Unpickler(pickle.Unpickler):
+    reader: "ResultReader"
 
     def find_class(self, module: str, name: str) -> Any:
-        if module == __name__ and (method := getattr(self._memory, name, None)):
-            return method
+        if module == __name__ and (own := getattr(self.reader, name, None)):
+            return own
         return super().find_class(module, name)
 
 
 @dataclass
-class _TrainerMemory:
-    """Apart from the unpickler, whose memo would otherwise hold the batch in a cycle."""
+class ResultReader:
+    """In the trainer, for one batch."""
 
     loan: Loan
     result_format: ResultFormat
     allocator: BatchAllocator
     classes: dict[int, type]  # by id: those that were looked up before
-    may_adopt: bool
-    read: dict[tuple[int, int], Tensor] = field(default_factory=dict)  # by offset and size
+    may_adopt: bool  # whether large tensors may stay in the slot
 
-    def _tensor(
-        self,
-        offset: int,
-        size: int,
-        dtype: int,
-        shape: tuple[int, ...],
-        layout: Layout | None,
-        needs_gradient: bool,
-    ) -> Tensor:
-        whole = self.read.get((offset, size)) if size else None
-        if whole is None and layout is None:
-            tensor = self.read[offset, size] = self._read(offset, size, shape, _DTYPES[dtype])
-        else:
-            if whole is None:
-                whole = self.read[offset, size] = self._read(offset, size, (size,), torch.uint8)
-            start, strides = layout or (0, ())
-            tensor = torch.empty(0, dtype=_DTYPES[dtype], device=_CPU)
-            tensor.set_(whole.untyped_storage(), start, shape, strides)
-        return tensor.requires_grad_() if needs_gradient else tensor
+    def read(self, offset: int, size: int) -> Any:
+        start, blocks = self.loan.address, list[Tensor]()
+        table, pickled = pickle.loads(ctypes.string_at(start + offset, size))
+        for offset, size, dtype, shape in table:
+            if size < MIN_POOLED_BYTES:
+                blocks.append(tensor := _maker_of(dtype)(shape))
+                _copy(tensor.data_ptr(), start + offset, size)
+            else:
+                blocks.append(self._large(start + offset, size, _DTYPES[dtype], shape))
+        self._block = blocks.__getitem__
+        return self.loads(pickled)
 
-    def _read(self, offset: int, size: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        loan = self.loan
-        if size < MIN_POOLED_BYTES:
-            tensor = torch.empty(shape, dtype=dtype, device=_CPU)
-        elif self.may_adopt and size >= MIN_ADOPTED_SHARE * loan.size:
-            loan.adopt()
-            return tensors.over(np.asarray(Part(loan, loan.address + offset, size)), shape, dtype)
-        else:
-            tensor = tensors.empty(self.allocator, shape, dtype)
-        ctypes.memmove(tensor.data_ptr(), loan.address + offset, size)
+    def loads(self, pickled: bytes) -> Any:
+        unpickler = _Unpickler(io.BytesIO(pickled))
+        unpickler.reader = self
+        return unpickler.load()
+
+    def _large(self, address: int, size: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+        if self.may_adopt and size >= MIN_ADOPTED_SHARE * self.loan.size:
+            self.loan.adopt()
+            return tensors.over(np.asarray(Part(self.loan, address, size)), shape, dtype)
+        tensor = tensors.empty(self.allocator, shape, dtype)
+        ctypes.memmove(tensor.data_ptr(), address, size)
         return tensor
-
-    def _array(self, offset: int, size: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-        return self._read(offset, size, (size,), torch.uint8).numpy().view(dtype).reshape(shape)
 
     def _constant(self, position: int) -> Tensor:
         return self.result_format.constants[position]

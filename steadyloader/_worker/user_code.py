@@ -26,19 +26,21 @@ class Request(NamedTuple):
     """A job's payload."""
 
     stages: tuple[str, ...]
-    batches: list[bytes]  # a pickled `BatchRequest` for each
+    batches: list[bytes]  # each a pickle of `request_for`
 
 
-class BatchRequest(NamedTuple):
-    key: int
-    positions: np.ndarray
-    values: tuple[object, ...] = ()  # the result of the stage before, if the trainer ran that
+def request_for(key: int, positions: np.ndarray, values: tuple[object, ...]) -> tuple[object, ...]:
+    """`values` has the result of the stage before, if the trainer ran that."""
+    is_plain = (
+        type(positions) is np.ndarray
+    )  # Pickling an array takes a part of a small batch's time.
+    return key, positions.astype(np.int64).tobytes() if is_plain else positions, values
 
 
 class Answer(NamedTuple):
     """The head of a job's reply. A bundle ends early once it has taken long or grown large."""
 
-    results: list[tuple[int, int]]  # the offset and size of each batch's pickle, in the slot
+    results: list[tuple[int, int]]  # for each batch, what `ResultWriter.write` returned
     fitting: int  # how many such batches a bundle has room for
 
 
@@ -83,10 +85,8 @@ class _JobRunner:
         self._memory.begin(slot)
         started, share, results = time.monotonic(), 0.0, []
         for batch in request.batches:
-            pickled = self._make(batch, functions, slot)
-            self._writer.forget_batch()
+            results.append(self._writer.write(self._make(batch, functions, slot)))
             self._memory.detach_kept()
-            results.append((self._memory.copy(pickled, len(pickled)), len(pickled)))
             share = max((time.monotonic() - started) / BUNDLE_SECONDS, slot.used / BUNDLE_BYTES)
             if share > 1:
                 break
@@ -100,6 +100,8 @@ class _JobRunner:
         except Exception as error:
             raise_if_exhausted(error)
             return dumps(CannotCross(f"its input cannot be unpickled: {summary(error)}"))
+        if type(positions) is bytes:
+            positions = np.frombuffer(positions, np.int64).copy()
         try:
             inputs = self._program.select(positions)
             context = BatchContext(key, inputs, self._memory)

@@ -36,7 +36,7 @@ def _graphs(count: int, nodes: int, features: int) -> list[Data]:
 
 
 def _epoch(loader: Iterable[Any]) -> Result:
-    """`iter()` is included: that is where the peer forks, and where we look for edits."""
+    """`iter()` is included: that is where both sides fork."""
     started, done, nodes, edges = time.perf_counter(), 0, 0, 0
     for batch in loader:
         done, nodes, edges = done + 1, nodes + len(batch.x), edges + batch.edge_index.size(1)
@@ -52,7 +52,7 @@ def _rows(title: str, dataset: Any, batch_size: int, rounds: int) -> Iterator[Ro
                 "peer": functools.partial(_epoch, peer),
                 "ours": functools.partial(_epoch, ours),
             }
-            interleave(contenders, 1)  # The pool starts, and the dataset is shared.
+            interleave(contenders, 1)  # The supervisor starts, and so do persistent workers.
             times = interleave(contenders, rounds)
         setting = f"{batch_size} a batch{', persistent workers' * persistent}"
         yield ratio(f"supervise, {title}, {setting}", times["ours"], times["peer"], 1)

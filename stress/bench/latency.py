@@ -15,6 +15,7 @@ from torch_geometric.loader import NeighborLoader
 
 from steadyloader import SteadyLoader
 from stress.bench.rows import Result, Row, Times, best, consume, interleave, ratio
+from stress.bench.throughput import unchanged
 from stress.graphs import WORKLOADS, mag
 from stress.model import Model
 
@@ -62,15 +63,20 @@ def starting(rounds: int) -> Iterator[Row]:
                 {k: functools.partial(_to_first_batch, m) for k, m in makers.items()}, rounds
             )
             yield ratio("large, constructor to first batch", times["ours"], best(times, "peer"), 1)
-        later: dict[str, Callable[[], Result]] = {}
-        for label, make in makers.items():
-            consume(loader := make(), count=30)
-            later[label] = functools.partial(
-                _to_first_batch, functools.partial(lambda x: x, loader)
-            )
-        times = interleave(later, 2 * rounds)
-        yield ratio(f"{name}, first batch of a later epoch", times["ours"], best(times, "peer"), 10)
-        del later, loader, times
+        yield _later_epoch(f"{name}, first batch of a later epoch", makers, {}, rounds, 10)
+        title = f"{name} with a transform, first batch of a later epoch"
+        yield _later_epoch(title, makers, {"transform": unchanged}, rounds, 1)
+
+
+def _later_epoch(
+    title: str, makers: dict[str, Any], options: dict[str, Any], rounds: int, target: float
+) -> Row:
+    later: dict[str, Callable[[], Result]] = {}
+    for label, make in makers.items():
+        consume(loader := make(**options), count=30)
+        later[label] = functools.partial(_to_first_batch, functools.partial(lambda x: x, loader))
+    times = interleave(later, 2 * rounds)
+    return ratio(title, times["ours"], best(times, "peer"), target)
 
 
 def training(rounds: int) -> Iterator[Row]:

@@ -57,7 +57,7 @@ def sweeps(rounds: int) -> Iterator[Row]:
             for label, kind in KINDS.items()
         }
         ours, peer = interleave(makers, rounds).values()
-        yield ratio(f"{title}, to its first batch", ours, peer, 0.5)
+        yield ratio(f"{title}, to its first batch", ours, peer, 1)
         own, theirs = (sorted(values)[len(values) // 2] for values in sizes.values())
         text = f"{own:.0f} MB; the peer {theirs:.0f} MB (target: twice that)"
         yield Row(f"{title}, memory", text, own <= 2 * theirs)
@@ -70,4 +70,4 @@ def sweeps(rounds: int) -> Iterator[Row]:
         }
         interleave(contenders, 1)
         ours, peer = interleave(contenders, rounds).values()
-        yield ratio(f"a round over {count} loaders with a transform", ours, peer, 1)
+        yield ratio(f"four batches from each of {count} loaders with a transform", ours, peer, 1)

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import gc
 import multiprocessing
 import os
 import time
@@ -126,12 +127,17 @@ def _rows(
 
 
 def transform(rounds: int) -> Iterator[Row]:
-    for name, target, stretch in ("large", 3, STRETCH), ("small", 1, {}):
-        data, options = mag(WORKLOADS[name].scale), WORKLOADS[name].options()
-        for what, function, aim in (
-            ("", unchanged, target),
-            (" of features", _halve_the_papers, None),
-        ):
+    medium = {"skip": 16, "count": 200}
+    for name, workload, stretch, targets in (
+        ("large", WORKLOADS["large"], STRETCH, {unchanged: 3.3, _halve_the_papers: 3}),
+        ("medium", MEDIUM, medium, {_halve_the_papers: 2}),
+        ("small", WORKLOADS["small"], {}, {unchanged: 1.7, _halve_the_papers: 1.5}),
+    ):
+        data = None
+        gc.collect()  # The peers' loaders are in cycles. The last graph would slow every fork.
+        data, options = mag(workload.scale), workload.options()
+        for function, aim in targets.items():
+            what = "" if function is unchanged else " of features"
             given = {**options, "transform": function}
             yield from _rows(
                 f"{name} with a transform{what}", data, given, stretch, rounds, {2: aim}

@@ -12,7 +12,7 @@ import pickle
 import select
 import signal
 import socket
-import time
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable
@@ -28,11 +28,11 @@ from steadyloader._pool.forking import locks
 from steadyloader._pool.forking.descriptors import OpenDescriptors
 from steadyloader._pool.worker import Inheritance
 
-SECONDS_TO_ANSWER, SECONDS_TO_DIE = 2.0, 5.0
+SECONDS_TO_ANSWER, SECONDS_TO_EXIT, SECONDS_TO_DIE = 2.0, 0.1, 5.0
 # The script's handlers for these save checkpoints or requeue the job, which no worker may do. Its
 # other handlers stay, such as one for SIGALRM that times out a read.
 _TRAINERS_SIGNALS = "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU"
-_WHICH_LOCKS, _LAST_EPOCH, _LACKS_PAGES = b"locks?", b"end", b"lacks pages"
+_WHICH_LOCKS, _END_TWIN, _EXIT, _LACKS_PAGES = b"locks?", b"end twin", b"exit", b"lacks pages"
 
 
 class TrainerFork:
@@ -55,6 +55,7 @@ class TrainerFork:
             self.end = weakref.finalize(
                 self, _end, os.getpid(), lifeline, self._channel, self._children
             )
+            self.end.atexit = False  # Its owner ends it then, once the workers have exited.
             with theirs, contextlib.ExitStack() as undo:
                 undo.callback(os.close, sentinel := os.dup(lifeline.far_end))
                 inheritance = Inheritance(program, descriptors, WorkerProcess(), sentinel)
@@ -88,7 +89,7 @@ class TrainerFork:
     def announce_end(self) -> None:
         """Let the twin go already. Freeing a fork's page tables takes as long as the fork did."""
         with contextlib.suppress(OSError):
-            self._channel.send(_LAST_EPOCH)
+            self._channel.send(_END_TWIN)
 
     def _receive(self, seconds: float) -> bytes | None:
         poller = select.poll()
@@ -142,29 +143,44 @@ def _fork_into(group: list[int], run: Callable[[], None]) -> int:
 
 
 def _end(owner: int, lifeline: linux.Lifeline, channel: socket.socket, pids: list[int]) -> None:
-    """Return when the template and its twin have let go of their copies of files and memory."""
+    """Return when the template and its twin have closed their copies of the trainer's files.
+
+    Their memory takes some milliseconds more to be freed, for which the trainer need not wait.
+    """
     if owner != os.getpid():
         return
-    lifeline.cut()
-    if pids:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(pids[0], signal.SIGKILL)
-    with channel:  # It hangs up when the last process that has its other end is dead.
+    with channel:  # It hangs up when no process has its other end any more.
         poller = select.poll()
         poller.register(channel, 0)
-        give_up_at = time.monotonic() + SECONDS_TO_DIE
+        with contextlib.suppress(OSError):
+            channel.send(_EXIT)
+        poller.poll(1000 * SECONDS_TO_EXIT)
+        lifeline.cut()
+        for pid in pids[:1]:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(pid, signal.SIGKILL)
         poller.poll(1000 * SECONDS_TO_DIE)
-    while not _reap(pids, os.WNOHANG) and time.monotonic() < give_up_at:
-        time.sleep(0.0005)
+    try:
+        threading.Thread(
+            target=_reap, args=[pids, 0], name="steadyloader-reap", daemon=True
+        ).start()
+    except RuntimeError:  # Python is exiting, or there is a limit on threads.
+        _reap(pids, 0)
 
 
-def _reap(pids: Iterable[int], options: int) -> bool:
-    """Return whether all of these children are gone. The script may have reaped them itself."""
-    are_gone = True
+def _reap(pids: Iterable[int], options: int) -> None:
     for pid in pids:
-        with contextlib.suppress(ChildProcessError):
-            are_gone &= os.waitpid(pid, options)[0] != 0
-    return are_gone
+        with contextlib.suppress(ChildProcessError):  # The script may have reaped it.
+            os.waitpid(pid, options)
+
+
+def _exit(trainer: socket.socket) -> NoReturn:
+    """The kernel would close the files only after it has freed the memory."""
+    for fd in set(map(int, os.listdir("/proc/self/fd"))) - {trainer.fileno()}:
+        with contextlib.suppress(OSError):
+            os.close(fd)
+    trainer.close()
+    os._exit(0)
 
 
 class _BecameTwin(Exception):
@@ -214,8 +230,8 @@ class _Child:
         linux.set_name("steady-twin")
         assert self._partner is not None
         with contextlib.suppress(ConnectionError):
-            if self._partner.recv(16) == _LAST_EPOCH:
-                os._exit(0)
+            if self._partner.recv(16) == _EXIT:
+                _exit(self._trainer)
         self._fork_twin()
 
     def _fork_twin(self) -> None:
@@ -245,9 +261,9 @@ class _Child:
         request = self._trainer.recv(16)
         if request == _WHICH_LOCKS:
             self._trainer.send(pickle.dumps(locks.ids_of_held_locks()))
-        elif request != _LAST_EPOCH:
-            os._exit(0)  # The trainer is gone.
+        elif request != _END_TWIN:
+            _exit(self._trainer)  # The trainer has said so, or is gone.
         elif (partner := self._partner) is not None:
             self._partner = None
             with partner, contextlib.suppress(OSError):
-                partner.send(_LAST_EPOCH)
+                partner.send(_EXIT)

@@ -132,12 +132,14 @@ class _SabotagedSource:
     def is_current(self, plan: Plan) -> bool:
         return self.source.is_current(plan)
 
-    def plan(self, *, code_is_picklable: bool) -> Plan:
-        plan = self.source.plan(code_is_picklable=code_is_picklable)
-        shortcut = plan.shortcut and plan.shortcut._replace(stages=_sabotaged(plan.shortcut.stages))
+    def close(self) -> None:
+        self.source.close()
+
+    def plan(self, fallback: str | None = None) -> Plan:
+        plan = self.source.plan(fallback)
         preloads = plan.preloads | {Preload(SabotagedStage.__module__)}
         stages = _sabotaged(plan.stages)
-        return dataclasses.replace(plan, stages=stages, shortcut=shortcut, preloads=preloads)
+        return dataclasses.replace(plan, stages=stages, preloads=preloads)
 
 
 def _sabotaged(stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
