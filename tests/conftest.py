@@ -27,10 +27,11 @@ def pytest_sessionstart(session):
     """Compile the kernels once, before tests that count a script's output or share the cores."""
     if not hasattr(session.config, "workerinput"):
         from steadyloader._samplers import kernel_step
-        from steadyloader._sampling import graph, streams
+        from steadyloader._sampling import gather, graph, streams
 
         for variants in ["negatives"], ["narrowing", "pagerank"], ["hgt"]:
             kernel_step.load("int32", variants)
+        gather.load()
         one = np.zeros(1, np.int64)
         graph.GraphBuilder([1], [graph.Relation("", 0, 0, one, one, one, one)]).build()
         streams.shuffle(one.astype(np.int32), 0)
@@ -82,12 +83,6 @@ def _processes(marker, older):
 @pytest.fixture(autouse=True)
 def nothing_left_behind(tmp_path_factory):
     """Every test ends with no process, thread, descriptor, shared memory or socket file left."""
-    with leaving_nothing(tmp_path_factory):
-        yield
-
-
-@contextlib.contextmanager
-def leaving_nothing(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     (folder / "tmp").mkdir()
     before, older = _resources(), set(psutil.pids())
@@ -116,6 +111,17 @@ def leaving_nothing(tmp_path_factory):
         with STARTED.pop() as script:
             script.kill()
     wait_for(clean, lambda: f"left behind: {leftovers()}", seconds=5)
+
+
+@pytest.fixture
+def pooled():
+    """Makes a loader with 2 workers, or as many as it is given, and closes it after the test."""
+    from steadyloader import SteadyLoader
+
+    with contextlib.ExitStack() as loaders:
+        yield lambda *arguments, kind=SteadyLoader, **options: loaders.enter_context(
+            kind(*arguments, **{"num_workers": 2, **options})
+        )
 
 
 @pytest.fixture(params=[0, 2], ids=["in-process", "2-workers"])

@@ -7,10 +7,6 @@ import time
 import torch
 from torch_geometric.data import Data, InMemoryDataset
 
-from steadyloader import supervise
-from steadyloader._engine.notices import Notices
-from steadyloader._engine.runtime import Runtime
-
 
 def molecules(count=80, kind=Data):
     """A graph's `y` is its position."""
@@ -45,17 +41,3 @@ class Noisy:
             self.trigger.unlink()
             time.sleep(600) if self.fault == "hang" else os.kill(os.getpid(), signal.SIGKILL)
         return at, torch.rand(2)
-
-
-def sharing(warm_runtime):
-    """Return a `supervise` whose loaders use the pool of `tests/warm_pool.py`."""
-
-    def make(loader, **options):
-        supervised = supervise(loader, **options)
-        if loader.num_workers:
-            runtime = supervised._driver._maybe_runtime = Runtime()
-            runtime._keeper, runtime.monitor = warm_runtime._keeper, warm_runtime.monitor
-            runtime.notices, runtime.counters = Notices(runtime.monitor), warm_runtime.counters
-        return supervised
-
-    return make

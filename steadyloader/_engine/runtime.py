@@ -43,7 +43,7 @@ class Runtime:
         cause: RunInTrainerError | None = None,
     ) -> Executor:
         """`earlier` is this epoch's executor so far, and `cause` why no worker can go on."""
-        plan = source.plan(cause and cause.reason)
+        plan = source.plan(cause.reason if cause else None)
         if cause is not None:
             if cause.lasts:  # A copy, since a traceback would keep the loader alive.
                 bare = RunInTrainerError(cause.reason, cause.remedy)

@@ -23,10 +23,10 @@ from steadyloader._engine.stages import Plan, RunInTrainerError
 from steadyloader._memory.hugepages import collapse_before_fork
 from steadyloader._memory.parcel import Parcel
 from steadyloader._memory.shared import Arena, File
-from steadyloader._pool.forking import locks
-from steadyloader._pool.forking.trainer_fork import TrainerFork
+from steadyloader._pool.inherited import locks
 from steadyloader._pool.messages import Incident, Program
 from steadyloader._pool.processes import DEADLOCKED
+from steadyloader._pool.trainer_fork import TrainerFork
 from steadyloader._worker.results import ResultFormat
 from steadyloader._worker.spawning import SpawnPickler
 from steadyloader._worker.user_code import UserProgram

@@ -77,7 +77,7 @@ class _WriteCounter:
     def __init__(self, store: FeatureStore) -> None:
         self.writes, _counters[id(store)] = 0, self
         if not isinstance(store, Data | HeteroData):  # Their writes all show in a `Stamp`.
-            kind = type(store)
+            kind: Any = type(store)
             _set_class(store, _counting(kind))
             weakref.finalize(self, _set_class, store, kind)
 
@@ -106,5 +106,5 @@ def _counting(kind: type) -> type:
 
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__slots__": ()}
     methods = {"__reduce_ex__": reduce, **{name: counted(name) for name in _WRITERS}}
-    subclass: type = type(kind)(kind.__name__, (kind,), names | methods)  # type: ignore[misc]
+    subclass: type = type(kind)(kind.__name__, (kind,), names | methods)
     return subclass

@@ -85,7 +85,8 @@ class Pool:
         self.door: tuple[File, File] | None = None
         if limits.forks_the_trainer:
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            ours.setblocking(True), theirs.setblocking(False)
+            ours.setblocking(True)
+            theirs.setblocking(False)
             self.door = File(ours.detach()), File(theirs.detach())
         self._owner = os.getpid()
         self._inbox: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()

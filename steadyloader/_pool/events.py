@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from steadyloader._pool.messages import Incident, Load, Run, Usage
+from steadyloader._pool.messages import Incident, Leave, Load, Run, Usage
 
 
 class Tick(NamedTuple):
@@ -36,7 +36,7 @@ class Garbled(NamedTuple):
 
 class Send(NamedTuple):
     serial: int
-    message: Load | Run
+    message: Load | Run | Leave
 
 
 class Examine(NamedTuple):

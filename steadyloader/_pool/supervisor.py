@@ -247,7 +247,9 @@ class _Supervisor:
             case e.StartTemplate(program):
                 self._disown_template()  # The last one may have outlived its kill.
                 self._register(m.TEMPLATE, -1)
-                return self._start_template() if program is None else self._await_template(program)
+                if program is None:
+                    return self._start_template()
+                self._await_template(program)
             case e.FreeMemory(slots):
                 for slot in slots:
                     size = self._wiring.slot_size

@@ -1,7 +1,7 @@
 """The template: forks and reaps workers. It runs no user code.
 
 A clean template is a fresh interpreter with one thread, which imports what its workers need. The
-other kind is a fork of the trainer (`forking`). Both then run `serve`.
+other kind is a fork of the trainer (`trainer_fork`). Both then run `serve`.
 """
 
 import contextlib

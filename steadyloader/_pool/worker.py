@@ -21,17 +21,21 @@ import zmq
 from steadyloader._compat.cpython import WorkerProcess
 from steadyloader._log.private_memory import private_bytes, status_bytes
 from steadyloader._log.stacks import dump_of
+from steadyloader._memory.libc import libc
 from steadyloader._memory.parcel import Contents, Extent, Parcel, fetch
 from steadyloader._memory.shared import map_private
 from steadyloader._memory.slots import Slot
 from steadyloader._pool import linux
 from steadyloader._pool import messages as m
-from steadyloader._pool.forking.connections import CutConnections
-from steadyloader._pool.forking.descriptors import OpenDescriptors
+from steadyloader._pool.inherited.connections import CutConnections
+from steadyloader._pool.inherited.descriptors import OpenDescriptors
 from steadyloader._pool.leak_finder import LeakFinder
 from steadyloader._pool.wiring import Wiring
 
 STACKS_AFTER = 3.0  # seconds at one request, from when heartbeats say where it is
+# A transform allocates its tensors afresh for each batch, and fresh pages cost more than it does.
+# So malloc serves large blocks from its heap too, and keeps this much of what is freed.
+KEPT_FREE_BYTES, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1 << 28, -1, -4
 _SELF = resource.RUSAGE_SELF  # Its peak stands in for VmHWM, which gVisor lacks.
 
 
@@ -90,6 +94,10 @@ class _WorkerLoop:
         self._status = os.open("/proc/self/status", os.O_RDONLY)
         self._descriptors = os.open("/proc/self/fd", os.O_RDONLY)
         self._inherited = private_bytes(os.getpid()) if inheritance else 0
+        self._trimmed_at = 0  # its memory when malloc last gave back what was free
+        if wiring.limits.runs_user_code:
+            libc().mallopt(_M_MMAP_MAX, 0)
+            libc().mallopt(_M_TRIM_THRESHOLD, KEPT_FREE_BYTES)
         threading.Thread(target=self._beat, args=[self._connect(b"h")], daemon=True).start()
         own_threads = set(map(int, os.listdir("/proc/self/task"))) - {os.getpid()}
         hello = m.Hello(self._serial, os.getpid(), self._inherited, tuple(own_threads))
@@ -157,6 +165,10 @@ class _WorkerLoop:
         self._wiring.note_begun(request.slot, request.attempt)
         reply = self._job_function(fetch(request.payload, _mapped), slot)
         usage, spike = self._measure()
+        if usage.memory - self._trimmed_at > self._wiring.limits.memory_growth // 4:
+            libc().malloc_trim(0)  # What is free must not pass for a leak.
+            usage, spike = self._measure()
+            self._trimmed_at = usage.memory
         finder = self._leak_finder
         if finder and (found := finder.after_job(self._job_function, usage)):
             self._socket.send(m.encode(m.LeakFound(self._serial, *found)))

@@ -9,6 +9,7 @@ import errno
 import json
 import os
 import signal
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,13 +29,17 @@ class PoolState(NamedTuple):
     supervisor_pid: int | None
     template_pid: int | None
     worker_pids: tuple[int, ...]
-    size: int  # the workers that it should have
+    size: int  # the workers that it should have, which with user code is none between epochs
     trainer_pid: int = 0
     loader: str = ""
     log: str = ""
     batches: int = 0  # that it has delivered
     timeout: float = 0.0  # the longest that the user has set
     is_closed: bool = False
+    is_short_lived: bool = False  # whether its workers last for one epoch
+    # If no other worker takes over a batch: the longest that one may hang before it is replaced
+    hang_timeout: float = 0.0
+    dismissed: Sequence[int] = ()  # the latest processes that the trainer has ended on purpose
 
 
 def say(scratch: Path, **message: Any) -> None:

@@ -73,7 +73,7 @@ def stop() -> None:
 
 
 def leak_memory() -> None:
-    size = max(MIB, _memory_limit() // 128)
+    size = max(MIB, _memory_limit() // _batches_to_the_limit())
     habits.append(lambda: _hoard.append(b"x" * size))
 
 
@@ -88,7 +88,8 @@ def run_away() -> None:
 
 
 def leak_descriptors() -> None:
-    habits.append(lambda: _hoard.extend(os.pipe() + os.pipe()))
+    pipes = -(-128 // _batches_to_the_limit())  # The limit is 256 descriptors.
+    habits.append(lambda: _hoard.extend(os.pipe() for _ in range(pipes)))
 
 
 def use_up_descriptors() -> None:
@@ -123,6 +124,15 @@ def hold_the_gil() -> None:
     while time.monotonic() < until:
         pass
     sys.setswitchinterval(interval)
+
+
+def runs_user_code() -> bool:
+    return bool(frame_of("serve") and _worker()._wiring.limits.runs_user_code)
+
+
+def _batches_to_the_limit() -> int:
+    """A worker with user code may end with its epoch, and its leak must be caught before that."""
+    return 8 if runs_user_code() else 128
 
 
 def _memory_limit() -> int:

@@ -17,6 +17,7 @@ import xxhash
 from steadyloader._soak import faults
 from steadyloader._soak.digests import digests_of
 from steadyloader._soak.faults import AT_START, IN_A_WORKER, REPEATS
+from steadyloader._soak.schedule import KINDS
 from steadyloader._worker.context import BatchContext, StageFunction
 
 PROOFS_KEPT = 300.0  # seconds
@@ -90,13 +91,17 @@ class Orders:
             if _fault_of(name) in AT_START and self._take(name):
                 AT_START[_fault_of(name)]()
 
-    def obey(self, name_of_batch: Callable[[], str], may_begin: Callable[[], bool]) -> Any:
-        """Return what a fault puts in the batch's place, or else None."""
+    def obey(self, name_of_batch: Callable[[], str], jobs: int) -> Any:
+        """Return what a fault puts in the batch's place, or else None.
+
+        `jobs` is how many this worker has finished, or 0 if no fault may begin now.
+        """
         for habit in faults.habits:
             habit()
         for name in self._waiting():
             fault, (order, copy, *victim) = _fault_of(name), name.split(".")
-            if fault not in IN_A_WORKER or not (victim or may_begin()):
+            may_begin = jobs >= (WARM_AFTER if fault in KINDS and KINDS[fault].grows else 1)
+            if fault not in IN_A_WORKER or not (victim or may_begin):
                 continue
             this = name_of_batch()
             if (victim == [this] if victim else self._is_untouched(this)) and self._take(
@@ -148,7 +153,7 @@ class Saboteur(Orders):
         def name() -> str:
             return xxhash.xxh3_64_hexdigest(repr(digests_of(batch)).encode(errors="replace"))
 
-        return self.obey(name, lambda: self._batches > WARM_AFTER) or batch
+        return self.obey(name, self._batches - 1 if self._batches > WARM_AFTER else 0) or batch
 
 
 _jobs: Counter[str] = Counter()  # that this worker has begun, by their last stage
@@ -166,16 +171,16 @@ class SabotagedStage:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if faults.frame_of("_handle"):  # It is loading its program.
+        if faults.frame_of("_load") and not faults.runs_user_code():
             self._orders.at_start()
 
     def __call__(self, value: Any, context: BatchContext) -> object:
         result = self._function(value, context)
-        if (frame := faults.frame_of("_handle")) is None:
+        if (frame := faults.frame_of("_run")) is None:
             return result
         before, self._attempt = self._attempt, frame.f_locals["request"].attempt
         del frame  # It would keep this batch alive.
         _jobs[self._name] += (is_first := self._attempt != before)
         # In a program's first job, the watchdog does not know yet how much memory is normal.
-        may_begin = is_first and before is not None and _jobs[self._name] > WARM_AFTER
-        return self._orders.obey(lambda: f"{context.key:x}", lambda: may_begin) or result
+        jobs = _jobs[self._name] - 1 if is_first and before is not None else 0
+        return self._orders.obey(lambda: f"{context.key:x}", jobs) or result

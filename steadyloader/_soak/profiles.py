@@ -15,7 +15,7 @@ PROFILES = {
     "default": Profile("node classification"),
     "temporal": Profile("neighbours no later than the seed"),
     "link": Profile("link prediction with negatives"),
-    "transform": Profile("a random transform in both loaders"),
+    "transform": Profile("a random transform that logs, and short epochs", batches=100),
     "relational": Profile("tables as TensorFrames, with seed times", 128, (16, 8), batches=50),
     "supervise": Profile("supervise() on a DataLoader of small graphs", 16, batches=50),
     "large": Profile("150 MB batches from 42 million edges", 1024, (10, 10), batches=20),

@@ -22,14 +22,19 @@ class FaultKind(NamedTuple):
     stock: bool = True  # Whether NeighborLoader has anything for it to hit.
     grows: bool = False  # Whether it adds memory or descriptors while it lasts.
     raises: bool = False  # Whether the loader is meant to give up, which would end a script.
+    # Whether it cannot be told from slow work, so that without hedging the trainer has to wait
+    outwaited: bool = False
 
 
 _OF_THE_POOL = FaultKind(Way.SIGNAL, copies=1, stock=False)
 KINDS = {
     **dict.fromkeys(["kill", "segfault", "exit_quietly", "kill_mid_reply"], FaultKind(Way.ORDER)),
     **dict.fromkeys(["kill_a_worker", "kill_all_workers", "stop_a_worker"], FaultKind(Way.SIGNAL)),
-    **dict.fromkeys(["sleep", "deadlock", "block_with_gil", "stop"], FaultKind(Way.ORDER)),
-    "spin_with_gil": FaultKind(Way.ORDER, copies=1),
+    "sleep": FaultKind(Way.ORDER, outwaited=True),
+    "deadlock": FaultKind(Way.ORDER),
+    "block_with_gil": FaultKind(Way.ORDER, outwaited=True),
+    "stop": FaultKind(Way.ORDER),
+    "spin_with_gil": FaultKind(Way.ORDER, copies=1, outwaited=True),
     **dict.fromkeys(
         ["leak_memory", "leak_memory_at_once", "run_away", "leak_descriptors"],
         FaultKind(Way.ORDER, grows=True),
@@ -38,14 +43,14 @@ KINDS = {
     **dict.fromkeys(["kill_template", "stop_template"], _OF_THE_POOL),
     **dict.fromkeys(["kill_supervisor", "stop_supervisor", "kill_pool", "stop_pool"], _OF_THE_POOL),
     "die_at_start": FaultKind(Way.START),
-    "hang_at_start": FaultKind(Way.START, copies=1),
+    "hang_at_start": FaultKind(Way.START, copies=1, outwaited=True),
     "never_start": FaultKind(Way.START, copies=1, raises=True),
     "poison": FaultKind(Way.ORDER, raises=True),
     **dict.fromkeys(
         ["send_garbage", "answer_twice"], FaultKind(Way.ORDER, fatal=False, stock=False)
     ),
     "answer_late": FaultKind(Way.ORDER, fatal=False),
-    "hold_the_gil": FaultKind(Way.ORDER, copies=1, fatal=False),
+    "hold_the_gil": FaultKind(Way.ORDER, copies=1, fatal=False, outwaited=True),
     **dict.fromkeys(["pause_trainer", "suspend_job"], FaultKind(Way.PAUSE, copies=1, fatal=False)),
 }
 

@@ -54,7 +54,8 @@ class SamplingProgram:
 
     def _run(self, payload: Contents, slot: Slot) -> Parcel:
         if len(batches := payload.load()) == 1:
-            return self._one(*batches[0], dump=lambda result: pack(result, slot.put))
+            key, value = batches[0]
+            return self._one(key, value, lambda result: pack(result, slot.put))
         # A bundle: the first batches, for as long as they are quick.
         until, pickles = time.monotonic() + BUNDLE_SECONDS, []
         for key, value in batches:

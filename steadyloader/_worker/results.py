@@ -100,7 +100,7 @@ class ResultWriter:
         self._format, self._memory = result_format, memory
         constants = enumerate(result_format.constants)
         self._constants = {id(tensor): (at, version_of(tensor)) for at, tensor in constants}
-        self._code: dict[object, Reduced] = {}  # the classes and functions met so far
+        self._code: dict[object, Any] = {}  # the classes and functions met so far
         # By address and size: each block's number, dtype and shape, and what keeps it alive
         self._blocks: dict[tuple[int, int], tuple[int, int, tuple[int, ...], object]] = {}
 
@@ -111,7 +111,7 @@ class ResultWriter:
         return stream.getvalue()
 
     def write(self, pickled: bytes) -> tuple[int, int]:
-        """Put the pickle and its blocks into the slot. Return the offset and size of their index."""
+        """Put the pickle and its blocks into the slot. Return where their index is."""
         blocks, self._blocks, memory, table = self._blocks, {}, self._memory, []
         large = (place for place in blocks if place[1] >= MIN_DIRECT_BYTES)
         in_slot = {place: at for place in large if (at := memory.offset_of(*place)) is not None}

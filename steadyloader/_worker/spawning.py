@@ -53,7 +53,7 @@ class SpawnPickler(cloudpickle.Pickler):
                 self._storages[place] = _Storage(_shared, Extent(file.fd, found[1], size))
             else:
                 contents = np.asarray(Part(storage, address, size))
-                self._storages[place] = _Storage(_private, pickle.PickleBuffer(contents))
+                self._storages[place] = _Storage(_private, pickle.PickleBuffer(contents.data))
         return self._storages[place]
 
 

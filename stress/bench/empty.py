@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
-from steadyloader._memory.parcel import Contents, Parcel, Put
+from steadyloader._memory.parcel import Contents, Parcel
+from steadyloader._memory.slots import Slot
 
 
 class Empty:
-    def load(self, _worker_id: int) -> Callable[[Contents, Put], Parcel]:
-        return lambda _payload, _put: Parcel(b"")
+    def load(self, _worker_id: int) -> Callable[[Contents, Slot], Parcel]:
+        return lambda _payload, _slot: Parcel(b"")

@@ -11,6 +11,7 @@ import psutil
 
 from steadyloader import SteadyLoader, Watchdog
 from steadyloader._engine.pool_handle import limits_for
+from steadyloader._engine.stages import PoolConfig
 from steadyloader._memory.parcel import Parcel
 from steadyloader._pool.client import Job, Pool
 from steadyloader._pool.messages import Program
@@ -40,8 +41,8 @@ def supervision(rounds: int) -> Iterator[Row]:
     text = f"{share:.2%} of a core, with its threads in the trainer (target 1%)"
     yield Row("an idle pool of 2 workers", text, share < 0.01)
 
-    limits, thread = limits_for(Watchdog(), WORKERS, 0), Threads("pool", 1)
-    pool = Pool(limits, ("builtins", "int", ()), frozenset(), print, thread)
+    limits, thread = limits_for(PoolConfig(WORKERS, Watchdog(), "", ())), Threads("pool", 1)
+    pool = Pool(limits, ("builtins", "int", ()), frozenset(), print, thread, {})
     try:
         _run_jobs(pool, 100)
         assert pool.supervisor_pid is not None

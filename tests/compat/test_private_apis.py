@@ -12,11 +12,11 @@ import tracemalloc
 import cloudpickle
 import pytest
 import torch
+from steadyloader._compat.cloudpickle import reduce_class
 from torch_geometric.data import Data
 
 from steadyloader._compat import cpython, pyg
 from steadyloader._compat import torch as private_torch
-from steadyloader._compat.cloudpickle import reduce_class
 from steadyloader._compat.cpython import allocation_of, interpreter_flags
 from steadyloader._sampling import jit, streams
 from tests.datasets import Collated, molecules

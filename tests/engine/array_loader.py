@@ -1,4 +1,4 @@
-"""The least that a loader on the engine takes. Its batches pass through shared memory twice."""
+"""The least that a loader on the engine takes. Its batches pass through shared memory."""
 
 from torch.utils.data import BatchSampler, SequentialSampler
 
@@ -13,11 +13,14 @@ from tests.engine import array_stages
 
 
 class ArrayLoader:
-    """A batch is an array that starts with its own number."""
+    """A batch is an array that starts with its own number.
 
-    def __init__(self, transform=lambda rows: rows, num_workers=0, watchdog=None):
+    Unless it `forks`, the transform counts as our own code, and runs in a clean template's workers.
+    """
+
+    def __init__(self, transform=lambda rows: rows, num_workers=0, watchdog=None, forks=False):
         self.transform, self.num_workers, self.watchdog = transform, num_workers, watchdog
-        self.timeout, self.worker_init_fn = 0, None
+        self.timeout, self.worker_init_fn, self.forks, self.persistent = 0, None, forks, True
         self._runtime, self._epochs = Runtime(), Epochs()
         self.stats, self.close = self._runtime.stats, self._runtime.close
 
@@ -29,18 +32,31 @@ class ArrayLoader:
         batches = BatchSampler(SequentialSampler(dataset), 1, drop_last=False)
         order = OrderConfig(batches, len(self), seed=0, generator=None, in_order=True)
         options = {"timeout": self.timeout, "worker_init_fn": self.worker_init_fn}
+        options["persistent"] = self.persistent and self.forks
         pool = PoolConfig(self.num_workers, self.watchdog or Watchdog(), "", dataset, **options)
-        return EpochIterator(self, order, pool, self._runtime, self._epochs)
+        return EpochIterator(_Source(self), order, pool, self._runtime, self._epochs)
 
-    def plan(self, *, code_is_picklable):
-        worker, thread = (Place.WORKER, Place.THREAD) if self.num_workers else [Place.CALLER] * 2
+    def plan(self, fallback=None):
+        worker = Place.WORKER if self.num_workers and not fallback else Place.CALLER
+        gathers = worker if self.forks or worker is Place.CALLER else Place.THREAD
         stages = (
             Stage("sample", array_stages.sample, worker, ""),
-            Stage("gather", array_stages.gather, thread, ""),
-            Stage("transform", array_stages.Transform(self.transform), worker, ""),
+            Stage("transform", array_stages.Transform(self.transform), worker, "", self.forks),
+            Stage("gather", array_stages.gather, gathers, ""),
         )
         preloads = frozenset(map(Preload, [array_stages.__name__, "numpy.random", "stress.faults"]))
         return Plan(lambda positions: positions, stages, preloads=preloads)
 
     def is_current(self, _plan):
         return True
+
+
+class _Source:
+    def __init__(self, loader):
+        self.plan, self.is_current, self._length = loader.plan, loader.is_current, len(loader)
+
+    def __len__(self):
+        return self._length
+
+    def close(self):
+        pass

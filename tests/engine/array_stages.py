@@ -7,13 +7,14 @@ import numpy as np
 
 
 def sample(positions, context):
-    return np.random.default_rng(context.key).integers(positions[0] + 1, size=20_000)
+    ids = np.random.default_rng(context.key).integers(positions[0] + 1, size=20_000)
+    ids[0] = positions[0]
+    return ids
 
 
 def gather(ids, context):
     rows = context.allocator.take(2 * ids.nbytes).view(ids.dtype)
     rows[:] = np.repeat(ids, 2)
-    rows[0] = context.inputs[0]
     return rows
 
 
@@ -28,5 +29,4 @@ class Transform:
         self.function = pickle.loads(state)
 
     def __call__(self, rows, _context):
-        rows[-1] += 1  # So the result goes back through the worker's slot.
         return self.function(rows)

@@ -15,21 +15,22 @@ OPTIONS = {"input_nodes": "paper", "batch_size": 200, "shuffle": True, "seed": 0
 class Rig:
     """Every batch that it takes is compared with a run without workers or faults.
 
-    With a transform it runs the engine on arrays, which spares the pool an import of torch, unless
-    a `real` loader is asked for.
+    With a transform it runs the engine on arrays, unless a `real` loader is asked for. The
+    workers of a real one, or with `forks`, are persistent forks of this process.
     """
 
-    def __init__(self, folder=None, workers=2, transform=None, real=False, **watchdog):
+    def __init__(self, folder=None, workers=2, transform=None, real=False, forks=False, **watchdog):
         self.saboteur = Saboteur(folder) if folder else None
         transform = transform or self.saboteur
         tested = {"transform": transform, "num_workers": workers, "watchdog": Watchdog(**watchdog)}
         if transform and not real:
-            loaders = ArrayLoader(**tested), ArrayLoader()
+            loaders = ArrayLoader(**tested, forks=forks), ArrayLoader()
         else:
             from steadyloader import SteadyLoader  # Scripts that need no PyG save its import.
             from tests.graphs import papers
 
             data = papers(3000, features=32)  # Enough for batches to pass through shared memory.
+            tested["persistent_workers"] = bool(workers)
             loaders = [SteadyLoader(data, [5, 5], **OPTIONS, **more) for more in (tested, {})]
         self.loader = loaders[0]
         self._tested, self._clean = (

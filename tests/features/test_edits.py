@@ -8,7 +8,6 @@ from torch_frame import TensorFrame, stype
 from steadyloader import SteadyLoader
 from tests.graphs import ring
 from tests.versions import needs_in_order
-from tests.warm_pool import nothing_left_behind, pooled, warm_runtime  # noqa: F401
 
 STEPS, NODES = 8, 4000
 

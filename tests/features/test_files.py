@@ -12,7 +12,6 @@ from steadyloader import BatchFailedError, SteadyLoader
 from steadyloader._memory import files
 from tests.graphs import assert_same, ring
 from tests.support import incidents
-from tests.warm_pool import nothing_left_behind, pooled, warm_runtime  # noqa: F401
 
 OPTIONS = {"batch_size": 20, "seed": 0}
 VIEWS = {

@@ -13,7 +13,6 @@ from torch_geometric.data import Data
 from steadyloader import BatchFailedError, SteadyLoader, Watchdog, open_graph, save_graph
 from tests.graphs import assert_same, ring
 from tests.support import ROOT
-from tests.warm_pool import nothing_left_behind, pooled, warm_runtime  # noqa: F401
 
 OPTIONS = {"batch_size": 7, "shuffle": True, "seed": 0}
 

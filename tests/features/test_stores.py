@@ -14,7 +14,6 @@ from steadyloader._features import stores
 from stress import faults
 from tests.graphs import assert_same, ring
 from tests.support import incidents
-from tests.warm_pool import nothing_left_behind, pooled, warm_runtime  # noqa: F401
 
 OPTIONS = {"batch_size": 4, "seed": 0}
 

@@ -15,7 +15,6 @@ from steadyloader._loaders import steps
 from tests.graphs import CITES, WRITES, assert_faithful, assert_same, papers, ring
 from tests.support import run_script, wait_for
 from tests.versions import needs_in_order
-from tests.warm_pool import nothing_left_behind, pooled, warm_runtime  # noqa: F401
 
 
 def seeds_of(loader):

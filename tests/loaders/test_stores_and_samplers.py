@@ -13,7 +13,6 @@ from steadyloader import SteadyLinkLoader, SteadyLoader
 from stress.faults import Saboteur
 from tests.graphs import CITES, WRITES, WRITTEN, assert_faithful, assert_same, papers, ring
 from tests.support import incidents
-from tests.warm_pool import nothing_left_behind, pooled, warm_runtime  # noqa: F401
 
 
 class TellingStore(MyFeatureStore):

@@ -18,18 +18,18 @@ from torch_geometric.data import Data, HeteroData, TemporalData
 from torch_geometric.sampler import BaseSampler, SamplerOutput
 
 from steadyloader import SteadyLinkLoader, SteadyLoader, Watchdog, supervise
-from steadyloader._worker.program import _mapped
-from tests.datasets import Collated, Noisy, molecules, sharing
+from tests.datasets import Collated, Noisy, molecules
 from tests.graphs import assert_faithful, assert_same, ring
 from tests.versions import fake_accelerator
-from tests.warm_pool import nothing_left_behind, warm_runtime  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 
 
 @pytest.fixture
-def pooled(warm_runtime):
-    return sharing(warm_runtime)
+def pooled():
+    """`supervise()`, with the loader closed after the test."""
+    with contextlib.ExitStack() as loaders:
+        yield lambda loader, **options: loaders.enter_context(supervise(loader, **options))
 
 
 def epochs(loader, count=2):

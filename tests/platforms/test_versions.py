@@ -4,10 +4,10 @@ import pickle
 
 import pytest
 import torch
+from steadyloader._worker.codec import Codec
 
 from steadyloader import SteadyLoader
 from steadyloader._log.stacks import user_line
-from steadyloader._worker.codec import Codec
 from tests.graphs import assert_same, ring
 
 DUMP_OF_PYTHON_3_14 = """Fatal Python error: Segmentation fault

@@ -25,9 +25,9 @@ LIMITS = Limits(
 
 class Calls:
     def load(self, _worker_id):
-        def run(payload, put):
+        def run(payload, slot):
             function, arguments = payload.load()
-            return pack(function(*arguments), put)
+            return pack(function(*arguments), slot.put)
 
         return run
 
@@ -41,6 +41,7 @@ class BarePool:
             frozenset(files),
             self.incidents.append,
             self._thread,
+            {},
         )
 
     def __enter__(self):

@@ -11,7 +11,6 @@ from torch_geometric.transforms import Compose, NormalizeFeatures, ToSparseTenso
 
 from tests.graphs import assert_same, papers, ring
 from tests.support import incidents, records
-from tests.warm_pool import nothing_left_behind, pooled, warm_runtime  # noqa: F401
 
 
 def test_transforms_edit_in_place_replace_tensors_and_return_anything(pooled):

@@ -52,7 +52,6 @@ class BatchCheck:
                 "seeds", f"{self._name} epoch {self.epochs} ended without {lost} seeds"
             )
         self._seen[:] = False
-        self._workload.begin_epoch(self._reference, self._name, self.epochs)
         self._expected, self._number = iter(self._reference), 0
 
 

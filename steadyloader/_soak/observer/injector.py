@@ -1,7 +1,7 @@
 """Carries out the schedule, and follows each fault until it has fired and is over."""
 
 import signal
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +17,8 @@ PAUSE = 3.0  # longer than the supervisor or the template may be silent
 # A fault that has not fired, or not ended, after both limits fails the soak. Time alone would not
 # do, since a slow leak needs many batches to reach the watchdog's limit.
 PATIENCE_SECONDS, PATIENCE_BATCHES_A_WORKER = 300.0, 1000
+# A script's epochs may be too short for a fault ever to fire, or for a leak to reach its limit.
+SECONDS_IN_SHORT_EPOCHS = 20.0
 MAX_LAG = 60.0  # Faults that had to wait longer do not all come at once afterwards.
 
 
@@ -30,6 +32,8 @@ class Fault:
     victims: set[int] = field(default_factory=set)
     pool: str | None = None  # An order goes to whichever pool is busy.
     pool_had: int = 0  # batches, when it was hit
+    # While the trainer must wait for it: from when, and until when at the most
+    outwaited: list[float] | None = None
 
 
 class Injector:
@@ -43,7 +47,11 @@ class Injector:
         kinds = [k for k in chosen_kinds(settings) if KINDS[k].stock or not self._stock]
         self._next: ScheduledFault | None = next(self._entries) if kinds else None
         self._recent: deque[tuple[float, str]] = deque(maxlen=256)  # when each fired, and its kind
-        self._pauses: deque[tuple[float, float]] = deque(maxlen=16)  # from when, until when
+        self._pauses: deque[list[float]] = deque(maxlen=16)  # from when, until when
+        self._outwaited: deque[list[float]] = deque(maxlen=64)
+        self._line_ups: Counter[frozenset[str]] = Counter()  # of short-lived workers, by loader
+        self._usual_line_up: frozenset[str] = frozenset()
+        self.dismissed: dict[int, float] = {}  # that a trainer ended on purpose, and when
         self._homes: dict[int, str] = {}  # the pool of each worker that the tree knows
         self._hit_after: dict[str, int] = {}  # each pool's batches at its latest signal
         self.tallies = {kind: KindTally() for kind in kinds}
@@ -73,6 +81,8 @@ class Injector:
         self.pools = channel.read_pools(self._scratch)
         for key, pool in list(self.pools.items()):
             self._homes |= dict.fromkeys(pool.worker_pids, key)
+            self.dismissed |= dict.fromkeys(pool.dismissed, now)
+            tree.adopt(pool.template_pid)
             trainer = tree.members.get(pool.trainer_pid)
             if pool.is_closed or (trainer and trainer.ended_at is not None):
                 self.victims |= dict.fromkeys(filter(None, faults.pool_pids(pool)), now)
@@ -97,27 +107,49 @@ class Injector:
             tally = self.tallies[max(earlier)[1]]
             tally.worst_stall = max(tally.worst_stall, wait)
 
-    def paused_between(self, start: float, end: float) -> float:
-        """Return the seconds for which we held the trainer still. They are not the loader's."""
-        return sum(max(0.0, min(end, until) - max(start, since)) for since, until in self._pauses)
+    def excused_between(self, start: float, end: float) -> float:
+        """Return the seconds of a wait that are not the loader's fault.
 
-    @property
-    def calm(self) -> bool:
-        """Whether the process tree should now be of its usual size."""
-        whole = self._stock or all(map(self._is_whole, self.pools.values()))
+        Those are while we held the trainer still, and while user code that we made hang had not
+        yet run out of its timeout.
+        """
+        seconds = 0.0
+        for since, until in sorted([*self._pauses, *self._outwaited]):
+            if min(end, until) > max(start, since):
+                seconds, start = seconds + min(end, until) - max(start, since), min(end, until)
+        return seconds
+
+    def is_calm(self) -> bool:
+        """Whether the process tree should now be of its usual size.
+
+        Where workers come and go with the epochs, that is while the busiest loader has its own.
+        """
+        pools, counts = self.pools.values(), self._line_ups
+        line_up = frozenset(pool.loader for pool in pools if pool.is_short_lived and pool.size)
+        counts[line_up] += bool(line_up)
+        if counts[line_up] > 3 * counts[self._usual_line_up]:
+            self._usual_line_up = line_up
+        whole = self._stock or all(map(self._is_whole, pools))
         names = (self._tree.members[pid].name for pid in self._tree.living())
         grows = any(KINDS[fault.kind].grows for fault in self.open)
-        return whole and not grows and "steady-spare" not in names
+        is_usual = line_up == self._usual_line_up and "steady-spare" not in names
+        return whole and is_usual and not grows
 
     def _is_whole(self, pool: PoolState) -> bool:
+        """Between its epochs, a pool with user code is whole if it has its supervisor."""
         needed = pool.worker_pids if self._stock else faults.pool_pids(pool)
+        needed = needed if pool.size else needed[:1]
         return len(pool.worker_pids) == pool.size and all(map(self._tree.alive, needed))
 
     def _applies(self, kind: str) -> bool:
         """A fault that would test the settings or the machine, and not the loader, is left out."""
         if kind == "hang_at_start":
             # With no other worker, the wait is `start_timeout` by design: a start may be slow.
-            has_others = all(pool.size > 1 for pool in self.pools.values())
+            # Our own trainer sets a short one for the loaders whose workers take turns.
+            has_others = all(
+                pool.size > 1 if not pool.hang_timeout else not self._settings.script
+                for pool in self.pools.values()
+            )
             return has_others and not any(fault.kind == kind for fault in self.open)
         if KINDS[kind].grows and self._settings.script:  # Each takes the script's whole limit.
             return not any(KINDS[fault.kind].grows for fault in self.open)
@@ -141,7 +173,7 @@ class Injector:
             pids = sorted(trainers) or pids[:1] if entry.kind == "pause_trainer" else pids
             running = [pid for pid in pids if not self._tree.is_stopped(pid)]
             self._fire(fault, now, self._tree.signal(running, signal.SIGSTOP))
-            self._pauses.append((now, now + PAUSE))
+            self._pauses.append([now, now + PAUSE])
             return fault
         if not (targets := [key for key in self.pools if self._is_a_target(key)]):
             return None
@@ -191,12 +223,31 @@ class Injector:
         for key in filter(None, map(self._homes.get, firings)):
             if fault.pool is None and key in self.pools:
                 fault.pool, fault.pool_had = key, self.pools[key].batches
+        if firings and KINDS[fault.kind].outwaited and fault.outwaited is None:
+            homes = (self.pools.get(self._homes.get(pid, "")) for pid in firings)
+            if timeout := max((pool.hang_timeout for pool in homes if pool), default=0):
+                fault.outwaited = [since := min(firings.values()), since + timeout]
+                self._outwaited.append(fault.outwaited)
 
     def _follow(self, fault: Fault, now: float, batches: int) -> None:
         if fault.order is not None:
             self._note_firing(fault, now)
         self._hit(fault, now, list(fault.victims))
+        is_leak = fault.kind.startswith("leak_") and fault.fired_at is not None
+        if is_leak and fault.victims <= self.dismissed.keys():
+            # Its epoch ended before the watchdog had cause to act. That shows nothing: try again.
+            self._close(fault, now)
+            self.tallies[fault.kind].fired -= 1
+            order = self._orders.order(fault.kind)
+            self.open.append(Fault(fault.kind, fault.issued_at, fault.issued_after, order))
+            return
+        is_short = self._settings.script and any(p.is_short_lived for p in self.pools.values())
+        if is_short and fault.fired_at is None and now - fault.issued_at > SECONDS_IN_SHORT_EPOCHS:
+            self._close(fault, now)
+            return
         if fault.fired_at is not None and self._is_over(fault, now - fault.fired_at):
+            if fault.outwaited:
+                fault.outwaited[1] = min(fault.outwaited[1], now)
             self.tallies[fault.kind].recovered_in(now - fault.fired_at)
             self._close(fault, now)
             return
@@ -227,7 +278,7 @@ class Injector:
         if kind.way is Way.PAUSE:
             if age >= PAUSE:
                 self._tree.signal(fault.victims, signal.SIGCONT)
-                self._pauses[-1] = self._pauses[-1][0], self._pauses[-1][0] + age
+                self._pauses[-1][1] = self._pauses[-1][0] + age
             return age >= PAUSE
         if not kind.fatal:
             return age >= faults.LASTS.get(fault.kind, 0.0)

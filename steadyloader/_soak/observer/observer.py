@@ -122,7 +122,7 @@ class Observer:
             self.restarts = RestartCheck(self._subject.tree, self.injector)
         limit = self.settings.stall_limit
         if event == "asked":
-            self._asking[pid] = message["at"], START_SECONDS if message["is_patient"] else limit
+            self._asking[pid] = message["at"], limit + message["allowance"]
         elif self.settings.script:
             self._asking.pop(pid, None)
         elif event in ("started", "batch"):  # Our trainer always wants another.
@@ -144,7 +144,7 @@ class Observer:
     def _note_wait(self, asked: float, wait: float) -> None:
         assert self.injector is not None
         if wait > NOTABLE_WAIT:
-            wait = max(0.0, wait - self.injector.paused_between(asked, asked + wait))
+            wait = max(0.0, wait - self.injector.excused_between(asked, asked + wait))
             self._waits.append((asked, wait))
         self.worst_stall = max(self.worst_stall, wait)
         self.resources.waited(wait)
@@ -168,10 +168,10 @@ class Observer:
         while self._waits:
             injector.blame(*self._waits.popleft())
         self.resources.step(
-            subject.tree, self.elapsed, self.counts["batch"], self.faults, injector.calm
+            subject.tree, self.elapsed, self.counts["batch"], self.faults, injector.is_calm()
         )
         for pid, (since, limit) in list(self._asking.items()):
-            if (silence := now - since - injector.paused_between(since, now)) <= limit + SILENCE:
+            if (silence := now - since - injector.excused_between(since, now)) <= limit + SILENCE:
                 continue
             if message := subject.receive(0):  # It may be the observer that was held up.
                 self._heed(message)

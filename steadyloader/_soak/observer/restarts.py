@@ -16,7 +16,11 @@ from steadyloader._soak.observer.tree import REMEMBERED, ProcessTree
 from steadyloader._soak.schedule import KINDS
 
 GRACE = 2.0  # for the proof of a fault to be read, before its effect is judged
-_ON_DEMAND = "steady-spare", "steady-imports"  # They end when they are no longer needed.
+_ON_DEMAND = (
+    "steady-spare",
+    "steady-imports",
+    "steady-twin",
+)  # They end when they are no longer needed.
 
 
 class RestartCheck:
@@ -39,6 +43,9 @@ class RestartCheck:
                 members[pid].excused = True
             if now - since > REMEMBERED:
                 del victims[pid]
+        dismissed = self._injector.dismissed
+        for pid in [pid for pid, since in dismissed.items() if now - since > REMEMBERED]:
+            del dismissed[pid]
         while self._unjudged and (last or now - self._unjudged[0][0] > GRACE):
             incident = self._unjudged.popleft()[1]
             member = members.get(incident.pid or 0)
@@ -51,7 +58,7 @@ class RestartCheck:
         for pid, member in members.items():
             ended = member.ended_at is not None and now - member.ended_at > 2 * GRACE
             is_fixed = member.name.startswith("steady-") and member.name not in _ON_DEMAND
-            if ended and is_fixed and not member.may_end:
+            if ended and is_fixed and not (member.may_end or pid in dismissed):
                 detail = f"{member.name} {pid} ended with no fault injected"
                 raise CheckFailedError("restarts", detail)
 
@@ -77,7 +84,7 @@ class RestartCheck:
                 raise CheckFailedError("restarts", f"a pool gave up: {incident.detail}")
         elif self._was_too_slow(incident):
             injector.victims[incident.pid or 0] = now
-        elif incident.is_restart:
+        elif incident.is_restart or (incident.action, incident.cause) == ("ended", "crash"):
             self._unjudged.append((now, incident))
 
     def _was_too_slow(self, incident: IncidentRecord) -> bool:

@@ -15,6 +15,7 @@ from steadyloader._log.private_memory import private_bytes
 from steadyloader._pool.linux import examine
 
 REMEMBERED = 120.0  # seconds for which an ended process is known; its pid may then be reused
+_SUPERVISOR = "steady-watchdog"
 _PRIVATE = re.compile(rb"^(?:Pss_Anon|SwapPss): +(\d+)", re.MULTILINE)
 
 
@@ -45,7 +46,7 @@ class Member:
         A pool's first template shares the fork server's imports, but a later one has its own. So
         faults move the tree's memory up and down by a copy of torch, which would hide any trend.
         """
-        if self.name != "steady-template" or self.parent is None:
+        if self.name != "steady-template" or not self.parent or self.parent.name != _SUPERVISOR:
             return 0
         is_forked = self.process.cmdline() == self.parent.process.cmdline()
         return 0 if is_forked else private_bytes(self.process.pid)
@@ -61,16 +62,25 @@ class ProcessTree:
     def __init__(self, trainer: int) -> None:
         self.root = Member(psutil.Process(trainer), None)
         self.members = {trainer: self.root}
+        self._templates: list[Member] = []
+
+    def adopt(self, template: int | None) -> None:
+        """A twin that has outlived its parent is no descendant of the trainer any more."""
+        self._templates = [member for member in self._templates if member.ended_at is None]
+        if template and all(member.process.pid != template for member in self._templates):
+            with contextlib.suppress(psutil.Error):
+                if (process := psutil.Process(template)).ppid() not in self.members:
+                    self._templates.append(self.members.setdefault(template, Member(process, None)))
 
     def scan(self, now: float) -> None:
-        with contextlib.suppress(psutil.Error):
-            for process in self.root.process.children(recursive=True):  # Parents come first.
-                known = self.members.get(process.pid)
-                if known is None or known.process != process:
-                    with contextlib.suppress(psutil.Error):
-                        self.members[process.pid] = Member(
-                            process, self.members.get(process.ppid())
-                        )
+        for root in self.root, *self._templates:
+            with contextlib.suppress(psutil.Error):
+                for process in root.process.children(recursive=True):  # Parents come first.
+                    known = self.members.get(process.pid)
+                    if known is None or known.process != process:
+                        with contextlib.suppress(psutil.Error):
+                            parent = self.members.get(process.ppid())
+                            self.members[process.pid] = Member(process, parent)
         for pid, member in list(self.members.items()):
             if member.ended_at is None:
                 try:

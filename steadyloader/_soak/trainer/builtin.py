@@ -4,7 +4,6 @@ import faulthandler
 import itertools
 import json
 import logging
-import logging.handlers
 import os
 import signal
 import sys
@@ -47,8 +46,7 @@ class BuiltinTrainer:
         signal.signal(signal.SIGUSR2, lambda *_: setattr(self, "_stopping", True))
         faulthandler.register(channel.stack_signal())
         warnings.filterwarnings("ignore", "This DataLoader will create")
-        handler = logging.handlers.RotatingFileHandler(self._scratch / "busy.log", "a", MIB, 1)
-        logging.basicConfig(handlers=[handler], level=logging.INFO)
+        logging.basicConfig(filename=os.devnull, level=logging.INFO)
         settings, workload = self._settings, SoakWorkload(self._settings)
         torch.manual_seed(settings.seed)
         if settings.profile != "large":  # Threads only slow a small model down.
@@ -62,7 +60,7 @@ class BuiltinTrainer:
         threading.Thread(target=self._chatter, daemon=True).start()
 
         self._say(event="started")
-        for name, asked, batch in _with_bug(settings, self._all_batches(workload)):
+        for name, asked, batch in _with_bug(settings, self._all_batches()):
             wait = time.monotonic() - asked
             facts: dict[str, Any] = {
                 "positions": workload.positions(batch),
@@ -77,12 +75,11 @@ class BuiltinTrainer:
             if self._stopping:
                 return
 
-    def _all_batches(self, workload: SoakWorkload) -> Iterator[tuple[str, float, Any]]:
+    def _all_batches(self) -> Iterator[tuple[str, float, Any]]:
         """Yield each batch with the time at which it was asked for."""
         asked = time.monotonic()
-        for epoch in itertools.count():
+        while True:
             for name, loader in self._loaders.items():
-                workload.begin_epoch(loader, name, epoch)
                 for batch in self._epoch(loader):
                     yield name, asked, batch
                     asked = time.monotonic()

@@ -5,14 +5,15 @@ in a worker again, where it cannot change the script's state, and has had its `w
 """
 
 import contextlib
+import math
 import os
 import time
+import weakref
 from typing import Any
 
 from steadyloader._cli.words import clipped, listing
 from steadyloader._engine.inline_executor import InlineExecutor
-from steadyloader._engine.packed_program import NeedsGlobalsError, NotPicklableError
-from steadyloader._engine.stages import BatchSource, Place
+from steadyloader._engine.stages import BatchSource, RunInTrainerError
 from steadyloader._engine.tickets import FROM_THE_START, Executor, Task
 from steadyloader._errors import PoolFailedError, raise_if_interrupt, summary
 from steadyloader._memory.buffers import BufferPool
@@ -23,6 +24,11 @@ from steadyloader._soak.trainer import probe
 # Of the batches that no fault touched, a pool's first ones and then one in so many are compared.
 FIRST_COMPARED, ONE_IN = 4, 17
 MAX_DETAIL = 300  # characters. However JSON writes them, the line stays under 4 KiB.
+MAX_ALLOWANCE = 1800.0  # seconds
+
+_first_batches: "weakref.WeakKeyDictionary[object, float]" = (
+    weakref.WeakKeyDictionary()
+)  # by loader
 
 
 def attach_to_script() -> None:
@@ -39,8 +45,9 @@ class ScriptIterator(probe.ProbedIterator):
     _touched_below = 0  # Batches with a lower number were under way during a fault.
 
     def __init__(self, source: BatchSource, *arguments: Any) -> None:
-        fault = probe.orders().last_fault()
+        fault, began = probe.orders().last_fault(), time.monotonic()
         super().__init__(source, *arguments)
+        self._iter_took = time.monotonic() - began  # It may have forked, which counts as a wait.
         self._disturbance = fault, self._counters.incidents.total()
 
     def __next__(self) -> Any:
@@ -49,8 +56,13 @@ class ScriptIterator(probe.ProbedIterator):
             if self._calls == 1:
                 _say("unsupervised")
             return batch
-        is_starting, asked = not pool.batches, time.monotonic()
-        _say("asked", at=asked, is_patient=is_starting)  # A new pool imports, and may compile.
+        # A loader's very first batch may wait for imports and compiling. Whatever that took is
+        # allowed for again whenever an epoch has to start workers, and run `worker_init_fn`.
+        is_first, asked = self._calls == 0, time.monotonic()
+        first_took = _first_batches.get(self._runtime, math.inf)
+        starts_workers = is_first and (pool.limits.runs_user_code or not pool.batches)
+        allowance = min(first_took if starts_workers else 0.0, MAX_ALLOWANCE)
+        _say("asked", at=asked, allowance=allowance)
         try:
             batch = super().__next__()
         except BaseException as error:
@@ -58,12 +70,13 @@ class ScriptIterator(probe.ProbedIterator):
                 self._check_end()
             _say("epoch" if isinstance(error, StopIteration) else "raised")
             raise
-        wait = 0.0 if is_starting else time.monotonic() - asked
-        _say("batch", asked=asked, wait=wait)
+        wait = time.monotonic() - asked + self._iter_took * is_first
+        _first_batches.setdefault(self._runtime, wait)
+        _say("batch", asked=asked, wait=max(wait - allowance, 0.0))
         task = self._last_task
         assert task is not None
         if self._was_touched(task) or pool.batches <= FIRST_COMPARED or not pool.batches % ONE_IN:
-            _say("asked", at=time.monotonic(), is_patient=True)
+            _say("asked", at=time.monotonic(), allowance=MAX_ALLOWANCE)
             try:
                 is_compared = self._compare(task, batch)
             except BaseException:
@@ -102,7 +115,7 @@ class ScriptIterator(probe.ProbedIterator):
             if not (changed := differences(delivered, second)):
                 return True
             unsteady = differences(second, self._again(task))
-        except (NeedsGlobalsError, NotPicklableError, PoolFailedError, FileNotFoundError):
+        except (RunInTrainerError, PoolFailedError, FileNotFoundError):
             return False
         except Exception as error:
             raise_if_interrupt(error)
@@ -122,8 +135,7 @@ class ScriptIterator(probe.ProbedIterator):
 
     def _again(self, task: Task) -> Digests:
         executor: Executor = self._executor
-        stages = executor.plan.stages
-        if not any(stage.is_user_code and stage.place is Place.WORKER for stage in stages):
+        if not executor.plan.runs_user_code_in_workers:
             executor = InlineExecutor(executor.plan, BufferPool())  # It owes nothing to the pool.
         with probe.orders().sparing(task.key):
             return digests_of(executor.finish(task, FROM_THE_START))

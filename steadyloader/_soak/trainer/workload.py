@@ -1,5 +1,7 @@
 """The graph and the two loaders of a soak. The trainer and the observer each build the same."""
 
+import dataclasses
+import logging
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,6 +24,7 @@ from steadyloader._soak.settings import SoakSettings
 from steadyloader._soak.trainer import graphs
 from steadyloader._soak.trainer.user_graph import load_graph
 
+START_TIMEOUT = 15.0
 BatchFunction = Callable[[Any], Any]
 
 
@@ -50,17 +53,22 @@ class SoakWorkload:
 
     def reference(self, name: str) -> Any:
         """The loader that computes the right batches, without workers."""
-        return self._loader(name, "steady", self._transform(name, 0))
+        return self._loader(name, "steady", self._transform(name))
 
     def tested(self, name: str, scratch: Path) -> Any:
-        settings, transform = self._settings, self._transform(name, 0)
+        settings, transform = self._settings, self._transform(name)
         options: dict[str, Any] = {"num_workers": settings.workers}
         if settings.loader == "steady":
             # Planted leaks reach a lower limit sooner. Healthy workers stay far below this one.
             own = settings.data or settings.batch_size or settings.fanout
             small = settings.profile != "large" and settings.faults != "none" and not own
             limit = "128MiB" if small else Watchdog.max_memory_growth
-            options |= {"watchdog": Watchdog(max_memory_growth=limit), "name": name}
+            watchdog = Watchdog(max_memory_growth=limit)
+            if transform or settings.profile == "supervise":
+                # Training waits for a worker that hangs as it starts, since workers take turns.
+                watchdog = dataclasses.replace(watchdog, start_timeout=START_TIMEOUT)
+                options["persistent_workers"] = name == TEST  # So both lifetimes are tried.
+            options |= {"watchdog": watchdog, "name": name}
         elif name == TRAIN and settings.faults != "none":  # The probe reaches only our own pools.
             saboteur = Saboteur(scratch)
             options["worker_init_fn"] = saboteur.at_start
@@ -69,19 +77,14 @@ class SoakWorkload:
             warnings.filterwarnings("ignore", "This DataLoader will create")
             return self._loader(name, settings.loader, transform, **options)
 
-    def begin_epoch(self, loader: Any, name: str, epoch: int) -> None:
-        if self._settings.loader == "steady" and (transform := self._transform(name, epoch)):
-            loader.transform = transform
-
-    def _transform(self, name: str, epoch: int) -> BatchFunction | None:
-        """From epoch to epoch it takes the long way and the shortcut in turn. The test loader has
-        none, outside its profile, so that workers without user code are tried too."""
+    def _transform(self, name: str) -> BatchFunction | None:
+        """The test loader has none, outside its profile, so that clean workers are tried too."""
         settings = self._settings
         if settings.profile == "transform":
-            return _drop_edges if (epoch + (name == TEST)) % 2 else _augment
+            return _drop_edges if name == TEST else _augment
         if name == TEST or settings.profile == "supervise" or settings.loader == "pyg":
             return None
-        return _attach_labels if epoch % 2 else _read_features
+        return _attach_labels
 
     def _loader(
         self, name: str, kind: str, transform: BatchFunction | None, /, **options: Any
@@ -136,13 +139,10 @@ def _attach_labels(batch: Any) -> Any:
     return batch
 
 
-def _read_features(batch: Any) -> Any:
-    for store in batch.node_stores:
-        store.soak_sizes = torch.tensor([len(v) for v in store.values() if hasattr(v, "__len__")])
-    return batch
-
-
 def _drop_edges(batch: Any) -> Any:
+    logging.getLogger("trainer").info(
+        "a batch"
+    )  # It needs the lock that the trainer's thread uses.
     for store in batch.edge_stores:
         store.edge_index = store.edge_index[:, torch.rand(store.edge_index.size(1)) > 0.1]
     return batch

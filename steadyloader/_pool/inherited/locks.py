@@ -33,7 +33,7 @@ _openmp: dict[str, ctypes.CDLL] = {}  # by path
 @contextlib.contextmanager
 def held_across_fork() -> Iterator[Callable[[], None]]:
     """Yield the function that a child must call first."""
-    streams = [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
+    streams: list[Any] = [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
     for stream in streams[:2]:  # So that the script's output so far comes before its workers'.
         with contextlib.suppress(AttributeError, ValueError, OSError):
             stream.flush()
@@ -81,15 +81,15 @@ def _renew(stream: Any) -> None:
     Calling `__init__` again does both in place, so it also holds for whoever has kept the object.
     """
     text = stream if isinstance(stream, io.TextIOWrapper) else None
-    buffer = stream if text is None else text.buffer
+    buffer: Any = stream if text is None else text.buffer
     if type(buffer) not in (io.BufferedWriter, io.BufferedReader):
         return
-    raw = buffer.raw
+    raw, start_afresh = buffer.raw, buffer.__init__  # type: ignore[misc]
     if text is not None and type(buffer) is io.BufferedWriter:
         with io.FileIO(os.devnull, "w") as nowhere:
-            buffer.__init__(nowhere)
+            start_afresh(nowhere)
             text.flush()
-    buffer.__init__(raw)
+    start_afresh(raw)
 
 
 def ids_of_held_locks() -> list[int]:

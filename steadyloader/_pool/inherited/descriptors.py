@@ -9,8 +9,8 @@ import stat
 from multiprocessing.connection import Connection
 
 from steadyloader._memory.libc import libc
-from steadyloader._pool.forking.connections import CutConnections, peer_of
-from steadyloader._pool.forking.locks import all_objects
+from steadyloader._pool.inherited.connections import CutConnections, peer_of
+from steadyloader._pool.inherited.locks import all_objects
 
 _is_pipe: dict[int, bool] = {}  # for each socket pair's inode: is it a `multiprocessing.Pipe`?
 

@@ -24,8 +24,8 @@ from steadyloader._memory.libc import libc
 from steadyloader._memory.shared import PAGE
 from steadyloader._pool import linux, template
 from steadyloader._pool import messages as m
-from steadyloader._pool.forking import locks
-from steadyloader._pool.forking.descriptors import OpenDescriptors
+from steadyloader._pool.inherited import locks
+from steadyloader._pool.inherited.descriptors import OpenDescriptors
 from steadyloader._pool.worker import Inheritance
 
 SECONDS_TO_ANSWER, SECONDS_TO_EXIT, SECONDS_TO_DIE = 2.0, 0.1, 5.0
