@@ -1,6 +1,5 @@
 """What runs for a loader with workers: its pool and its threads, and what their executors share."""
 
-import contextlib
 import os
 import queue
 import resource
@@ -145,8 +144,9 @@ class PoolUser:
         counters = self._monitor.counters
         counters.awaits_pool = True
         try:
-            with contextlib.suppress(queue.Empty):
-                self._wakeups.get(timeout=CHECK_INTERVAL)
+            self._wakeups.get(timeout=CHECK_INTERVAL)
+        except queue.Empty:
+            pass
         finally:
             counters.awaits_pool = False
 

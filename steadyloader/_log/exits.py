@@ -1,18 +1,24 @@
-"""Logs the exception that ends the script. `sys.excepthook` is the user's, and is left alone."""
+"""Logs how the script ends. `sys.excepthook` and `sys.exit` are the user's, and are left alone."""
 
 import atexit
+import dis
 import functools
 import sys
+import threading
 import traceback
+from types import FrameType
 
 from steadyloader._log.logfile import open_files
 from steadyloader._log.recorder import write
 from steadyloader._log.schema import ExitRecord
+from steadyloader._log.stacks import dump_of
 
 
 @functools.cache
 def watch_exit() -> None:
-    atexit.register(_log_exit)
+    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = [frame for frame, _ in traceback.walk_stack(main)] if main else [None]
+    atexit.register(_log_exit, frames[-1])
 
 
 def _in_words(error: BaseException) -> tuple[str, str]:
@@ -31,8 +37,13 @@ def _uncaught() -> BaseException | None:
     return error if is_the_script and outermost.f_back is None else None
 
 
-def _log_exit() -> None:
+def _log_exit(outermost: FrameType | None) -> None:
+    """Python keeps nothing of a `SystemExit`. All that shows is that the script did not return."""
     if (error := _uncaught()) is not None:
         detail, stacks = _in_words(error)
-        for file in open_files():
-            write(file, ExitRecord(rank=file.rank, detail=detail, stacks=stacks))
+    elif outermost and "RETURN" not in dis.opname[outermost.f_code.co_code[outermost.f_lasti]]:
+        detail, stacks = "SystemExit", dump_of("Thread", 0, outermost)
+    else:
+        return
+    for file in open_files():
+        write(file, ExitRecord(rank=file.rank, detail=detail, stacks=stacks))

@@ -18,6 +18,7 @@ MAX_FRAMES = 100
 _FRAME = re.compile(r'^ *File "(.+)", line (\d+),? in (.+)$', re.MULTILINE)
 _C_STACK = "Current thread's C stack trace"  # From Python 3.14, it follows the threads.
 _WHERE = re.compile(r"(.+):(\d+) in .+")
+_BELOW_THE_WORKER = re.compile(r'(_pool/worker\.py", line \d+ in serve\n)(?:  .*\n)+')
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARY = (_OWN, sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<string>")
 _INJECTED = os.path.join(_OWN, "_soak", "faults.py")  # The soak's faults stand in for user code.
@@ -57,6 +58,11 @@ def dump_of(title: str, thread: int, innermost: FrameType) -> str:
         for frame, line in traceback.walk_stack(innermost)
     ]
     return f"{title} 0x{thread:016x} (most recent call first):\n{''.join(lines[:MAX_FRAMES])}"
+
+
+def without_the_trainers_frames(dump: str) -> str:
+    """A forked worker's stack goes on into the script's call of `iter()`, which it is not running."""
+    return _BELOW_THE_WORKER.sub(r"\1", dump)
 
 
 def dump_all_threads(last: int) -> str:

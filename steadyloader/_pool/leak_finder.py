@@ -5,7 +5,9 @@ Tracing allocations slows Python down, so it lasts only until some growth has be
 
 import contextlib
 import gc
+import itertools
 import math
+import os
 import sys
 import time
 import tracemalloc
@@ -21,6 +23,7 @@ WARM_JOBS = 4  # Imports and caches of the first jobs are no leak.
 MIN_JOBS, MAX_SECONDS = 16, 60.0
 ENOUGH_GROWTH = 16 << 20
 MAX_FRAMES = 24
+_WORKER = os.path.join(os.path.dirname(__file__), "worker.py")
 
 
 class _Start(NamedTuple):
@@ -105,11 +108,13 @@ def _largest_allocation() -> str:
             if issubclass(type(value), torch.Tensor) and (origin := allocation_of(value)):
                 sizes[origin] += _size(value, depth=0)
     by_line: Counter[tracemalloc.Frame | None] = Counter()
-    examples: dict[tracemalloc.Frame | None, tracemalloc.Traceback] = {}
+    examples: dict[tracemalloc.Frame | None, list[tracemalloc.Frame]] = {}
     for origin, size in sizes.most_common():
-        line = next((frame for frame in reversed(origin) if is_users_file(frame.filename)), None)
+        # The frames below the worker's own are the trainer's, as they were when it forked.
+        frames = list(itertools.takewhile(lambda f: f.filename != _WORKER, reversed(origin)))
+        line = next((frame for frame in frames if is_users_file(frame.filename)), None)
         by_line[line] += size
-        examples.setdefault(line, origin)
+        examples.setdefault(line, frames[::-1])
     # If the user's lines account for little, they keep what others allocated, such as the batch.
     line, size = max(by_line.items(), key=lambda pair: pair[1] * (1 if pair[0] else 0.1))
     return traceback_of(examples[line]) if line and size else ""

@@ -17,6 +17,7 @@ from typing import NoReturn
 
 import zmq
 
+from steadyloader._log.stacks import without_the_trainers_frames
 from steadyloader._memory.libc import memfd, punch_hole
 from steadyloader._memory.limits import fullest_cgroup
 from steadyloader._pool import activity, linux, template
@@ -226,7 +227,7 @@ class _Supervisor:
 
     def _stacks(self, seat: int) -> str:
         dump = os.pread(self._dumps[seat], MAX_DUMP_BYTES, 0).decode(errors="replace")
-        return dump.partition("\nExtension modules:")[0]
+        return without_the_trainers_frames(dump.partition("\nExtension modules:")[0])
 
     def _execute(self, command: object) -> object | None:
         """Carry out a command, and return the event that follows from it at once, if any."""

@@ -20,7 +20,7 @@ import zmq
 
 from steadyloader._compat.cpython import WorkerProcess
 from steadyloader._log.private_memory import private_bytes, status_bytes
-from steadyloader._log.stacks import dump_of
+from steadyloader._log.stacks import dump_of, without_the_trainers_frames
 from steadyloader._memory.libc import libc
 from steadyloader._memory.parcel import Contents, Extent, Parcel, fetch
 from steadyloader._memory.shared import map_private
@@ -118,6 +118,7 @@ class _WorkerLoop:
             stacks = ""
             if is_slow or peer:
                 stacks = dump_of("Current thread", main, sys._current_frames()[main])
+                stacks = without_the_trainers_frames(stacks)
             beat = m.Beat(self._serial, stacks)
             with contextlib.suppress(zmq.Again):
                 message = m.NeedsConnection(self._serial, peer, stacks) if peer else beat

@@ -100,7 +100,7 @@ class ResultWriter:
         self._format, self._memory = result_format, memory
         constants = enumerate(result_format.constants)
         self._constants = {id(tensor): (at, version_of(tensor)) for at, tensor in constants}
-        self._code: dict[object, Any] = {}  # the classes and functions met so far
+        self._code: dict[int, tuple[Any, object]] = {}  # by id: classes and functions met so far
         # By address and size: each block's number, dtype and shape, and what keeps it alive
         self._blocks: dict[tuple[int, int], tuple[int, int, tuple[int, ...], object]] = {}
 
@@ -138,8 +138,10 @@ class ResultWriter:
         if (reducer := self._format.reducers.get(kind)) is not None:
             return reducer(value)
         if kind is FunctionType or issubclass(kind, type):
-            if (reduced := self._code.get(value)) is None and (reduced := self._name(value)):
-                self._code[value] = reduced
+            if (known := self._code.get(id(value))) is not None:
+                return known[0]
+            if (reduced := self._name(value)) is not None:
+                self._code[id(value)] = reduced, value
             return reduced
         if kind is np.memmap:
             value, kind = np.asarray(value), np.ndarray

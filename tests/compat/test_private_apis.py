@@ -1,27 +1,28 @@
 """One test for each private API that is used, so that an upgrade which changes one names it."""
 
 import copy
-import functools
 import inspect
 import io
+import logging
+import multiprocessing.util
 import os
 import pickle
 import re
+import threading
 import tracemalloc
 
-import cloudpickle
 import pytest
 import torch
-from steadyloader._compat.cloudpickle import reduce_class
 from torch_geometric.data import Data
 
 from steadyloader._compat import cpython, pyg
 from steadyloader._compat import torch as private_torch
 from steadyloader._compat.cpython import allocation_of, interpreter_flags
 from steadyloader._sampling import jit, streams
+from steadyloader._worker import randomness
 from tests.datasets import Collated, molecules
 from tests.graphs import CITES, assert_same, papers, ring
-from tests.support import ROOT
+from tests.support import ROOT, wait_for
 
 
 def test_no_other_module_reads_a_private_attribute_of_these_libraries():
@@ -61,14 +62,18 @@ def test_pyg_copy_of_a_graph(make):
 
 
 @pytest.mark.parametrize("make", [ring, papers])
-def test_pyg_layout_of_a_graph(make):
+def test_pyg_flat_pickle_of_a_graph(make):
+    class Flat(pickle.Pickler):
+        dispatch_table = pyg.GRAPH_REDUCERS
+
     data = make()
-    twin = copy.copy(data)
-    pyg.replace_mappings(twin, [{"z": 1} for _ in data.stores])
-    assert pyg.copies_as_pyg_does(data) and twin.stores[-1].z == 1
-    assert pyg.layout_of(twin) == pyg.layout_of(data)
-    twin.stores[-1]._private = 1
-    assert pyg.layout_of(twin) != pyg.layout_of(data)
+    data.stores[-1]._note, data.itself = 1, data
+    Flat(file := io.BytesIO()).dump(data)
+    twin = pickle.loads(file.getvalue())
+    assert twin.itself is twin and twin.stores[-1]._note == 1 and b"Storage" not in file.getvalue()
+    assert [store._parent() is twin for store in twin.stores] == [True] * len(data.stores)
+    del twin.itself, data.itself
+    assert_same(twin, data)
 
 
 def test_pytorch_frame_num_rows():
@@ -78,23 +83,13 @@ def test_pytorch_frame_num_rows():
     assert len(frame) == 3
 
 
-def test_pyg_own_attributes_of_a_graph():
-    graph = ring()
-    assert pyg.outline_of(graph) == ((None, "x", "edge_index", "y"),)
-    assert pyg.outline_of(papers()) is not None
-    graph._note = 1
-    assert pyg.outline_of(graph) is None
-
-
-def test_pyg_in_memory_dataset_data_list():
+def test_pyg_caches_that_reading_fills():
     dataset = Collated(molecules(2))
-    assert dataset[1].smiles == pyg.cached_graphs(dataset)[1].smiles
-    assert not pyg.cached_graphs(pyg.without_cache(dataset))
-
-
-def test_torch_flatten_dense_tensors():
-    tensors = torch.arange(4).view(2, 2).t(), torch.tensor(7)
-    assert private_torch.flattened(tensors).tolist() == [0, 2, 1, 3, 7]
+    dataset[1].is_node_attr("x")
+    graph = ring()
+    graph.is_node_attr("x")
+    assert dataset._data_list[1] and graph._store._cached_attr
+    assert set(pyg.CACHES) == {"_data_list", "_cached_attr"}
 
 
 def test_torch_fetcher():
@@ -125,7 +120,9 @@ def test_torch_pin_memory():
 
 def test_torch_worker_info(monkeypatch):
     monkeypatch.setattr("torch.utils.data._utils.worker._worker_info", None)
-    private_torch.set_worker_info(1, 2, 3, range(4))
+    with randomness.undisturbed():
+        private_torch.become_worker(1, 2, 2, range(4))
+        assert torch.initial_seed() == 3
     info = torch.utils.data.get_worker_info()
     assert (info.id, info.num_workers, info.seed, info.dataset) == (1, 2, 3, range(4))
     with private_torch.without_worker_info():
@@ -165,20 +162,6 @@ def test_torch_pops_a_mode_that_is_still_alive(monkeypatch):
     with private_torch.drawing_from(torch.Generator()):
         pass
     assert events == ["popped", "freed"]
-
-
-def test_cloudpickle_dynamic_class_reduce():
-    class ByValue(cloudpickle.Pickler):
-        def reducer_override(self, value):
-            return reduce_class(value)[0] if value is Kept else super().reducer_override(value)
-
-    ByValue(file := io.BytesIO()).dump(Kept)
-    assert b"a class attribute" in file.getvalue() and pickle.loads(file.getvalue()) is Kept
-    assert reduce_class(Kept)[1]["label"] == Kept.label
-
-
-class Kept:
-    label = "a class attribute"
 
 
 def test_lightning_load_combined_loader_states():
@@ -221,10 +204,34 @@ def test_numba_function_cache():
     assert "self._cache.load_overload" in inspect.getsource(type(streams.shuffle).compile)
 
 
-@pytest.mark.parametrize("limit", [None, 8])
-def test_cpython_lru_cache_referents(limit):
-    cache = functools.lru_cache(limit)(lambda *_, **__: {})
-    assert cpython.cached_results(cache, "|") == []
-    expected = [((1,), cache(1)), (((2,),), cache((2,))), ((3, "|", "a", 4), cache(3, a=4))]
-    found = cpython.cached_results(cache, "|")
-    assert [(k, id(v)) for k, v in found] == [(k, id(v)) for k, v in expected]
+def test_cpython_locks_of_logging():
+    handler = logging.NullHandler(), logging.StreamHandler()
+    locks = cpython.locks_of_logging()
+    assert handler[1].lock in locks and logging._lock in locks and None not in locks
+
+
+def test_cpython_locks_that_only_signal():
+    event = threading.Event()
+    (thread := threading.Thread(target=event.wait)).start()
+    (waiter,) = wait_for(lambda: list(cpython.locks_that_only_signal([event._cond])))
+    assert waiter.locked()
+    event.set(), thread.join()
+
+
+def test_cpython_process_bootstrap():
+    reading, writing = os.pipe()
+    process = cpython.WorkerProcess()
+
+    def run():
+        me, parent = multiprocessing.current_process(), multiprocessing.parent_process()
+        words = f"{me.name} {me.daemon} {parent.pid}".encode()
+        multiprocessing.util.Finalize(None, os.write, (writing, words), exitpriority=0)
+
+    if (pid := os.fork()) == 0:
+        try:
+            process.become(1, run, None)
+        finally:
+            os._exit(0)
+    os.close(writing), os.waitpid(pid, 0)
+    with open(reading) as said:
+        assert said.read() == f"Process-2 True {os.getpid()}"

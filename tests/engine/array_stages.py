@@ -13,6 +13,8 @@ def sample(positions, context):
 
 
 def gather(ids, context):
+    if not isinstance(ids, np.ndarray):  # The transform has returned something of its own.
+        return ids
     rows = context.allocator.take(2 * ids.nbytes).view(ids.dtype)
     rows[:] = np.repeat(ids, 2)
     return rows

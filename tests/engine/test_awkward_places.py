@@ -152,11 +152,11 @@ def test_without_shared_memory_the_error_says_how_much_was_needed(
         SteadyLoader(papers(50_000), [1], "paper")
     monkeypatch.setattr(topology, "SHARE_FROM_BYTES", 10**9)
     with pytest.raises(
-        MemoryError, match=r"1,200,000 bytes \(1.1 MiB\) of shared memory .* snapshot"
+        MemoryError, match=r"1,200,000 bytes \(1.1 MiB\) of shared memory .* program"
     ):
         iter(SteadyLoader(papers(10_000), [1], "paper", num_workers=1))
     with pytest.raises(
-        BatchFailedError, match=r"[\d,]+ bytes .* of shared memory .* the workers' results"
+        BatchFailedError, match=r"[\d,]+ bytes .* of shared memory .* a worker's result"
     ):
         list(SteadyLoader(papers(2000), [-1, -1], "paper", batch_size=2000, num_workers=2))
 

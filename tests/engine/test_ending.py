@@ -24,20 +24,23 @@ STUCK = """
         Path(f"stuck{os.getpid()}").touch()
         faults.spin_with_gil()
 
-    loader = ArrayLoader(hang, num_workers=2)
+    loader = ArrayLoader(hang, num_workers=2, forks=FORKS)
     batches = iter(loader)
 """
 
 
-def start_stuck(folder, more=""):
-    script = start_script(folder, STUCK + more + "    next(batches)\n")
+def start_stuck(folder, forks, more):
+    script = start_script(folder, STUCK.replace("FORKS", str(forks)) + more + "    next(batches)\n")
     wait_for(lambda: len(list(folder.glob("stuck*"))) == 2 or script.poll() is not None)
     return script, psutil.Process(script.pid).children(recursive=True)
 
 
-def test_ctrl_c_is_quiet_and_ends_everything(tmp_path):
+@pytest.mark.parametrize("forks", [False, True], ids=["clean", "forks"])
+def test_ctrl_c_is_quiet_and_ends_everything(tmp_path, forks):
     as_in_a_terminal = "    signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-    script, pool = start_stuck(tmp_path, as_in_a_terminal)  # A background job ignores SIGINT.
+    script, pool = start_stuck(
+        tmp_path, forks, as_in_a_terminal
+    )  # A background job ignores SIGINT.
     os.killpg(script.pid, signal.SIGINT)
     errors = finish(script, -signal.SIGINT)[1]
     assert errors.count("Traceback") == 1 and errors.endswith("KeyboardInterrupt\n")
@@ -45,8 +48,9 @@ def test_ctrl_c_is_quiet_and_ends_everything(tmp_path):
 
 
 @pytest.mark.parametrize("stopped", [False, True], ids=["hung", "stopped"])
-def test_kill_9_of_the_trainer_leaves_nothing_even_with_a_forked_child(tmp_path, stopped):
-    forks = """
+@pytest.mark.parametrize("forks", [False, True], ids=["clean", "forks"])
+def test_kill_9_of_the_trainer_leaves_nothing_even_with_a_forked_child(tmp_path, stopped, forks):
+    has_a_child = """
     while loader.stats().supervisor_pid is None:
         time.sleep(0.01)
     if (child := os.fork()) == 0:
@@ -54,11 +58,11 @@ def test_kill_9_of_the_trainer_leaves_nothing_even_with_a_forked_child(tmp_path,
     Path("child").write_text(str(child))
 """
     in_shm = set(os.listdir("/dev/shm"))
-    script, pool = start_stuck(tmp_path, forks)
+    script, pool = start_stuck(tmp_path, forks, has_a_child)
     child = int((tmp_path / "child").read_text())
     try:
         pool = [process for process in pool if process.pid != child]
-        assert len(pool) == 7
+        assert len(pool) == 7 + forks  # The twin is one more.
         for process in pool if stopped else ():
             process.suspend()
         script.kill()
@@ -69,9 +73,11 @@ def test_kill_9_of_the_trainer_leaves_nothing_even_with_a_forked_child(tmp_path,
         finish(script, -signal.SIGKILL)
 
 
-def test_a_handler_for_a_signal_to_the_group_can_fetch_a_batch(tmp_path):
+@pytest.mark.parametrize("forks", [False, True], ids=["clean", "forks"])
+def test_a_handler_for_a_signal_to_the_group_can_fetch_a_batch(tmp_path, forks):
     source = """
         import os, signal, time
+        from steadyloader import Watchdog
         from tests.engine.array_loader import ArrayLoader
 
         def gated(batch):
@@ -85,7 +91,7 @@ def test_a_handler_for_a_signal_to_the_group_can_fetch_a_batch(tmp_path):
             print(signal.Signals(number).name, seen[-1])
 
         signal.signal(signal.SIGTERM, preempted), signal.signal(signal.SIGUSR1, preempted)
-        loader, seen = ArrayLoader(gated, num_workers=2), []
+        loader, seen = ArrayLoader(gated, 2, Watchdog(max_attempts=1), forks=FORKS), []
         batches = iter(loader)
         for seed in batches:
             seen.append(seed)
@@ -93,7 +99,7 @@ def test_a_handler_for_a_signal_to_the_group_can_fetch_a_batch(tmp_path):
                 print("waiting")
         print(seen == list(range(15)), loader.stats().restarts)
     """
-    script = start_script(tmp_path, source)
+    script = start_script(tmp_path, source.replace("FORKS", str(forks)))
     for number, seed in (signal.SIGTERM, 1), (signal.SIGUSR1, 11):
         assert script.stdout.readline() == "waiting\n"
         os.killpg(script.pid, number)

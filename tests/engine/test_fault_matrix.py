@@ -15,6 +15,11 @@ from tests.support import alive, incidents, records, wait_for
 from tests.versions import ON_GVISOR
 
 
+@pytest.fixture(params=[False, True], ids=["clean", "forks"])
+def forks(request):
+    return request.param
+
+
 @pytest.mark.parametrize(
     ("fault", "detail", "where"),
     [
@@ -24,15 +29,15 @@ from tests.versions import ON_GVISOR
         ("exit_quietly", "exited with status 0", "in exit_quietly"),
     ],
 )
-def test_a_worker_dies_in_a_batch(tmp_path, caplog, fault, detail, where):
-    rig = Rig(tmp_path)
+def test_a_worker_dies_in_a_batch(tmp_path, caplog, forks, fault, detail, where):
+    rig = Rig(tmp_path, forks=forks)
     rig.take(5)
     pid = rig.inject(fault)
     incident = rig.incident_of(pid)
     assert (incident["cause"], incident["action"], incident["step"]) == (
         "crash",
         "replaced",
-        "transform",
+        "transform" if forks else "sample",
     )
     assert detail in incident["detail"] and incident["attempt"] == 1 and incident["cost"] > 0
     assert incident["where"].endswith(where) if where else incident["where"] is None
@@ -155,15 +160,15 @@ def test_a_second_hang_does_not_wait_for_the_firsts_deadline(tmp_path):
 
 
 def test_nor_does_it_wait_for_a_worker_that_hangs_while_starting(tmp_path):
-    rig = Rig(tmp_path, workers=3, batch_timeout=1000, start_timeout=1000)
-    rig.loader.worker_init_fn = rig.saboteur.at_start
+    rig = Rig(tmp_path, workers=3, batch_timeout=1000, start_timeout=1000, hedge=True)
+    rig.loader.forks, rig.loader.worker_init_fn = True, rig.saboteur.at_start
     rig.take(10)
     order = rig.saboteur.order("hang_at_start")
     signal_pool("kill_a_worker", rig.loader.stats())
     rig.take_until(lambda: rig.saboteur.fired_in(order))
     first = rig.inject("sleep")
     rig.take(20)
-    rig.inject("deadlock")
+    rig.inject("sleep")
     assert "another worker has since delivered" in rig.incident_of(first)["detail"]
 
 
@@ -175,8 +180,9 @@ def test_nor_does_it_wait_for_a_worker_that_hangs_while_starting(tmp_path):
         ("leak_descriptors", "descriptor_leak", 256, 264),
     ],
 )
-def test_a_leaking_worker_is_recycled_near_its_limit(tmp_path, fault, cause, least, most):
-    rig = Rig(tmp_path, max_memory_growth="48MiB")
+def test_a_leaking_worker_is_recycled_near_its_limit(tmp_path, forks, fault, cause, least, most):
+    most *= 1.75 if forks else 1  # There the leak is quicker, and several batches share a job.
+    rig = Rig(tmp_path, forks=forks, max_memory_growth="48MiB")
     rig.take(30)
 
     def memory():
@@ -199,8 +205,8 @@ def test_a_leaking_worker_is_recycled_near_its_limit(tmp_path, fault, cause, lea
 @pytest.mark.parametrize(
     ("fault", "cause"), [("run_away", "runaway"), ("use_up_descriptors", "exhausted")]
 )
-def test_a_worker_that_runs_out_within_a_batch_is_replaced(tmp_path, fault, cause):
-    rig = Rig(tmp_path, max_memory_growth="48MiB", hedge=False)
+def test_a_worker_that_runs_out_within_a_batch_is_replaced(tmp_path, forks, fault, cause):
+    rig = Rig(tmp_path, forks=forks, max_memory_growth="48MiB", hedge=False)
     rig.take(30)
     incident = rig.incident_of(rig.inject(fault))
     assert (incident["cause"], incident["retried"]) == (cause, True)
@@ -219,8 +225,8 @@ def test_a_worker_that_runs_out_within_a_batch_is_replaced(tmp_path, fault, caus
         ("stop_pool", {"supervisor_frozen"}),
     ],
 )
-def test_the_template_or_the_supervisor_is_lost(fault, causes):
-    rig = Rig()
+def test_the_template_or_the_supervisor_is_lost(tmp_path, forks, fault, causes):
+    rig = Rig(tmp_path, forks=True) if forks else Rig()
     rig.take(4)
     before = rig.loader.stats()
     lost = signal_pool(fault, before)[0]

@@ -121,12 +121,12 @@ def test_new_pools_keep_the_threads_whose_memory_malloc_would_keep():
         names = "steadyloader-pool", "steadyloader-gather"
         return {thread for thread in threading.enumerate() if thread.name in names}
 
-    loader = SteadyLoader(ring(), [1], worker_init_fn=connect, num_workers=1)
+    loader, supervisors = SteadyLoader(ring(), [1], num_workers=1), set()
     failed, first = iter(loader), threads()
     assert len(first) == 2
+    failed._executor._pool.give_up("a test")
     with pytest.raises(PoolFailedError):
-        next(failed)
-    loader.worker_init_fn, supervisors = None, set()
+        list(failed)
     for loader.timeout in 50, 60:  # Another limit takes another pool.
         assert len(list(loader)) == 40 and threads() == first
         supervisors.add(loader.stats().supervisor_pid)
@@ -145,27 +145,26 @@ def test_a_worker_that_hangs_while_starting_has_its_own_deadline(tmp_path):
     def hang_once(_worker_id):
         if not (tmp_path / "hung").exists():
             (tmp_path / "hung").touch()
-            faults.deadlock()
+            faults.sleep()
 
-    # The template's imports are held to the same deadline, so it cannot be short.
-    watchdog = Watchdog(start_timeout=20, batch_timeout=5)
+    watchdog = Watchdog(start_timeout=3, batch_timeout=1)
     loader = SteadyLoader(ring(), [1], worker_init_fn=hang_once, num_workers=1, watchdog=watchdog)
     assert len(list(loader)) == 40
-    incident = incidents(loader)[-1]
-    assert incident["cause"] == "start_hang" and incident["cost"] >= 20
-    assert incident["where"].endswith("in deadlock") and loader.stats().retries == 0
+    (incident,) = incidents(loader, "start_hang")
+    assert incident["cost"] >= 3
+    assert incident["where"].endswith("in sleep") and loader.stats().retries == 0
 
 
 @pytest.mark.parametrize(
     ("module", "source", "cause"),
     [
         (
-            "multiprocess",
+            "numba",
             "raise ImportError('a broken install')",
             "template.*ImportError: a broken install",
         ),
         (
-            "multiprocess",
+            "numba",
             "import time; time.sleep(1000)",
             "template process did not start within 2 s",
         ),

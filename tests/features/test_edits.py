@@ -1,5 +1,7 @@
 """A batch has the graph's attributes as they are at its `next()`."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch_frame import TensorFrame, stype
 
 from steadyloader import SteadyLoader
 from tests.graphs import ring
+from tests.support import incidents
 from tests.versions import needs_in_order
 
 STEPS, NODES = 8, 4000
@@ -33,6 +36,7 @@ SETUPS = {
     "workers": {},
     "transform": {"transform": in_a_worker},
     "any order": {"transform": in_a_worker, "in_order": False},
+    "init": {"transform": in_a_worker, "worker_init_fn": int},
     "subclass": {"kind": Subclass, "transform": in_a_worker},
 }
 
@@ -43,13 +47,16 @@ SETUPS = {
 def seen(request, pooled):
     """Returns what `read` finds in each batch, where `edit` follows each."""
 
-    def run(data, edit, read, supervised=True):
+    def run(data, edit, read):
         options = SETUPS[request.param]
         loader, found = pooled(data, [1], batch_size=NODES // STEPS, **options), []
         for step, batch in enumerate(loader, start=1):
-            assert not supervised or "transform" not in options or batch.in_a_worker
+            assert batch.get("in_a_worker", True) or (step > 1 and "worker_init_fn" not in options)
             found.append(read(batch))
             edit(loader, step)
+        if "transform" in options and "worker_init_fn" not in options:
+            (logged,) = incidents(loader, "unsupervised")
+            assert re.search("edits the graph.*as with num_workers=0.*between", logged["detail"])
         return found
 
     return run

@@ -1,6 +1,8 @@
 """Workers read a feature store, until the script needs it read in the trainer."""
 
+import copy
 import os
+import pickle
 import threading
 
 import numpy as np
@@ -10,9 +12,8 @@ from torch_geometric.data import FeatureStore, TensorAttr
 from torch_geometric.testing import MyGraphStore
 
 from steadyloader import SteadyLoader, Watchdog
-from steadyloader._features import stores
 from stress import faults
-from tests.graphs import assert_same, ring
+from tests.graphs import ring
 from tests.support import incidents
 
 OPTIONS = {"batch_size": 4, "seed": 0}
@@ -79,13 +80,7 @@ WRITES = {
     "own update": (lambda at: remote(Updating, at), lambda s, x: s.update_tensor(x, **ATTRIBUTE)),
     "in place": (lambda _: Table(torch.zeros(40)), lambda s, x: s._rows.add_(1)),
     "replaced": (lambda _: Table(torch.zeros(40)), lambda s, x: setattr(s, "_rows", x)),
-    "numpy": (lambda _: Table(np.zeros(40)), lambda s, x: np.copyto(s._rows, x)),
-    "strided": (lambda _: Table(np.zeros(80)[::2]), lambda s, x: np.copyto(s._rows, x)),
-    "memmap": (
-        lambda at: Table(np.memmap(at / "x", float, "w+", shape=40)),
-        lambda s, x: np.copyto(s._rows, x),
-    ),
-    ".data": (lambda _: Table(torch.zeros(40)), lambda s, x: s._rows.data.add_(1)),
+    "put into an array": (lambda _: Table(np.zeros(40)), lambda s, x: s.put_tensor(x, **ATTRIBUTE)),
 }
 
 
@@ -106,13 +101,28 @@ def test_a_write_in_mid_epoch_is_in_the_next_batch(pooled, tmp_path, write, filt
     assert "in mid-epoch" in incidents(loader, "unsupervised")[-1]["detail"]
 
 
-def test_a_write_deep_in_a_large_array_is_noticed_late_and_said_to_be(pooled, monkeypatch):
-    monkeypatch.setattr(stores, "HASHED_BYTES", 8000)
-    store = Table(np.zeros((40, 100)))
-    batches = iter(loader := pooled(with_edges(store), [2], **OPTIONS))
-    store._rows[39] = 1
-    assert [int(batch.pid[0]) == os.getpid() for batch in batches] == [False] * 3 + [True] * 7
-    assert "batches late" in incidents(loader, "unsupervised")[-1]["detail"]
+def test_a_write_through_numpy_is_in_the_next_epoch(pooled):
+    loader = pooled(with_edges(store := Table(np.zeros(40))), [2], **OPTIONS)
+    for step in range(3):
+        assert {float(x) for batch in loader for x in batch.x} == {step}
+        store._rows += 1
+
+
+def test_persistent_workers_see_a_put_between_epochs(pooled):
+    store = Table(np.zeros(40))
+    loader = pooled(with_edges(store), [2], persistent_workers=True, **OPTIONS)
+    first, second = ({int(batch.pid[0]) for batch in loader} for _ in range(2))
+    store.put_tensor(np.ones(40), **ATTRIBUTE)
+    assert first == second and {float(x) for batch in loader for x in batch.x} == {1}
+
+
+def test_no_class_is_patched_and_the_store_has_its_own_again_after_the_epoch(pooled):
+    store, before = Table(np.zeros(40)), (dict(vars(FeatureStore)), dict(vars(Table)))
+    batches = iter(pooled(with_edges(store), [2], **OPTIONS))
+    assert (dict(vars(FeatureStore)), dict(vars(Table))) == before
+    for twin in copy.copy(store), copy.deepcopy(store), pickle.loads(pickle.dumps(store)):
+        assert type(twin) is Table
+    assert len(list(batches)) == 10 and type(store) is Table
 
 
 def test_gradients_reach_the_store(pooled, caplog):
@@ -125,12 +135,11 @@ def test_gradients_reach_the_store(pooled, caplog):
     assert "feature store runs in the trainer, without supervision, because" in caplog.text
 
 
-def test_a_store_with_a_connection_is_read_in_the_trainer(pooled):
+def test_a_store_that_cannot_be_pickled_is_read_in_workers(pooled):
     store = Table(torch.arange(40))
-    store.connection = threading.Lock()
-    with pytest.warns(UserWarning, match="runs in the trainer.*cannot be pickled"):
-        batches = list(pooled(with_edges(store), [2], **OPTIONS))
-    assert_same(batches, list(SteadyLoader(with_edges(store), [2], **OPTIONS)))
+    store.lock = threading.Lock()
+    batches = list(pooled(with_edges(store), [2], **OPTIONS))
+    assert all(torch.equal(b.x, b.n_id) and os.getpid() not in b.pid for b in batches)
 
 
 def test_a_store_that_hangs_is_timed_out(tmp_path):

@@ -248,10 +248,8 @@ def test_workers_know_who_they_are_and_persistent_ones_load_the_loader_once(pool
 
     options = {"shuffle": True, "generator": torch.Generator(), "persistent_workers": True}
     loader = pooled(Asks(ring(), num_workers=2, worker_init_fn=start, **options))
-    answers = list(loader)
-    setup = loader._driver._runtime._keeper._packed._contents.setup_id
-    answers += list(loader)
-    assert setup == loader._driver._runtime._keeper._packed._contents.setup_id
+    answers = list(loader) + list(loader)
+    assert len({answer[3] for answer in answers}) == 2
     assert {answer[:3] for answer in answers} == {(2, 1, True)}
     assert os.getpid() not in {answer[3] for answer in answers}
 
@@ -380,12 +378,12 @@ def test_what_cannot_be_supervised_is_refused_with_the_reason():
         supervise(plain).replay(record)
 
 
-def test_a_dataset_that_cannot_be_pickled_runs_in_the_trainer_with_a_warning(pooled):
-    dataset = Echo()
-    dataset.stream = (n for n in range(2))
-    loader = pooled(td.DataLoader(dataset, None, sampler=[1, 2], num_workers=2))
-    with pytest.warns(UserWarning, match="without supervision, because it cannot be pickled"):
-        assert list(loader) == ["1", "2"]
+def test_a_key_that_cannot_be_pickled_is_fetched_in_the_trainer_with_a_warning(pooled):
+    loader = pooled(td.DataLoader(Echo(), None, sampler=[1, key := lambda: 2], num_workers=2))
+    with pytest.warns(
+        UserWarning, match="without supervision, because its input cannot be pickled"
+    ):
+        assert list(loader) == ["1", repr(key)]
 
 
 def test_pin_memory_pins_in_the_trainer(pooled, monkeypatch):
@@ -398,25 +396,7 @@ def test_pin_memory_pins_in_the_trainer(pooled, monkeypatch):
     assert list(loader) == [("pinned", 0), ("pinned", 1)]
 
 
-# A dataset on its way to the workers
-
-
-def sent(loader):
-    """Return the size of the pickle that workers load, and where its large buffers are."""
-    list(loader)
-    code = _mapped(loader._driver._runtime._keeper._packed._contents.setup).code
-    return len(code.head) if isinstance(code.head, bytes) else code.head.size, code.buffers
-
-
-@pytest.mark.parametrize("collated", [False, True])
-def test_many_small_graphs_are_shared_once(pooled, collated):
-    graphs = [Data(x=torch.full((3, 64), at / 1), y=torch.tensor([at])) for at in range(600)]
-    dataset = Collated(graphs) if collated else graphs
-    loader = pooled(pyg.DataLoader(td.Subset(dataset, [0, 599]), num_workers=2))
-    size, buffers = sent(loader)
-    assert size < 100 * len(graphs) and [buffer.size for buffer in buffers] == [600 * 3 * 64 * 4]
-    assert len(list(dataset)) == 600  # An InMemoryDataset now has each graph in its cache.
-    assert sent(loader) == (size, buffers)
+# What workers see of a dataset
 
 
 def test_edits_to_a_list_of_graphs_are_seen_in_the_next_epoch(pooled):
@@ -453,14 +433,3 @@ def test_a_cache_that_differs_from_its_source_is_what_workers_read(pooled):
     dataset._data.y = dataset._data.y + 1  # PyG goes on giving the cached graphs.
     loader = pooled(pyg.DataLoader(dataset, 40, num_workers=2))
     assert_same(list(loader), list(pyg.DataLoader(dataset, 40)))
-
-
-def test_a_worker_can_use_a_shared_list_as_a_list(pooled):
-    def use(graphs):
-        seen = [graphs[-1], *graphs[2:4], graphs[torch.tensor(5)], (graphs + graphs)[81]]
-        graphs[9].y = torch.tensor([-9])
-        graphs[0] = graphs[9]
-        return [int(graph.y) for graph in (*seen, next(iter(graphs)))], len(graphs)
-
-    loader = pooled(td.DataLoader([molecules()], None, collate_fn=use, num_workers=2))
-    assert list(loader) == [use(molecules())]

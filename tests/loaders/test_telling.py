@@ -76,13 +76,16 @@ def holding(value):
     return lambda batch: value and batch
 
 
+WEIGHT = torch.nn.Parameter(torch.ones(1))
+
+
 @pytest.mark.filterwarnings("ignore:This loader's transform")
 @pytest.mark.parametrize(
     ("options", "reason", "action"),
     [
         ({"num_workers": 0}, "there are no workers", "noted"),
         ({"filter_per_worker": False}, "filter_per_worker is False", "noted"),
-        ({"transform": holding(threading.Lock())}, "it cannot be pickled", "noted"),
+        ({"transform": lambda _: WEIGHT * 2}, "gradients cannot flow", "noted"),
         ({"learns": True}, "the graph has GPU tensors or gradients", "warned"),
     ],
 )
@@ -96,7 +99,7 @@ def test_code_in_the_trainer_is_logged_once_or_refused(options, reason, action):
     assert (logged["cause"], logged["action"]) == ("unsupervised", action)
     assert f"without supervision, because {reason}" in run("report").prose
     with pytest.raises(RuntimeError, match=f'on_unsupervised="raise".* because {reason}'):
-        iter(SteadyLoader(data, [1], watchdog=RAISE, **options))
+        list(SteadyLoader(data, [1], watchdog=RAISE, **options))
 
 
 def test_one_batch_in_the_trainer_is_refused_too_and_never_skipped():

@@ -24,9 +24,9 @@ DIED = "! The run died of an exception. KeyError: 'loss' at train.py:9 in train.
     [
         ("train()", 1, DIED),
         ("sys.excepthook = lambda *_: print('hooked'); train()", 1, DIED),
-        ("try: train()\nexcept Exception: sys.exit(1)", 1, DIED),
+        ("try: train()\nexcept Exception: sys.exit(1)", 1, "? The run ended by calling sys.exit()"),
         ("raise KeyboardInterrupt", -2, "? The run was interrupted. KeyboardInterrupt at train"),
-        ("try: train()\nexcept Exception: sys.exit()", 0, "+ The run ended cleanly."),
+        ("try: train()\nexcept Exception: pass", 0, "+ The run ended cleanly."),
         ("import code; code.InteractiveConsole(globals()).push('train()')", 0, "ended cleanly"),
     ],
     ids=["uncaught", "own hook", "as Hydra does", "ctrl-c", "handled", "in a shell"],

@@ -22,6 +22,7 @@ def spike_without_vm_hwm():
     np.ones(64 * MIB, np.uint8)
     loop = object.__new__(worker._WorkerLoop)
     loop._status, loop._descriptors = (os.open(f"/proc/self/{n}", 0) for n in ("status", "fd"))
+    loop._inherited = 0
     _, spike = loop._measure()
     return b"VmHWM" in edits, spike
 
@@ -35,8 +36,9 @@ def start_child_without_the_limit_on_locks():
             raise ValueError("not allowed to raise maximum limit")
         real(kind, limits)
 
+    tag = min(resource.getrlimit(kind)[0] % 2**64 for kind in (locks, resource.RLIMIT_RSS))
     if resource.getrlimit(locks)[0] != resource.RLIM_INFINITY:
         real(locks, (resource.RLIM_INFINITY,) * 2)
     resource.setrlimit = setrlimit
-    linux.tag_descendants()
+    linux.tag_descendants(tag)
     return bool(refused), os.getpid(), subprocess.Popen(["sleep", "600"]).pid

@@ -8,6 +8,7 @@ import torch
 
 from steadyloader import SteadyLoader, Watchdog, open_graph, save_graph
 from steadyloader._engine.pool_handle import limits_for
+from steadyloader._engine.stages import PoolConfig
 from steadyloader._memory import limits
 from steadyloader._pool import events as e
 from steadyloader._pool import messages as m
@@ -35,7 +36,7 @@ def hold(tmp_path, monkeypatch):
 
 
 def test_the_first_batch_is_bounded_by_the_cgroup(hold):
-    assert limits_for(Watchdog(), 2, 0).memory_ceiling == GIB // 2
+    assert limits_for(PoolConfig(2, Watchdog(), "", ())).memory_ceiling == GIB // 2
     hold(7, "rss 5\nshmem {0}\ntotal_rss 5\ntotal_shmem {0}\n")  # version 1
     assert limits.fullest_cgroup(limits.binding_cgroups()) == (12, GIB)
 

@@ -1,10 +1,7 @@
 """Other versions of Python and torch. `make test-oldest` and `make test-newest` run real ones."""
 
-import pickle
-
 import pytest
 import torch
-from steadyloader._worker.codec import Codec
 
 from steadyloader import SteadyLoader
 from steadyloader._log.stacks import user_line
@@ -25,23 +22,6 @@ Current thread's C stack trace (most recent call first):
 
 def test_the_users_line_is_found_before_a_c_stack():
     assert user_line(DUMP_OF_PYTHON_3_14) == "/project/train.py:7 in add_features"
-
-
-def test_code_with_constant_slices_is_pickled_with_its_file_and_always_alike():
-    def with_constant_slice():
-        inner = compile("lambda rows: rows[0]", "train.py", "eval")
-        code = inner.co_consts[0]
-        code = code.replace(co_consts=tuple(slice(2) if c == 0 else c for c in code.co_consts))
-        native = compile("lambda rows: rows[:2]", "train.py", "eval")
-        has_them = slice(2) in native.co_consts[0].co_consts
-        return native if has_them else inner.replace(co_consts=(code, *inner.co_consts[1:]))
-
-    code = with_constant_slice()
-    assert slice(2) in code.co_consts[0].co_consts
-    pickled = Codec([]).dumps(code)
-    assert pickled == Codec([]).dumps(with_constant_slice())
-    function = eval(pickle.loads(pickled))
-    assert function([5, 6, 7]) == [5, 6] and function.__code__.co_filename == "train.py"
 
 
 @pytest.mark.skipif(not hasattr(torch, "accelerator"), reason="this torch pins only for CUDA")

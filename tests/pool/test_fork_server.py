@@ -16,14 +16,14 @@ def server():
     return fork_client.servers[os.getpid()].process
 
 
-def test_loaders_with_transforms_share_one_import_of_torch_and_no_worker():
-    def where(_batch):
-        return id(__import__("torch").Tensor), os.getpid()
-
-    loaders = [SteadyLoader(ring(), [1], transform=where, num_workers=1) for _ in range(3)]
-    classes, workers = zip(*(next(iter(loader)) for loader in loaders), strict=True)
-    parents = {psutil.Process(loader.stats().supervisor_pid).ppid() for loader in loaders}
-    assert parents == {server().pid} and len(set(classes)) == 1 and len(set(workers)) == 3
+def test_pools_share_one_import_of_the_kernels_and_no_worker():
+    loaders = [SteadyLoader(ring(), [1], num_workers=1) for _ in range(3)]
+    stats = [next(iter(loader)) and loader.stats() for loader in loaders]
+    assert {psutil.Process(each.supervisor_pid).ppid() for each in stats} == {server().pid}
+    assert {psutil.Process(each.template_pid).ppid() == each.supervisor_pid for each in stats} == {
+        True
+    }
+    assert len({each.worker_pids for each in stats}) == 3
 
 
 def test_a_pool_has_the_environment_and_folder_of_its_own_start(tmp_path, monkeypatch):

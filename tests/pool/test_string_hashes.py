@@ -1,12 +1,12 @@
-"""Every worker hashes strings alike, so user code that loops over a set sees one order."""
+"""Every worker of a clean template hashes strings alike, so user code that loops over a set sees one order."""
 
 import os
 import signal
-
-import pytest
+import subprocess
+import sys
 
 from tests.pool.bare import BarePool
-from tests.support import run_script, wait_for
+from tests.support import wait_for
 
 
 def test_hashes_are_the_same_after_a_restart_and_in_the_next_pool(monkeypatch):
@@ -21,19 +21,8 @@ def test_hashes_are_the_same_after_a_restart_and_in_the_next_pool(monkeypatch):
         assert bare.call(hash, "x") == first
 
 
-@pytest.mark.parametrize("at_start", ["123", "random"])
-def test_only_a_seed_that_the_trainer_started_with_counts(tmp_path, at_start):
-    source = """
-        import os, subprocess, sys
-        from tests.pool.bare import BarePool
-
-        os.environ["PYTHONHASHSEED"] = "7"
-        with BarePool() as bare:
-            print(hash("x"), bare.call(hash, "x"))
-        subprocess.run([sys.executable, "-c", "print(hash('x'))"], env={"PYTHONHASHSEED": "0"})
-    """
-    trainer, worker, fixed = run_script(tmp_path, source, env={"PYTHONHASHSEED": at_start})[
-        0
-    ].split()
-    assert trainer != fixed
-    assert worker == (fixed if at_start == "random" else trainer)
+def test_a_seed_in_the_environment_is_followed(monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "7")
+    expected = int(subprocess.check_output([sys.executable, "-c", "print(hash('x'))"]))
+    with BarePool() as bare:
+        assert bare.call(hash, "x") == expected

@@ -98,7 +98,7 @@ def test_the_harness_stays_small_over_24_hours_of_events(tmp_path, monkeypatch):
     run._subject = SimpleNamespace(tree=SteadyTree(os.getpid()), ending=False)
     for step in range(8641):
         run.elapsed = clock.now = 10.0 * step
-        orders.obey(lambda step=step: str(step), lambda: True)
+        orders.obey(lambda step=step: str(step), 1)
         run._heed({"event": "batch", "pid": 1, "asked": clock.now, "wait": 0.5, "loss": 1.0})
         run._heed({"event": "epoch", "pid": 1})
         subject.append_bounded(out / "output.log", b"a line of the script's output\n")

@@ -1,9 +1,13 @@
 """A loader that a background thread reads leaves the trainer's random numbers alone."""
 
+import inspect
 import random
+import sys
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from random import random as imported_by_name
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -68,8 +72,23 @@ def test_both_threads_draw_what_they_would_alone(options):
     assert trainers == [draws() for _ in trainers]
 
 
+def test_nothing_stays_replaced():
+    def names():
+        modules = type(random), type(np.random)
+        return [*modules, sys.exit, random.random, np.random.rand, torch.random.default_generator]
+
+    before = names()
+    for workers in 0, 1:
+        loader = SteadyLoader(ring(4), [1], transform=lambda _: type(random), num_workers=workers)
+        with ThreadPoolExecutor(1) as thread:
+            inside = set(thread.submit(list, loader).result())
+        assert (inside == {ModuleType}) == bool(workers) and names() == before
+    assert inspect.isbuiltin(sys.exit) and before[-1] is torch.default_generator
+
+
 def test_a_function_that_cannot_be_redirected_is_spoken_of(monkeypatch):
     monkeypatch.setattr("steadyloader._worker.thread_generators._used_by_others", set())
+    monkeypatch.setattr("steadyloader._worker.thread_generators._unexplained", Counter())
     loader = SteadyLoader(ring(), [1], transform=lambda _: imported_by_name())
     with (
         ThreadPoolExecutor(1) as thread,

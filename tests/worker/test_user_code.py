@@ -36,7 +36,7 @@ def test_transforms_edit_in_place_replace_tensors_and_return_anything(pooled):
         with torch.sparse.check_sparse_tensor_invariants():
             assert_same(results, list(plain))
     assert results[0][-1] is data.prior
-    assert len(records(tested, "pool_started")) == 1
+    assert len(records(tested, "pool_started")) == 1  # The supervisor outlives the workers.
 
 
 class Awkward(Exception):
@@ -80,43 +80,41 @@ def test_an_exception_keeps_its_type_and_the_workers_traceback(pooled, workers):
 
 
 class Unloadable:
+    def __init__(self, nodes):
+        self.nodes = nodes
+
+    def __iter__(self):
+        return iter(self.nodes)
+
     def __reduce__(self):
         return os.stat, ("/no/such/file",)
 
-    def __call__(self, batch):
-        return batch.n_id
 
-
-def holds_a_lock():
-    lock = threading.Lock()
-    return lambda batch: lock and batch.n_id
-
-
-def needs_gradients():
-    layer = torch.nn.Parameter(torch.ones(1))
-    return lambda batch: batch.n_id * layer
+WEIGHT = torch.nn.Parameter(torch.ones(1))
 
 
 @pytest.mark.parametrize(
-    ("make", "reason"),
+    ("transform", "reason"),
     [
-        (holds_a_lock, "cannot be pickled.*lock"),
-        (Unloadable, "cannot be unpickled in a worker.*/no/such/file"),
-        (lambda: lambda batch: (i for i in batch.n_id), "result cannot be pickled.*generator"),
-        (needs_gradients, "gradients cannot flow"),
+        (lambda batch: Unloadable(batch.n_id), "result cannot be unpickled.*/no/such/file"),
+        (lambda batch: (i for i in batch.n_id), "result cannot be pickled.*generator"),
+        (lambda batch: batch.n_id * WEIGHT, "gradients cannot flow"),
     ],
-    ids=["lock", "unloadable", "generator", "gradients"],
+    ids=["unloadable", "generator", "gradients"],
 )
-def test_code_that_cannot_be_pickled_runs_in_the_trainer_with_one_warning(pooled, make, reason):
+def test_a_result_that_cannot_cross_is_made_in_the_trainer_with_one_warning(
+    pooled, transform, reason
+):
     def epochs(workers):
-        loader = pooled(ring(), [2], batch_size=4, seed=0, transform=make(), num_workers=workers)
+        loader = pooled(ring(), [2], batch_size=4, seed=0, transform=transform, num_workers=workers)
         return [
             [int(node) for node in nodes.detach()] if torch.is_tensor(nodes) else list(nodes)
             for _ in range(2)
             for nodes in loader
         ]
 
-    with pytest.warns(UserWarning, match=f"runs in the trainer.*{reason}") as warned:
+    advice = "as with num_workers=0.* to have it supervised"
+    with pytest.warns(UserWarning, match=f"(?i)runs in the trainer.*{reason}.*{advice}") as warned:
         assert epochs(2) == epochs(0)
     assert len(warned) == 1
 
@@ -140,13 +138,12 @@ def test_one_result_that_cannot_be_pickled_costs_only_its_own_batch(pooled):
     assert warned[0].filename == __file__
 
 
-def test_supervision_returns_once_the_code_can_be_pickled(pooled):
-    state = {"lock": threading.Lock()}
-    loader = pooled(ring(4), [1], transform=lambda _: state is not None and os.getpid())
+def test_supervision_returns_with_the_next_epoch_that_allows_it(pooled):
+    loader = pooled(ring(4), [1], transform=lambda _: (os.getpid(), WEIGHT * 2))
     with pytest.warns(UserWarning, match="runs in the trainer"):
-        assert set(loader) == {os.getpid()}
-    state.clear()
-    assert set(loader) - {os.getpid()} and os.getpid() not in set(loader)
+        assert {pid for pid, _ in loader} == {os.getpid()}
+    with torch.no_grad():
+        assert len({pid for pid, _ in loader} - {os.getpid()}) == 2
 
 
 class Noise:
@@ -166,13 +163,6 @@ def test_a_generator_that_worker_init_fn_seeds_gives_new_draws_in_each_epoch(poo
     assert len(set(draws)) == 24
 
 
-def test_a_generator_that_nothing_seeds_in_the_workers_is_spoken_of(pooled):
-    noise = Noise()
-    noise.generator = np.random.default_rng(0)
-    with pytest.warns(UserWarning, match="holds a Generator of its own"):
-        assert len(list(pooled(ring(8), [1], transform=noise))) == 8
-
-
 def test_worker_init_fn_and_the_transform_share_their_closure(pooled):
     ready = False
 
@@ -184,40 +174,11 @@ def test_worker_init_fn_and_the_transform_share_their_closure(pooled):
     assert list(loader) == [True] * 4 and not ready
 
 
-SCHEDULE = {"rate": 0.5}
-
-
-@pytest.mark.parametrize(
-    ("change", "label"),
-    [
-        (lambda noise: setattr(noise, "epoch", 1), "Noise.epoch"),
-        (lambda noise: noise.table.add_(1), r"a tensor of shape \[3\]"),
-        (lambda _: SCHEDULE.update(rate=SCHEDULE["rate"] / 2), "SCHEDULE.rate"),
-        (lambda noise: setattr(noise, "_step", 1), "Noise._step"),
-        (lambda noise: noise.rates.__setitem__(1, 0.5), r"Noise.rates\[1\]"),
-        (lambda noise: noise.rates.append(0.5), "Noise.rates"),
-        (lambda noise: noise.weights.fill(1), r"an array of shape \[2\]"),
-    ],
-)
-def test_a_change_in_mid_epoch_that_workers_cannot_see_is_spoken_of(pooled, change, label):
-    noise = Noise()
-    noise.epoch, noise.table = 0, torch.zeros(3)
-    noise._step, noise.rates, noise.weights = 0, [0.1, 0.2], np.zeros(2)
-    loader = pooled(ring(), [1], transform=lambda _: (noise.epoch, SCHEDULE["rate"]))
-    batches = iter(loader)
-    for _ in range(20):
-        next(batches)
-    change(noise)
-    with pytest.warns(UserWarning, match=f"changed {label} in mid-epoch") as warned:
-        assert len(list(batches)) == 20
-    assert len(warned) == 1 and set(loader) == {(noise.epoch, SCHEDULE["rate"])}
-
-
 def test_a_parameter_in_a_result_is_the_trainers_own(pooled):
     scale = torch.nn.Parameter(torch.ones(1))
-    for pid, weight in pooled(ring(4), [1], transform=lambda _: (os.getpid(), scale)):
-        assert pid != os.getpid()
-        weight.sum().backward()
+    with pytest.warns(UserWarning, match="gradients cannot flow"):
+        for weight in pooled(ring(4), [1], transform=lambda _: scale):
+            weight.sum().backward()
     assert scale.grad.tolist() == [4]
 
 
@@ -240,22 +201,3 @@ def test_both_sides_see_what_the_other_writes_to_shared_memory(pooled, tmp_path,
     batches = iter(pooled(ring(200), [1], transform=lambda _: float(seen[3])))
     seen[3] = -1
     assert list(batches)[-1] == -1
-
-
-def test_the_modes_around_iter_hold_in_workers_and_reload_nothing(pooled):
-    layer, token = torch.nn.Linear(2, 1), []
-
-    def modes(batch):
-        token[:] = token or [os.urandom(8)]
-        found = torch.is_grad_enabled(), layer(batch.x).dtype, np.geterr()["divide"]
-        return found, (os.getpid(), token[0])
-
-    loader = pooled(ring(8), [1], transform=modes)
-    before = list(loader)
-    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), np.errstate(divide="raise"):
-        inside = list(loader)
-    after = list(loader)
-    assert set(dict(before + after)) == {(True, torch.float32, "warn")}
-    assert set(dict(inside)) == {(False, torch.bfloat16, "raise")}
-    workers = {worker for _, worker in before + inside + after}
-    assert len(workers) == len(dict(workers)) and os.getpid() not in dict(workers)

@@ -25,6 +25,7 @@ class RunState(Enum):
     INTERRUPTED = "was interrupted"
     SILENT = "is alive, but its log has stopped"
     RUNNING = "is still running"
+    EXITED = "ended by calling sys.exit()"
     CLEAN = "ended cleanly"
 
     @property
@@ -33,6 +34,8 @@ class RunState(Enum):
 
 
 def state_of(trainer: TrainerHistory, incidents: list[IncidentRecord], now: float) -> RunState:
+    if trainer.exit is not None and trainer.exit.detail == "SystemExit":
+        return RunState.FAILED if _last_error(trainer, incidents) else RunState.EXITED
     if trainer.exit is not None:
         return RunState.INTERRUPTED if trainer.exit.detail == "KeyboardInterrupt" else RunState.DIED
     alive = seems_alive(trainer.header, trainer.last_time, now)
@@ -57,7 +60,7 @@ def find_ending(history: History, now: float) -> list[Finding]:
             who += f" on {numbered('rank', [trainer.rank for trainer in trainers])}"
         first = min(trainers, key=lambda trainer: trainer.last_time)
         details = _details(first, state, history.incidents, now)
-        if len(trainers) > 1 and state not in (RunState.CLEAN, RunState.RUNNING):
+        if len(trainers) > 1 and state not in (RunState.CLEAN, RunState.EXITED, RunState.RUNNING):
             details.insert(0, f"The log of rank {first.rank} stops first.")
         stalls = [(trainer.rank, text) for trainer in trainers if (text := stall(trainer))]
         if state.over and state is not RunState.KILLED:
@@ -67,7 +70,7 @@ def find_ending(history: History, now: float) -> list[Finding]:
         if (stalls or state is RunState.SILENT) and not state.over:
             details.append("`py-spy dump --pid PID` shows where a live trainer is.")
         level = Level.FINE if state in (RunState.CLEAN, RunState.RUNNING) else Level.PROBLEM
-        if state is RunState.INTERRUPTED or (stalls and level is Level.FINE):
+        if state in (RunState.INTERRUPTED, RunState.EXITED) or (stalls and level is Level.FINE):
             level = Level.NOTE
         headline = sentence(f"{who} {state.value}")
         findings.append(Finding(level, headline, details, example=first.exit))
@@ -111,7 +114,9 @@ def _details(
     trainer: TrainerHistory, state: RunState, incidents: list[IncidentRecord], now: float
 ) -> list[str]:
     last, silence = moment(trainer.last_time), duration(now - trainer.last_time)
-    if (end := trainer.exit) is not None:
+    if state is RunState.EXITED:
+        return ["The log cannot know the status. Hydra, for one, exits so after an exception."]
+    if (end := trainer.exit) is not None and state is not RunState.FAILED:
         place = f" at {clipped(short_line(end.where))}" if end.where else ""
         return [f"{clipped(end.detail, 400)}{place}.", *source_line(end)]
     if state is RunState.KILLED:

@@ -65,7 +65,7 @@ BUGS = {
     ),
     "a job runs under the latest program": (
         Policy._dispatch,
-        "job.program if job else worker.program or self._program",
+        "(job and job.program) or worker.program or self._program",
         "self._program",
         "wrong program",
     ),
@@ -89,7 +89,7 @@ BUGS = {
     ),
     "the spare stays for good": (
         Policy._dispatch,
-        "self._terminate(spare, NO_INCIDENT)",
+        "self._dismiss(spare, NO_INCIDENT)",
         "pass",
         "the pool is not whole again",
     ),

@@ -1,1 +1,0 @@
-from toolkit.settings import *  # noqa: F403

@@ -1,7 +1,0 @@
-LEVEL = 0
-
-
-def relative():
-    from . import settings
-
-    return settings.LEVEL
