@@ -79,7 +79,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Each `name>=lowest,<highest` of pyproject.toml becomes `name==lowest`.
 LOWEST = $(shell sed -nE '/"torch>/d; s/^ +"([a-z_]+)>=([0-9.]+),<.*/\1==\2/p' pyproject.toml)
-TEST_TOOLS := pytest pytest-timeout pytest-xdist hypothesis scipy pytorch-frame accelerate lightning
+TEST_TOOLS := pytest pytest-timeout pytest-xdist hypothesis scipy pytorch-frame accelerate lightning h5py omegaconf
 
 .oldest/installed: pyproject.toml
 	test -x .oldest/bin/python || micromamba create -y -q -p ./.oldest -c conda-forge python=3.10 \

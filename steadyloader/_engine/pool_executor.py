@@ -147,7 +147,10 @@ class PoolExecutor(PoolUser):
             self.bundle_size = 1
         for batch, head in zip(batches, pickles, strict=False):
             self._pass_on(batch, Contents(head, []))
-        failed = self._charge_for_bundle(answer)
+        # We cannot tell which batch of the bundle cost the worker. Charge each of them an attempt,
+        # but leave each at least one.
+        incidents = answer.incidents if isinstance(answer, Failed) else ()
+        failed = incidents[: self._config.watchdog.max_attempts - 1]
         for batch in batches[len(pickles) :]:
             self._thread_work.put(functools.partial(self._submit_alone, batch, failed))
 

@@ -15,8 +15,8 @@ from steadyloader._errors import BatchFailedError
 from steadyloader._log import progress
 from steadyloader._memory.limits import binding_cgroups, memory_limit
 from steadyloader._memory.shared import File
-from steadyloader._pool.client import Job, Pool, Reply
-from steadyloader._pool.messages import Failed, Incident, Limits
+from steadyloader._pool.client import Job, Pool
+from steadyloader._pool.messages import Failed, Limits
 from steadyloader._pool.threads import Threads
 from steadyloader._settings import parse_size
 from steadyloader._worker.preload import Preload
@@ -111,12 +111,6 @@ class PoolUser:
         self._pool.submit(job)
         if ticket.cancelled:
             self.cancel([ticket])
-
-    def _charge_for_bundle(self, answer: Reply | Failed) -> tuple[Incident, ...]:
-        """We cannot tell which batch of a bundle cost the worker. Charge each of them an attempt,
-        but leave each at least one."""
-        incidents = answer.incidents if isinstance(answer, Failed) else ()
-        return incidents[: self._config.watchdog.max_attempts - 1]
 
     def _batch_failed(self, task: Task, failed: Failed) -> BatchFailedError:
         seeds, is_fork = self.plan.seeds(self.plan.select(task.positions)), self._is_fork

@@ -120,11 +120,9 @@ class PoolKeeper:
             return None
 
     def _retire_persistent_workers(self) -> None:
-        """An iterator that still uses them keeps them until it ends."""
         if self._persistent is not None:
             workers, self._persistent = self._persistent[0], None
-            workers.is_persistent = False
-            workers.leave(None)
+            workers.stop_persisting()
 
     # The pool
 

@@ -49,7 +49,11 @@ class _Queued(NamedTuple):
     ticket: Ticket
     segment: Segment
     request: bytes
-    failed: tuple[Incident, ...] | None = None  # If not None, it has been in a bundle that failed.
+    failed: tuple[Incident, ...] = ()  # if it has cost a worker in a bundle. It then goes alone.
+
+
+def _label_of(batch: _Queued) -> tuple[int, int, str]:
+    return batch.ticket.task.epoch, batch.ticket.task.number, batch.segment.name
 
 
 class _Result(NamedTuple):
@@ -125,18 +129,18 @@ class UserCodeExecutor(PoolUser):
                 self._submit_job(turn, batches)
 
     def _may_share_a_job(self, batch: _Queued) -> bool:
-        return batch.failed is None and batch.segment is self._segments[0]
+        return not batch.failed and batch.segment is self._segments[0]
 
     def _submit_job(self, turn: _Turn, batches: list[_Queued]) -> None:
         (ticket, segment, _, failed), is_bundle = batches[0], len(batches) > 1
         request = Request(tuple(s.name for s in segment.stages), [b.request for b in batches])
-        label = ticket.task.epoch, ticket.task.number, segment.name
+        label, *later = map(_label_of, batches)
         payload, done = (
             Parcel(pickle.dumps(request)),
             functools.partial(self._on_reply, turn, batches),
         )
-        job = Job(None, segment.name, label, payload, done, None, is_bundle, failed or ())
-        job.worker_id = turn.worker_id
+        job = Job(None, segment.name, label, payload, done, None, is_bundle, failed)
+        job.worker_id, job.later_labels = turn.worker_id, tuple(later)
         self._send(ticket, job)
 
     def _on_reply(self, turn: _Turn, batches: list[_Queued], reply: Reply | Failed) -> None:
@@ -145,7 +149,8 @@ class UserCodeExecutor(PoolUser):
         if isinstance(reply, Reply):
             left = batches[self._take_results(batches, reply) :]
         elif len(batches) > 1:
-            left = [batch._replace(failed=self._charge_for_bundle(reply)) for batch in batches]
+            culprit = reply.incidents[-1].label
+            left = [b._replace(failed=reply.incidents * (_label_of(b) == culprit)) for b in batches]
         else:
             left = []
             self._hand_over(first, Handoff(value=reply))

@@ -137,6 +137,12 @@ class UserWorkers:
         if not (self.users or self.is_persistent):
             self.end()
 
+    def stop_persisting(self) -> None:
+        """An iterator that still uses them keeps them until it ends."""
+        self.is_persistent = False
+        if not self.users:
+            self.end()
+
     def _fork(self, program: UserProgram) -> None:
         self._program = Program(next(program_ids), Parcel(b""))
         self._had_threads = fork_signs.has_other_threads()

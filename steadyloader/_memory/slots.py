@@ -33,6 +33,10 @@ class Slot:
     used: int = HEADER
     holds_an_error: bool = False  # whether user code raised, and the result says so
 
+    def note_position(self, position: int) -> None:
+        """Should the worker be lost, this tells the supervisor at which batch of the bundle."""
+        os.pwrite(self.fd, position.to_bytes(8, "little"), self.start + 8)
+
     def reserve(self, size: int, alignment: int = ALIGNMENT) -> int:
         """Return where in the slot `size` more bytes start."""
         offset = -(-self.used // alignment) * alignment

@@ -59,6 +59,7 @@ class Job:
     is_bundle: bool = False
     failed: tuple[m.Incident, ...] = ()
     worker_id: int | None = None
+    later_labels: tuple[object, ...] = ()
     id: int = field(default_factory=itertools.count().__next__)
 
 
@@ -249,7 +250,7 @@ class Pool:
                 link.program = job.program.id
                 link.send(m.Install(job.program))
             about = job.id, job.kind, job.label, job.payload
-            link.send(m.Submit(*about, job.is_bundle, job.failed, job.worker_id))
+            link.send(m.Submit(*about, job.is_bundle, job.failed, job.worker_id, job.later_labels))
 
     def _read(self, link: SupervisorLink, now: float) -> None:
         while self._link is link:

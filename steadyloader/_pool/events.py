@@ -20,6 +20,7 @@ class Vitals(NamedTuple):
     # For user code, from `activity`. Only a change of these two numbers means anything.
     transfers: int = 0  # changes while it reads or writes
     lock_waits: int | None = None  # None unless all its threads wait for locks, without a timeout
+    position: int = 0  # at which batch of its bundle it is
 
 
 class Pressure(NamedTuple):

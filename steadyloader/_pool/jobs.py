@@ -50,6 +50,12 @@ class Attempt:
     is_patient: bool  # It is the job's last, or its worker's first, which may load or compile.
     is_extra: bool
     winner_took: float = math.inf  # seconds that another attempt took to answer the job
+    position: int = 0  # the batch of a bundle that it was last seen at
+
+    @property
+    def label(self) -> object:
+        labels = self.job.request.label, *self.job.request.later_labels
+        return labels[min(self.position, len(labels) - 1)]
 
     def outrun(self, now: float) -> bool:
         """Whether another attempt has shown that the worker is slow, and not the job."""
@@ -178,7 +184,7 @@ class JobTable:
             spent = len(job.failures) + charge >= self._limits.max_attempts
             incident = dataclasses.replace(
                 incident,
-                label=job.request.label,
+                label=attempt.label,
                 attempt=attempt.number,
                 retried=job.wanted and (job.request.is_bundle or not (spent or job.attempts)),
             )

@@ -107,6 +107,7 @@ class Submit(NamedTuple):
     is_bundle: bool = False  # It fails at its first fault, and its batches come again one by one.
     failed: "tuple[Incident, ...]" = ()  # that fault, for each of them
     worker_id: int | None = None  # the worker whose turn it is, or None for any
+    later_labels: tuple[object, ...] = ()  # of a bundle's other batches
 
 
 class Cancel(NamedTuple):
@@ -276,10 +277,11 @@ class Forked(NamedTuple):
 
 
 class Exited(NamedTuple):
-    """The process has been reaped. The supervisor adds the last three fields."""
+    """The process has been reaped. The supervisor adds the other fields."""
 
     serial: int
     how: str
     stacks: str = ""
     begun: bool = True  # Whether it had begun the attempt that it was given.
+    position: int = 0  # at which batch of its bundle it was
     files: tuple[str, ...] = ()  # that it had open for writing when the supervisor killed it

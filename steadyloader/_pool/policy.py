@@ -184,6 +184,8 @@ class Policy:
             return
         if isinstance(event, e.Vitals):
             process.liveness.examined(event, self._now, starting=process.phase is Phase.FORKING)
+            if isinstance(process, Worker) and process.attempt:
+                process.attempt.position = event.position
             return
         process.liveness.heard(self._now)
         if isinstance(event, m.Forked | m.Hello) and process.pid is None:
@@ -447,7 +449,7 @@ class Policy:
         is_suspect = self._may_be_the_forks_fault(worker, reason)
         charge_job = attempt is not None and incident is not None and exited.begun
         if attempt is not None:
-            self._unreaped[worker.serial] = attempt.slot
+            self._unreaped[worker.serial], attempt.position = attempt.slot, exited.position
             self._jobs.lost(attempt, incident, self._now, charge_job and not is_suspect)
         elif incident is not None:
             self._commands.append(incident)

@@ -203,16 +203,14 @@ def leak_reason(usage: UsageHistory, what: str, memory: int = 0) -> ExitReason:
 def hedge_incident(slow: Worker, attempt: Attempt, now: float) -> Incident:
     waited = now - attempt.started
     detail = f"still running after {waited:.1f} s"
-    return Incident(
-        "slow", "hedged", detail, waited, slow.worker_id, slow.pid, attempt.job.request.label
-    )
+    return Incident("slow", "hedged", detail, waited, slow.worker_id, slow.pid, attempt.label)
 
 
 def stall_incident(slow: Worker, now: float) -> Incident:
     attempt = slow.attempt
     waited = now - (attempt.started if attempt else slow.since)
     detail = f"still {'running' if attempt else 'starting'} after {waited:.0f} s"
-    label, stacks = attempt.job.request.label if attempt else None, slow.stacks or None
+    label, stacks = attempt.label if attempt else None, slow.stacks or None
     who = slow.worker_id, slow.pid
     return Incident("slow", "warned", detail, waited, *who, label, stacks=stacks)
 
@@ -225,7 +223,7 @@ def hang_at_close(worker: Worker, jobs: JobTable, now: float) -> Incident | None
         return None
     waited = now - attempt.started
     detail = f"still running after {waited:.1f} s, when the pool closed"
-    label = attempt.job.request.label
+    label = attempt.label
     return Incident(
         "hang", "ended", detail, waited, worker.worker_id, worker.pid, label, attempt.number
     )

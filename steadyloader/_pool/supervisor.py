@@ -221,9 +221,13 @@ class _Supervisor:
             linux.kill_tagged([self._first_tag + exited.serial])
         if (seat := self._seats.pop(exited.serial, None)) is None:
             return exited
-        stacks = self._stacks(seat)
         attempt = self._policy.attempt_of(exited.serial)
-        return exited._replace(stacks=stacks, begun=not attempt or self._wiring.has_begun(*attempt))
+        begun, position = not attempt or self._wiring.has_begun(*attempt), self._position(attempt)
+        return exited._replace(stacks=self._stacks(seat), begun=begun, position=position)
+
+    def _position(self, attempt: tuple[int, int] | None) -> int:
+        has_begun = attempt and self._wiring.has_begun(*attempt)
+        return self._wiring.position_in(attempt[1]) if attempt and has_begun else 0
 
     def _stacks(self, seat: int) -> str:
         dump = os.pread(self._dumps[seat], MAX_DUMP_BYTES, 0).decode(errors="replace")
@@ -266,7 +270,8 @@ class _Supervisor:
             return vitals
         usage = vitals.usage._replace(memory=vitals.usage.memory - hello.inherited)
         transfers, lock_waits = activity.of_user_threads(pid, hello.own_threads)
-        return vitals._replace(usage=usage, transfers=transfers, lock_waits=lock_waits)
+        position = self._position(self._policy.attempt_of(serial))
+        return e.Vitals(*vitals[:3], usage, vitals.waiting_in, transfers, lock_waits, position)
 
     def _ask_for_worker(self, request: m.Fork) -> None:
         """A fork of the trainer has inherited none of this supervisor's descriptors."""

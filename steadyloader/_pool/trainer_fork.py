@@ -219,6 +219,8 @@ class _Child:
     def _serve(self) -> NoReturn:
         linux.set_name("steady-template")
         linux.adopt_orphans()
+        # A worker could fill the free parts of the trainer's heap, and never seem to grow.
+        libc().malloc_trim(0)
         self._supervisor, theirs = _socket_pair()
         hello = m.Hello(m.TEMPLATE, os.getpid(), private_bytes(os.getpid()))
         with theirs, socket.socket(fileno=os.dup(self._door)) as door:

@@ -36,10 +36,14 @@ class Wiring:
         return (*self.files, self.socket_handle, self.slots, *doors)
 
     def note_begun(self, slot: int, attempt: int) -> None:
-        os.pwrite(self.slots, attempt.to_bytes(8, "little"), slot * self.slot_size)
+        os.pwrite(self.slots, attempt.to_bytes(16, "little"), slot * self.slot_size)
 
     def has_begun(self, attempt: int, slot: int) -> bool:
         return os.pread(self.slots, 8, slot * self.slot_size) == attempt.to_bytes(8, "little")
+
+    def position_in(self, slot: int) -> int:
+        """Return which batch of its bundle the attempt is at, from `Slot.note_position`."""
+        return int.from_bytes(os.pread(self.slots, 8, slot * self.slot_size + 8), "little")
 
 
 def slot_size(limits: Limits) -> int:

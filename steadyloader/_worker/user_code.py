@@ -84,7 +84,8 @@ class _JobRunner:
         functions = [self._program.functions[name] for name in request.stages]
         self._memory.begin(slot)
         started, share, results = time.monotonic(), 0.0, []
-        for batch in request.batches:
+        for position, batch in enumerate(request.batches):
+            slot.note_position(position)
             results.append(self._writer.write(self._make(batch, functions, slot)))
             self._memory.detach_kept()
             share = max((time.monotonic() - started) / BUNDLE_SECONDS, slot.used / BUNDLE_BYTES)

@@ -41,7 +41,8 @@ def test_a_worker_dies_in_a_batch(tmp_path, caplog, forks, fault, detail, where)
     )
     assert detail in incident["detail"] and incident["attempt"] == 1 and incident["cost"] > 0
     assert incident["where"].endswith(where) if where else incident["where"] is None
-    assert incident["rank"] == 0 and incident["batch"] >= 5 and incident["worker"] in (0, 1)
+    assert incident["rank"] == 0 and (incident["epoch"], incident["batch"]) >= (0, 5)
+    assert incident["worker"] in (0, 1)
     (line,) = (message for message in caplog.messages if detail in message)
     assert f"batch {incident['batch']} of epoch" in line and "\n" not in line
     rig.assert_recovers()

@@ -83,6 +83,7 @@ def test_a_worker_that_is_certainly_stuck_is_replaced_without_a_timeout(
     loader = pooled(ring(), [1], transform=once_at(20, tmp_path, fault), watchdog=watchdog)
     assert list(loader) == in_turns(40)
     (incident,) = incidents(loader)
+    assert incident["batch"] == 20  # It was not the first of its bundle.
     assert detail in incident["detail"] and incident["where"].endswith(f" in {fault.__name__}")
 
 

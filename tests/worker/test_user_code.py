@@ -32,8 +32,8 @@ def test_transforms_edit_in_place_replace_tensors_and_return_anything(pooled):
         anything,
     ):
         plain.transform = tested.transform = transform
-        results = list(tested)
         with torch.sparse.check_sparse_tensor_invariants():
+            results = list(tested)
             assert_same(results, list(plain))
     assert results[0][-1] is data.prior
     assert len(records(tested, "pool_started")) == 1  # The supervisor outlives the workers.

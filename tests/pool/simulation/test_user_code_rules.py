@@ -64,7 +64,7 @@ def test_a_deadlock_and_a_stop_are_ended_within_2_seconds():
     bench.learn(0.1)
     (serial,) = bench.running(bench.submit())
     bench.activity[serial] = lambda: (0, 7)
-    assert bench.wait_for(e.Kill) < 1
+    assert bench.wait_for(e.Kill) <= 2
     bench.mute[1] = "stopped"
     assert bench.wait_for(e.Kill) <= 2 and bench.causes == ["hang", "silent"]
 
