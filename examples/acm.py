@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch_geometric.data import HeteroData
 from torch_geometric.nn import HeteroConv, SAGEConv
-from torch_geometric.transforms import ToUndirected
+from torch_geometric.transforms import NormalizeFeatures, ToUndirected
 
 from steadyloader import SteadyLoader
 
@@ -48,6 +48,7 @@ data = ToUndirected()(data)
 
 order = torch.randperm(data["paper"].num_nodes)
 options = {"num_neighbors": [5, 5], "batch_size": 128, "num_workers": args.workers}
+options["transform"] = NormalizeFeatures()
 train_loader = SteadyLoader(data, input_nodes=("paper", order[:1500]), shuffle=True, **options)
 test_loader = SteadyLoader(data, input_nodes=("paper", order[1500:]), **options)
 

@@ -44,7 +44,7 @@ def main(_arguments: argparse.Namespace) -> int:
     orders = []
     with tempfile.TemporaryDirectory() as folder, logging_redirect_tqdm():
         saboteur = Saboteur(Path(folder))
-        # By default a hung worker has 30 s before it is replaced, which is longer than this demo.
+        # By default a worker that sleeps has 30 s to wake, which is longer than this demo.
         watchdog = Watchdog(batch_timeout=2)
         loader = SteadyLoader(
             data, [5, 5], transform=saboteur, num_workers=2, watchdog=watchdog, **options

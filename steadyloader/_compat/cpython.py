@@ -51,11 +51,16 @@ class WorkerProcess(multiprocessing.context.ForkProcess):
 
 
 def locks_of_logging() -> list[Any]:
-    """Return the lock of the module and of each handler."""
+    """Return the lock of each handler."""
     module: Any = logging
     handlers = [reference() for reference in list(module._handlerList)]
-    locks = [module._lock, *(getattr(handler, "lock", None) for handler in handlers)]
+    locks = (getattr(handler, "lock", None) for handler in handlers)
     return [lock for lock in locks if type(lock) in LOCK_TYPES]
+
+
+def reset_lock(lock: Any) -> None:
+    """In a child, free a lock whose owner was another thread."""
+    lock._at_fork_reinit()
 
 
 def locks_that_only_signal(objects: Iterable[Any]) -> Iterator[object]:

@@ -100,9 +100,12 @@ def _counting(kind: type) -> type:
         """A copy or a pickle is of the user's own class."""
         _set_class(store, kind)
         try:
-            return store.__reduce_ex__(protocol)
+            reduced = store.__reduce_ex__(protocol)
         finally:
             _set_class(store, subclass)
+        if isinstance(reduced, tuple) and getattr(reduced[0], "__name__", "") == "__newobj__":
+            return kind.__new__, *reduced[1:]  # pickle would compare `kind` with the subclass.
+        return reduced
 
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__slots__": ()}
     methods = {"__reduce_ex__": reduce, **{name: counted(name) for name in _WRITERS}}

@@ -61,7 +61,7 @@ def dump_of(title: str, thread: int, innermost: FrameType) -> str:
 
 
 def without_the_trainers_frames(dump: str) -> str:
-    """A forked worker's stack goes on into the script's call of `iter()`, which it is not running."""
+    """A forked worker's stack goes on into the script's call of `iter()`. Cut that off."""
     return _BELOW_THE_WORKER.sub(r"\1", dump)
 
 

@@ -449,7 +449,8 @@ class Policy:
         is_suspect = self._may_be_the_forks_fault(worker, reason)
         charge_job = attempt is not None and incident is not None and exited.begun
         if attempt is not None:
-            self._unreaped[worker.serial], attempt.position = attempt.slot, exited.position
+            self._unreaped[worker.serial] = attempt.slot
+            attempt.position = exited.position
             self._jobs.lost(attempt, incident, self._now, charge_job and not is_suspect)
         elif incident is not None:
             self._commands.append(incident)

@@ -49,7 +49,7 @@ class TrainerFork:
         # Python 3.12 warns of any fork among threads. The supervisor is our answer to that.
         if not any(getattr(rule[3], "pattern", "") == __name__ for rule in warnings.filters[:8]):
             warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning, __name__)
-        with locks.held_across_fork() as release_in_child, linux.no_fork:
+        with linux.no_fork, locks.held_across_fork() as release_in_child:
             descriptors, lifeline = OpenDescriptors(), linux.Lifeline()
             self._channel, theirs = _socket_pair()
             self.end = weakref.finalize(

@@ -4,9 +4,12 @@ import argparse
 
 from stress.bench.rows import print_rows
 from stress.memory.folders import beyond_memory, ranks
+from stress.memory.forks import forking
 from stress.memory.loaders import planning, sharding, sharing, sorting
 
-SECTIONS = {s.__name__: s for s in (sharing, sorting, ranks, beyond_memory, sharding, planning)}
+SECTIONS = {
+    s.__name__: s for s in (sharing, forking, sorting, ranks, beyond_memory, sharding, planning)
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

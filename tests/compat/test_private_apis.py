@@ -70,7 +70,8 @@ def test_pyg_flat_pickle_of_a_graph(make):
     data.stores[-1]._note, data.itself = 1, data
     Flat(file := io.BytesIO()).dump(data)
     twin = pickle.loads(file.getvalue())
-    assert twin.itself is twin and twin.stores[-1]._note == 1 and b"Storage" not in file.getvalue()
+    assert twin.itself is twin and twin.stores[-1]._note == 1
+    assert b"torch_geometric.data.storage" not in file.getvalue()
     assert [store._parent() is twin for store in twin.stores] == [True] * len(data.stores)
     del twin.itself, data.itself
     assert_same(twin, data)
@@ -207,7 +208,16 @@ def test_numba_function_cache():
 def test_cpython_locks_of_logging():
     handler = logging.NullHandler(), logging.StreamHandler()
     locks = cpython.locks_of_logging()
-    assert handler[1].lock in locks and logging._lock in locks and None not in locks
+    assert handler[1].lock in locks and None not in locks
+
+
+@pytest.mark.parametrize("kind", [threading.Lock, threading.RLock])
+def test_cpython_reset_lock(kind):
+    (thread := threading.Thread(target=(lock := kind()).acquire)).start()
+    thread.join()
+    assert not lock.acquire(blocking=False)
+    cpython.reset_lock(lock)
+    assert lock.acquire(blocking=False)
 
 
 def test_cpython_locks_that_only_signal():

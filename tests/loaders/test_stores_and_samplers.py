@@ -63,7 +63,7 @@ def test_filter_per_worker_sends_a_store_to_the_workers(pooled):
     options = {"batch_size": 50, "filter_per_worker": True, "custom_cls": Custom, "num_workers": 2}
     loader = pooled(stores(papers().coalesce()), [2], WRITES, kind=SteadyLinkLoader, **options)
     batches = list(loader)
-    assert {int(batch["paper"].pid[0]) for batch in batches} <= set(loader.stats().worker_pids)
+    assert len({int(batch["paper"].pid[0]) for batch in batches} - {os.getpid()}) == 2
     assert type(batches[0]) is Custom and batches[0][WRITES].edge_label_index.shape == (2, 50)
 
 
@@ -168,8 +168,7 @@ def test_a_subclass_overrides_collate_fn_and_filter_fn(pooled, filter_per_worker
     results = list(loader)
     assert results[0][0]["paper"].n_id[:3].tolist() == [2, 1, 0]
     assert_faithful(results[0][0], data)
-    ran_in = {os.getpid()} if filter_per_worker is False else set(loader.stats().worker_pids)
-    assert {pid for _, _, pid in results} <= ran_in
+    assert {pid == os.getpid() for _, _, pid in results} == {filter_per_worker is False}
     in_process = Custom(data, [2], ("paper", range(30)), seed=0, **options)
     assert_same([r[:2] for r in results], [r[:2] for r in in_process])
 

@@ -1,4 +1,4 @@
-"""Every worker of a clean template hashes strings alike, so user code that loops over a set sees one order."""
+"""All workers of a clean template hash strings alike, and so loop over a set in one order."""
 
 import os
 import signal

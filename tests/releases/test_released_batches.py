@@ -10,6 +10,7 @@ import pytest
 from steadyloader import MemoryPlan
 from steadyloader._loaders.source import GraphSource
 from tests.releases.modes import DONE, FIXTURE, MODES, digests, run
+from tests.support import wait_for
 
 STORED = json.loads(FIXTURE.read_text())
 
@@ -38,7 +39,9 @@ def test_workers_give_the_released_batches_in_every_mode():
     for mode in sorted(MODES, key=needs):
         loaders[mode].__dict__["_maybe_runtime"] = runtime
         assert run(loaders[mode]) == STORED[mode], mode
-        assert len(runtime.stats().worker_pids) == 2
+        next(batches := iter(loaders[mode]))
+        wait_for(lambda: len(runtime.stats().worker_pids) == 2)
+        del batches
 
 
 @pytest.mark.skipif(np.__version__.startswith("1."), reason="they were pickled with NumPy 2")

@@ -257,7 +257,8 @@ def test_a_new_template_does_not_read_as_growth():
         return tree.usage().memory, usage_of(tree.living()).memory
 
     tree = ProcessTree(os.getpid())
-    with SteadyLoader(ring(), [2], transform=lambda batch: batch, num_workers=1) as loader:
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"}
+    with SteadyLoader(ring(), [2], transform=lambda batch: batch, **options) as loader:
         before, whole_before = measure()
         old = loader.stats()
         os.kill(old.template_pid, signal.SIGKILL)

@@ -80,6 +80,36 @@ def test_a_lock_that_a_thread_held_costs_one_more_fork_once(pooled, kind, needed
     assert {incident["epoch"] for incident in incidents(loader, "hang")} <= {0, None}
 
 
+def test_a_fork_hook_that_waits_for_a_thread_that_logs_is_no_deadlock(tmp_path):
+    """loguru takes its own lock before a fork, and may hold that while it calls `logging`."""
+    script = """
+        import logging, os, threading
+        from steadyloader import SteadyLoader
+        from tests.graphs import ring
+
+        outer, is_forking, logger = threading.Lock(), threading.Event(), logging.Logger("script")
+        logger.addHandler(handler := logging.StreamHandler(open(os.devnull, "w")))
+
+        def before_fork():
+            is_forking.set()
+            with outer:
+                pass
+
+        def log():
+            is_forking.wait()
+            print("had to wait:", not handler.lock.acquire(blocking=False))
+            logger.warning("a line")
+            outer.release()
+
+        outer.acquire()
+        os.register_at_fork(before=before_fork)
+        threading.Thread(target=log).start()
+        loader = SteadyLoader(ring(8), [1], transform=lambda _: os.getpid(), num_workers=2)
+        print("workers:", len(set(loader) - {os.getpid()}))
+    """
+    assert run_script(tmp_path, script)[0].splitlines() == ["had to wait: True", "workers: 2"]
+
+
 def test_a_thread_that_logs_and_prints_flat_out_hangs_no_worker(pooled, tmp_path, monkeypatch):
     logger = logging.Logger("script")
     logger.addHandler(handler := logging.FileHandler(tmp_path / "run.log"))
@@ -168,7 +198,8 @@ def test_openmp_that_the_trainer_has_started(tmp_path):
         loader.transform = lambda _: total(np.ones(9))
         with warnings.catch_warnings(record=True) as warned:
             print(list(loader))
-        is_gnu = numba.threading_layer() == "omp" and loader.metrics()["steadyloader/incidents_crash"]
+        crashes = loader.metrics()["steadyloader/incidents_crash"]
+        is_gnu = numba.threading_layer() == "omp" and crashes
         print(["OpenMP aborts" in str(w.message) for w in warned] == [True] * bool(is_gnu))
     """
     output = run_script(tmp_path, source)[0].splitlines()

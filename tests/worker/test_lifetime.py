@@ -143,7 +143,8 @@ def test_spawned_workers_import_modules_and_get_the_scripts_code_by_value(tmp_pa
                 if len(results) == 2:
                     pids = signal_pool("kill_a_worker", loader.stats())
             assert_same([result.batch for result in results], list(plain))
-            print({type(r) is Result and r.seen for r in results}, len(pids), loader.stats().worker_pids)
+            seen = {type(r) is Result and r.seen for r in results}
+            print(seen, len(pids), loader.stats().worker_pids)
         print(shared.tolist())
 
         value = multiprocessing.Value("i", 9)

@@ -102,8 +102,8 @@ def state_behind_a_weak_reference_and_left_out_of_the_pickle(make):
         def __getstate__(self):
             return {}
 
-    trainer = Trainer()
-    loader = make(lambda _, proxy=weakref.proxy(trainer): proxy.epoch)
+    proxy = weakref.proxy(trainer := Trainer())
+    loader = make(lambda _: proxy.epoch)
     return [set(loader) for trainer.epoch in range(3)]
 
 

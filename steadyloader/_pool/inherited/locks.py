@@ -12,16 +12,23 @@ import io
 import os
 import re
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from steadyloader._compat.cpython import LOCK_TYPES, locks_of_logging, locks_that_only_signal
+from steadyloader._compat.cpython import (
+    LOCK_TYPES,
+    locks_of_logging,
+    locks_that_only_signal,
+    reset_lock,
+)
 
 SECONDS_TO_ACQUIRE = 2.0  # for all locks together. After that the fork goes ahead without some.
 SECONDS_WHILE_HOLDING = 0.05  # Another thread may need a lock that we have before it releases its.
+SECONDS_TO_FORK = 0.5  # After that the locks are released, in case the fork itself waits for one.
 MAX_LOCKS = 1000
 _GNU_OPENMP = re.compile(r"/\S*/libgomp[^/\s]*$", re.MULTILINE)
 
@@ -32,26 +39,47 @@ _openmp: dict[str, ctypes.CDLL] = {}  # by path
 
 @contextlib.contextmanager
 def held_across_fork() -> Iterator[Callable[[], None]]:
-    """Yield the function that a child must call first."""
+    """Yield the function that a child must call first.
+
+    A helper thread holds the locks, so that it can let go in time. A library's fork hook or an
+    object's finalizer may make the forking thread wait for a thread that needs one of them.
+    """
     streams: list[Any] = [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
     for stream in streams[:2]:  # So that the script's output so far comes before its workers'.
         with contextlib.suppress(AttributeError, ValueError, OSError):
             stream.flush()
     for library in _openmp.values():  # It starts its threads again when it next needs them.
         library.omp_pause_resource_all(1)
+    locks = [*{id(lock): lock for lock in [*locks_of_logging(), *_locks]}.values()]
     held: list[Any] = []
+    are_held, has_forked = threading.Event(), threading.Event()
+
+    def hold() -> None:
+        try:
+            _acquire(locks, held)
+            are_held.set()
+            has_forked.wait(SECONDS_TO_FORK)
+        finally:
+            are_held.set()
+            _release(held)
 
     def release_in_child() -> None:
-        _release(held)
+        for lock in held:
+            reset_lock(lock)
         for stream in {id(each): each for each in [*streams, sys.stdin, *_files]}.values():
             with contextlib.suppress(ValueError, OSError):  # It is closed.
                 _renew(stream)
 
+    helper = threading.Thread(target=hold, name="steadyloader-locks", daemon=True)
     try:
-        _acquire([*{id(lock): lock for lock in [*locks_of_logging(), *_locks]}.values()], held)
+        with contextlib.suppress(RuntimeError):  # There is a limit on threads.
+            helper.start()
+            are_held.wait()
         yield release_in_child
     finally:
-        _release(held)
+        has_forked.set()
+        if helper.is_alive():
+            helper.join()
 
 
 def _acquire(locks: list[Any], held: list[Any]) -> None:
@@ -71,8 +99,7 @@ def _acquire(locks: list[Any], held: list[Any]) -> None:
 
 def _release(held: list[Any]) -> None:
     while held:
-        with contextlib.suppress(RuntimeError):  # In a child, `logging` has reset its own.
-            held.pop().release()
+        held.pop().release()
 
 
 def _renew(stream: Any) -> None:
@@ -84,7 +111,7 @@ def _renew(stream: Any) -> None:
     buffer: Any = stream if text is None else text.buffer
     if type(buffer) not in (io.BufferedWriter, io.BufferedReader):
         return
-    raw, start_afresh = buffer.raw, buffer.__init__  # type: ignore[misc]
+    raw, start_afresh = buffer.raw, buffer.__init__
     if text is not None and type(buffer) is io.BufferedWriter:
         with io.FileIO(os.devnull, "w") as nowhere:
             start_afresh(nowhere)
