@@ -2,7 +2,7 @@
 
 import bisect
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,6 +16,11 @@ from steadyloader._log.schema import IncidentRecord
 from steadyloader._log.text import short_line, size_text
 
 MAX_STEP_BATCHES = 3  # Growth within this many batches is a step, and gives no rate.
+MANY_LIVES = 5  # processes that have had one worker's number
+_SHORT_LIVES = (
+    "Workers with user code end with their epoch, and so does whatever they leak. They last with "
+    "persistent_workers=True."
+)
 
 Key = tuple[str, str | None]  # role, loader
 
@@ -94,11 +99,18 @@ def find_leaks(history: History) -> list[Finding]:
                 f"Too little data to judge {listing(unknown) or 'any process'}.",
                 [
                     f"That takes {MIN_SAMPLES} samples of a process at work, over at least "
-                    f"{MIN_BATCHES} batches."
+                    f"{MIN_BATCHES} batches.",
+                    *[_SHORT_LIVES] * bool(_often_replaced(history) - judged - reported),
                 ],
             )
         )
     return findings
+
+
+def _often_replaced(history: History) -> set[Key]:
+    workers = (trace for trace in history.traces.values() if trace.role == "worker")
+    lives = Counter((trace.loader, trace.rank, trace.worker) for trace in workers)
+    return {("worker", loader) for (loader, _, _), number in lives.items() if number >= MANY_LIVES}
 
 
 def _by_role(history: History, resource: Resource) -> dict[Key, RoleTrends]:

@@ -52,7 +52,7 @@ class Injector:
         self._line_ups: Counter[frozenset[str]] = Counter()  # of short-lived workers, by loader
         self._usual_line_up: frozenset[str] = frozenset()
         self.dismissed: dict[int, float] = {}  # that a trainer ended on purpose, and when
-        self._homes: dict[int, str] = {}  # the pool of each worker that the tree knows
+        self.homes: dict[int, str] = {}  # the pool of each process that its trainer has named
         self._hit_after: dict[str, int] = {}  # each pool's batches at its latest signal
         self.tallies = {kind: KindTally() for kind in kinds}
         self.pools: dict[str, PoolState] = {}
@@ -80,7 +80,7 @@ class Injector:
             return
         self.pools = channel.read_pools(self._scratch)
         for key, pool in list(self.pools.items()):
-            self._homes |= dict.fromkeys(pool.worker_pids, key)
+            self.homes |= dict.fromkeys(filter(None, faults.pool_pids(pool)), key)
             self.dismissed |= dict.fromkeys(pool.dismissed, now)
             tree.adopt(pool.template_pid)
             trainer = tree.members.get(pool.trainer_pid)
@@ -89,7 +89,7 @@ class Injector:
                 (self._scratch / channel.POOLS / key).unlink()
                 self._hit_after.pop(key, None)
                 del self.pools[key]
-        self._homes = {pid: key for pid, key in self._homes.items() if pid in tree.members}
+        self.homes = {pid: key for pid, key in self.homes.items() if pid in tree.members}
 
     def stop(self, now: float) -> None:
         """Inject no more, withdraw the orders, and end any pause."""
@@ -220,11 +220,11 @@ class Injector:
         if firings and fault.fired_at is None:
             self._fire(fault, min(firings.values()), [])
         self._hit(fault, now, list(firings))
-        for key in filter(None, map(self._homes.get, firings)):
+        for key in filter(None, map(self.homes.get, firings)):
             if fault.pool is None and key in self.pools:
                 fault.pool, fault.pool_had = key, self.pools[key].batches
         if firings and KINDS[fault.kind].outwaited and fault.outwaited is None:
-            homes = (self.pools.get(self._homes.get(pid, "")) for pid in firings)
+            homes = (self.pools.get(self.homes.get(pid, "")) for pid in firings)
             if timeout := max((pool.hang_timeout for pool in homes if pool), default=0):
                 fault.outwaited = [since := min(firings.values()), since + timeout]
                 self._outwaited.append(fault.outwaited)

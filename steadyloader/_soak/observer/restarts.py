@@ -16,11 +16,7 @@ from steadyloader._soak.observer.tree import REMEMBERED, ProcessTree
 from steadyloader._soak.schedule import KINDS
 
 GRACE = 2.0  # for the proof of a fault to be read, before its effect is judged
-_ON_DEMAND = (
-    "steady-spare",
-    "steady-imports",
-    "steady-twin",
-)  # They end when they are no longer needed.
+_ON_DEMAND = "steady-spare", "steady-imports", "steady-twin"  # They end when no longer needed.
 
 
 class RestartCheck:
@@ -58,7 +54,9 @@ class RestartCheck:
         for pid, member in members.items():
             ended = member.ended_at is not None and now - member.ended_at > 2 * GRACE
             is_fixed = member.name.startswith("steady-") and member.name not in _ON_DEMAND
-            if ended and is_fixed and not (member.may_end or pid in dismissed):
+            # Of a twin that took over just as its supervisor was lost, the trainer never hears.
+            is_known = pid in self._injector.homes
+            if ended and is_fixed and is_known and not (member.may_end or pid in dismissed):
                 detail = f"{member.name} {pid} ended with no fault injected"
                 raise CheckFailedError("restarts", detail)
 
