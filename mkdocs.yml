@@ -40,9 +40,9 @@ plugins:
 
 nav:
   - index.md
-  - Swap the loader: [migration.md, compatibility.md, libraries.md, sampling.md]
+  - Swap the loader: [migration.md, forks.md, compatibility.md, libraries.md, sampling.md]
   - Soak my script: [soak.md]
   - Read a log: [reading-the-log.md, supervision.md, troubleshooting.md]
   - Resume: [resuming.md]
   - Scale out: [memory.md, platforms.md, performance.md]
-  - Reference: [reference.md, commands.md, log.md, architecture.md, CONTRIBUTING.md]
+  - Reference: [reference.md, commands.md, log.md, architecture.md, CHANGELOG.md, CONTRIBUTING.md]

@@ -103,6 +103,13 @@ def test_a_few_samples_neither_accuse_nor_clear(tmp_path):
     assert "leak" not in report
 
 
+def test_workers_that_end_with_each_epoch_are_said_to(tmp_path):
+    log = Logbook()
+    for epoch in range(40):
+        log.sample(processes=[process("worker", pid=100 + epoch, worker=0, batches=20)])
+    assert "Workers with user code end with their epoch" in log.report(tmp_path)
+
+
 def test_recycled_workers_give_the_rate_without_samples(tmp_path):
     log = Logbook()
     for batches in 500, 512, 530:

@@ -81,7 +81,7 @@ class ProbedPool(Pool):
         self._publish(is_closed=False)
 
     def _drop_link(self) -> None:
-        self._dismiss(self.status)  # A fork of the trainer is ended with its supervisor.
+        self._dismiss(self.status)  # A forked template is ended with its supervisor.
         self._publish(is_closed=not self.running)
         super()._drop_link()
 
