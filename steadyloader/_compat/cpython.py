@@ -1,5 +1,6 @@
 """Every use of CPython's private API. tests/compat/test_private_apis.py checks each by name."""
 
+import asyncio
 import ctypes
 import logging
 import multiprocessing.context
@@ -8,6 +9,7 @@ import sys
 import threading
 import tracemalloc
 from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.connection import Connection
 from typing import Any
 
 LOCK_TYPES = type(threading.Lock()), type(threading.RLock())
@@ -61,6 +63,15 @@ def locks_of_logging() -> list[Any]:
 def reset_lock(lock: Any) -> None:
     """In a child, free a lock whose owner was another thread."""
     lock._at_fork_reinit()
+
+
+def sockets_that_are_pipes(objects: Iterable[Any]) -> Iterator[int]:
+    """Yield the descriptors of `multiprocessing.Pipe`s, and of the pairs that wake event loops."""
+    for each in objects:
+        if issubclass(type(each), Connection) and not each.closed:
+            yield each.fileno()
+        elif issubclass(type(each), asyncio.SelectorEventLoop) and not each.is_closed():
+            yield from (each._ssock.fileno(), each._csock.fileno())
 
 
 def locks_that_only_signal(objects: Iterable[Any]) -> Iterator[object]:

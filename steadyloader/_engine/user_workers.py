@@ -28,7 +28,7 @@ from steadyloader._pool.messages import Incident, Program
 from steadyloader._pool.processes import DEADLOCKED
 from steadyloader._pool.trainer_fork import TrainerFork
 from steadyloader._worker.results import ResultFormat
-from steadyloader._worker.spawning import SpawnPickler
+from steadyloader._worker.spawning import ProcessState, SpawnPickler
 from steadyloader._worker.user_code import UserProgram
 
 # How often an epoch forks again because workers hung. A hang that took a whole timeout to tell,
@@ -42,6 +42,7 @@ _NEWER = "forked the trainer again, so workers see the script's state as it is n
 class _SpawnedProgram:
     """Classes are listed last, when pickling has met them all."""
 
+    process_state: ProcessState  # first, so that the program's imports already see it
     program: UserProgram
     classes: list[tuple[type, int]]
 
@@ -54,7 +55,9 @@ def pack_for_spawn(program: UserProgram, arena: Arena) -> PackedProgram:
     classes: list[tuple[type, int]] = []
     files: set[File] = set()
     pickler = functools.partial(SpawnPickler, classes=classes, files=files)
-    packed = PackedProgram(_SpawnedProgram(program, classes), arena, None, pickler=pickler)
+    packed = PackedProgram(
+        _SpawnedProgram(ProcessState(), program, classes), arena, None, pickler=pickler
+    )
     packed.files |= files
     return packed
 
@@ -149,8 +152,11 @@ class UserWorkers:
         if (door := self._pool.door) is None:  # The pool has failed, which `wait()` will report.
             return
         self._start(may_fork_again=self._forks_left > 0)  # The supervisor gets ready meanwhile.
+        is_supervised = functools.partial(getattr, self._pool, "running")
         try:
-            self._running.fork = TrainerFork(self._program.id, program, door[0].fd, self._addresses)
+            self._running.fork = TrainerFork(
+                self._program.id, program, door[0].fd, self._addresses, is_supervised
+            )
         except OSError as error:
             self.end()
             raise fork_signs.refusal(error.strerror or "") from error

@@ -89,11 +89,14 @@ class SupervisorLink:
     def ask_to_stop(self) -> list[m.Incident]:
         """Give the supervisor a moment to reap the pool, and return its last incidents."""
         self.send(m.Stop())
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(1.0)
-        unread = []
-        while self.socket.poll(0):
-            unread.append(m.decode(self.socket.recv()))
+        unread: list[object] = []
+        goes_on = True
+        while goes_on:  # It sends messages for as long as it waits for workers' subprocesses.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(1.0)
+            goes_on = self.process.poll() is None and bool(self.socket.poll(0))
+            while self.socket.poll(0):
+                unread.append(m.decode(self.socket.recv()))
         return [message for message in unread if isinstance(message, m.Incident)]
 
     def close(self) -> None:

@@ -134,6 +134,10 @@ class Lifeline:
             self.far_end, self._near_end = os.pipe()
             self._all.add(self)
 
+    def disarm(self) -> None:
+        if self in self._all:
+            fcntl.fcntl(self.far_end, fcntl.F_SETFL, 0)
+
     def cut(self) -> None:
         with no_fork:
             if self in self._all:
@@ -203,19 +207,24 @@ def _has_tag(pid: int, tags: Container[int]) -> bool:
     )
 
 
+def tagged(tags: Container[int]) -> list[psutil.Process]:
+    """Return the live processes with one of these tags, whoever their parent is by now."""
+    found = []
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError):
+            if _has_tag(pid, tags) and not has_ended(pid):
+                process = psutil.Process(pid)
+                found += [process] * (not _CLEANERS.search(" ".join(process.cmdline())))
+    return found
+
+
 def kill_tagged(tags: Container[int]) -> None:
-    """Kill the processes with one of these tags, whoever their parent is by now."""
-    seen: set[int] = set()
-    searching = True
-    while searching:  # One may have forked just before it was killed.
-        searching = False
-        for pid in set(psutil.pids()) - seen:
-            seen.add(pid)
-            with contextlib.suppress(psutil.Error, OSError):
-                if _has_tag(pid, tags):
-                    process, searching = psutil.Process(pid), True
-                    if not _CLEANERS.search(" ".join(process.cmdline())):
-                        process.kill()
+    killed: set[psutil.Process] = set()
+    while new := set(tagged(tags)) - killed:  # One may have forked just before it was killed.
+        killed |= new
+        for process in new:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
 
 
 def reap_children() -> dict[int, int]:

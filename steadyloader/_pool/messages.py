@@ -250,6 +250,8 @@ class NeedsConnection(NamedTuple):
 class Beat(NamedTuple):
     serial: int
     stacks: str = ""  # if it has been at one request for some seconds
+    bystanders: tuple[int, ...] = ()  # threads that wake now and then, but release no user's lock
+    has_alarm: bool = False  # whether a timer's signal will interrupt any wait for a lock
 
 
 class LeakFound(NamedTuple):

@@ -31,6 +31,8 @@ from steadyloader._pool.wiring import ONE_THREAD, Wiring
 TICK = 0.1
 MAX_DUMP_BYTES = 1 << 16
 COUNT_COPIES_INTERVAL = 1.0
+# After a worker has left in good order, a compressor that it fed may still have to finish its file.
+SECONDS_FOR_SUBPROCESSES = 4.0
 SERIALS = 1 << 32  # more than one supervisor ever uses
 
 
@@ -76,6 +78,9 @@ class _Supervisor:
         self._seats: dict[int, int] = {}  # by serial, until the process is reaped
         self._orphans: set[int] = set()  # serials of workers whose template is gone
         self._hellos: dict[int, m.Hello] = {}  # by serial
+        self._beats: dict[int, m.Beat] = {}  # by serial: the latest
+        self._asked_to_leave: set[int] = set()  # serials
+        self._lingering: dict[int, float] = {}  # by tag: when those subprocesses are killed
         self._open_files: dict[int, tuple[str, ...]] = {}  # by serial, of those being killed
         self._awaited: int | None = None  # the program whose template is to report at the door
         self._door = None if wiring.door is None else socket.socket(fileno=wiring.door)
@@ -107,6 +112,9 @@ class _Supervisor:
                 if fullest := fullest_cgroup(self._wiring.limits.cgroups):
                     self._handle(e.Pressure(*fullest, self._dirty_bytes(*fullest)))
                 self._handle(e.Tick())
+                if due := {tag for tag, at in self._lingering.items() if at < time.monotonic()}:
+                    linux.kill_tagged(due)
+                    self._lingering = {t: at for t, at in self._lingering.items() if t not in due}
                 tick_at = time.monotonic() + TICK
 
     def _dirty_bytes(self, held: int, limit: int) -> tuple[tuple[int, int], ...]:
@@ -208,6 +216,8 @@ class _Supervisor:
                 self._pids[event.serial] = event.pid
                 if isinstance(event, m.Hello):
                     self._hellos[event.serial] = event
+            elif isinstance(event, m.Beat) and event.serial in self._hellos:
+                self._beats[event.serial] = event
             elif isinstance(event, m.Exited):
                 event = self._clean_up_after(event)
             for command in self._policy.handle(event, self._clock.read(time.monotonic())):
@@ -216,9 +226,15 @@ class _Supervisor:
 
     def _clean_up_after(self, exited: m.Exited) -> m.Exited:
         self._hellos.pop(exited.serial, None)
+        self._beats.pop(exited.serial, None)
         exited = exited._replace(files=self._open_files.pop(exited.serial, ()))
         if self._pids.pop(exited.serial, None) is not None and exited.serial != m.TEMPLATE:
-            linux.kill_tagged([self._first_tag + exited.serial])
+            tag = self._first_tag + exited.serial
+            if exited.serial in self._asked_to_leave and exited.how == linux.describe_exit(0):
+                self._lingering[tag] = time.monotonic() + SECONDS_FOR_SUBPROCESSES
+            else:
+                linux.kill_tagged([tag])
+        self._asked_to_leave.discard(exited.serial)
         if (seat := self._seats.pop(exited.serial, None)) is None:
             return exited
         attempt = self._policy.attempt_of(exited.serial)
@@ -238,6 +254,8 @@ class _Supervisor:
         match command:
             case e.Send(serial, message):
                 self._send(m.identity(serial), message)
+                if isinstance(message, m.Leave):
+                    self._asked_to_leave.add(serial)
             case e.Examine(serial):
                 return self._examine(serial) if serial in self._pids else None
             case e.Dump(serial):
@@ -269,7 +287,9 @@ class _Supervisor:
         if vitals is None or hello is None or not self._wiring.limits.runs_user_code:
             return vitals
         usage = vitals.usage._replace(memory=vitals.usage.memory - hello.inherited)
-        transfers, lock_waits = activity.of_user_threads(pid, hello.own_threads)
+        beat = self._beats.get(serial, m.Beat(serial))
+        transfers, lock_waits = activity.of_user_threads(pid, hello.own_threads + beat.bystanders)
+        lock_waits = None if beat.has_alarm else lock_waits
         position = self._position(self._policy.attempt_of(serial))
         return e.Vitals(*vitals[:3], usage, vitals.waiting_in, transfers, lock_waits, position)
 
@@ -351,6 +371,11 @@ class _Supervisor:
         """Reap the pool before leaving: a container's init often reaps nothing."""
         for serial in self._pids:
             self._kill(serial)
+        until = max(self._lingering.values(), default=0.0)
+        while time.monotonic() < until and linux.tagged(self._lingering):
+            with contextlib.suppress(zmq.ZMQError):
+                self._send(m.TRAINER, m.Beat(m.TEMPLATE))  # The trainer then waits too.
+            time.sleep(0.02)
         linux.kill_tagged(range(self._first_tag, self._first_tag + SERIALS))
         give_up_at = time.monotonic() + 0.5
         with contextlib.suppress(ChildProcessError):

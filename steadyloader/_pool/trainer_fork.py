@@ -28,7 +28,7 @@ from steadyloader._pool.inherited import locks
 from steadyloader._pool.inherited.descriptors import OpenDescriptors
 from steadyloader._pool.worker import Inheritance
 
-SECONDS_TO_ANSWER, SECONDS_TO_EXIT, SECONDS_TO_DIE = 2.0, 0.1, 5.0
+SECONDS_TO_ANSWER, SECONDS_TO_EXIT, SECONDS_TO_DIE = 2.0, 1.0, 5.0
 # The script's handlers for these save checkpoints or requeue the job, which no worker may do. Its
 # other handlers stay, such as one for SIGALRM that times out a read.
 _TRAINERS_SIGNALS = "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU"
@@ -38,11 +38,17 @@ _WHICH_LOCKS, _END_TWIN, _EXIT, _LACKS_PAGES = b"locks?", b"end twin", b"exit", 
 class TrainerFork:
     """The trainer's side. Raises OSError if the system refuses to fork.
 
-    `addresses` are of memory that workers will need. `door` is the pool's.
+    `addresses` are of memory that workers will need. `door` is the pool's. `is_supervised` tells
+    whether the pool still runs.
     """
 
     def __init__(
-        self, program_id: int, program: object, door: int, addresses: Collection[int]
+        self,
+        program_id: int,
+        program: object,
+        door: int,
+        addresses: Collection[int],
+        is_supervised: Callable[[], bool],
     ) -> None:
         self._children: list[int] = []  # the first template, whose pid names the group, and twin
         self._loss: str | None = None
@@ -53,7 +59,7 @@ class TrainerFork:
             descriptors, lifeline = OpenDescriptors(), linux.Lifeline()
             self._channel, theirs = _socket_pair()
             self.end = weakref.finalize(
-                self, _end, os.getpid(), lifeline, self._channel, self._children
+                self, _end, os.getpid(), lifeline, self._channel, self._children, is_supervised
             )
             self.end.atexit = False  # Its owner ends it then, once the workers have exited.
             with theirs, contextlib.ExitStack() as undo:
@@ -69,7 +75,7 @@ class TrainerFork:
                             unused.close()
                         child.run(addresses, is_twin=bool(self._children))
 
-                    self._children.append(_fork_into(self._children[:1], run))
+                    _fork_into(self._children, run)
                     linux.arm_lifeline(sentinel, self._children[0])
 
     def why_lost(self) -> str | None:
@@ -107,8 +113,8 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
-def _fork_into(group: list[int], run: Callable[[], None]) -> int:
-    """Fork a child that never returns to the script, in this process group or else its own.
+def _fork_into(group: list[int], run: Callable[[], None]) -> None:
+    """Fork a child that never returns to the script, and add it to the pids of a process group.
 
     Until the child has left the trainer's group and handlers, it must get no signal. Nor may it
     collect garbage, which would run the finalizers of the trainer's objects.
@@ -126,6 +132,9 @@ def _fork_into(group: list[int], run: Callable[[], None]) -> int:
                     if callable(signal.getsignal(number)):
                         signal.signal(number, signal.SIG_IGN)  # That drops one which is pending.
                         signal.signal(number, signal.SIG_DFL)
+                # Or a subprocess that touches the terminal would stop this whole background group.
+                for number in signal.SIGTTIN, signal.SIGTTOU:
+                    signal.signal(number, signal.SIG_IGN)
                 signal.set_wakeup_fd(-1)
                 signal.pthread_sigmask(signal.SIG_SETMASK, [])
                 if collects:
@@ -133,16 +142,22 @@ def _fork_into(group: list[int], run: Callable[[], None]) -> int:
                 run()
             finally:
                 os._exit(1)
+        group.append(pid)
         with contextlib.suppress(OSError):  # Both sides do it, so that neither waits for the other.
-            os.setpgid(pid, group[0] if group else pid)
-        return pid
+            os.setpgid(pid, group[0])
     finally:
         if collects:
             gc.enable()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _end(owner: int, lifeline: linux.Lifeline, channel: socket.socket, pids: list[int]) -> None:
+def _end(
+    owner: int,
+    lifeline: linux.Lifeline,
+    channel: socket.socket,
+    pids: list[int],
+    is_supervised: Callable[[], bool],
+) -> None:
     """Return when the template and its twin have closed their copies of the trainer's files.
 
     Their memory takes some milliseconds more to be freed, for which the trainer need not wait.
@@ -154,11 +169,12 @@ def _end(owner: int, lifeline: linux.Lifeline, channel: socket.socket, pids: lis
         poller.register(channel, 0)
         with contextlib.suppress(OSError):
             channel.send(_EXIT)
-        poller.poll(1000 * SECONDS_TO_EXIT)
-        lifeline.cut()
-        for pid in pids[:1]:
+        if poller.poll(1000 * SECONDS_TO_EXIT) and is_supervised():
+            lifeline.disarm()  # The supervisor gives the workers' subprocesses time to finish.
+        elif pids:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(pid, signal.SIGKILL)
+                os.killpg(pids[0], signal.SIGKILL)
+        lifeline.cut()
         poller.poll(1000 * SECONDS_TO_DIE)
     try:
         threading.Thread(

@@ -32,6 +32,8 @@ from steadyloader._pool.inherited.descriptors import OpenDescriptors
 from steadyloader._pool.leak_finder import LeakFinder
 from steadyloader._pool.wiring import Wiring
 
+# How soon the supervisor hears of a reason why a wait for a lock is or is not a deadlock
+LOOK_INTERVAL = 0.2
 STACKS_AFTER = 3.0  # seconds at one request, from when heartbeats say where it is
 # A transform allocates its tensors afresh for each batch, and fresh pages cost more than it does.
 # So malloc serves large blocks from its heap too, and keeps this much of what is freed.
@@ -85,6 +87,7 @@ class _WorkerLoop:
         self._wiring, self._serial, self._worker_id = wiring, request.serial, request.worker_id
         self._inheritance = inheritance
         self._connections = inheritance.descriptors.take_over() if inheritance else CutConnections()
+        users_threads = _threads()  # A library's fork hook may have started one.
         self._context = zmq.Context()
         self._socket = self._connect(b"w")
         self._job_function: Callable[[Contents, Slot], Parcel] | None = None
@@ -99,7 +102,7 @@ class _WorkerLoop:
             libc().mallopt(_M_MMAP_MAX, 0)
             libc().mallopt(_M_TRIM_THRESHOLD, KEPT_FREE_BYTES)
         threading.Thread(target=self._beat, args=[self._connect(b"h")], daemon=True).start()
-        own_threads = set(map(int, os.listdir("/proc/self/task"))) - {os.getpid()}
+        own_threads = _threads() - users_threads
         hello = m.Hello(self._serial, os.getpid(), self._inherited, tuple(own_threads))
         self._socket.send(m.encode(hello))
 
@@ -111,15 +114,20 @@ class _WorkerLoop:
 
     def _beat(self, socket: "zmq.Socket[bytes]") -> NoReturn:
         main = threading.main_thread().ident or 0
+        limits, beat = self._wiring.limits, m.Beat(self._serial)
         while True:
-            time.sleep(self._wiring.limits.heartbeat_interval)
+            due = time.monotonic() + limits.heartbeat_interval
+            while (left := due - time.monotonic()) > 0 and beat[2:] == _waits():
+                self._connections.drain_for(
+                    min(left, LOOK_INTERVAL if limits.runs_user_code else left)
+                )
             is_slow = time.monotonic() - self._busy_since > STACKS_AFTER
-            peer = self._connections.waited_on()
+            peer = self._connections.waited_on() if left <= 0 else None
             stacks = ""
             if is_slow or peer:
                 stacks = dump_of("Current thread", main, sys._current_frames()[main])
                 stacks = without_the_trainers_frames(stacks)
-            beat = m.Beat(self._serial, stacks)
+            beat = m.Beat(self._serial, stacks, *_waits())
             with contextlib.suppress(zmq.Again):
                 message = m.NeedsConnection(self._serial, peer, stacks) if peer else beat
                 socket.send(m.encode(message), zmq.NOBLOCK)
@@ -184,6 +192,17 @@ class _WorkerLoop:
         except OSError:
             count = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         return m.Usage(private_bytes(os.getpid(), status) - self._inherited, count), spike
+
+
+def _threads() -> set[int]:
+    return set(map(int, os.listdir("/proc/self/task")))
+
+
+def _waits() -> tuple[tuple[int, ...], bool]:
+    """Return a beat's `bystanders` and `has_alarm`. Any progress bar starts tqdm's monitor."""
+    monitors = (each for each in threading.enumerate() if type(each).__module__ == "tqdm._monitor")
+    has_alarm = signal.getitimer(signal.ITIMER_REAL)[0] > 0
+    return tuple(thread.native_id or 0 for thread in monitors), has_alarm
 
 
 def _mapped(extent: Extent) -> np.ndarray:

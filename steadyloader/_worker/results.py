@@ -19,12 +19,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from steadyloader._compat.torch import version_of
 from steadyloader._memory import tensors
 from steadyloader._memory.buffers import ALIGNMENT, MIN_POOLED_BYTES, BatchAllocator
 from steadyloader._memory.lent_slots import Loan
 from steadyloader._memory.shared import Part
 from steadyloader._memory.slots import MIN_DIRECT_BYTES, SlotMemory
+from steadyloader._worker.constants import Constant
 
 # A tensor stays in its slot only if it is this share of what the slot holds. Otherwise a script
 # that keeps a batch's labels would keep its features too.
@@ -99,7 +99,7 @@ class ResultWriter:
     def __init__(self, result_format: ResultFormat, memory: SlotMemory) -> None:
         self._format, self._memory = result_format, memory
         constants = enumerate(result_format.constants)
-        self._constants = {id(tensor): (at, version_of(tensor)) for at, tensor in constants}
+        self._constants = {id(tensor): Constant(at, tensor) for at, tensor in constants}
         self._code: dict[int, tuple[Any, object]] = {}  # by id: classes and functions met so far
         # By address and size: each block's number, dtype and shape, and what keeps it alive
         self._blocks: dict[tuple[int, int], tuple[int, int, tuple[int, ...], object]] = {}
@@ -152,10 +152,8 @@ class ResultWriter:
         return value.__reduce_ex__(4) if kind is np.ndarray else None
 
     def _reduce_tensor(self, tensor: Tensor) -> Reduced | None:
-        if self._constants and (constant := self._constants.get(id(tensor))):
-            number, version = constant
-            if version == version_of(tensor):
-                return _constant, (number,)
+        if (constant := self._constants.get(id(tensor))) and constant.is_unchanged():
+            return _constant, (constant.number,)
         has_grad = tensor.requires_grad
         if has_grad and (tensor.grad_fn or isinstance(tensor, torch.nn.Parameter)):
             raise NeedsGradientsError

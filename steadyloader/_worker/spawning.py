@@ -5,8 +5,12 @@ imported. Only tensors are treated specially, so that all workers map one copy o
 """
 
 import mmap
+import multiprocessing
+import os
 import pickle
+import sys
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
@@ -19,6 +23,33 @@ from steadyloader._memory.files import one_per_inode
 from steadyloader._memory.parcel import Extent
 from steadyloader._memory.shared import File, Mapping, Part
 from steadyloader._memory.tensors import is_plain
+from steadyloader._pool.linux import working_directory
+from steadyloader._startup import variables_for_children
+
+
+class ProcessState:
+    """Loading its pickle gives a worker what a freshly spawned child of the trainer would have."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        key, variables = multiprocessing.current_process().authkey, variables_for_children()
+        place = working_directory(), sys.path, sys.argv
+        return _adopt, ({**os.environ, **variables}, *place, bytes(key), torch.get_default_dtype())
+
+
+def _adopt(
+    variables: dict[str, str],
+    folder: str,
+    path: list[str],
+    argv: list[str],
+    key: bytes,
+    dtype: torch.dtype,
+) -> None:
+    os.environ.clear()
+    os.environ.update(variables)
+    os.chdir(folder)
+    sys.path[:], sys.argv[:] = dict.fromkeys([*path, *sys.path]), argv
+    multiprocessing.current_process().authkey = key
+    torch.set_default_dtype(dtype)
 
 
 class SpawnPickler(cloudpickle.Pickler):
@@ -36,6 +67,8 @@ class SpawnPickler(cloudpickle.Pickler):
             if not (value.requires_grad or value.is_conj() or value.is_neg()):
                 geometry = tuple(value.shape), value.stride(), value.storage_offset()
                 return _view, (self._storage_of(value), value.dtype, geometry)
+        elif isinstance(value, Connection):  # Its pickle would be a bare descriptor's number.
+            raise pickle.PicklingError("a multiprocessing.Pipe cannot be pickled")
         elif isinstance(value, np.memmap):
             return np.asarray(value).__reduce_ex__(5)
         reduced = super().reducer_override(value)

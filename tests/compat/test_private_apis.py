@@ -1,5 +1,7 @@
 """One test for each private API that is used, so that an upgrade which changes one names it."""
 
+import asyncio
+import contextlib
 import copy
 import inspect
 import io
@@ -218,6 +220,12 @@ def test_cpython_reset_lock(kind):
     assert not lock.acquire(blocking=False)
     cpython.reset_lock(lock)
     assert lock.acquire(blocking=False)
+
+
+def test_cpython_sockets_that_are_pipes():
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        assert len(set(cpython.sockets_that_are_pipes([loop, 1]))) == 2
+    assert list(cpython.sockets_that_are_pipes([loop])) == []
 
 
 def test_cpython_locks_that_only_signal():

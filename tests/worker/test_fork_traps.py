@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import logging
 import mmap
 import os
@@ -15,6 +16,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from tqdm import tqdm
 
 from steadyloader import BatchFailedError, Watchdog
 from stress import faults
@@ -78,6 +80,19 @@ def test_a_lock_that_a_thread_held_costs_one_more_fork_once(pooled, kind, needed
     assert len(results) == 56 and all(pid != os.getpid() and whole for pid, whole in results)
     assert causes(loader).count("fork_hang") == 1 and set(causes(loader)) == {"hang", "fork_hang"}
     assert {incident["epoch"] for incident in incidents(loader, "hang")} <= {0, None}
+
+
+def test_a_progress_bars_thread_does_not_hide_a_deadlock(pooled):
+    def stuck(batch):
+        tqdm.monitor = None  # The trainer's own was not forked.
+        with tqdm(file=io.StringIO()):
+            assert tqdm.monitor.is_alive()
+            return batch.input_id == 2 and faults.deadlock()
+
+    loader = pooled(ring(3), [1], transform=stuck, watchdog=Watchdog(max_attempts=1))
+    with pytest.raises(BatchFailedError):
+        list(loader)
+    assert "no thread can release" in incidents(loader, "hang")[0]["detail"]
 
 
 def test_a_fork_hook_that_waits_for_a_thread_that_logs_is_no_deadlock(tmp_path):
@@ -331,6 +346,46 @@ def test_when_the_twin_is_lost_too_the_log_says_that_the_state_is_newer(pooled):
     numbers, steps = zip(*seen, strict=True)
     assert numbers == tuple(range(300)) and (steps[0], steps[-1]) == (0, 1)
     assert "state as it is now" in incidents(loader, "template_lost")[-1]["detail"]
+
+
+def test_a_subprocess_that_sets_the_terminals_modes_stops_nothing(tmp_path):
+    script = """
+        import os, pty, subprocess
+        from steadyloader import SteadyLoader
+        from tests.graphs import ring
+
+        output = os.dup(1)
+        pid, terminal = pty.fork()
+        if pid == 0:
+            stty = lambda _: subprocess.run(["stty", "sane"], check=True).returncode
+            with SteadyLoader(ring(4), [1], transform=stty, num_workers=2) as loader:
+                os.write(output, f"{list(loader)} {loader.stats().restarts}".encode())
+            os._exit(0)
+        os.waitpid(pid, 0)
+    """
+    assert run_script(tmp_path, script)[0] == "[0, 0, 0, 0] 0"
+
+
+def test_a_workers_subprocess_gets_time_to_finish_and_is_then_killed(pooled, tmp_path):
+    def start(_batch):
+        return os.spawnlp(
+            os.P_NOWAIT, "sh", "sh", "-c", f"sleep 0.3; touch {tmp_path}/done; exec sleep 300"
+        )
+
+    with pooled(ring(1), [1], transform=start) as loader:
+        (pid,) = loader
+    assert (tmp_path / "done").exists()
+    wait_for(lambda: not alive(pid))
+
+
+def test_a_large_write_to_the_trainers_connection_does_not_wait_for_a_heartbeat(pooled):
+    ours, theirs = socket.socketpair()
+    ours.settimeout(5)
+    watchdog = Watchdog(heartbeat_interval=30, heartbeat_timeout=60)
+    loader = pooled(ring(1), [1], transform=lambda _: ours.sendall(bytes(MIB)), watchdog=watchdog)
+    with ours, theirs:
+        batches = iter(loader)
+        assert len(theirs.recv(MIB, socket.MSG_WAITALL)) == MIB and list(batches) == [None]
 
 
 def test_the_thread_that_called_iter_may_end(pooled):

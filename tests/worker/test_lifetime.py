@@ -1,8 +1,10 @@
 """When workers with user code start and end, and where they come from."""
 
 import copy
+import multiprocessing
 import os
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -155,6 +157,28 @@ def test_spawned_workers_import_modules_and_get_the_scripts_code_by_value(tmp_pa
     assert run_script(tmp_path, source)[0].splitlines() == [
         *("{(3, 2, 2)} 1 ()", "{(3, 5, 5)} 1 ()", "[5.0, 7.0]", "{(9, 4)} True")
     ]
+
+
+def test_spawned_workers_get_the_process_state_of_each_iter(pooled, tmp_path, monkeypatch):
+    def look(_batch):
+        key = bytes(multiprocessing.current_process().authkey)
+        return os.environ["SPLIT"], Path.cwd().name, torch.get_default_dtype(), key
+
+    loader = pooled(ring(1), [1], transform=look, multiprocessing_context="spawn")
+    for split, dtype in ("a", torch.float64), ("b", torch.float32):
+        (tmp_path / split).mkdir()
+        monkeypatch.chdir(tmp_path / split)
+        monkeypatch.setenv("SPLIT", split)
+        torch.set_default_dtype(dtype)
+        assert list(loader) == [look(None)]
+
+
+def test_code_with_a_pipe_is_forked_in_spite_of_spawn(pooled):
+    ours, theirs = multiprocessing.Pipe()
+    options = {"transform": lambda _: theirs.send("hello"), "multiprocessing_context": "spawn"}
+    with ours, theirs, pytest.warns(UserWarning, match="forked in spite of"):
+        list(pooled(ring(1), [1], **options))
+        assert ours.poll(5) and ours.recv() == "hello"
 
 
 def test_worker_init_fn_runs_once_in_each_worker_and_in_replacements(tmp_path):

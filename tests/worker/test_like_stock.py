@@ -4,6 +4,8 @@ A script gets `make(code, **options)`. That builds a loader of 8 batches, each o
 `code(number)` returns in a worker. The script's result must be the same, and the stated one.
 """
 
+import asyncio
+import contextlib
 import fcntl
 import functools
 import itertools
@@ -11,10 +13,12 @@ import logging
 import multiprocessing
 import multiprocessing.util
 import os
+import queue
 import random
 import signal
 import socket
 import sqlite3
+import subprocess
 import sys
 import tempfile
 import threading
@@ -36,6 +40,7 @@ from tqdm import tqdm
 
 from steadyloader import SteadyLinkLoader, SteadyLoader, SteadySampler, supervise
 from tests.graphs import ring
+from tests.support import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork", "ignore:Another DataLoader")
 FORK = multiprocessing.get_context("fork")
@@ -315,6 +320,70 @@ def a_handler_for_sigalrm_is_inherited(make):
         signal.signal(signal.SIGALRM, before)
 
 
+@script(8)
+def a_workers_subprocess_finishes_after_the_epoch(make):
+    def start(number):
+        started.append(subprocess.Popen(f"sleep 0.3; touch {number}.done", shell=True))
+        return number
+
+    started = []
+    list(make(start))
+    return wait_for(lambda: len(list(Path().glob("*.done"))) == 8 and 8, seconds=5)
+
+
+@script([False, False, True, *[False] * 5])
+def an_alarm_ends_a_wait_that_nothing_else_would(make):
+    def alarm(*_):
+        raise TimeoutError
+
+    def read(number):
+        signal.signal(signal.SIGALRM, alarm)
+        signal.alarm(1)
+        try:
+            return number == 2 and threading.Event().wait()
+        except TimeoutError:
+            return True
+        finally:
+            signal.alarm(0)
+
+    return list(make(read))
+
+
+@script(list(range(8)))
+def a_thread_that_a_fork_hook_restarts_may_be_slow(make):
+    def serve():
+        while True:
+            number, answers = requests.get()
+            time.sleep(number == 3)
+            answers.put(number)
+
+    def read(number):
+        requests.put((number, answers := queue.SimpleQueue()))
+        return answers.get()
+
+    requests, hooks = (
+        queue.SimpleQueue(),
+        [lambda: threading.Thread(target=serve, daemon=True).start()],
+    )
+    os.register_at_fork(after_in_child=lambda: [hook() for hook in hooks])
+    try:
+        return list(make(read))
+    finally:
+        hooks.clear()  # A fork hook cannot be removed.
+
+
+@script([0, 2, 4, 6])
+def the_trainers_event_loop_is_woken_by_a_thread(make):
+    def read(number):
+        return None if number % 2 else loop.run_until_complete(asyncio.to_thread(slowly, number))
+
+    def slowly(number):
+        return time.sleep(0.01) or number
+
+    with contextlib.closing(loop := asyncio.new_event_loop()):
+        return list(make(read))[::2]
+
+
 @script(None)
 def layouts_and_views(make):
     def tensors(_number):
@@ -346,17 +415,19 @@ CASES = [
 @pytest.mark.parametrize(("name", "kind"), CASES)
 def test_a_script_gets_what_it_gets_from_stock_workers(name, kind, tmp_path, monkeypatch):
     function, expected = SCRIPTS[name]
-    results, ours = [], []
+    results, ours, stock = [], [], []
 
     def make(is_ours, code, **options):
         loader = kind(is_ours, code, num_workers=2, multiprocessing_context="fork", **options)
-        ours.extend([loader] * is_ours)
+        (ours if is_ours else stock).append(loader)
         return loader
 
     for is_ours in False, True:
         (folder := tmp_path / str(is_ours)).mkdir()
         monkeypatch.chdir(folder)
         results.append(function(functools.partial(make, is_ours)))
+    for loader in stock:  # If the collector ended its persistent workers, each would take 5 s.
+        loader._iterator = None
     assert results[1] == results[0] and expected in (None, results[0])
     for loader in ours:
         assert [key for key, n in loader.metrics().items() if "incidents" in key and n] == []

@@ -120,6 +120,19 @@ def test_results_of_every_kind_come_back_as_they_are(pooled):
     assert tensors[7].untyped_storage().nbytes() == tensors[7].nbytes  # The table stayed behind.
 
 
+@pytest.mark.parametrize("at", [0, 50_000, -1])
+def test_a_write_through_numpy_to_a_graph_level_tensor_arrives(pooled, at):
+    data = ring(2)
+    data.prior = torch.rand(100_000)
+
+    def edit(batch):
+        batch.prior.numpy()[at] = 7
+        return batch
+
+    assert [float(batch.prior[at]) for batch in pooled(data, [1], transform=edit)] == [7, 7]
+    assert data.prior[at] < 1
+
+
 def test_a_graph_level_tensor_is_sent_only_if_the_transform_has_edited_it(pooled):
     data = ring(4)
     data.prior = torch.zeros(100_000)

@@ -108,6 +108,17 @@ class CutConnections:
             self._cuts = [cut for cut in self._cuts if not cut.is_closed]
         return None
 
+    def drain_for(self, seconds: float) -> None:
+        """Sleep, but wake to take what user code writes, which would else wait for room."""
+        poller = select.poll()
+        for cut in list(self._cuts):
+            if not cut.is_closed:
+                poller.register(cut.watcher, select.POLLIN)
+        if poller.poll(1000 * seconds):
+            with self._lock:
+                for cut in self._cuts:
+                    cut.collect()
+
     def waited_on(self) -> str | None:
         """At each heartbeat. Code may read the end of the stream again and again, and never end."""
         if not self._lock.acquire(blocking=False):

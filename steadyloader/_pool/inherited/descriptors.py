@@ -6,13 +6,13 @@ import fcntl
 import os
 import socket
 import stat
-from multiprocessing.connection import Connection
 
+from steadyloader._compat.cpython import sockets_that_are_pipes
 from steadyloader._memory.libc import libc
 from steadyloader._pool.inherited.connections import CutConnections, peer_of
 from steadyloader._pool.inherited.locks import all_objects
 
-_is_pipe: dict[int, bool] = {}  # for each socket pair's inode: is it a `multiprocessing.Pipe`?
+_is_pipe: dict[int, bool] = {}  # for each socket pair's inode: is it used as a pipe?
 
 
 class OpenDescriptors:
@@ -25,7 +25,7 @@ class OpenDescriptors:
             with contextlib.suppress(OSError):  # Another thread may have closed it.
                 if fd > 2:
                     self._note(fd, os.fstat(fd))
-        self._spare_multiprocessing_pipes()
+        self._spare_pipes()
 
     def _note(self, fd: int, status: os.stat_result) -> None:
         if stat.S_ISREG(status.st_mode):
@@ -38,12 +38,10 @@ class OpenDescriptors:
         elif stat.S_ISSOCK(status.st_mode) and _is_stream(fd) and peer_of(fd) is not None:
             self._streams.append((fd, status.st_ino))
 
-    def _spare_multiprocessing_pipes(self) -> None:
-        """A duplex `multiprocessing.Pipe` is a pair of sockets, made in order to be inherited."""
+    def _spare_pipes(self) -> None:
         pairs = {inode: fd for fd, inode in self._streams if peer_of(fd) == ""}
         if pairs.keys() - _is_pipe.keys():
-            pipes = (each for each in all_objects() if issubclass(type(each), Connection))
-            fds = {pipe.fileno() for pipe in pipes if not pipe.closed}
+            fds = set(sockets_that_are_pipes(all_objects()))
             _is_pipe.clear()
             _is_pipe.update({inode: fd in fds for inode, fd in pairs.items()})
         self._streams = [stream for stream in self._streams if not _is_pipe.get(stream[1])]
