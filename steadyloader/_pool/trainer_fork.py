@@ -28,7 +28,10 @@ from steadyloader._pool.inherited import locks
 from steadyloader._pool.inherited.descriptors import OpenDescriptors
 from steadyloader._pool.worker import Inheritance
 
-SECONDS_TO_ANSWER, SECONDS_TO_EXIT, SECONDS_TO_DIE = 2.0, 1.0, 5.0
+SECONDS_TO_ANSWER = (
+    30.0  # The template walks its heap for that, which may hold millions of objects.
+)
+SECONDS_TO_EXIT, SECONDS_TO_DIE = 1.0, 5.0
 # The script's handlers for these save checkpoints or requeue the job, which no worker may do. Its
 # other handlers stay, such as one for SIGALRM that times out a read.
 _TRAINERS_SIGNALS = "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU"

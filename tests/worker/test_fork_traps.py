@@ -19,6 +19,7 @@ import torch
 from tqdm import tqdm
 
 from steadyloader import BatchFailedError, Watchdog
+from steadyloader._pool.inherited import locks
 from stress import faults
 from tests.graphs import ring
 from tests.support import alive, incidents, records, run_script, wait_for
@@ -80,6 +81,13 @@ def test_a_lock_that_a_thread_held_costs_one_more_fork_once(pooled, kind, needed
     assert len(results) == 56 and all(pid != os.getpid() and whole for pid, whole in results)
     assert causes(loader).count("fork_hang") == 1 and set(causes(loader)) == {"hang", "fork_hang"}
     assert {incident["epoch"] for incident in incidents(loader, "hang")} <= {0, None}
+
+
+def test_a_new_lock_is_news_even_if_a_known_one_has_just_been_freed(monkeypatch):
+    known, new = [threading.Lock()], threading.Lock()
+    assert locks.learn([id(known[0])]) and not locks.learn([id(known[0])])
+    monkeypatch.setattr(locks, "all_objects", lambda: known.clear() or [new])
+    assert locks.learn([id(new)])
 
 
 def test_a_progress_bars_thread_does_not_hide_a_deadlock(pooled):

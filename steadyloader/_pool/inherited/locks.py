@@ -135,16 +135,18 @@ def _is_held(lock: Any) -> bool:
 
 def learn(held: Collection[int]) -> bool:
     """In the trainer, after a hang. Return whether the next fork will differ from the last."""
-    known, ids = (len(_locks), len(_files), len(_openmp)), set(held)
+    ids, libraries, is_news = set(held), len(_openmp), False
     for each in all_objects():
         if type(each) in LOCK_TYPES and id(each) in ids:
+            is_news |= each not in _locks
             _locks.add(each)
         elif type(each) in (io.TextIOWrapper, io.BufferedWriter):
             with contextlib.suppress(ValueError):  # Its buffer was detached.
                 if type(getattr(each, "buffer", each)) is io.BufferedWriter:
+                    is_news |= each not in _files
                     _files.add(each)
     learn_of_openmp()
-    return known != (len(_locks), len(_files), len(_openmp))
+    return is_news or len(_openmp) > libraries
 
 
 def learn_of_openmp() -> None:
