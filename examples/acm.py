@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch_geometric.data import HeteroData
 from torch_geometric.nn import HeteroConv, SAGEConv
-from torch_geometric.transforms import NormalizeFeatures, ToUndirected
+from torch_geometric.transforms import ToUndirected
 
 from steadyloader import SteadyLoader
 
@@ -46,9 +46,17 @@ for kind, name in ("author", "pa.txt"), ("subject", "ps.txt"):
     data[kind].x = sums / others.bincount().clamp(min=1)[:, None]
 data = ToUndirected()(data)
 
+
+def normalize(batch: HeteroData) -> HeteroData:
+    """Give each node's features a length of 1. This runs in the workers."""
+    for nodes in batch.node_stores:
+        nodes.x = F.normalize(nodes.x)
+    return batch
+
+
 order = torch.randperm(data["paper"].num_nodes)
 options = {"num_neighbors": [5, 5], "batch_size": 128, "num_workers": args.workers}
-options["transform"] = NormalizeFeatures()
+options["transform"] = normalize
 train_loader = SteadyLoader(data, input_nodes=("paper", order[:1500]), shuffle=True, **options)
 test_loader = SteadyLoader(data, input_nodes=("paper", order[1500:]), **options)
 
@@ -67,7 +75,7 @@ class GraphSAGE(torch.nn.Module):
 
 
 model = GraphSAGE(words.shape[1], 64, int(data["paper"].y.max()) + 1)
-optimizer = torch.optim.Adam(model.parameters(), lr=0.002)
+optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 for epoch in range(1, args.epochs + 1):
     model.train()
     for batch in train_loader:

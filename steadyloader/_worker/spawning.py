@@ -23,7 +23,6 @@ from steadyloader._memory.files import one_per_inode
 from steadyloader._memory.parcel import Extent
 from steadyloader._memory.shared import File, Mapping, Part
 from steadyloader._memory.tensors import is_plain
-from steadyloader._pool.linux import working_directory
 from steadyloader._startup import variables_for_children
 
 
@@ -32,7 +31,7 @@ class ProcessState:
 
     def __reduce__(self) -> tuple[Any, ...]:
         key, variables = multiprocessing.current_process().authkey, variables_for_children()
-        place = working_directory(), sys.path, sys.argv
+        place = os.getcwd(), sys.path, sys.argv
         return _adopt, ({**os.environ, **variables}, *place, bytes(key), torch.get_default_dtype())
 
 
