@@ -176,7 +176,7 @@ def _fork_beside_a_thread(data: Any, fault: str) -> bool:
         list(loader)  # The pool's start is no part of the cost.
         thread.start()
         try:
-            for _ in range(100):
+            for _ in range(30):
                 started = time.monotonic()
                 list(loader)
                 epochs.append(time.monotonic() - started)

@@ -28,10 +28,9 @@ MB = 10**6
 # includes the fork server, whose imports it shares.
 SUPERVISOR, TEMPLATE, WORKER = 16 * MB, 85 * MB, 6 * MB
 TEMPLATE_WITH_TORCH = 386 * MB
-FORKED_TEMPLATE, FORKED_WORKER = (
-    30 * MB,
-    24 * MB,
-)  # The first includes the twin and the fork server.
+# A forked template's includes its twin, the fork server, and the pages that the trainer copies.
+FORKED_TEMPLATE, FORKED_WORKER, SPAWNED_WORKER = 80 * MB, 10 * MB, 24 * MB
+SLOTS_A_BUNDLE = 2.5  # Bundles that are not full take more slots, and each keeps its largest size.
 KERNELS_IN_THE_TRAINER = 55 * MB  # numba's compiler, which loading a kernel brings in
 
 
@@ -105,9 +104,10 @@ class MemoryPlanner:
         under_way = self._pool.window
         if self._plan.runs_user_code_in_workers or (workers and self._pool.worker_init_fn):
             slot = min(MAX_BUNDLE_BATCHES * whole, max(BUNDLE_BYTES, whole))
+            slot *= SLOTS_A_BUNDLE if 2 * whole <= BUNDLE_BYTES else 1
             buffers = (under_way + HELD_BY_THE_USER) * slot + workers * (workspace + batch.ids)
             if self._pool.spawns:
-                processes += SUPERVISOR + TEMPLATE_WITH_TORCH + workers * FORKED_WORKER
+                processes += SUPERVISOR + TEMPLATE_WITH_TORCH + workers * SPAWNED_WORKER
             else:
                 processes += SUPERVISOR + FORKED_TEMPLATE + workers * FORKED_WORKER
         elif self._plan.uses_workers:

@@ -4,7 +4,6 @@ As in torch's own workers, a tensor keeps its strides, and views of one storage 
 """
 
 import ctypes
-import functools
 import gc
 import io
 import pickle
@@ -35,6 +34,11 @@ MAX_STORAGE_TIMES, SMALL_STORAGE = 4, 1 << 16
 _CPU = torch.device("cpu")
 _DTYPES = sorted({each for each in vars(torch).values() if type(each) is torch.dtype}, key=str)
 _NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
+_IN_BOTH = {
+    getattr(torch, name): np.dtype(name)
+    for name in ("bool", "uint8", "int32", "int64", "float16", "float32", "float64")
+}
+_NUMPY_DTYPES = [_IN_BOTH.get(dtype) for dtype in _DTYPES]
 # Unlike `ctypes.memmove` it keeps the GIL, which a busy thread would be slow to give back.
 _copy = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ("memcpy", ctypes.CDLL(None))
@@ -75,10 +79,16 @@ def _view(block: Tensor, dtype: torch.dtype, geometry: tuple[Any, ...], has_grad
     return tensor.requires_grad_(has_grad)
 
 
-@functools.cache
-def _maker_of(dtype: int) -> Callable[[tuple[int, ...]], Tensor]:
-    """It takes half the time of `torch.empty`."""
-    return torch.empty(0, dtype=_DTYPES[dtype], device=_CPU).new_empty
+def _small(address: int, size: int, dtype: int, shape: tuple[int, ...]) -> Tensor:
+    """Copy through NumPy, which keeps the GIL where each of torch's factories would release it."""
+    if size and (numpy_dtype := _NUMPY_DTYPES[dtype]) is not None:
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+        skip = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % ALIGNMENT
+        tensor = torch.from_numpy(np.ndarray(shape, numpy_dtype, memory, skip))
+    else:
+        tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=_CPU)
+    _copy(tensor.data_ptr(), address, size)
+    return tensor
 
 
 def _array(block: Tensor, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
@@ -234,8 +244,7 @@ class ResultReader:
         table, pickled = pickle.loads(ctypes.string_at(start + offset, size))
         for offset, size, dtype, shape in table:
             if size < MIN_POOLED_BYTES:
-                blocks.append(tensor := _maker_of(dtype)(shape))
-                _copy(tensor.data_ptr(), start + offset, size)
+                blocks.append(_small(start + offset, size, dtype, shape))
             else:
                 blocks.append(self._large(start + offset, size, _DTYPES[dtype], shape))
         self._block = blocks.__getitem__

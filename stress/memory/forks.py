@@ -1,6 +1,7 @@
 """What forked workers add when the user's code holds much memory."""
 
 import itertools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ from steadyloader import SteadyLoader, supervise
 from stress.bench.rows import Row
 from stress.graphs import WORKLOADS, mag
 from stress.memory.gauges import in_new_process, settle, tree_size
+
+warnings.filterwarnings("ignore", "This DataLoader will create")
 
 MB, WORKERS = 1e6, 4
 ROWS, WIDTH = 4_000_000, 128  # 2 GB of float32
@@ -37,35 +40,40 @@ class _Items(Dataset[Any]):
         return self._items[index]
 
 
-def _loader(holder: str, *, stock: bool) -> Any:
+def _loader(holder: str, workers: int, *, stock: bool) -> Any:
     if holder == "tensor":
         workload = WORKLOADS["small"]
         return SteadyLoader(
-            mag(workload.scale), transform=_AddsRows(), num_workers=WORKERS, **workload.options()
+            mag(workload.scale), transform=_AddsRows(), num_workers=workers, **workload.options()
         )
     if holder == "array":
         items: Any = np.ones((ROWS, WIDTH), np.float32)
     else:
         items = [{"id": number, "name": str(number)} for number in range(1_000_000)]
-    loader = DataLoader(_Items(items), batch_size=1024, shuffle=True, num_workers=WORKERS)
+    loader = DataLoader(_Items(items), batch_size=1024, shuffle=True, num_workers=workers)
     return loader if stock else supervise(loader)
 
 
-def _added_for_each_worker(holder: str, stock: bool) -> float:
-    """Return all that has been added late in an epoch, the pool's other processes included."""
-    loader = _loader(holder, stock=stock)
+def _added(holder: str, workers: int, stock: bool) -> int:
+    loader = _loader(holder, workers, stock=stock)
     settle()
     before, batches = tree_size(), iter(loader)
     for _ in itertools.islice(batches, min(len(loader) - 1, 1000)):
         pass
-    return (tree_size() - before) / WORKERS
+    return tree_size() - before
+
+
+def _added_for_each_worker(holder: str, *, stock: bool = False) -> float:
+    """Late in an epoch, against a loader without workers. The pool's other processes count too."""
+    with_them, without = (in_new_process(_added, holder, count, stock) for count in (WORKERS, 0))
+    return (with_them - without) / WORKERS
 
 
 def forking() -> Iterator[Row]:
     for title, holder in ("transform with a tensor", "tensor"), ("dataset with an array", "array"):
-        each = in_new_process(_added_for_each_worker, holder, False)
+        each = _added_for_each_worker(holder)
         text = f"{each / MB:.0f} MB for each of {WORKERS} workers (target 100)"
         yield Row(f"a {title} of 2 GB", text, each < 100 * MB)
-    ours, stock = (in_new_process(_added_for_each_worker, "dicts", side) for side in (False, True))
+    ours, stock = (_added_for_each_worker("dicts", stock=side) for side in (False, True))
     text = f"{ours / MB:.0f} MB for each worker; DataLoader {stock / MB:.0f} MB (target: no more)"
     yield Row("a dataset of a million dicts", text, ours <= stock)
