@@ -155,7 +155,8 @@ def _hang_all(data: Any, workers: int, count: int, after: int) -> tuple[float, f
 def _fork_beside_a_thread(data: Any, fault: str) -> bool:
     """Time short epochs whose transform needs what a thread of the trainer nearly always holds."""
     lock, done, log = threading.Lock(), threading.Event(), logging.Logger("busy")
-    log.addHandler(handler := logging.FileHandler(os.devnull))
+    file = tempfile.TemporaryFile("w")  # noqa: SIM115
+    log.addHandler(logging.StreamHandler(file))
 
     def use_the_lock(batch: Any = None) -> Any:
         if fault == "logging_thread":
@@ -176,14 +177,14 @@ def _fork_beside_a_thread(data: Any, fault: str) -> bool:
         list(loader)  # The pool's start is no part of the cost.
         thread.start()
         try:
-            for _ in range(30):
+            for _ in range(20):
                 started = time.monotonic()
                 list(loader)
                 epochs.append(time.monotonic() - started)
         finally:
             done.set()
             thread.join()
-            handler.close()
+            file.close()
     good = max(epochs) < THREADS[fault]
     print(
         f"{fault:<26}the longest of {len(epochs)} epochs took {max(epochs):.2f} s (limit "

@@ -19,6 +19,7 @@ from steadyloader._memory.shared import PAGE, File
 
 MIN_ARRAY = 1 << 23  # The TLB covers smaller ones well enough.
 MAX_STRETCH = 1 << 26  # at a time, unless the batch itself is larger
+SECONDS_FOR_OTHERS = 0.05  # Unlike features, these speed up only the forks of later epochs.
 SECONDS_BEFORE_FORK = 1.0
 _ANONYMOUS = re.compile(rb"^(\w+)-(\w+) rw-p 0+ 00:00 0 *$", re.MULTILINE)
 _MADV_COLLAPSE = 25
@@ -64,9 +65,13 @@ def collapse_before_fork(features: Iterable[tuple[int, int]]) -> None:
     Pages that a fork shares can no longer be collapsed. And a fork's cost is that of its page
     tables, which huge pages all but remove. What one call has no time for is left to the next.
     """
-    huge, until = _huge_page(), time.monotonic() + SECONDS_BEFORE_FORK
-    others = _large_mappings(private_bytes(os.getpid()) // MAX_STRETCH)
-    for address, size in [*features, *others] if huge else ():
+    _collapse(features, SECONDS_BEFORE_FORK)
+    _collapse(_large_mappings(private_bytes(os.getpid()) // MAX_STRETCH), SECONDS_FOR_OTHERS)
+
+
+def _collapse(arrays: Iterable[tuple[int, int]], seconds: float) -> None:
+    huge, until = _huge_page(), time.monotonic() + seconds
+    for address, size in arrays if huge else ():
         done = _progress_in(address, size)
         while size >= MIN_ARRAY and done[0] < size and time.monotonic() < until:
             start = -(-(address + done[0]) // huge) * huge
