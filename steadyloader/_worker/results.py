@@ -83,7 +83,7 @@ def _small(address: int, size: int, dtype: int, shape: tuple[int, ...]) -> Tenso
     """Copy through NumPy, which keeps the GIL where each of torch's factories would release it."""
     if size and (numpy_dtype := _NUMPY_DTYPES[dtype]) is not None:
         memory = np.empty(size + ALIGNMENT, np.uint8)
-        skip = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % ALIGNMENT
+        skip = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % ALIGNMENT
         tensor = torch.from_numpy(np.ndarray(shape, numpy_dtype, memory, skip))
     else:
         tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=_CPU)

@@ -240,10 +240,9 @@ def test_condas_openmp_leaves_no_file_for_a_process_of_the_pool():
         return list(Path("/dev/shm").glob(f"__KMP_REGISTERED_LIB_{pid}_*"))
 
     def multiply(batch):
-        return batch.x @ batch.x.T
+        return batch.x @ batch.x.T, os.getpid(), os.getppid()
 
     assert markers(os.getpid()), "this OpenMP makes no such files"
     with SteadyLoader(ring(), [2], transform=multiply, num_workers=1) as loader:
-        list(loader)
-        stats = loader.stats()
-    assert not [*markers(stats.template_pid), *markers(*stats.worker_pids)]
+        _, worker, template = list(loader)[-1]
+    assert not [*markers(worker), *markers(template)]

@@ -6,6 +6,7 @@ import os
 import pickle
 import subprocess
 import time
+from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
 import numpy as np
@@ -118,9 +119,8 @@ def test_a_shared_job_ends_early_so_that_slow_batches_keep_their_own_timeout():
     def slow(_seeds, _context):
         time.sleep(1.5 * program.BUNDLE_SECONDS)
 
-    runner = program._JobRunner({"sample": (slow,)}, {}, program.PlainPickle())
-    request = pickle.dumps(program.Request("sample", [(0, ())] * 16))
-    reply = runner.run(Contents(request, []), put=None)
+    run = program.SamplingProgram((slow,), None)._run
+    reply = run(Contents(pickle.dumps([(0, ())] * 16), []), SimpleNamespace(put=None))
     assert len(pickle.loads(reply.head)) == reply.batches == 1
 
 

@@ -55,7 +55,8 @@ class RestartCheck:
             ended = member.ended_at is not None and now - member.ended_at > 2 * GRACE
             is_fixed = member.name.startswith("steady-") and member.name not in _ON_DEMAND
             # Of a twin that took over just as its supervisor was lost, the trainer never hears.
-            is_known = pid in self._injector.homes
+            names = member.name, member.parent and member.parent.name
+            is_known = pid in self._injector.homes or "steady-template" not in names
             if ended and is_fixed and is_known and not (member.may_end or pid in dismissed):
                 detail = f"{member.name} {pid} ended with no fault injected"
                 raise CheckFailedError("restarts", detail)
