@@ -228,6 +228,7 @@ class _Child:
             self._trainer.send(_LACKS_PAGES)
             os._exit(1)
         while True:
+            linux.remove_openmp_marker()
             try:
                 if is_twin:
                     self._sleep()

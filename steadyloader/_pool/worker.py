@@ -53,6 +53,7 @@ class Inheritance:
 
 def main(wiring: Wiring, request: m.Fork, dump: int, inheritance: Inheritance | None) -> NoReturn:
     linux.tag_descendants(request.tag)
+    linux.remove_openmp_marker()
     is_spare = request.seat != request.worker_id
     linux.set_name("steady-spare" if is_spare else f"steady-worker{request.worker_id}")
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

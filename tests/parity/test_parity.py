@@ -4,6 +4,7 @@ import os
 import warnings
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch_geometric.typing as pyg
@@ -244,5 +245,7 @@ def test_condas_openmp_leaves_no_file_for_a_process_of_the_pool():
 
     assert markers(os.getpid()), "this OpenMP makes no such files"
     with SteadyLoader(ring(), [2], transform=multiply, num_workers=1) as loader:
-        _, worker, template = list(loader)[-1]
-    assert not [*markers(worker), *markers(template)]
+        _, worker, template = next(batches := iter(loader))
+        (twin,) = (each.pid for each in psutil.Process().children() if each.name() == "steady-twin")
+        list(batches)
+    assert not [*markers(worker), *markers(template), *markers(twin)]
