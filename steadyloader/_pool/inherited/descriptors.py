@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import gc
 import os
 import socket
 import stat
@@ -10,7 +11,6 @@ import stat
 from steadyloader._compat.cpython import sockets_that_are_pipes
 from steadyloader._memory.libc import libc
 from steadyloader._pool.inherited.connections import CutConnections, peer_of
-from steadyloader._pool.inherited.locks import all_objects
 
 _is_pipe: dict[int, bool] = {}  # for each socket pair's inode: is it used as a pipe?
 
@@ -41,7 +41,7 @@ class OpenDescriptors:
     def _spare_pipes(self) -> None:
         pairs = {inode: fd for fd, inode in self._streams if peer_of(fd) == ""}
         if pairs.keys() - _is_pipe.keys():
-            fds = set(sockets_that_are_pipes(all_objects()))
+            fds = set(sockets_that_are_pipes(gc.get_objects()))
             _is_pipe.clear()
             _is_pipe.update({inode: fd in fds for inode, fd in pairs.items()})
         self._streams = [stream for stream in self._streams if not _is_pipe.get(stream[1])]
