@@ -284,6 +284,9 @@ class _Supervisor:
     def _examine(self, serial: int) -> e.Vitals | None:
         pid, hello = self._pids[serial], self._hellos.get(serial)
         vitals = linux.examine(serial, pid)
+        if vitals is not None and hello is None and self._wiring.limits.forks_the_trainer:
+            # Until a fork has said hello, all of its memory is inherited.
+            return vitals._replace(usage=vitals.usage._replace(memory=0))
         if vitals is None or hello is None or not self._wiring.limits.runs_user_code:
             return vitals
         usage = vitals.usage._replace(memory=vitals.usage.memory - hello.inherited)

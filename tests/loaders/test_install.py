@@ -201,7 +201,9 @@ def test_lightnings_data_modules_give_the_same_batches_after_a_death(replaced, t
         )
         torch.manual_seed(0)
         trainer.fit(model := Recorder(kills=workers > 0), module)
-        assert len(incidents(trainer.train_dataloader, "crash")) == (workers > 0)
+        # The worker that is killed may still be starting, since each epoch has new ones.
+        deaths = (incidents(trainer.train_dataloader, cause) for cause in ("crash", "start_failed"))
+        assert sum(map(len, deaths)) == (workers > 0)
         trainer.train_dataloader.close()
         trainer.val_dataloaders.close()
         return model.trained, model.validated
