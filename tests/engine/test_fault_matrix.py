@@ -182,8 +182,10 @@ def test_nor_does_it_wait_for_a_worker_that_hangs_while_starting(tmp_path):
     ],
 )
 def test_a_leaking_worker_is_recycled_near_its_limit(tmp_path, forks, fault, cause, least, most):
-    most *= 1.75 if forks else 1  # There the leak is quicker, and several batches share a job.
-    rig = Rig(tmp_path, forks=forks, max_memory_growth="48MiB")
+    # Growth is measured after each job, and timing decides how many batches share one. With a
+    # single attempt none do. A fork's batch leaks an eighth of the limit.
+    most, attempts = (most + least // 8, 1) if forks else (most, 3)
+    rig = Rig(tmp_path, forks=forks, max_memory_growth="48MiB", max_attempts=attempts)
     rig.take(30)
 
     def memory():
