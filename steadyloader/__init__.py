@@ -56,7 +56,7 @@ _NEED_TORCH = {
 def __getattr__(name: str) -> Any:
     if name not in _NEED_TORCH:
         raise AttributeError(f"module 'steadyloader' has no attribute {name!r}")
-    import_module("steadyloader._loaders")  # An old pickle may name a moved module next.
+    import_module("steadyloader._compat.torch_versions").check_numpy()
     return getattr(import_module(f"steadyloader.{_NEED_TORCH[name]}"), name)
 
 

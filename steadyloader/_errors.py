@@ -2,12 +2,14 @@
 
 import inspect
 import itertools
+import linecache
 import os
 import signal
 import sys
 import traceback
 import warnings
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -43,11 +45,21 @@ class PoolFailedError(RuntimeError):
     __module__ = "steadyloader"
 
 
+def _own_frames() -> list[FrameType]:
+    """Return the innermost frames that are this package's, from the caller's on."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return list(itertools.takewhile(lambda f: f.f_code.co_filename.startswith(_PACKAGE), frames))
+
+
 def warn(message: str) -> None:
     """Issue a warning at the caller's line outside this package, however deep the call is."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    own = itertools.takewhile(lambda frame: frame.f_code.co_filename.startswith(_PACKAGE), frames)
-    warnings.warn(message, stacklevel=1 + len(list(own)))
+    warnings.warn(message, stacklevel=1 + len(_own_frames()))
+
+
+def calling_line() -> str:
+    """Return the source of the line that has called into this package."""
+    caller = _own_frames()[-1].f_back
+    return linecache.getline(caller.f_code.co_filename, caller.f_lineno) if caller else ""
 
 
 def summary(error: BaseException) -> str:
@@ -55,10 +67,15 @@ def summary(error: BaseException) -> str:
 
 
 def raise_if_interrupt(error: Exception) -> None:
-    """Raise again what a signal handler raised. Like Ctrl-C, it is no fault of the code it hit.
+    """Raise again what a signal handler raised. Like Ctrl-C, it is no fault of the code it hit."""
+    if is_interrupt(error):
+        raise error
 
-    A handler is known by the interrupted frame among its arguments, or by still being installed.
-    """
+
+def is_interrupt(error: BaseException) -> bool:
+    """A handler is known by the interrupted frame among its arguments, or by being installed."""
+    if isinstance(error, KeyboardInterrupt):
+        return True
     installed = [getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()]
     for (caller, _), (frame, _) in itertools.pairwise(traceback.walk_tb(error.__traceback__)):
         spec = inspect.getargvalues(frame)
@@ -66,4 +83,5 @@ def raise_if_interrupt(error: Exception) -> None:
         if spec.varargs and isinstance(more := spec.locals.get(spec.varargs), tuple):
             arguments += more
         if any(argument is caller for argument in arguments) or frame.f_code in installed:
-            raise error
+            return True
+    return False

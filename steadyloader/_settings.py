@@ -21,8 +21,8 @@ class Watchdog:
         heartbeat_interval: how often a worker says that it is alive.
         heartbeat_timeout: how long a worker may be silent while also using no CPU.
         start_timeout: how long a worker may take over its imports and `worker_init_fn`.
-        max_memory_growth: the private memory that a warm worker may gain before it is recycled,
-            in bytes or as text such as "512MiB".
+        max_memory_growth: the memory that a warm worker may gain before it is recycled, in bytes
+            or as text such as "512MiB". None is 1 GiB, or for a cache that levels off up to 4 GiB.
         max_attempts: how often a batch may crash or hang a worker before it fails.
         hedge: whether an idle worker also computes a batch that is overdue. None does that only
             for loaders without user code. True does it for your code too, which may then run twice
@@ -41,7 +41,7 @@ class Watchdog:
     heartbeat_interval: float = 1.0
     heartbeat_timeout: float = 10.0
     start_timeout: float = 120.0
-    max_memory_growth: int | str = "1GiB"
+    max_memory_growth: int | str | None = None
     max_attempts: int = 3
     hedge: bool | None = None
     on_failure: Literal["raise", "skip"] = "raise"
@@ -60,7 +60,8 @@ class Watchdog:
                 "heartbeat_timeout must be at least twice heartbeat_interval "
                 f"({self.heartbeat_interval}), got {self.heartbeat_timeout}"
             )
-        parse_size("max_memory_growth", self.max_memory_growth)
+        if self.max_memory_growth is not None:
+            parse_size("max_memory_growth", self.max_memory_growth)
         check_count("max_attempts", self.max_attempts, least=1)
         if not isinstance(self.hedge, bool | None):
             raise TypeError(f"hedge must be True, False or None, got {self.hedge!r}")

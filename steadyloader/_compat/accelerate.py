@@ -7,7 +7,7 @@ DataLoader whose batch sampler does the sharding. Only that inner loader needs r
 import functools
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 _MODULE = "accelerate.data_loader"
@@ -40,11 +40,23 @@ class _SupervisedAdapter:
 
     _adapter: type
     base_dataloader: Any
+    dl_state_dict: Mapping[str, Any]
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.base_dataloader.load_state_dict(state_dict)
         self.dl_state_dict = self.base_dataloader.state_dict()
         self.iteration = state_dict["epoch"]  # It tells the sampler this at each `iter()`.
+
+    def __iter__(self) -> Iterator[object]:
+        """A peek must not leave its own state behind."""
+        before, count = self.dl_state_dict, 0
+        try:
+            for count, batch in enumerate(super().__iter__(), 1):  # type: ignore[misc]  # noqa: B007
+                yield batch
+        except GeneratorExit:
+            if count == 1:
+                self.dl_state_dict = before
+            raise
 
     def _fetch_batches(self, iterator: object) -> object:
         """With `dispatch_batches`, it reads a batch ahead for each process."""

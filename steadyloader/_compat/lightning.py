@@ -2,6 +2,17 @@
 
 import sys
 import traceback
+from typing import Any, NamedTuple
+
+
+def _fit_loop(function: str | None = None) -> Any:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") in _FIT_LOOPS and function in (
+            None,
+            frame.f_code.co_name,
+        ):
+            return frame.f_locals.get("self")
+    return None
 
 
 def load_overlooked_states() -> None:
@@ -10,11 +21,25 @@ def load_overlooked_states() -> None:
     Lightning loads the states while it sets up the loaders. Reading `estimated_stepping_batches`
     makes it do that before it has read the checkpoint, and it then never loads them.
     """
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__") in _FIT_LOOPS:
-            if load := getattr(frame.f_locals.get("self"), "_load_combined_loader_states", None):
-                load()
-            return
+    if load := getattr(_fit_loop(), "_load_combined_loader_states", None):
+        load()
+
+
+class Checkpoint(NamedTuple):
+    untrained: int = 0  # batches that Lightning has fetched, and will ask for again on resuming
+    ends_epoch: bool = False  # It resumes with the next epoch, as after `limit_train_batches`.
+
+
+def checkpoint_being_saved() -> Checkpoint:
+    """Say where Lightning's own counts stand, if it is what calls `state_dict()`."""
+    loop = _fit_loop("on_save_checkpoint")
+    fetcher: Any = getattr(loop, "_data_fetcher", None)
+    if not hasattr(fetcher, "prefetch_batches"):  # The other kind leaves fetching to the module.
+        return Checkpoint()
+    trained = loop.epoch_loop.batch_progress.current.processed
+    return Checkpoint(
+        max(fetcher.fetched - trained, 0), fetcher.fetched == trained >= loop.max_batches
+    )
 
 
 def loader_being_rebuilt() -> object:

@@ -2,8 +2,19 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+
+def check_numpy() -> None:
+    """pip allows this pair, since those versions of torch do not declare what they need."""
+    release = tuple(map(int, torch.__version__.split(".")[:2]))
+    if release < (2, 3) and not np.__version__.startswith("1."):
+        raise ImportError(
+            f"torch {torch.__version__} cannot exchange arrays with NumPy {np.__version__}, which "
+            'steadyloader needs. Install "numpy<2", or torch 2.3 or later.'
+        )
 
 
 def can_pin() -> bool:

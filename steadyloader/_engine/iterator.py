@@ -4,24 +4,27 @@ Ctrl-C can end `next()` between any two lines, and a signal handler can call it 
 So it takes no lock, and a batch counts as delivered only when its ticket has been removed.
 """
 
-import contextlib
+import copy
 import threading
 import time
 from typing import Any
 
 from steadyloader._compat.lightning import load_overlooked_states
+from steadyloader._compat.readers import Reader, current_reader
+from steadyloader._descriptors import fill_standard_descriptors
 from steadyloader._engine import failures
 from steadyloader._engine.inline_executor import InlineExecutor
 from steadyloader._engine.notices import UnsupervisedError
-from steadyloader._engine.order import OrderConfig
+from steadyloader._engine.order import OrderConfig, length_of
+from steadyloader._engine.progress import Epochs, Progress
 from steadyloader._engine.ranks import rank_and_world
 from steadyloader._engine.runtime import Runtime
 from steadyloader._engine.stages import BatchSource, PoolConfig, RunInTrainerError
-from steadyloader._engine.state import Epochs
 from steadyloader._engine.tickets import FROM_THE_START, Executor, Task, Ticket
 from steadyloader._engine.trainer_watch import calling_statement
-from steadyloader._errors import raise_if_interrupt, warn
+from steadyloader._errors import calling_line, raise_if_interrupt, warn
 from steadyloader._memory.buffers import BufferPool
+from steadyloader._signals import KeepsInterrupts, raise_later
 
 MAX_SKIPS_IN_A_ROW = 20  # Beyond that the fault is in the code, and not in some batches.
 CALLER_INTERVAL = 0.05  # Looking up who calls `next()` takes a walk of the stack.
@@ -29,6 +32,7 @@ CALLER_INTERVAL = 0.05  # Looking up who calls `next()` takes a walk of the stac
 
 class EpochIterator:
     _executor: Executor
+    _is_exhausted = False
 
     def __init__(
         self,
@@ -43,34 +47,46 @@ class EpochIterator:
         self._runtime, self._counters, self._epochs = runtime, runtime.counters, epochs
         self._raised: Task | None = None
         self._calls = 0  # of `next()`
-        self._length: int | None = None
+        self._reader, self._is_epoch = Reader(), False  # Until it is an epoch, it may be a peek.
         self._returned_at, self._note_caller_at = time.monotonic(), 0.0
-        runtime.monitor.begin_epoch(pool)
+        fill_standard_descriptors()
+        runtime.begin_epoch(pool)
         self._enter(self._returned_at)
         try:
-            self._begin()
+            with KeepsInterrupts():
+                self._begin()
         finally:
             self._counters.is_called, self._counters.used_at = False, time.monotonic()
 
     def _begin(self) -> None:
         source, order, pool = self._source, self._config, self._pool_config
-        with contextlib.suppress(TypeError):  # A sampler need not have a length.
-            self._length = len(source)
+        self._claimed_length = length_of(source)  # A sampler of the user's may only estimate it.
         self._skips = pool.watchdog.on_failure == "skip"
         if self._skips and rank_and_world()[1] > 1:
             warn(
                 'on_failure="skip" can desynchronise DDP: a rank that skips a batch takes one '
                 "step fewer, and the others wait for it. Wrap the loop in model.join()."
             )
-        self._progress = order.begin(self._epochs.upcoming())
-        self._order, self._next_number = order.order(self._progress), self._progress.done
+        # The line is only a hint, which lets peeks at a loaded place differ from each other.
+        is_peek = self._epochs.has_shown_loaded and "next(iter(" in calling_line()
+        progress = order.announced(self._epochs.upcoming(is_peek=is_peek))
+        self._follow(progress)
         self._executor = self._runtime.executor(source, pool, self._key)
         # The trainer waits for an epoch's first batch, so that one gets the cores to itself.
-        self._alone = self._executor.starts_alone and self._order.is_pure and order.in_order
-        # A user's sampler is first asked at `next()`: Lightning calls `set_epoch` after `iter()`.
-        if self._order.is_pure:
+        self._alone = self._executor.starts_alone and self._order.runs_ahead and order.in_order
+        if self._order.draws_at_iter:
             self._fill(self._executor.window, spare=0)
-        self._take_turn()
+        self._announce()
+
+    def _follow(self, progress: Progress) -> None:
+        self._order, self._length = self._config.begin(progress), self._config.fixed_length
+        self._progress, self._next_number, self._loads = progress, progress.done, self._epochs.loads
+
+    def _announce(self) -> None:
+        self._epochs.begin(self._progress)
+        self._counters.open_epochs.add(id(self))
+        if not self._epochs.current().is_touched:
+            self._counters.epoch = self._progress.epoch
 
     def __iter__(self) -> "EpochIterator":
         return self
@@ -82,10 +98,14 @@ class EpochIterator:
         raise TypeError("an iterator cannot be pickled; save loader.state_dict() instead")
 
     def __del__(self) -> None:
-        if hasattr(self, "_executor"):
-            self._counters.open_epochs.discard(id(self))
-            self._executor.cancel(list(self._tickets.values()))
-            self._executor.close()
+        try:
+            if hasattr(self, "_executor"):
+                self._progress.has_iterator = False
+                self._counters.open_epochs.discard(id(self))
+                self._executor.cancel(list(self._tickets.values()))
+                self._executor.close()
+        except BaseException as error:
+            raise_later(error)
 
     @property
     def _key(self) -> int:
@@ -98,7 +118,8 @@ class EpochIterator:
         try:
             self._enter(started)
             counters.open_epochs.add(id(self))
-            return self._next_batch()
+            with KeepsInterrupts():
+                return self._next_batch()
         finally:
             counters.waiting_since, counters.is_called = None, False
             now = counters.used_at = time.monotonic()
@@ -114,12 +135,11 @@ class EpochIterator:
             counters.statement, self._note_caller_at = calling_statement(), now + CALLER_INTERVAL
 
     def _next_batch(self) -> object:
-        if self._calls < 2:
-            if self._calls == 0:
-                self._catch_up()
-            else:
-                self._config.epoch_is_under_way(self._progress.epoch)
-            self._calls += 1
+        if not self._is_epoch:
+            self._count_call()
+        if self._is_epoch and not self._is_exhausted:
+            self._epochs.advance(self._progress)
+            self._counters.epoch = self._progress.epoch
         if (passed_over := self._raised) is not None:  # Until now, resuming would try it again.
             self._raised = None
             self._note(passed_over)
@@ -149,12 +169,16 @@ class EpochIterator:
                 self._alone = False
                 if self._executor.bundle_size == 1:  # Small ones can wait.
                     self._fill(self._executor.window, spare=1)
+            self._source.delivering(batch)
             if self._tickets.pop(ticket.task.number, None):
                 self._note(ticket.task)
                 self._counters.batches += 1
                 self._counters.skipped_in_a_row = 0
                 return batch
-        self._progress.finished = True
+        if not self._is_epoch:
+            self._epochs.advance(self._progress)
+        self._progress.finished, self._progress.held_back, self._is_exhausted = True, 0, True
+        self._is_epoch = True
         self._counters.open_epochs.clear()
         # A script may keep a finished iterator, and that must keep nothing of the pool.
         used, self._executor = self._executor, InlineExecutor(self._executor.plan, BufferPool())
@@ -166,7 +190,9 @@ class EpochIterator:
         """Return the next ticket that is ready for the calling thread, or None at the end."""
         tickets = self._tickets
         while True:
-            issued = self._fill(self._executor.window, spare=1)
+            # Before what should be the last batch, look one further to learn whether it is.
+            may_be_last = self._length is None and self._progress.done + 1 == self._claimed_length
+            issued = self._fill(self._executor.window, spare=1 + may_be_last)
             due = tickets.get(self._progress.done)
             if due is not None and due.handoff is not None and (not issued or len(tickets) == 1):
                 self._counters.ready = sum(t.handoff is not None for t in list(tickets.values()))
@@ -198,6 +224,7 @@ class EpochIterator:
             tasks, end = [], self._next_number
             for number in range(end, end + group):
                 if (positions := self._order.positions(number)) is None:
+                    self._length = number
                     break
                 end = number + 1
                 if not progress.has(number):
@@ -245,22 +272,27 @@ class EpochIterator:
         for ticket in sorted(tickets, key=lambda ticket: ticket.task.number):
             self._issue(new, [ticket.task])
 
-    def _catch_up(self) -> None:
-        """Follow a `set_epoch()` or `load_state_dict()` since `iter()`, as Lightning makes them."""
-        load_overlooked_states()
-        loaded = self._epochs.is_pending
-        progress = self._config.begin(self._epochs.upcoming() if loaded else self._progress)
+    def _count_call(self) -> None:
+        """Follow what the script has done since `iter()`, and see whether this is an epoch yet."""
+        epochs, is_first = self._epochs, self._calls == 0
+        if is_first:  # Lightning calls `load_state_dict()` and `set_epoch()` after `iter()`.
+            self._reader = current_reader()
+            load_overlooked_states()
+            is_stale = self._loads != epochs.loads
+            self._move_to(self._config.announced(epochs.upcoming() if is_stale else self._progress))
+        if self._calls >= self._reader.calls_in_a_peek:
+            loaded = epochs.loaded if self._loads == epochs.loads else None
+            if loaded is not None and not self._progress.is_resumed:  # It was taken for a peek.
+                self._move_to(self._config.announced(copy.deepcopy(loaded)))
+            self._config.epoch_is_under_way(self._progress)
+            self._is_epoch = True
+        self._progress.held_back = self._reader.holds_back
+        self._calls += 1
+
+    def _move_to(self, progress: Progress) -> None:
         if progress is not self._progress:
             self._executor.cancel(list(self._tickets.values()))
             self._tickets.clear()
-            self._order, self._next_number = self._config.order(progress), progress.done
-            is_latest = loaded or self._epochs.progress is self._progress
-            self._progress = progress
-            if is_latest:
-                self._take_turn()
-
-    def _take_turn(self) -> None:
-        """Become the iterator that `state_dict()` and the log speak of."""
-        self._epochs.progress, self._epochs.is_pending = self._progress, False
-        self._counters.epoch = self._progress.epoch
-        self._counters.open_epochs.add(id(self))
+            self._progress.has_iterator, self._raised = False, None
+            self._follow(progress)
+            self._announce()

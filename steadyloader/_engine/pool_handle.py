@@ -9,19 +9,22 @@ from typing import Any
 
 from steadyloader._engine import failures
 from steadyloader._engine.monitor import Monitor, Section
+from steadyloader._engine.ranks import rank_and_world
 from steadyloader._engine.stages import Plan, PoolConfig
 from steadyloader._engine.tickets import Handoff, Task, Ticket
 from steadyloader._errors import BatchFailedError
 from steadyloader._log import progress
 from steadyloader._memory.limits import binding_cgroups, memory_limit
 from steadyloader._memory.shared import File
+from steadyloader._pool import headroom
 from steadyloader._pool.client import Job, Pool
 from steadyloader._pool.messages import Failed, Limits
 from steadyloader._pool.threads import Threads
 from steadyloader._settings import parse_size
+from steadyloader._signals import finalize
 from steadyloader._worker.preload import Preload
 
-MAX_LEAKED_DESCRIPTORS = 256
+DEFAULT_GROWTH, MAX_LEAKED_DESCRIPTORS = 1 << 30, 256
 MAX_STAGE_THREADS = 8  # By then, memory bandwidth is the limit.
 # Slots that batches in the script's hands may occupy: two in a loop, and two held across a fork.
 MAX_KEPT_SLOTS = 4
@@ -33,6 +36,7 @@ def limits_for(
 ) -> Limits:
     watchdog, descriptors = config.watchdog, resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     batch_timeout = watchdog.batch_timeout or config.timeout
+    growth = parse_size("max_memory_growth", watchdog.max_memory_growth or DEFAULT_GROWTH)
     return Limits(
         workers=int(config.num_workers),
         batch_timeout=float(batch_timeout) if batch_timeout else None,
@@ -41,7 +45,8 @@ def limits_for(
         start_timeout=float(watchdog.start_timeout),
         max_attempts=int(watchdog.max_attempts),
         hedge=not runs_user_code if watchdog.hedge is None else watchdog.hedge,
-        memory_growth=parse_size("max_memory_growth", watchdog.max_memory_growth),
+        memory_growth=growth,
+        most_memory_growth=growth if watchdog.max_memory_growth else _most_growth(config),
         descriptor_growth=min(MAX_LEAKED_DESCRIPTORS, descriptors // 4),
         memory_ceiling=memory_limit().size // 2,
         cgroups=binding_cgroups(),
@@ -49,6 +54,13 @@ def limits_for(
         forks_the_trainer=forks_the_trainer,
         lent_slots=int(config.window + 1 + MAX_KEPT_SLOTS) if runs_user_code else 0,
     )
+
+
+def _most_growth(config: PoolConfig) -> int:
+    """How large a cache may get by default, if a third of the memory holds one for each worker."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    workers = config.num_workers * (int(ranks) if ranks.isdigit() else rank_and_world()[1])
+    return int(min(4 * DEFAULT_GROWTH, memory_limit().size // 3 // max(workers, 1)))
 
 
 class TrainerThreads:
@@ -84,7 +96,7 @@ class PoolHandle:
         threads: TrainerThreads,
         job_times: dict[str, Any],
     ) -> None:
-        self.close = weakref.finalize(self, monitor.close_section, section)
+        self.close = finalize(self, monitor.close_section, section)
         self.preloads, self.log, self.threads = preloads, section.file, threads
         self.monitor = monitor
         self.users: weakref.WeakSet[object] = weakref.WeakSet()  # the executors of live iterators
@@ -129,6 +141,9 @@ class PoolUser:
     def wait(self) -> None:
         if (failure := self._pool.failure) is not None:
             self._monitor.flush()
+            tasks = headroom.POOL_TASKS + headroom.WORKER_TASKS * self._config.num_workers
+            if (shortage := headroom.find_shortage(tasks)) is not None:
+                raise headroom.failure(shortage)
             raise failures.pool_failed(failure, self._log, self._is_fork)
         if not self._pool.running:
             raise RuntimeError(

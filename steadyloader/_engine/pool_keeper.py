@@ -18,6 +18,7 @@ from steadyloader._errors import raise_if_interrupt, summary
 from steadyloader._memory.buffers import BufferPool, private_buffers
 from steadyloader._memory.parcel import INLINE_BYTES
 from steadyloader._memory.shared import Arena, File
+from steadyloader._pool import headroom
 from steadyloader._pool.messages import Limits
 from steadyloader._worker import preload
 from steadyloader._worker.preload import FOR_JOBS, FOR_USER_CODE, Preload
@@ -145,6 +146,7 @@ class PoolKeeper:
             del handle
             threads = self._let_pool_go(limits) or TrainerThreads(limits)
             _end_spare_pools()
+            headroom.check()
             arena = self._memory[0] if self._memory else None
             section = self._monitor.open(config.description, limits, arena)
             handle = self.handle = PoolHandle(

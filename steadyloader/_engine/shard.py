@@ -4,12 +4,13 @@ import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import DistributedSampler, SequentialSampler
 
 from steadyloader._compat.torch import process_group_store
+from steadyloader._engine.progress import Progress
 from steadyloader._engine.ranks import has_process_group, rank_and_world
 from steadyloader._errors import warn
 from steadyloader._keys import derive
@@ -18,6 +19,13 @@ from steadyloader._sampling.vectors import chunks
 
 # Tells samplers with the same count and seed apart, by the order of their first passes.
 _alike: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+
+
+class Deal(NamedTuple):
+    """One pass over the seeds."""
+
+    number: int  # It decides the order, and so which rank gets which seeds.
+    shift: int = 0  # This rank begins so many seeds into its share, and takes those last.
 
 
 class ShardSampler(DistributedSampler[int]):
@@ -34,10 +42,16 @@ class ShardSampler(DistributedSampler[int]):
     def __init__(self, count: int, *, shuffle: bool, padded: bool, seed: int | None) -> None:
         self.count, self.shuffle, self.padded = count, shuffle, padded
         self.seed, self.epoch = seed or 0, 0
-        self.drawing_epoch: int | None = None  # The loader's own count, once it has asked.
+        self.deal: Deal | None = None  # The loader's own, once it has asked.
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch, self.is_announced = int(epoch), True
+
+    def deal_for(self, progress: Progress, batch_size: int) -> Deal:
+        """One rank may peek while the others do not, so a peek must not change the shares."""
+        if self.num_replicas == 1:
+            return Deal(progress.iteration)
+        return Deal(progress.epoch, progress.peeks * batch_size * self.shuffle)
 
     def epoch_is_under_way(self, epoch: int) -> None:
         """Later epochs count on from here. Warn if another rank's same pass is another epoch."""
@@ -55,8 +69,9 @@ class ShardSampler(DistributedSampler[int]):
             if first != epoch:
                 warn(
                     f"With shard=, rank {self.rank} is in epoch {epoch} where another rank is in "
-                    f"epoch {first}, so some seeds come twice and others not at all. Each iter() "
-                    "counts, also a peek. Call loader.sampler.set_epoch(epoch) on every rank."
+                    f"epoch {first}, so some seeds come twice and others not at all. Each iterator "
+                    "that gives a second batch counts as an epoch. Call "
+                    "loader.sampler.set_epoch(epoch) on every rank."
                 )
 
     @property
@@ -72,22 +87,20 @@ class ShardSampler(DistributedSampler[int]):
         rank, world = rank_and_world()
         return range(rank, -(-self.count // world) * world if self.padded else self.count, world)
 
-    def positions(self, places: range, epoch: int) -> np.ndarray:
-        positions = np.arange(places.start, places.stop, places.step, dtype=np.int64) % self.count
+    def positions(self, share: range, part: slice, deal: Deal) -> np.ndarray:
+        turns = (np.arange(*part.indices(len(share)), dtype=np.int64) + deal.shift) % len(share)
+        positions = (share.start + share.step * turns) % self.count
         if self.shuffle:
-            permute(positions, self.count, derive(self.seed, epoch, "shard"))
+            permute(positions, self.count, derive(self.seed, deal.number, "shard"))
         return positions
 
     def __len__(self) -> int:
         return len(self.share())
 
     def __iter__(self) -> Iterator[int]:
-        share, epoch = (
-            self.share(),
-            self.epoch if self.drawing_epoch is None else self.drawing_epoch,
-        )
+        share, deal = self.share(), self.deal or Deal(self.epoch)
         return (
-            p for part in chunks(len(share)) for p in self.positions(share[part], epoch).tolist()
+            p for part in chunks(len(share)) for p in self.positions(share, part, deal).tolist()
         )
 
 

@@ -123,6 +123,9 @@ class BatchSource(Protocol):
     def is_current(self, plan: Plan) -> bool:
         """Asked at each `next()`. If not, the batches under way are made again by a new plan."""
 
+    def delivering(self, batch: object) -> None:
+        """The script is about to get this batch."""
+
     def __len__(self) -> int: ...
 
 

@@ -4,6 +4,7 @@ Usually one job makes the whole batch, and `next()` only reads it from its slot.
 worker n mod N, and each worker gets its batches in order, as in torch's DataLoader.
 """
 
+import contextlib
 import ctypes
 import functools
 import pickle
@@ -33,6 +34,7 @@ from steadyloader._memory.lent_slots import Loan
 from steadyloader._memory.parcel import Parcel
 from steadyloader._pool.client import Job, Reply
 from steadyloader._pool.messages import Failed, Incident
+from steadyloader._pool.threads import Threads
 from steadyloader._worker.context import BatchContext, run_in_turn
 from steadyloader._worker.program import Raised
 from steadyloader._worker.results import ResultReader
@@ -93,6 +95,9 @@ class UserCodeExecutor(PoolUser):
         # A fault in a bundle makes all its batches run again, so they must be allowed to.
         self._may_bundle = config.watchdog.max_attempts > 1
         self._classes: dict[int, type] = {}
+        self._thread: Threads | None = None  # for the segment after the first, which pins
+        if [segment.place for segment in self._segments[:2]] == [Place.WORKER, Place.THREAD]:
+            self._thread = Threads("steadyloader-pin", 1)
         workers.users.add(self)
 
     # On the calling thread, when a batch is queued
@@ -177,8 +182,25 @@ class UserCodeExecutor(PoolUser):
         except MemoryError as error:
             handoffs = [Handoff(error=error)] * len(answer.results)
         for batch, handoff in zip(batches, handoffs, strict=False):
-            self._hand_over(batch.ticket, handoff)
+            if (thread := self._thread) is not None and handoff.error is None:
+                thread.chores.put(functools.partial(self._on_thread, batch.ticket, handoff))
+            else:
+                self._hand_over(batch.ticket, handoff)
         return len(handoffs)
+
+    # On a thread of the trainer, if batches are pinned
+
+    def _on_thread(self, ticket: Ticket, handoff: Handoff) -> None:
+        """Whatever goes wrong here happens again at `next()`, which knows what to do about it."""
+        assert isinstance(handoff.value, _Result)
+        with contextlib.suppress(Exception):
+            if not ticket.cancelled:
+                value = self._reader(handoff.value.loan).read(*handoff.value[1:])
+                if type(value) not in (Raised, CannotCross):
+                    context = BatchContext(ticket.task.key)
+                    value = run_in_turn(self._segments[1].functions, value, context)
+                    handoff = Handoff(context=context, value=value)
+        self._hand_over(ticket, handoff)
 
     # On the calling thread, at `next()`
 
@@ -196,9 +218,12 @@ class UserCodeExecutor(PoolUser):
 
     def _finish(self, task: Task, handoff: Handoff) -> object:
         first, *later = self._segments
-        value = self._read(
-            task, self._ask(task, first, ()) if handoff is FROM_THE_START else handoff
-        )
+        if handoff is FROM_THE_START:
+            handoff = self._ask(task, first, ())
+        if handoff.context is None:
+            value = self._read(task, handoff)
+        else:
+            value, later = handoff.value, later[1:]
         if later:
             allocator = BatchAllocator(self._private, HELD_BY_THE_USER)
             context = BatchContext(task.key, self.plan.select(task.positions), allocator)
@@ -224,12 +249,7 @@ class UserCodeExecutor(PoolUser):
             raise self._explain(task, handoff.value)
         assert isinstance(handoff.value, _Result)
         loan, offset, size = handoff.value
-        # A script that keeps its batches gets copies, once it holds a few slots.
-        has_room = loan.is_adopted or loan.slots.kept < MAX_KEPT_SLOTS
-        allocator = BatchAllocator(self._private, HELD_BY_THE_USER)
-        reader = ResultReader(
-            loan, self._format, allocator, self._classes, loan.is_in_slot and has_room
-        )
+        reader = self._reader(loan)
         try:
             value = reader.read(offset, size)
         except MemoryError:
@@ -247,6 +267,12 @@ class UserCodeExecutor(PoolUser):
             raise _CannotCrossError(value.reason)
         return value
 
+    def _reader(self, loan: Loan) -> ResultReader:
+        # A script that keeps its batches gets copies, once it holds a few slots.
+        may_adopt = loan.is_in_slot and (loan.is_adopted or loan.slots.kept < MAX_KEPT_SLOTS)
+        allocator = BatchAllocator(self._private, HELD_BY_THE_USER)
+        return ResultReader(loan, self._format, allocator, self._classes, may_adopt)
+
     def _explain(self, task: Task, failed: Failed) -> BatchFailedError:
         if self.workers is not None:
             self.workers.check_for_signs([incident.detail for incident in failed.incidents])
@@ -260,5 +286,8 @@ class UserCodeExecutor(PoolUser):
     def close(self) -> None:
         workers, self.workers = self.workers, None
         super().close()
+        if (thread := self._thread) is not None:
+            self._thread = None
+            thread.close()
         if workers is not None:
             workers.leave(self)

@@ -20,6 +20,7 @@ from steadyloader._engine import fork_signs
 from steadyloader._engine.packed_program import PackedProgram, program_ids
 from steadyloader._engine.pool_handle import PoolHandle
 from steadyloader._engine.stages import Plan, RunInTrainerError
+from steadyloader._errors import raise_if_interrupt
 from steadyloader._memory.hugepages import collapse_before_fork
 from steadyloader._memory.parcel import Parcel
 from steadyloader._memory.shared import Arena, File
@@ -27,6 +28,7 @@ from steadyloader._pool.inherited import locks
 from steadyloader._pool.messages import Incident, Program
 from steadyloader._pool.processes import DEADLOCKED
 from steadyloader._pool.trainer_fork import TrainerFork
+from steadyloader._signals import finalize, postponed
 from steadyloader._worker.results import ResultFormat
 from steadyloader._worker.spawning import ProcessState, SpawnPickler
 from steadyloader._worker.user_code import UserProgram
@@ -109,7 +111,7 @@ class UserWorkers:
         self.stages = frozenset(program.functions)
         self.users: weakref.WeakSet[object] = weakref.WeakSet()  # the executors of live iterators
         self._running = _Running(handle, packed)
-        self.end = weakref.finalize(self, self._running.end)
+        self.end = finalize(self, self._running.end)
         self._addresses: Collection[int] = ()
         self._had_threads = False  # besides the calling one and ours, at the latest fork
         self._forks_left, self._lacked_a_thread = MAX_FORKS_AFTER_HANGS, False
@@ -154,10 +156,12 @@ class UserWorkers:
         self._start(may_fork_again=self._forks_left > 0)  # The supervisor gets ready meanwhile.
         is_supervised = functools.partial(getattr, self._pool, "running")
         try:
-            self._running.fork = TrainerFork(
-                self._program.id, program, door[0].fd, self._addresses, is_supervised
-            )
+            with postponed() as resume:
+                self._running.fork = TrainerFork(
+                    self._program.id, program, door[0].fd, self._addresses, is_supervised, resume
+                )
         except OSError as error:
+            raise_if_interrupt(error)
             self.end()
             raise fork_signs.refusal(error.strerror or "") from error
 

@@ -250,8 +250,8 @@ class Assembler:
             kind, name, dense, index, _ = sources[failed]
             raise IndexError(
                 f"{name.partition(PART_OF)[0]!r} of {name_of(kind)} has {dense.num_rows} rows, but "
-                f"the batch needs rows {int(index.min())} to {int(index.max())}. Edges are read "
-                "once, at construction."
+                f"the batch needs rows {int(index.min())} to {int(index.max())}. After a "
+                "change of the nodes or edges, build a new loader."
             )
 
         for name, parts, values in (

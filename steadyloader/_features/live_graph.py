@@ -14,6 +14,7 @@ from steadyloader._compat.pyg import key_of, mappings_of
 from steadyloader._compat.torch import edit_state
 from steadyloader._features.assemble import PART_OF, Assembler
 from steadyloader._features.columns import tensors_in
+from steadyloader._features.silent_edits import SilentEdits
 from steadyloader._features.stores import StoreState
 from steadyloader._graph.schema import Schema
 from steadyloader._memory.files import MappedFiles
@@ -35,7 +36,7 @@ class _Stamp(NamedTuple):
     @classmethod
     def of(cls, named: list[tuple[str, object]]) -> "_Stamp":
         values = [value for _, value in named]
-        # Edges are read once, at construction.
+        # Edges are read only at `iter()`.
         tensors = [t for name, value in named if name != "edge_index" for t in tensors_in(value)]
         counted = [t for t in tensors if not t.is_inference()]
         plain = [t for t in tensors if _has_storage(t)]
@@ -77,14 +78,23 @@ class LiveGraph:
         custom_cls: type | None,
         files: MappedFiles | None = None,
         *,
-        watches_store: bool = False,
+        is_read_ahead: bool = False,
     ) -> None:
         self._schema, self._custom_cls, self.files = schema, custom_cls, files
         self.edits = 0  # how often `refresh` has found one
         self._take(data)
         is_store = isinstance(data, tuple | list)
-        self.store_state = StoreState(data[0]) if watches_store and is_store else None
+        self.store_state = StoreState(data[0]) if is_read_ahead and is_store else None
         self.store_needs_trainer = bool(self.store_state and self.store_state.needs_calling_thread)
+        self.silent_edits = self._watch() if is_read_ahead else None
+
+    def _watch(self) -> SilentEdits:
+        if self.store_state is not None:
+            return SilentEdits([self.store_state.tensors])
+        stores = _mappings(self.data)
+        return SilentEdits(
+            [v for name, v in each.items() if name != "edge_index"] for each in stores
+        )
 
     def __reduce__(self) -> tuple[object, ...]:
         return LiveGraph, (self.data, self._schema, self._custom_cls)
@@ -92,7 +102,8 @@ class LiveGraph:
     @property
     def state(self) -> tuple[object, ...]:
         """Equal for a graph that has not been edited."""
-        return self._names, _Attributes(self._stamp), self.store_state
+        content = self.silent_edits and self.silent_edits.content
+        return self._names, _Attributes(self._stamp), self.store_state, content
 
     def _take(self, data: GraphData) -> None:
         mappings = _mappings(data)
@@ -112,8 +123,10 @@ class LiveGraph:
 
     def refresh(self, data: GraphData) -> None:
         mappings = _mappings(data)
+        has_changed = self.silent_edits is not None and self.silent_edits.have_happened()
         if (
-            data is self.data
+            not has_changed
+            and data is self.data
             and (self.store_state is None or self.store_state == StoreState(data[0]))
             and list(map(list, mappings)) == self._names
             and self._stamp.holds_for(chain.from_iterable(map(dict.values, mappings)))
@@ -126,8 +139,21 @@ class LiveGraph:
                 for (kind, name), column in self.assembler.on_disk.items()
                 if self._on_disk[kind, name].holds_for([_attribute(data, kind, name)])
             }
+            if has_changed and self._are_files_edited():
+                unedited = {}
             self.assembler = Assembler(data, self._schema, self._custom_cls, None, unedited)
         self._take(data)  # Last, so that after Ctrl-C the edit is found again.
+        self.silent_edits = self._watch() if self._reads_files_ahead else None
+
+    @property
+    def _reads_files_ahead(self) -> bool:
+        """After an edit, all else is read at `next()`."""
+        return "assembler" in vars(self) and bool(self.assembler.on_disk)
+
+    def _are_files_edited(self) -> bool:
+        """Whether the changed bytes may be those of an attribute that workers read from disk."""
+        values = [_attribute(self.data, kind, name) for kind, name in self.assembler.on_disk]
+        return self.silent_edits is not None and self.silent_edits.have_changed(values)
 
 
 def _attribute(data: GraphData, kind: object, name: str) -> object:

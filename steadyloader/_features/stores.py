@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from torch_geometric.data import Data, EdgeAttr, FeatureStore, HeteroData
 from torch_geometric.loader.utils import filter_custom_hetero_store, filter_custom_store
 
@@ -59,6 +60,10 @@ class StoreState:
     def __init__(self, store: FeatureStore) -> None:
         self._counter = _counters.get(id(store)) or _WriteCounter(store)
         self._writes, self._stamp = self._counter.writes, Stamp([store])
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self._stamp.tensors
 
     @property
     def needs_calling_thread(self) -> bool:

@@ -14,7 +14,6 @@ from steadyloader._compat.torch_versions import current_device
 from steadyloader._engine.iterator import EpochIterator
 from steadyloader._engine.order import EpochListener, OrderConfig
 from steadyloader._engine.stages import PoolConfig
-from steadyloader._engine.state import Epochs
 from steadyloader._engine.tickets import Task
 from steadyloader._features.assemble import Assembler, Labels
 from steadyloader._graph.schema import Schema
@@ -84,11 +83,6 @@ class SteadyBase(EngineClient, _PyGLoader):
             follow_assignment(self._graph_sampler, self.__dict__, name, value)
         super().__setattr__(name, value)
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        super().__setstate__(attributes)
-        if "_progress" in attributes:  # It was pickled by version 0.1.0.
-            self.__dict__["_epochs"] = Epochs(*map(self.__dict__.pop, ["_progress", "_pending"]))
-
     # Iteration
 
     def __iter__(self) -> EpochIterator:
@@ -123,7 +117,12 @@ class SteadyBase(EngineClient, _PyGLoader):
     # The loader as it is now, frozen for an epoch
 
     def _source(self, *, has_workers: bool, pins: bool) -> GraphSource:
+        self._follow_edits()
         return GraphSource(self, self._config(has_workers=has_workers, pins=pins))
+
+    def _follow_edits(self) -> None:
+        if isinstance(sampler := self._graph_sampler, KernelSampler):
+            sampler.follow_edits(self.data)
 
     def _config(self, *, has_workers: bool | None = None, pins: bool | None = None) -> LoaderConfig:
         """Both are the loader's own, unless it makes batches for `replay()` or another loader."""
@@ -168,7 +167,11 @@ class SteadyBase(EngineClient, _PyGLoader):
     def _order(self) -> OrderConfig:
         batches = self.sampler if self.batch_sampler is None else self.batch_sampler
         in_order = getattr(self, "in_order", True)  # DataLoader has it from torch 2.6.
-        return OrderConfig(batches, len(self.dataset), self.seed, self.generator, in_order)
+        has_workers = uses_workers(self)
+        workers = has_workers, has_workers and self.persistent_workers
+        return OrderConfig(
+            batches, len(self.dataset), self.seed, self.generator, in_order, *workers
+        )
 
     def _pool_config(self) -> PoolConfig:
         kind = self.input_data.input_type
@@ -190,7 +193,9 @@ class SteadyBase(EngineClient, _PyGLoader):
     def _check_record(self, task: Task) -> None:
         check_ids(task.positions, len(self.dataset), "the record's positions")
 
-    def _setup(self) -> dict[str, Any]:
+    def _setup(self, *, follows_edits: bool) -> dict[str, Any]:
+        if follows_edits:
+            self._follow_edits()
         return describe_setup(self, self._graph_sampler, self._schema)
 
     # PyG's own versions of these set `worker_init_fn` to a method, which would count as user

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, get_worker_info
 
+from steadyloader._compat.lightning import checkpoint_being_saved
 from steadyloader._compat.torch import is_fetching
 from steadyloader._compat.torch_versions import can_pin
 from steadyloader._engine import state
@@ -18,10 +19,10 @@ from steadyloader._engine.iterator import EpochIterator
 from steadyloader._engine.metrics import metrics_of
 from steadyloader._engine.notices import UnsupervisedError
 from steadyloader._engine.order import OrderConfig
+from steadyloader._engine.progress import Epochs
 from steadyloader._engine.runtime import Runtime
 from steadyloader._engine.shard import ShardSampler
 from steadyloader._engine.stages import BatchSource, PoolConfig
-from steadyloader._engine.state import Epochs
 from steadyloader._engine.tickets import Task
 from steadyloader._errors import warn
 from steadyloader._settings import Watchdog
@@ -53,8 +54,11 @@ class EngineClient:
     def _pool_config(self) -> PoolConfig:
         raise NotImplementedError
 
-    def _setup(self) -> dict[str, Any]:
-        """Return all that must be equal for a saved state to mean the same batches."""
+    def _setup(self, *, follows_edits: bool) -> dict[str, Any]:
+        """Return all that must be equal for a saved state to mean the same batches.
+
+        With `follows_edits` it describes the graph that the next `iter()` would sample.
+        """
         raise NotImplementedError
 
     def _check_record(self, task: Task) -> None:
@@ -167,14 +171,16 @@ class EngineClient:
     # Resuming
 
     def state_dict(self) -> dict[str, Any]:
-        """Return where the latest iterator is. Its "epoch" is the one that a resumed run is in."""
-        return state.dump(self._epochs.progress, self._setup())
+        """Return where the latest epoch is. Its "epoch" is the one that a resumed run is in."""
+        untrained, ends_epoch = checkpoint_being_saved()
+        progress, iterations = self._epochs.to_save(untrained, ends_epoch=ends_epoch)
+        return state.dump(progress, iterations, self._setup(follows_edits=progress.key is None))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `iter()` go on from where `state_dict()` was called."""
         order = self._order()
-        self._epochs.progress = state.load(state_dict, self._setup(), order.fixed_length)
-        self._epochs.is_pending = True
+        setup = self._setup(follows_edits=True)
+        self._epochs.load(*state.load(state_dict, setup, order.fixed_length))
         if isinstance(order.sampler, ShardSampler):  # The state is newer than any `set_epoch()`.
             order.sampler.is_announced = False
 

@@ -16,9 +16,10 @@ from steadyloader._engine.stages import Place, Plan, Stage, Unsupervised
 from steadyloader._features.stamp import Stamp
 from steadyloader._keys import derive
 from steadyloader._loaders import steps
-from steadyloader._loaders.plan import FILTERS_LATE, NO_WORKERS, SUPERVISED
+from steadyloader._loaders.plan import FILTERS_LATE, NO_WORKERS, SUPERVISED, pin_stage
 from steadyloader._loaders.source import public_attributes
 from steadyloader._memory.tensors import spans_of
+from steadyloader._samplers.neighbors import KernelSampler
 from steadyloader._samplers.protocol import preloads_for
 from steadyloader._worker.context import BatchContext
 from steadyloader._worker.preload import Preload
@@ -66,6 +67,9 @@ class DatasetSource:
     def is_current(self, _plan: Plan) -> bool:
         return True
 
+    def delivering(self, _batch: object) -> None:
+        pass
+
     def close(self) -> None:
         pass
 
@@ -74,16 +78,16 @@ class DatasetSource:
         reason = fallback if self._has_workers else NO_WORKERS
         where = SUPERVISED if reason is None else (Place.CALLER, reason)
         stages = [Stage("fetch", self._fetch, *where, is_user_code=True)]
+        if self._pins:  # As in PyG, `filter_fn` comes later, since it may give GPU tensors.
+            stages.append(pin_stage(stages[-1]))
         if has_pygs_iterator(type(loader)) and not loader.filter_per_worker:
             function = steps.Transform(loader.filter_fn)
             stages.append(Stage("filter", function, Place.CALLER, FILTERS_LATE, is_user_code=True))
         unsupervised = tuple(
             Unsupervised(_USER_CODE[stage.name], stage.reason, is_known=True)
             for stage in stages
-            if stage.place is Place.CALLER
+            if stage.is_user_code and stage.place is Place.CALLER
         )
-        if self._pins:
-            stages.append(Stage("pin", steps.pin, Place.CALLER, "pin_memory is True"))
         return Plan(
             functools.partial(to_index, is_batched=self._fetch.is_batched),
             tuple(stages),
@@ -116,7 +120,17 @@ def _loaders_in(loader: DataLoader[Any]) -> Iterator[DataLoader[Any]]:
                 yield from _loaders_in(part) if isinstance(part, DataLoader) else ()
 
 
-def _kernels_of(loader: Any) -> frozenset[Preload]:
+def follow_edits_in(loader: DataLoader[Any]) -> None:
+    """Have any sampler of ours that the loader uses read the edits of its graph."""
+    for each in _loaders_in(loader):
+        if isinstance(sampler := _sampler_of(each), KernelSampler):
+            sampler.follow_edits(getattr(each, "data", None))
+
+
+def _sampler_of(loader: object) -> Any:
+    return getattr(loader, "node_sampler", None) or getattr(loader, "link_sampler", None)
+
+
+def _kernels_of(loader: DataLoader[Any]) -> frozenset[Preload]:
     """They are loaded once, and not by each worker."""
-    sampler = getattr(loader, "node_sampler", None) or getattr(loader, "link_sampler", None)
-    return preloads_for(sampler, getattr(loader, "neg_sampling", None))
+    return preloads_for(_sampler_of(loader), getattr(loader, "neg_sampling", None))

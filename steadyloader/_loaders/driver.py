@@ -8,12 +8,12 @@ from torch.utils.data import DataLoader
 
 from steadyloader._engine.indices import ENCODED, to_index
 from steadyloader._engine.iterator import EpochIterator
+from steadyloader._engine.order import DatasetOrderConfig, length_of
 from steadyloader._engine.stages import BatchSource, Plan, PoolConfig
-from steadyloader._engine.stock_order import StockOrderConfig
 from steadyloader._engine.tickets import Task
 from steadyloader._loaders.base import SteadyBase
 from steadyloader._loaders.client import EngineClient, uses_workers
-from steadyloader._loaders.dataset_source import DatasetSource
+from steadyloader._loaders.dataset_source import DatasetSource, follow_edits_in
 from steadyloader._loaders.identity import describe_order
 from steadyloader._loaders.source import GraphSource
 from steadyloader._settings import Watchdog
@@ -41,6 +41,7 @@ class Driver(EngineClient):
         return self._iterate(self._source(**self._places(self.loader)))
 
     def _source(self, *, has_workers: bool, pins: bool) -> BatchSource:
+        follow_edits_in(self.loader)
         source = self._native_source(has_workers=has_workers, pins=pins)
         if source is None:
             source = DatasetSource(self.loader, has_workers=has_workers, pins=pins)
@@ -58,9 +59,9 @@ class Driver(EngineClient):
         config = dataclasses.replace(config, has_worker_init_fn=loader.worker_init_fn is not None)
         return _Reordered(GraphSource(inner, config), loader)
 
-    def _order(self) -> StockOrderConfig:
+    def _order(self) -> DatasetOrderConfig:
         loader = self.loader
-        return StockOrderConfig(
+        return DatasetOrderConfig(
             loader.sampler if loader.batch_sampler is None else loader.batch_sampler,
             self._count() or 0,
             self.seed,
@@ -72,10 +73,7 @@ class Driver(EngineClient):
         )
 
     def _count(self) -> int | None:
-        try:
-            return len(self.loader.dataset)  # type: ignore[arg-type]
-        except (TypeError, NotImplementedError):  # With a sampler, a dataset needs no length.
-            return None
+        return length_of(self.loader.dataset)  # With a sampler, a dataset needs no length.
 
     def _contents(self) -> str:
         kind, count = type(self.loader.dataset).__name__, self._count()
@@ -84,7 +82,7 @@ class Driver(EngineClient):
     def _pool_config(self) -> PoolConfig:
         return self._pool_config_of(self.loader, self._contents())
 
-    def _setup(self) -> dict[str, Any]:
+    def _setup(self, *, follows_edits: bool) -> dict[str, Any]:
         # accelerate asks at every batch, so this looks at no item.
         layers = self._order().layers
         sizes = [
@@ -126,6 +124,9 @@ class _Reordered:
 
     def is_current(self, plan: Plan) -> bool:
         return self.source.is_current(plan)
+
+    def delivering(self, batch: object) -> None:
+        self.source.delivering(batch)
 
     def close(self) -> None:
         self.source.close()

@@ -31,7 +31,10 @@ def describe_setup(
             content = derive(
                 *(fingerprint(e) for ends in read_edges(loader.data, schema) for e in ends)
             )
-    setup["graph"] = f"{sum(schema.num_nodes)} nodes, edges with hash {content:016x}"
+    graph = f"{sum(schema.num_nodes)} nodes, edges with hash {{:016x}}"
+    setup["graph"] = graph.format(content)
+    if (as_built := getattr(sampler, "fingerprint_as_built", content)) != content:
+        setup["graph_as_built"] = graph.format(as_built)
 
     of_type = "" if inputs.input_type is None else f" of {inputs.input_type!r}"
     if isinstance(loader, LinkLoader):

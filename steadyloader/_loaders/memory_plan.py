@@ -2,12 +2,12 @@
 
 import contextlib
 import math
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from steadyloader._engine.order import OrderConfig
+from steadyloader._engine.order import OrderConfig, length_of
 from steadyloader._engine.stages import (
     MAX_BUNDLE_BATCHES,
     MIN_THREAD_BYTES,
@@ -126,7 +126,9 @@ class MemoryPlanner:
             return int(min(size, count))
         if isinstance(batches, Sequence):
             return max((math.prod(np.shape(batch)) for batch in batches), default=0)
-        return -(-count // max(len(batches), 1)) if isinstance(batches, Sized) else min(count, 1)
+        return (
+            min(count, 1) if (length := length_of(batches)) is None else -(-count // max(length, 1))
+        )
 
     def _largest_batch(self) -> _BatchBytes:
         nodes = self._config.sampler.max_nodes_per_seed()

@@ -1,5 +1,6 @@
 """Decides where each stage of a batch runs. docs/architecture.md has the same rules as a table."""
 
+from steadyloader._compat.torch_versions import current_device
 from steadyloader._engine.stages import Place, Stage
 from steadyloader._features.assemble import has_late_columns
 from steadyloader._features.live_graph import LiveGraph
@@ -46,22 +47,35 @@ def workers_have_features(config: LoaderConfig, graph: LiveGraph) -> bool:
 
 def plan(config: LoaderConfig, graph: LiveGraph, fallback: str | None = None) -> list[Stage]:
     """Return a batch's stages, in order. `fallback` is a reason to do without workers."""
+    stages = _stages(config, graph, fallback)
+    # PyG does not pin what `filter_fn` makes in the trainer, since that may be on a GPU already.
+    is_on_cpu = config.filter_per_worker and not (
+        graph.store_needs_trainer or has_late_columns(graph.data)
+    )
+    return [*stages, pin_stage(stages[-1])] if config.pins and is_on_cpu else stages
+
+
+def pin_stage(previous: Stage) -> Stage:
+    if previous.place is Place.WORKER:
+        return Stage("pin", steps.Pin(current_device()), Place.THREAD, "the batch is made ahead")
+    return Stage("pin", steps.Pin(None), Place.CALLER, "the batch is made at next()")
+
+
+def _stages(config: LoaderConfig, graph: LiveGraph, fallback: str | None) -> list[Stage]:
     no_workers = _if(not config.has_workers, NO_WORKERS) or fallback
     features_stay, edited = why_features_stay(config, graph), _if(graph.edits, EDITED)
     sample = _unless(SUPERVISED, no_workers)
-    pin = [Stage("pin", steps.pin, Place.CALLER, "pin_memory is True")] if config.pins else []
 
     if config.collate is not None:
         # The batch passes through the loader's own methods. The transform is a part of `filter_fn`,
         # which is the second stage if there is one, and else a part of `collate_fn`.
         if config.filter_fn is None:
             collate = _unless(sample, no_workers, features_stay, edited)
-            return [Stage("sample", config.collate, *collate, is_user_code=True), *pin]
+            return [Stage("sample", config.collate, *collate, is_user_code=True)]
         filter_fn = steps.Transform(config.filter_fn)
         return [
             Stage("sample", config.collate, *sample, is_user_code=True),
             Stage("filter", filter_fn, Place.CALLER, FILTERS_LATE, is_user_code=True),
-            *pin,
         ]
 
     sampler, assembler = config.sampler, graph.assembler
@@ -96,4 +110,4 @@ def plan(config: LoaderConfig, graph: LiveGraph, fallback: str | None = None) ->
     if config.transform is not None:
         function = steps.Transform(config.transform)
         stages.append(Stage("transform", function, *transform, is_user_code=True))
-    return stages + pin
+    return stages

@@ -54,7 +54,7 @@ class GraphSource:
     def __init__(self, loader: NodeLoader | LinkLoader, config: LoaderConfig) -> None:
         self._loader, self.config = loader, config
         graph = self.graph = LiveGraph(
-            loader.data, config.schema, config.custom_cls, watches_store=config.has_workers
+            loader.data, config.schema, config.custom_cls, is_read_ahead=config.has_workers
         )
         self._workers_had_features = workers_have_features(config, graph)
         if config.has_workers and not self._workers_had_features:
@@ -62,6 +62,10 @@ class GraphSource:
 
     def __len__(self) -> int:
         return len(self._loader)
+
+    def delivering(self, batch: object) -> None:
+        if (silent_edits := self.graph.silent_edits) is not None:
+            silent_edits.watch_rows_of(batch)
 
     def close(self) -> None:
         self.graph.store_state = None

@@ -13,6 +13,7 @@ from torch_geometric.sampler import NodeSamplerInput
 
 from steadyloader._compat.pyg import Fields, build
 from steadyloader._compat.torch import pinned
+from steadyloader._compat.torch_versions import set_device
 from steadyloader._features.assemble import Allocate
 from steadyloader._features.live_graph import LiveGraph
 from steadyloader._keys import derive
@@ -100,8 +101,14 @@ class Transform:
             return self.function(batch)
 
 
-def pin(batch: object, _context: BatchContext) -> object:
-    return pinned(batch)
+@dataclass(frozen=True)
+class Pin:
+    device: int | None  # For another thread than the calling one, which would have device 0
+
+    def __call__(self, batch: object, _context: BatchContext) -> object:
+        if self.device is not None:
+            set_device(self.device)
+        return pinned(batch)
 
 
 @dataclass(frozen=True)

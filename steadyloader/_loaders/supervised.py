@@ -72,6 +72,12 @@ def _check(loader: object, seed: object, watchdog: object, name: object) -> None
             "its batches have no indices, so one that a dead or hung worker had cannot be "
             "replayed. Give the dataset a __getitem__ and a __len__ instead."
         )
+    if any(kind.__name__ == "StatefulDataLoader" for kind in loader.__class__.__mro__):
+        raise TypeError(
+            "torchdata's StatefulDataLoader cannot be supervised, because it runs workers of its "
+            "own. Supervise a plain DataLoader, and in accelerate drop use_stateful_dataloader: "
+            "what supervise() returns has state_dict() and load_state_dict() too."
+        )
     if seed is not None and not isinstance(seed, numbers.Integral):
         raise TypeError(f"seed must be an integer or None, got {seed!r}")
     if not isinstance(name, str | None):
@@ -161,7 +167,7 @@ class SupervisedLoader:
         return self._driver.replay(record)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return where the latest iterator is."""
+        """Return where the latest epoch is."""
         return self._driver.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

@@ -11,6 +11,7 @@ import time
 from importlib import metadata
 from pathlib import Path
 
+from steadyloader._descriptors import fill_standard_descriptors
 from steadyloader._log.pruning import prune
 from steadyloader._log.schema import Record, RunRecord, serialize
 from steadyloader._version import __version__
@@ -80,6 +81,7 @@ class LogFile:
             line = b"\n" + line
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
         self._cut_short = True
+        fill_standard_descriptors()
         with open(os.open(self.path, flags, 0o600), "wb") as file:
             file.write(line)
         self._cut_short = False

@@ -7,12 +7,12 @@ import queue
 import threading
 import time
 import traceback
-import weakref
 from collections.abc import Callable
 
 from steadyloader._log.logfile import LogFile
 from steadyloader._log.schema import IncidentRecord, LocatedRecord, Record, as_dict
 from steadyloader._log.stacks import source_at, user_line
+from steadyloader._signals import finalize
 
 TICK = 0.2
 MAX_BACKLOG = 1000  # Records beyond this many unwritten ones are dropped, and counted.
@@ -36,7 +36,7 @@ class Recorder:
             target=_work, args=[self._chores, tick], name="steadyloader-log", daemon=True
         )
         self._thread.start()
-        weakref.finalize(self, _end, os.getpid(), self._chores, self._thread).atexit = False
+        finalize(self, _end, os.getpid(), self._chores, self._thread).atexit = False
 
     def put(self, chore: Chore) -> None:
         if self._chores.qsize() >= MAX_BACKLOG:

@@ -14,6 +14,7 @@ from typing import Protocol
 import numpy as np
 
 from steadyloader._memory.limits import check_fits
+from steadyloader._signals import when_dropped
 
 # Smaller arrays come from the ordinary allocator, which reuses memory well at that size.
 MIN_POOLED_BYTES = 1 << 20
@@ -127,8 +128,5 @@ class _Lease:
     """
 
     def __init__(self, pool: BufferPool, buffer: np.ndarray, size: int) -> None:
-        self._pool, self._buffer = pool, buffer
+        self._returns = when_dropped(pool.give_back, buffer)
         self.__array_interface__ = {**buffer.__array_interface__, "shape": (size,)}
-
-    def __del__(self) -> None:
-        self._pool.give_back(self._buffer)

@@ -19,6 +19,7 @@ import xxhash
 from numpy.lib import format as npy
 from numpy.typing import DTypeLike
 
+from steadyloader._descriptors import fill_standard_descriptors
 from steadyloader._log.progress import say_once
 from steadyloader._memory.drafts import discard, drafts_of, is_abandoned, is_free, new_draft
 from steadyloader._memory.files import spare_readahead
@@ -94,6 +95,7 @@ class Draft:
     def _begin(self, name: str, dtype: DTypeLike, shape: tuple[int, ...]) -> BinaryIO:
         descr = npy.dtype_to_descr(np.dtype(dtype))
         self._arrays[name] = {"dtype": descr, "shape": list(shape)}
+        fill_standard_descriptors()
         file = open(self._draft / name, "xb")  # noqa: SIM115
         npy.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": shape})
         return file

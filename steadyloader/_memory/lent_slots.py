@@ -7,13 +7,14 @@ trainer has released it. A batch's large tensors can therefore stay where the wo
 import mmap
 import os
 import select
-import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from steadyloader._memory.libc import punch_hole
 from steadyloader._memory.parcel import Extent
 from steadyloader._memory.shared import File, Mapping
+from steadyloader._signals import when_dropped
 
 if TYPE_CHECKING:
     import numpy as np
@@ -25,7 +26,7 @@ class LentSlots:
     def __init__(self, file: File, slot_size: int, count: int) -> None:
         self.file, self._slot_size, self._count = file, slot_size, count
         self.lent: set[int] = set()
-        self.adopted: weakref.WeakSet[Loan] = weakref.WeakSet()  # that a batch has tensors in
+        self.adopted: set[_Claim] = set()  # that a batch has tensors in
         # Slots that a forked child can still read, each with the pipe that closes when none can
         self._in_children: dict[File, Callable[[], None]] = {}
         self._mappings: dict[int, Mapping] = {}  # by the slot's start
@@ -60,12 +61,32 @@ class LentSlots:
             punch_hole(self.file.fd, slot * self._slot_size, self._slot_size)
 
 
+@dataclass(eq=False)
+class _Claim:
+    """The trainer's hold on one slot."""
+
+    slots: LentSlots
+    release: Callable[[], None] | None
+    # A child that is forked while a batch is in the slot sees that batch too. It inherits the
+    # writing end of this pipe, and the slot is not reused until its exit or `exec` closes that.
+    pipe: tuple[File, File] | None = None
+
+    def end(self) -> None:
+        release, self.release = self.release, None
+        self.slots.adopted.discard(self)
+        _adopted.discard(self)
+        if release is not None and self.pipe is not None:
+            self.slots.release_after(self.pipe[0], release)
+        elif release is not None:
+            release()
+
+
 class Loan:
     """One job's results. Its slot is released when nothing refers to this any more."""
 
     def __init__(self, slots: LentSlots, extent: Extent, release: Callable[[], None]) -> None:
-        self.slots, self.size, self._release = slots, extent.size, release
-        self._pipe: tuple[File, File] | None = None
+        self.slots, self.size, self._claim = slots, extent.size, _Claim(slots, release)
+        self._ends = when_dropped(self._claim.end)
         self.is_in_slot, self.is_adopted = True, False
         mapping = slots.mapping_of(extent)
         self._memory: Mapping | np.ndarray = mapping
@@ -74,35 +95,22 @@ class Loan:
     def move_to(self, copy: "np.ndarray") -> None:
         """Release the slot now, since `copy` has the same bytes."""
         self._memory, self.address, self.is_in_slot = copy, copy.ctypes.data, False
-        self._release()
+        self._claim.end()
 
     def adopt(self) -> None:
         self.is_adopted = True
-        self.slots.adopted.add(self)
-        _adopted.add(self)
-
-    def before_fork(self) -> None:
-        """The child will see this batch too, so the slot must not be reused while the child lives.
-
-        It inherits the writing end of this pipe, which closes when it exits or calls `exec`.
-        """
-        if self._pipe is None:
-            reading, writing = os.pipe()
-            self._pipe = File(reading), File(writing)
-
-    def __del__(self) -> None:
-        if self._pipe is not None:
-            self.slots.release_after(self._pipe[0], self._release)
-        elif self.is_in_slot:
-            self._release()
+        self.slots.adopted.add(self._claim)
+        _adopted.add(self._claim)
 
 
-_adopted: "weakref.WeakSet[Loan]" = weakref.WeakSet()
+_adopted: set[_Claim] = set()
 
 
 def _before_fork() -> None:
-    for loan in list(_adopted):
-        loan.before_fork()
+    for claim in list(_adopted):
+        if claim.pipe is None:
+            reading, writing = os.pipe()
+            claim.pipe = File(reading), File(writing)
 
 
 os.register_at_fork(before=_before_fork)

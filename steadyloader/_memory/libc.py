@@ -6,6 +6,7 @@ import functools
 import os
 import tempfile
 
+from steadyloader._descriptors import fill_standard_descriptors
 from steadyloader._log.progress import say_once
 
 # By number: glibc has named it only since 2.27.
@@ -28,6 +29,7 @@ def libc() -> ctypes.CDLL:
 
 def memfd(name: str) -> int:
     """Open a file that lives in memory and has no path."""
+    fill_standard_descriptors()
     library, close_on_exec = libc(), 1
     try:
         if hasattr(library, "memfd_create"):

@@ -42,6 +42,7 @@ def check_fits(size: int, purpose: str, advice: str = "", *, mapped: int = 0) ->
         return
     swap = _free_swap()
     claims = [(size, psutil.virtual_memory().available + swap, "this machine")]
+    swap = min([swap, *_swap_left_in_cgroups()])
     claims += [(size, most - _held(at) + swap, "this job's cgroup") for most, at in _cgroups()]
     if (uncommitted := commit_room()) is not None:
         claims.append((size, uncommitted, "this machine, with vm.overcommit_memory=2,"))
@@ -118,20 +119,37 @@ def _held(limit_file: Path) -> int:
     return sum(int(stat.get(name, 0)) for name in names)
 
 
+def _swap_left_in_cgroups() -> Iterator[int]:
+    """Version 2 limits swap by itself, and version 1 the sum of memory and swap."""
+    for folder in _cgroup_folders():
+        if (most := _number(folder / "memory.swap.max")) is not None:
+            yield max(most - (_number(folder / "memory.swap.current") or 0), 0)
+        if (both := _number(folder / "memory.memsw.limit_in_bytes")) is not None:
+            yield max(both - (_number(folder / "memory.limit_in_bytes") or 0), 0)
+
+
 def _cgroups() -> Iterator[tuple[int, Path]]:
-    """Yield the limit, and its file, of this process's cgroup and its ancestors, which bind too."""
+    """Yield each limit and its file. Above `memory.high`, the kernel all but stops the job."""
+    for folder in _cgroup_folders():
+        for name in "memory.max", "memory.high", "memory.limit_in_bytes":
+            if (size := _number(folder / name)) is not None:
+                yield size, folder / name
+
+
+def _number(file: Path) -> int | None:
+    try:
+        return int(file.read_text())
+    except (OSError, ValueError):  # "max" is no limit.
+        return None
+
+
+def _cgroup_folders() -> Iterator[Path]:
+    """Yield those of this process's cgroup and of its ancestors, whose limits bind too."""
     lines = []
     with contextlib.suppress(OSError):
         lines = MEMBERSHIP.read_text().splitlines()
     for line in lines:
         _, controllers, path = line.split(":", 2)
-        if not controllers:
-            root, file = CGROUPS, "memory.max"
-        elif "memory" in controllers.split(","):
-            root, file = CGROUPS / "memory", "memory.limit_in_bytes"
-        else:
-            continue
-        group = Path(path.lstrip("/"))
-        for folder in group, *group.parents:
-            with contextlib.suppress(OSError, ValueError):  # "max" is no limit.
-                yield int((root / folder / file).read_text()), root / folder / file
+        if not controllers or "memory" in controllers.split(","):
+            root, group = CGROUPS / "memory" if controllers else CGROUPS, Path(path.lstrip("/"))
+            yield from (root / folder for folder in (group, *group.parents))

@@ -15,6 +15,7 @@ from steadyloader._pool import linux
 from steadyloader._pool import messages as m
 from steadyloader._pool.fork_server import FDS_AT_A_TIME, Start
 from steadyloader._pool.wiring import ONE_THREAD, Wiring
+from steadyloader._signals import finalize
 
 _LIMIT_NAMES = "NOFILE", "AS", "DATA", "FSIZE", "CORE", "STACK"
 _LIMITS = [getattr(resource, f"RLIMIT_{name}") for name in _LIMIT_NAMES]
@@ -28,9 +29,7 @@ class ForkServer:
         self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self.control.setblocking(False)
         processes: list[subprocess.Popen[bytes]] = []
-        self.end = weakref.finalize(
-            self, _end, os.getpid(), self._lifeline, self.control, processes
-        )
+        self.end = finalize(self, _end, os.getpid(), self._lifeline, self.control, processes)
         self.end.atexit = False  # `_end_at_exit` waits for the pools.
         with theirs:
             module, fd = "steadyloader._pool.fork_server", theirs.fileno()

@@ -2,11 +2,11 @@
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import os
 import re
 import resource
-import shutil
 import signal
 import socket
 import subprocess
@@ -86,6 +86,8 @@ def open_listener() -> tuple[int, int]:
         try:
             return _listen_in(place)
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise
             refusals.append(f"{place or 'TMPDIR'}: {error.strerror}")
     raise OSError(f"no folder can hold a socket ({'; '.join(refusals)}); set TMPDIR to a local one")
 
@@ -94,7 +96,7 @@ def _listen_in(place: str | None) -> tuple[int, int]:
     """NFS keeps a deleted file under another name while it is open, so there `rmdir` fails."""
     folder = tempfile.mkdtemp(prefix="steadyloader-", dir=place)
     with contextlib.ExitStack() as undo:
-        undo.callback(shutil.rmtree, folder, ignore_errors=True)
+        undo.callback(_remove_socket_folder, folder)
         listener = undo.enter_context(socket.socket(socket.AF_UNIX))
         directory = os.open(folder, _O_PATH)
         try:
@@ -108,6 +110,14 @@ def _listen_in(place: str | None) -> tuple[int, int]:
         os.rmdir(folder)
         undo.pop_all()
     return listener.detach(), handle
+
+
+def _remove_socket_folder(folder: str) -> None:
+    """Unlike `shutil.rmtree`, this needs no free descriptor."""
+    with contextlib.suppress(OSError):
+        os.unlink(os.path.join(folder, "socket"))
+    with contextlib.suppress(OSError):
+        os.rmdir(folder)
 
 
 def address(handle: int) -> str:

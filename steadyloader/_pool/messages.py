@@ -55,6 +55,7 @@ class Limits:
     runs_user_code: bool = False
     forks_the_trainer: bool = False  # The template is a fork of the trainer, and not a clean one.
     lent_slots: int = 0  # how many slots the trainer may hold beyond those that it is reading
+    most_memory_growth: int = 0  # `memory_growth` may be doubled up to this, in case of a cache.
 
     @property
     def slots(self) -> int:

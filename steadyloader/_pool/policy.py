@@ -77,7 +77,7 @@ class Policy:
         self._unreaped: dict[int, int] = {}  # by serial: the slot that a removed worker still holds
         self._serials = itertools.count()
         self._losses = 0  # since the last finished job
-        self._leak_searches = 0
+        self._leak_searches, self._first_growth = 0, limits.memory_growth
         self._all_forked = self._gave_up = False
         self._slowest_start = 0.0  # of a worker, among those that have ended or had a warning
         self._inherited = 0
@@ -369,10 +369,23 @@ class Policy:
         if not (is_due or worker.recycle_reason):
             return False
         self._dismiss(worker, worker.recycle_reason or leak_reason(worker.usage, what))
+        if what == "memory" and not worker.recycle_reason:
+            self._try_more_growth()
         if self._leak_searches < MAX_LEAK_SEARCHES:
             self._leak_searches += 1
             self._seats[worker.seat].finds_leaks = True
         return True
+
+    def _try_more_growth(self) -> None:
+        """A cache levels off if it is given room. What outgrows all of that room is a leak."""
+        limits = self._limits
+        if limits.memory_growth < limits.most_memory_growth:
+            growth = min(2 * limits.memory_growth, limits.most_memory_growth)
+            self._limits = dataclasses.replace(limits, memory_growth=growth)
+        else:
+            self._limits = dataclasses.replace(
+                limits, memory_growth=self._first_growth, most_memory_growth=0
+            )
 
     def _garbled(self, serial: int | None) -> None:
         """If it was an answer, the job is now overdue and the usual rules take over."""

@@ -197,6 +197,7 @@ def leak_reason(usage: UsageHistory, what: str, memory: int = 0) -> ExitReason:
         cause, growth = "descriptor_leak", usage.growth.descriptors
         amount = f"{growth} descriptors"
     detail = f"gained {amount} in {batches:,} batch{'' if batches == 1 else 'es'}"
+    detail += ", over Watchdog's max_memory_growth" * (what == "memory" and not memory)
     return ExitReason(cause, detail, (("growth", growth), ("batches", batches)))
 
 

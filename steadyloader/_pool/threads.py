@@ -7,8 +7,9 @@ threads for each new pool would, in time, leave that much in every arena.
 import os
 import queue
 import threading
-import weakref
 from collections.abc import Callable
+
+from steadyloader._signals import finalize
 
 SECONDS_TO_END = 5.0
 
@@ -26,7 +27,7 @@ class Threads:
         ]
         for thread in self.members:
             thread.start()
-        self.close = weakref.finalize(self, _close, os.getpid(), self.chores, self.members)
+        self.close = finalize(self, _close, os.getpid(), self.chores, self.members)
 
 
 def _work(chores: Chores) -> None:

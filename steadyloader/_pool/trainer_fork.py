@@ -14,7 +14,6 @@ import signal
 import socket
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Collection, Iterable
 from typing import NoReturn
 
@@ -27,6 +26,7 @@ from steadyloader._pool import messages as m
 from steadyloader._pool.inherited import locks
 from steadyloader._pool.inherited.descriptors import OpenDescriptors
 from steadyloader._pool.worker import Inheritance
+from steadyloader._signals import finalize
 
 SECONDS_TO_ANSWER = (
     30.0  # The template walks its heap for that, which may hold millions of objects.
@@ -42,7 +42,7 @@ class TrainerFork:
     """The trainer's side. Raises OSError if the system refuses to fork.
 
     `addresses` are of memory that workers will need. `door` is the pool's. `is_supervised` tells
-    whether the pool still runs.
+    whether the pool still runs. `resume_handlers` is from `postponed()`, which must be in force.
     """
 
     def __init__(
@@ -52,6 +52,7 @@ class TrainerFork:
         door: int,
         addresses: Collection[int],
         is_supervised: Callable[[], bool],
+        resume_handlers: Callable[[], None],
     ) -> None:
         self._children: list[int] = []  # the first template, whose pid names the group, and twin
         self._loss: str | None = None
@@ -61,7 +62,7 @@ class TrainerFork:
         with linux.no_fork, locks.held_across_fork() as release_in_child:
             descriptors, lifeline = OpenDescriptors(), linux.Lifeline()
             self._channel, theirs = _socket_pair()
-            self.end = weakref.finalize(
+            self.end = finalize(
                 self, _end, os.getpid(), lifeline, self._channel, self._children, is_supervised
             )
             self.end.atexit = False  # Its owner ends it then, once the workers have exited.
@@ -78,7 +79,7 @@ class TrainerFork:
                             unused.close()
                         child.run(addresses, is_twin=bool(self._children))
 
-                    _fork_into(self._children, run)
+                    _fork_into(self._children, resume_handlers, run)
                     linux.arm_lifeline(sentinel, self._children[0])
 
     def why_lost(self) -> str | None:
@@ -116,7 +117,9 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
-def _fork_into(group: list[int], run: Callable[[], None]) -> None:
+def _fork_into(
+    group: list[int], resume_handlers: Callable[[], None], run: Callable[[], None]
+) -> None:
     """Fork a child that never returns to the script, and add it to the pids of a process group.
 
     Until the child has left the trainer's group and handlers, it must get no signal. Nor may it
@@ -130,6 +133,7 @@ def _fork_into(group: list[int], run: Callable[[], None]) -> None:
         if (pid := os.fork()) == 0:
             try:
                 gc.freeze()
+                resume_handlers()
                 os.setpgid(0, group[0] if group else 0)
                 for number in (getattr(signal, name) for name in _TRAINERS_SIGNALS):
                     if callable(signal.getsignal(number)):

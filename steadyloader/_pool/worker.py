@@ -29,6 +29,7 @@ from steadyloader._pool import linux
 from steadyloader._pool import messages as m
 from steadyloader._pool.inherited.connections import CutConnections
 from steadyloader._pool.inherited.descriptors import OpenDescriptors
+from steadyloader._pool.kept_shared_memory import KeptSharedMemory
 from steadyloader._pool.leak_finder import LeakFinder
 from steadyloader._pool.wiring import Wiring
 
@@ -98,6 +99,7 @@ class _WorkerLoop:
         self._status = os.open("/proc/self/status", os.O_RDONLY)
         self._descriptors = os.open("/proc/self/fd", os.O_RDONLY)
         self._inherited = private_bytes(os.getpid()) if inheritance else 0
+        self._shared = KeptSharedMemory(step=wiring.limits.memory_growth // 16)
         self._trimmed_at = 0  # its memory when malloc last gave back what was free
         if wiring.limits.runs_user_code:
             libc().mallopt(_M_MMAP_MAX, 0)
@@ -192,7 +194,8 @@ class _WorkerLoop:
             count = os.fstat(self._descriptors).st_size or len(os.listdir("/proc/self/fd"))
         except OSError:
             count = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        return m.Usage(private_bytes(os.getpid(), status) - self._inherited, count), spike
+        memory = private_bytes(os.getpid(), status) - self._inherited + self._shared.measure(status)
+        return m.Usage(memory, count), spike
 
 
 def _threads() -> set[int]:

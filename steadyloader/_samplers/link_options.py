@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,17 @@ class LinkOptions:
     real: RealEdges | None = None
     negative_nodes: dict[int, np.ndarray] = field(default_factory=dict)  # by the type's number
     edge_type: Any = None  # The seeds' type. The options are not valid for another.
+    positives: tuple[Tensor, Tensor] | None = field(default=None, compare=False)  # for `real`
+
+    def for_graph(self, graph: Graph, schema: Schema) -> "LinkOptions":
+        """Return these options with the table of this graph's real edges, if they need one."""
+        if self.positives is None:
+            return self
+        kind, (sources, targets) = self.edge_type, self.positives
+        relation = schema.edge_types.index(kind) if kind in schema.edge_types else None
+        positives = sources.numpy(), targets.numpy()
+        real = RealEdges(graph, relation, schema.ends(kind), positives, shareable_zeros)
+        return replace(self, real=real)
 
     def described(self) -> dict[str, Any]:
         nodes = [f"type {kind}: {summary_of(ids)}" for kind, ids in self.negative_nodes.items()]
@@ -66,17 +77,15 @@ def read_link_options(
             raise ValueError(f"{name} is given, but there are no negatives; give neg_sampling too")
     if not isinstance(arguments.get("true_negatives", False), bool):
         raise TypeError(f"true_negatives must be a bool, got {arguments['true_negatives']!r:.80}")
-    hidden = real = None
+    hidden = None
     if "exclude_target_edges" in given:
         hidden = _hidden(arguments["exclude_target_edges"], kind, schema)
     nodes = {}
     if "negative_nodes" in given:
         nodes = _negative_nodes(arguments["negative_nodes"], kind, schema, neg_sampling)
-    if "true_negatives" in given:
-        relation = schema.edge_types.index(kind) if kind in schema.edge_types else None
-        positives = inputs.row.numpy(), inputs.col.numpy()
-        real = RealEdges(graph, relation, schema.ends(kind), positives, shareable_zeros)
-    return LinkOptions(hidden, real, nodes, kind if given else None)
+    positives = (inputs.row, inputs.col) if "true_negatives" in given else None
+    options = LinkOptions(hidden, None, nodes, kind if given else None, positives)
+    return options.for_graph(graph, schema)
 
 
 def _hidden(value: object, kind: Any, schema: Schema) -> tuple[tuple[int, bool], ...]:

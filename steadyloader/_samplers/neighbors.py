@@ -10,7 +10,8 @@ from torch_geometric.sampler.base import SubgraphType
 
 from steadyloader._compat.torch import version_of
 from steadyloader._graph.schema import Schema, name_of
-from steadyloader._graph.topology import read_topology, shareable_zeros
+from steadyloader._graph.sources import Sources
+from steadyloader._graph.topology import Topology, read_topology, shareable_zeros
 from steadyloader._memory.buffers import HELD_BY_THE_USER, BatchAllocator, private_buffers
 from steadyloader._memory.tensors import as_numpy
 from steadyloader._samplers.kernel_step import KernelSeeds, KernelStep, convert_arrays
@@ -34,7 +35,7 @@ from steadyloader._worker.randomness import draw_key
 
 
 class KernelSampler(BaseSampler):
-    """The edges are read once. The public attributes may be changed between epochs."""
+    """The public attributes may be changed between epochs, and the graph edited in place."""
 
     _runs_in_the_kernels = True  # A user's subclass may override anything, so does not inherit it.
 
@@ -61,7 +62,19 @@ class KernelSampler(BaseSampler):
         self.subgraph_type = _subgraph_type(subgraph_type)
         self.options()  # Bad options should not wait for a large graph to be sorted.
         self.topology = read_topology(data, schema, time_attr, weight_attr, is_sorted)
+        self._sources = Sources(data, (time_attr, weight_attr))
+        self.fingerprint_as_built = self.topology.graph.fingerprint
         self._cached: dict[str, tuple[Any, Any]] = {}
+
+    def follow_edits(self, data: object) -> None:
+        """Make the tables again if the script has edited the edges, times or weights."""
+        if self._sources.are_edited_in(data):
+            self._adopt(read_topology(data, self.schema, self.time_attr, self.weight_attr, False))
+            self._sources = Sources(data, (self.time_attr, self.weight_attr))
+
+    def _adopt(self, topology: Topology) -> None:
+        self.links = self.links.for_graph(topology.graph, self.schema)
+        self.topology, self._cached = topology, {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_cached": {}}

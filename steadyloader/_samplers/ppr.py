@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from steadyloader._graph.schema import read_schema
-from steadyloader._graph.topology import shareable_zeros
+from steadyloader._graph.topology import Topology, shareable_zeros
 from steadyloader._samplers.neighbors import KernelSampler
 from steadyloader._samplers.same_graph import check_same_graph
 from steadyloader._sampling.pagerank import PageRank, degree_table
@@ -38,6 +38,10 @@ class PPRSampler(KernelSampler):
         self.top_k, self.restart_probability, self.tolerance = top_k, restart_probability, tolerance
         super().__init__(data, read_schema(data), num_neighbors=[])
         self._degrees = degree_table(self.topology.graph, shareable_zeros)
+
+    def _adopt(self, topology: Topology) -> None:
+        self._degrees = degree_table(topology.graph, shareable_zeros)
+        super()._adopt(topology)
 
     def check_graph(self, data: Any) -> None:
         check_same_graph(self, data)

@@ -1,8 +1,7 @@
 """How kernels are compiled and cached, and the machine operations that numba lacks."""
 
-import contextlib
+import functools
 import hashlib
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -10,8 +9,8 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, serialize, types
-from numba.core.caching import FunctionCache, NullCache
+from numba.core import cgutils, types
+from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
 
 from steadyloader._log.progress import announce_compiling
@@ -32,36 +31,24 @@ _SOURCES = hashlib.sha256(
 ).hexdigest()
 
 
-class _NoCache(NullCache):
-    def load_overload(self, sig: Any, target_context: Any) -> None:
-        announce_compiling("set NUMBA_CACHE_DIR to a writable directory to have them cached")
+class _Kernel(CPUDispatcher):
+    """numba runs a little Python when a kernel returns, and Python runs signal handlers there."""
 
+    cache_advice = ""  # if it cannot be cached
 
-class _Cache(FunctionCache):
-    """numba's disk cache, made optional: a full disk or a damaged file only costs a compile."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
-        tools = f"{sys.implementation.cache_tag} {numba.__version__} {np.__version__}"
-        self._cache_file = KernelFiles(self.cache_path, name, tools, serialize.dumps)
-
-    def _index_key(self, sig: Any, codegen: Any) -> Any:
-        # numba watches a kernel's own file only, but kernels inline steps from their neighbours.
-        return (*super()._index_key(sig, codegen), _SOURCES)
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
         try:
-            found = super().load_overload(sig, target_context)
-        except Exception:
-            found = None
-        if found is None:
-            announce_compiling("they are then cached")
-        return found
+            return super().__call__(*arguments, **named)
+        except SystemError as error:  # What Ctrl-C or a handler raised is its innermost cause.
+            cause: BaseException = error
+            while isinstance(cause, SystemError) and cause.__cause__ is not None:
+                cause = cause.__cause__
+        raise cause
 
-    def save_overload(self, sig: Any, data: Any) -> None:
-        with contextlib.suppress(OSError):
-            super().save_overload(sig, data)
+    def compile(self, signature: Any) -> Any:
+        if self.cache_advice:
+            announce_compiling(self.cache_advice)
+        return super().compile(signature)
 
 
 def step(function: F, **options: Any) -> F:
@@ -83,10 +70,18 @@ def allocating_step(function: F) -> F:
 def kernel(function: F) -> F:
     """Compile a function that Python calls. It runs without the GIL and checks no bounds."""
     compiled = numba.njit(function, nogil=True, no_cfunc_wrapper=True, error_model="numpy")
+    if type(compiled) is not CPUDispatcher:  # NUMBA_DISABLE_JIT is set.
+        return function
+    compiled.__class__ = _Kernel
     try:
-        compiled._cache = _Cache(function)
-    except (RuntimeError, OSError):  # No directory is writable.
-        compiled._cache = _NoCache()
+        from steadyloader._compat.numba_cache import KernelCache
+
+        on_miss = functools.partial(announce_compiling, "they are then cached")
+        KernelCache(function, KernelFiles, _SOURCES, on_miss).serve(compiled)
+    except (ImportError, AttributeError, TypeError, NotImplementedError):
+        compiled.cache_advice = f"they cannot be cached with numba {numba.__version__}"
+    except (RuntimeError, OSError):
+        compiled.cache_advice = "set NUMBA_CACHE_DIR to a writable directory to have them cached"
     return cast(F, compiled)
 
 

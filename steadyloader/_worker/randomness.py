@@ -3,7 +3,7 @@
 import contextlib
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -30,11 +30,17 @@ def draw_key(generator: torch.Generator | None = None) -> int:
     return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
+# torch takes a key's low 32 bits, so NumPy gets others. `torch.manual_seed` would seed GPUs too.
+SEEDERS: dict[str, Callable[[int], object]] = {
+    "python": lambda key: random.seed(key),
+    "numpy": lambda key: np.random.seed(key >> 31),
+    "torch": lambda key: torch.random.default_generator.manual_seed(key),
+}
+
+
 def seed_all(key: int) -> None:
-    random.seed(key)
-    np.random.seed(key >> 31)
-    # It takes the low 32 bits, so differs from NumPy. `torch.manual_seed` would seed the GPUs too.
-    torch.random.default_generator.manual_seed(key)
+    for seed in SEEDERS.values():
+        seed(key)
 
 
 def get_state() -> RandomState:

@@ -5,9 +5,9 @@ from torch.utils.data import BatchSampler, SequentialSampler
 from steadyloader import Watchdog
 from steadyloader._engine.iterator import EpochIterator
 from steadyloader._engine.order import OrderConfig
+from steadyloader._engine.progress import Epochs
 from steadyloader._engine.runtime import Runtime
 from steadyloader._engine.stages import Place, Plan, PoolConfig, Stage
-from steadyloader._engine.state import Epochs
 from steadyloader._worker.preload import Preload
 from tests.engine import array_stages
 
@@ -57,6 +57,9 @@ class _Source:
 
     def __len__(self):
         return self._length
+
+    def delivering(self, _batch):
+        pass
 
     def close(self):
         pass

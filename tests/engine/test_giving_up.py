@@ -75,7 +75,7 @@ def test_on_request_it_is_skipped_and_logged(fault, cause, caplog):
     assert (logged["action"], logged["batch"], loader.stats().skipped) == ("skipped", 3, 1)
     assert len(incidents(loader, "crash")) == (2 if cause == "batch_failed" else 0)
     assert "desynchronise DDP" in caplog.text
-    assert loader._epochs.progress.finished
+    assert loader._epochs.current().finished
 
 
 def test_skipping_in_a_distributed_job_warns_beforehand(monkeypatch):

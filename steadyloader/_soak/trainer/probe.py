@@ -173,6 +173,9 @@ class _SabotagedSource:
     def is_current(self, plan: Plan) -> bool:
         return self.source.is_current(plan)
 
+    def delivering(self, batch: object) -> None:
+        self.source.delivering(batch)
+
     def close(self) -> None:
         self.source.close()
 

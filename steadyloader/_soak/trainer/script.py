@@ -96,8 +96,8 @@ class ScriptIterator(probe.ProbedIterator):
 
     def _check_end(self) -> None:
         """A sampler of the user's may give a wrong length, so only the engine's order counts."""
-        done, length = self._progress.done, self._length
-        if self._order.is_pure and length is not None and done < length:
+        done, length = self._progress.done, self._config.fixed_length
+        if length is not None and done < length:
             self._fail("seeds", f"an epoch of {self._name} ended after {done} of {length} batches")
 
     def _was_touched(self, task: Task) -> bool:

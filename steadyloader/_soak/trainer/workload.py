@@ -62,7 +62,7 @@ class SoakWorkload:
             # Planted leaks reach a lower limit sooner. Healthy workers stay far below this one.
             own = settings.data or settings.batch_size or settings.fanout
             small = settings.profile != "large" and settings.faults != "none" and not own
-            limit = "128MiB" if small else Watchdog.max_memory_growth
+            limit = "128MiB" if small else "1GiB"
             watchdog = Watchdog(max_memory_growth=limit)
             if transform or settings.profile == "supervise":
                 # Training waits for a worker that hangs as it starts, since workers take turns.

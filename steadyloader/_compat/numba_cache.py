@@ -1,0 +1,53 @@
+"""Every use of numba's private API for caching. Importing this fails on a numba that lacks it."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import serialize
+from numba.core.caching import FunctionCache
+
+from steadyloader._errors import raise_if_interrupt
+
+# From a folder, a kernel's name, the tools' versions and a pickler, to what loads and saves it
+Files = Callable[[str, str, str, Callable[[Any], bytes]], object]
+
+
+class KernelCache(FunctionCache):
+    """numba's disk cache, made optional: a full disk or a damaged file only costs a compile."""
+
+    def __init__(
+        self, function: Callable[..., Any], files: Files, sources: str, on_miss: Callable[[], None]
+    ) -> None:
+        super().__init__(function)
+        if not (hasattr(self, "_cache_file") and hasattr(FunctionCache, "_index_key")):
+            raise NotImplementedError("this numba would not notice a change of a kernel's steps")
+        name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+        tools = f"{sys.implementation.cache_tag} {numba.__version__} {np.__version__}"
+        self._cache_file = files(self.cache_path, name, tools, serialize.dumps)
+        self._sources, self._on_miss = sources, on_miss
+
+    def _index_key(self, sig: Any, codegen: Any) -> Any:
+        # numba watches a kernel's own file only, but kernels inline steps from their neighbours.
+        return (*super()._index_key(sig, codegen), self._sources)
+
+    def load_overload(self, *arguments: Any) -> Any:
+        try:
+            found = super().load_overload(*arguments)
+        except Exception as error:
+            raise_if_interrupt(error)
+            found = None
+        if found is None:
+            self._on_miss()
+        return found
+
+    def save_overload(self, *arguments: Any) -> None:
+        try:
+            super().save_overload(*arguments)
+        except Exception as error:
+            raise_if_interrupt(error)
+
+    def serve(self, dispatcher: Any) -> None:
+        dispatcher._cache = self

@@ -1,0 +1,83 @@
+"""Tells whether the script has edited the edges, times or weights that a sampler has read.
+
+Edges that the script *replaces* do not count, as in PyG. Scripts delete them to save memory, or
+assign the test edges to the same object for their next loader, and training must not see those.
+"""
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+from torch_geometric.data import Data, HeteroData
+
+from steadyloader._compat.pyg import key_of
+from steadyloader._compat.torch import version_of
+from steadyloader._errors import warn
+from steadyloader._graph.reading import MATRIX_NAMES
+from steadyloader._memory.probes import probes_of
+
+# To see writes through NumPy or `.data`, each `iter()` hashes an array of up to this size whole,
+# and of a larger one so many stretches.
+MAX_HASHED_BYTES, STRETCHES = 1 << 20, 64
+_EDGES = "edge_index", *MATRIX_NAMES
+
+
+@dataclass
+class _Source:
+    value: "weakref.ref[Any] | None"  # None after pickling, until the graph is seen again
+    version: int | None
+    shape: tuple[int, ...]
+    content: int
+
+    @classmethod
+    def of(cls, value: Any) -> "_Source":
+        digest = xxhash.xxh3_64()
+        for probe in probes_of([value]):
+            is_small = len(probe.memory) <= MAX_HASHED_BYTES
+            for stretch in [probe.memory] if is_small else probe.stretches(STRETCHES):
+                digest.update(stretch)
+        return cls(weakref.ref(value), version_of(value), tuple(value.shape), digest.intdigest())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Source, (None, None, self.shape, self.content)
+
+
+class Sources:
+    """It keeps neither the graph nor its tensors alive."""
+
+    def __init__(self, data: object, attributes: tuple[str | None, ...]) -> None:
+        self._names = *_EDGES, *filter(None, attributes)
+        self._graph = weakref.ref(data) if isinstance(data, Data | HeteroData) else None
+        self._sources = dict(self._read(data))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_graph": None}
+
+    def _read(self, data: object) -> Iterator[tuple[tuple[object, str], _Source]]:
+        for store in data.stores if isinstance(data, Data | HeteroData) else ():
+            for name in self._names:
+                if hasattr(value := store.get(name), "shape"):
+                    yield (key_of(store), name), _Source.of(value)
+
+    def are_edited_in(self, data: object) -> bool:
+        """Whether the tables should be made again from this graph."""
+        now, is_own = dict(self._read(data)), self._graph is None or self._graph() is data
+        is_edited, is_whole = False, True
+        for place, then in self._sources.items():
+            if (source := now.get(place)) is None or source.shape != then.shape:
+                is_whole = False
+            elif then.value is None:
+                is_edited |= source.content != then.content
+                then.value, then.version = source.value, source.version
+            elif source.value and source.value() is then.value():
+                is_edited |= (source.version, source.content) != (then.version, then.content)
+            else:
+                is_edited |= is_own and place[1] not in _EDGES
+        if is_edited and not is_whole:
+            warn(
+                "The graph's times, weights or edges have been edited, but others of them were "
+                "deleted or resized, so sampling still follows the old ones. Build a new loader."
+            )
+        return is_edited and is_whole

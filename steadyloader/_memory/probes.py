@@ -1,0 +1,66 @@
+"""Notices writes that torch does not count, such as those through `.data` or NumPy.
+
+Reading a whole graph for each batch would cost more than the batch. So a few stretches of each
+array are compared, which any write to all rows, or to a column, must touch.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+from torch import Tensor
+
+from steadyloader._memory.shared import Part, span_of
+from steadyloader._memory.tensors import is_plain
+
+MIN_WIDTH, MAX_WIDTH = 64, 8192  # bytes of one stretch. Between these, it is as long as a row.
+
+
+class Probe:
+    """A tensor or array as raw bytes. Use it only while `address_of(value)` stays the same."""
+
+    def __init__(self, value: Tensor | np.ndarray) -> None:
+        self.value, self.address, self.rows = value, address_of(value), len(value)
+        if isinstance(value, Tensor):
+            steps = [step * value.itemsize for step in value.stride()]
+            reaches = ((n - 1) * step for n, step in zip(value.shape, steps, strict=True))
+            start, size, self._first = self.address, sum(reaches) + value.itemsize, 0
+        else:
+            steps, (start, size, self._first) = list(value.strides), span_of(value)
+        self._step, self._width = steps[0], min(max(abs(steps[0]), MIN_WIDTH), MAX_WIDTH)
+        self.memory = np.asarray(Part(None, start, size)).data
+
+    def row(self, number: int) -> memoryview:
+        start = self._first + number * self._step
+        return self.memory[start : start + self._width]
+
+    def stretches(self, count: int) -> list[memoryview]:
+        """Return so many, spread evenly from the first byte to the last."""
+        room = len(self.memory) - self._width
+        if room <= (count - 1) * self._width:
+            return [self.memory]
+        starts = (room * n // (count - 1) for n in range(count))
+        return [self.memory[start : start + self._width] for start in starts]
+
+
+def address_of(value: Tensor | np.ndarray) -> int:
+    return value.data_ptr() if isinstance(value, Tensor) else value.__array_interface__["data"][0]
+
+
+def probes_of(values: Iterable[object]) -> list[Probe]:
+    """Leave out what is empty, read-only, or not in this process's memory."""
+    found: list[Tensor | np.ndarray] = []
+    for value in values:
+        if isinstance(value, np.ndarray) and value.flags.writeable and value.size:
+            found.append(np.atleast_1d(value))
+        elif isinstance(value, Tensor):
+            plain = value.as_tensor() if hasattr(value, "as_tensor") else value  # PyG's EdgeIndex
+            if is_plain(plain) and plain.numel() and _has_memory(plain):
+                found.append(plain if plain.ndim else plain.detach().reshape(1))
+    return [Probe(value) for value in found]
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    try:
+        return bool(tensor.data_ptr())
+    except RuntimeError:  # A subclass may only wrap other tensors.
+        return False

@@ -1,0 +1,65 @@
+"""Whether the system's limits leave room for a pool. Without any, libzmq aborts the process."""
+
+import contextlib
+import errno
+import os
+import threading
+
+from steadyloader._errors import PoolFailedError
+
+# What a pool needs in the trainer while it starts, with some to spare
+DESCRIPTORS, THREADS = 32, 4
+# The supervisor, the template and its twin, the process that imports, and their threads
+POOL_TASKS, WORKER_TASKS = 8, 4
+
+
+def check() -> None:
+    if (shortage := find_shortage(THREADS)) is not None:
+        raise failure(shortage)
+
+
+def failure(shortage: str) -> PoolFailedError:
+    return PoolFailedError(f"the pool cannot start, because {shortage}")
+
+
+def find_shortage(tasks: int) -> str | None:
+    """Limits have many sources, not all of which can be read. So take what is needed, briefly."""
+    with contextlib.ExitStack() as taken:
+        try:
+            for _ in range(DESCRIPTORS):
+                taken.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        except OSError as error:
+            return shortage_in(error)
+    release = threading.Event()
+    with contextlib.ExitStack() as taken:
+        try:
+            for _ in range(tasks):
+                (thread := threading.Thread(target=release.wait, daemon=True)).start()
+                taken.callback(thread.join)
+        except RuntimeError as error:
+            return shortage_in(error)
+        finally:
+            release.set()
+    return None
+
+
+def shortage_in(error: BaseException) -> str | None:
+    """Name the limit that this error is due to, if it is due to one."""
+    if getattr(error, "errno", None) == errno.ENFILE:
+        return "this machine has too many files open. Raise fs.file-max."
+    if getattr(error, "errno", None) == errno.EMFILE:
+        return (
+            f"this process is too near its limit of {_limit('SC_OPEN_MAX')} open files. "
+            "Raise `ulimit -n`, or close some."
+        )
+    if isinstance(error, RuntimeError) and "start new thread" in str(error):
+        return (
+            "the system refuses more threads and processes. Raise `ulimit -u` (now "
+            f"{_limit('SC_CHILD_MAX')}), the cgroup's pids.max or `ulimit -v`, or lower "
+            "num_workers."
+        )
+    return None
+
+
+def _limit(name: str) -> str:
+    return "unlimited" if (limit := os.sysconf(name)) < 0 else f"{limit:,}"
