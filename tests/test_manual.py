@@ -77,7 +77,7 @@ def text_of(node):
 # Only a bug of ours, or code that is never the user's, would see these.
 INTERNAL = (
     *("has no attribute", "the policy cannot take", "message was garbled", "a planted"),
-    *("shared memory ends inside", "a row of fan-outs", "only a ResultReader"),
+    *("shared memory ends inside", "a row of fan-outs", "only a ResultReader", "this numba would"),
 )
 
 

@@ -50,7 +50,7 @@ class EpochIterator:
         self._reader, self._is_epoch = Reader(), False  # Until it is an epoch, it may be a peek.
         self._returned_at, self._note_caller_at = time.monotonic(), 0.0
         fill_standard_descriptors()
-        runtime.begin_epoch(pool)
+        runtime.monitor.begin_epoch(pool)
         self._enter(self._returned_at)
         try:
             with KeepsInterrupts():

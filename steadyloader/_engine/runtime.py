@@ -1,9 +1,7 @@
 """What a loader keeps between epochs in one process, and which executor a plan gets."""
 
-import contextlib
 import itertools
 import os
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from steadyloader._engine.counters import Counters, Stats
@@ -13,7 +11,6 @@ from steadyloader._engine.notices import Notices
 from steadyloader._engine.stages import BatchSource, PoolConfig, RunInTrainerError
 from steadyloader._engine.tickets import Executor
 from steadyloader._memory.buffers import private_buffers
-from steadyloader._pool import headroom
 from steadyloader._signals import finalize
 
 if TYPE_CHECKING:
@@ -36,10 +33,6 @@ class Runtime:
         self._unforkable: tuple[RunInTrainerError, object] | None = None
         self._keeper: PoolKeeper | None = None
         finalize(self, self.monitor.close)
-
-    def begin_epoch(self, config: PoolConfig) -> None:
-        with _naming_limits(config):
-            self.monitor.begin_epoch(config)
 
     def executor(
         self,
@@ -65,13 +58,12 @@ class Runtime:
         if not plan.uses_workers:
             self.monitor.open_without_pool(config.description)
             return InlineExecutor(plan, self.buffers)
-        try:
-            with _naming_limits(config):
-                if self._keeper is None:
-                    from steadyloader._engine.pool_keeper import PoolKeeper  # It needs Linux.
+        if self._keeper is None:
+            from steadyloader._engine.pool_keeper import PoolKeeper  # It needs Linux.
 
-                    self._keeper = PoolKeeper(self.monitor, self.notices)
-                return self._keeper.executor(plan, config, key, earlier)
+            self._keeper = PoolKeeper(self.monitor, self.notices)
+        try:
+            return self._keeper.executor(plan, config, key, earlier)
         except RunInTrainerError as error:
             return self.executor(source, config, key, earlier, error)
 
@@ -92,13 +84,3 @@ class Runtime:
             self._keeper.close()
         self.monitor.close()
         self.buffers.clear()
-
-
-@contextlib.contextmanager
-def _naming_limits(config: PoolConfig) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RuntimeError) as error:
-        if config.num_workers and (shortage := headroom.shortage_in(error)):
-            raise headroom.failure(shortage) from error
-        raise

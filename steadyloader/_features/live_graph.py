@@ -123,9 +123,8 @@ class LiveGraph:
 
     def refresh(self, data: GraphData) -> None:
         mappings = _mappings(data)
-        has_changed = self.silent_edits is not None and self.silent_edits.have_happened()
         if (
-            not has_changed
+            not (self.silent_edits and self.silent_edits.have_happened())
             and data is self.data
             and (self.store_state is None or self.store_state == StoreState(data[0]))
             and list(map(list, mappings)) == self._names
@@ -137,10 +136,9 @@ class LiveGraph:
             unedited = {
                 (kind, name): column
                 for (kind, name), column in self.assembler.on_disk.items()
-                if self._on_disk[kind, name].holds_for([_attribute(data, kind, name)])
+                if self._on_disk[kind, name].holds_for([value := _attribute(data, kind, name)])
+                if not (self.silent_edits and self.silent_edits.has_changed_on_disk(value))
             }
-            if has_changed and self._are_files_edited():
-                unedited = {}
             self.assembler = Assembler(data, self._schema, self._custom_cls, None, unedited)
         self._take(data)  # Last, so that after Ctrl-C the edit is found again.
         self.silent_edits = self._watch() if self._reads_files_ahead else None
@@ -149,11 +147,6 @@ class LiveGraph:
     def _reads_files_ahead(self) -> bool:
         """After an edit, all else is read at `next()`."""
         return "assembler" in vars(self) and bool(self.assembler.on_disk)
-
-    def _are_files_edited(self) -> bool:
-        """Whether the changed bytes may be those of an attribute that workers read from disk."""
-        values = [_attribute(self.data, kind, name) for kind, name in self.assembler.on_disk]
-        return self.silent_edits is not None and self.silent_edits.have_changed(values)
 
 
 def _attribute(data: GraphData, kind: object, name: str) -> object:

@@ -2,9 +2,13 @@
 
 Batches are gathered ahead, beside the training step. A step that writes to all of an attribute is
 seen in a few fixed places. One that writes to its own batch's rows, as for a memory of embeddings,
-is seen in that batch's first and last row.
+is seen in that batch's first and last row. Of an attribute on disk only those rows are read: a
+worker has just had them, so they are cached, and the trainer does not wait for the disk.
 """
 
+import contextlib
+import functools
+import os
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -14,9 +18,12 @@ from torch_geometric.data import Data, HeteroData
 
 from steadyloader._compat.pyg import mappings_of
 from steadyloader._features.columns import tensors_in
-from steadyloader._memory.probes import probes_of
+from steadyloader._memory.files import MappedFiles
+from steadyloader._memory.probes import Probe, probes_of
+from steadyloader._memory.shared import File
 
 STRETCHES = 8  # of each attribute
+_IDS = torch.int64, torch.int32
 
 
 class SilentEdits:
@@ -30,13 +37,24 @@ class SilentEdits:
         self.content = b"".join(self._stretches)
 
     def _locate(self) -> None:
-        self._probes = [probes_of(_arrays_in(values)) for values in self._stores]
-        probes = [probe for store in self._probes for probe in store]
+        files, self._in_memory, self._on_disk = MappedFiles(), [], []
+        for values in self._stores:
+            probes = probes_of(_arrays_in(values))
+            self._on_disk.append([probe for probe in probes if probe.maps_a_file(files)])
+            self._in_memory.append([probe for probe in probes if probe not in self._on_disk[-1]])
+        probes = [probe for store in self._in_memory for probe in store]
         self._tensors = [probe.value for probe in probes if isinstance(probe.value, Tensor)]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._stretches = [stretch for probe in probes for stretch in probe.stretches(STRETCHES)]
         self._rows: list[memoryview] = []
         self._row_content = b""
+        self._file_rows: list[tuple[Probe, int, bytes]] = []
+
+    @functools.cached_property
+    def _own_memory(self) -> File:
+        with contextlib.suppress(OSError):
+            return File(os.open("/proc/self/mem", os.O_RDONLY))
+        return File(os.open(os.devnull, os.O_RDONLY))  # A sandbox hides it. All rows read as empty.
 
     def _some_items(self) -> list[object]:
         return [item for items in self._lists for item in items[:: len(items) // STRETCHES + 1]]
@@ -50,41 +68,42 @@ class SilentEdits:
         self._follow_moves()
         if self._lists and list(map(id, self._some_items())) != list(map(id, self._items)):
             return True
-        return (
-            b"".join(self._stretches) != self.content or b"".join(self._rows) != self._row_content
-        )
+        if b"".join(self._stretches) != self.content or b"".join(self._rows) != self._row_content:
+            return True
+        return bool(self._file_rows) and any(self._changed_files())
 
-    def have_changed(self, values: list[object]) -> bool:
-        """After `have_happened`, say whether these values are among those that changed."""
-        ids = set(map(id, _arrays_in(values)))
-        own = {
-            id(probe.memory.obj)
-            for store in self._probes
-            for probe in store
-            if id(probe.value) in ids
-        }
-        for views, content in (self._stretches, self.content), (self._rows, self._row_content):
-            start = 0
-            for view in views:
-                if id(view.obj) in own and bytes(view) != content[start : start + len(view)]:
-                    return True
-                start += len(view)
-        return False
+    def _changed_files(self) -> Iterator[int]:
+        """Yield the id of each tensor or array on disk that was written to."""
+        for probe, row, content in self._file_rows:
+            if (now := probe.read_row(row, self._own_memory.fd)) and content and now != content:
+                yield id(probe.value)
+
+    def has_changed_on_disk(self, value: object) -> bool:
+        return not set(self._changed_files()).isdisjoint(map(id, _arrays_in([value])))
 
     def watch_rows_of(self, batch: object) -> None:
         if not isinstance(batch, Data | HeteroData):
             return
         self._follow_moves()
-        rows = []
-        for probes, attributes in zip(self._probes, mappings_of(batch), strict=False):
-            for ids in (attributes.get("n_id"), attributes.get("e_id")) if probes else ():
-                if type(ids) is Tensor and ids.is_cpu and ids.dtype in _IDS and ids.ndim == 1:
-                    for row in ids[:: max(ids.numel() - 1, 1)].tolist():
-                        rows += [probe.row(row) for probe in probes if 0 <= row < probe.rows]
-        self._rows, self._row_content = rows, b"".join(rows)
+        rows, file_rows = [], []
+        for probes, files, store in zip(
+            self._in_memory, self._on_disk, mappings_of(batch), strict=False
+        ):
+            for row in _first_and_last(store) if probes or files else ():
+                rows += [probe.row(row) for probe in probes if 0 <= row < probe.rows]
+                for probe in files:
+                    if 0 <= row < probe.rows:
+                        file_rows.append((probe, row, probe.read_row(row, self._own_memory.fd)))
+        self._rows, self._row_content, self._file_rows = rows, b"".join(rows), file_rows
 
 
-_IDS = torch.int64, torch.int32
+def _first_and_last(store: dict[str, object]) -> list[int]:
+    """A transform may have put anything under these names."""
+    rows = []
+    for ids in store.get("n_id"), store.get("e_id"):
+        if type(ids) is Tensor and ids.is_cpu and ids.dtype in _IDS and ids.ndim == 1:
+            rows += ids[:: max(ids.numel() - 1, 1)].tolist()
+    return rows
 
 
 def _arrays_in(values: list[object]) -> Iterator[object]:

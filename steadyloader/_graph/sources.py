@@ -16,6 +16,7 @@ from steadyloader._compat.pyg import key_of
 from steadyloader._compat.torch import version_of
 from steadyloader._errors import warn
 from steadyloader._graph.reading import MATRIX_NAMES
+from steadyloader._memory.files import MappedFiles
 from steadyloader._memory.probes import probes_of
 
 # To see writes through NumPy or `.data`, each `iter()` hashes an array of up to this size whole,
@@ -32,9 +33,11 @@ class _Source:
     content: int
 
     @classmethod
-    def of(cls, value: Any) -> "_Source":
+    def of(cls, value: Any, files: MappedFiles) -> "_Source":
         digest = xxhash.xxh3_64()
         for probe in probes_of([value]):
+            if probe.maps_a_file(files):  # Only workers may wait for a disk.
+                continue
             is_small = len(probe.memory) <= MAX_HASHED_BYTES
             for stretch in [probe.memory] if is_small else probe.stretches(STRETCHES):
                 digest.update(stretch)
@@ -56,10 +59,11 @@ class Sources:
         return {**vars(self), "_graph": None}
 
     def _read(self, data: object) -> Iterator[tuple[tuple[object, str], _Source]]:
+        files = MappedFiles()
         for store in data.stores if isinstance(data, Data | HeteroData) else ():
             for name in self._names:
                 if hasattr(value := store.get(name), "shape"):
-                    yield (key_of(store), name), _Source.of(value)
+                    yield (key_of(store), name), _Source.of(value, files)
 
     def are_edited_in(self, data: object) -> bool:
         """Whether the tables should be made again from this graph."""

@@ -27,6 +27,7 @@ from steadyloader._loaders.source import GraphSource
 from steadyloader._loaders.steps import Collate, CollateSample
 from steadyloader._memory import tensors
 from steadyloader._memory.buffers import BatchAllocator
+from steadyloader._pool.headroom import naming_limits
 from steadyloader._samplers.neighbors import KernelSampler, is_native
 from steadyloader._samplers.outputs import from_output
 from steadyloader._samplers.protocol import CallSampler, epoch_sampler
@@ -86,11 +87,12 @@ class SteadyBase(EngineClient, _PyGLoader):
     # Iteration
 
     def __iter__(self) -> EpochIterator:
-        source = self._source(**self._places(self))
-        if not self._runtime.has_checked_memory:
-            self._runtime.has_checked_memory = True
-            self._memory_planner(source).warn_if_too_large()
-        return self._iterate(source)
+        with naming_limits(starts_a_pool=uses_workers(self)):
+            source = self._source(**self._places(self))
+            if not self._runtime.has_checked_memory:
+                self._runtime.has_checked_memory = True
+                self._memory_planner(source).warn_if_too_large()
+            return self._iterate(source)
 
     def _get_iterator(self) -> EpochIterator:
         return SteadyBase.__iter__(self)

@@ -16,6 +16,7 @@ from steadyloader._loaders.client import EngineClient, uses_workers
 from steadyloader._loaders.dataset_source import DatasetSource, follow_edits_in
 from steadyloader._loaders.identity import describe_order
 from steadyloader._loaders.source import GraphSource
+from steadyloader._pool.headroom import naming_limits
 from steadyloader._settings import Watchdog
 
 
@@ -38,7 +39,8 @@ class Driver(EngineClient):
 
     def iterate(self) -> EpochIterator:
         self.has_iterated = True
-        return self._iterate(self._source(**self._places(self.loader)))
+        with naming_limits(starts_a_pool=uses_workers(self.loader)):
+            return self._iterate(self._source(**self._places(self.loader)))
 
     def _source(self, *, has_workers: bool, pins: bool) -> BatchSource:
         follow_edits_in(self.loader)

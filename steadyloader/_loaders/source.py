@@ -68,7 +68,7 @@ class GraphSource:
             silent_edits.watch_rows_of(batch)
 
     def close(self) -> None:
-        self.graph.store_state = None
+        self.graph.store_state = self.graph.silent_edits = None
 
     def plan(self, fallback: str | None = None) -> Plan:
         config, stages = self.config, self._stages(fallback)

@@ -4,15 +4,20 @@ Reading a whole graph for each batch would cost more than the batch. So a few st
 array are compared, which any write to all rows, or to a column, must touch.
 """
 
+import os
 from collections.abc import Iterable
 
 import numpy as np
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from steadyloader._compat.torch_versions import may_map_a_file
+from steadyloader._memory.files import MappedFiles
 from steadyloader._memory.shared import Part, span_of
 from steadyloader._memory.tensors import is_plain
 
 MIN_WIDTH, MAX_WIDTH = 64, 8192  # bytes of one stretch. Between these, it is as long as a row.
+_in_files = WeakTensorKeyDictionary()  # Finding out takes a millisecond, and each `iter()` asks.
 
 
 class Probe:
@@ -27,11 +32,27 @@ class Probe:
         else:
             steps, (start, size, self._first) = list(value.strides), span_of(value)
         self._step, self._width = steps[0], min(max(abs(steps[0]), MIN_WIDTH), MAX_WIDTH)
-        self.memory = np.asarray(Part(None, start, size)).data
+        self.memory, self._start = np.asarray(Part(None, start, size)).data, start
 
     def row(self, number: int) -> memoryview:
         start = self._first + number * self._step
         return self.memory[start : start + self._width]
+
+    def read_row(self, number: int, own_memory: int) -> bytes:
+        """Read through /proc/self/mem. A failing disk then gives an error, and no SIGBUS."""
+        address = self._start + self._first + number * self._step
+        try:
+            return os.pread(own_memory, len(self.row(number)), address)
+        except OSError:
+            return b""
+
+    def maps_a_file(self, files: MappedFiles) -> bool:
+        if not isinstance(self.value, Tensor):
+            return self.value.base is not None and files.maps_a_file(self.memory)
+        if _in_files.get(self.value, (None,))[0] != self.address:
+            is_mapped = may_map_a_file(self.value) and files.maps_a_file(self.memory)
+            _in_files[self.value] = self.address, is_mapped
+        return bool(_in_files[self.value][1])
 
     def stretches(self, count: int) -> list[memoryview]:
         """Return so many, spread evenly from the first byte to the last."""

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import threading
+from collections.abc import Iterator
 
 from steadyloader._errors import PoolFailedError
 
@@ -16,6 +17,17 @@ POOL_TASKS, WORKER_TASKS = 8, 4
 def check() -> None:
     if (shortage := find_shortage(THREADS)) is not None:
         raise failure(shortage)
+
+
+@contextlib.contextmanager
+def naming_limits(*, starts_a_pool: bool) -> Iterator[None]:
+    """Whichever step of `iter()` first meets a limit, the error is the same."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        if starts_a_pool and (shortage := shortage_in(error)):
+            raise failure(shortage) from error
+        raise
 
 
 def failure(shortage: str) -> PoolFailedError:

@@ -7,6 +7,7 @@ import fcntl
 import os
 import re
 import resource
+import shutil
 import signal
 import socket
 import subprocess
@@ -113,11 +114,12 @@ def _listen_in(place: str | None) -> tuple[int, int]:
 
 
 def _remove_socket_folder(folder: str) -> None:
-    """Unlike `shutil.rmtree`, this needs no free descriptor."""
+    """`rmtree` needs a free descriptor, so it only gets what NFS may have left."""
     with contextlib.suppress(OSError):
         os.unlink(os.path.join(folder, "socket"))
     with contextlib.suppress(OSError):
         os.rmdir(folder)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def address(handle: int) -> str:

@@ -62,10 +62,11 @@ def test_a_prepared_loader_resumes_and_pickles(dispatch):
             )
         return supervise(prepared(loader))
 
-    list(loader := make())
+    next(iter(loader := make())), list(loader)
     batches = iter(loader)
-    next(batches), next(batches)
+    next(batches), next(batches), next(iter(loader))
     state, rest = loader.state_dict(), list(batches)
+    assert (state["epoch"], state["done"]) == (1, 2), "a peek has counted"
     resumed = pickle.loads(pickle.dumps(make()))
     assert supervise(resumed) is resumed and isinstance(resumed, DataLoader)
     resumed.load_state_dict(state)
@@ -91,6 +92,18 @@ def test_a_prepared_loader_of_ours_runs_its_own_stages_through_a_kill(tmp_path):
     assert_same(batches, expected)
     assert_faithful(batches[0], data)
     assert len(batches) == 4 and not trigger.exists() and stats.restarts >= 1
+
+
+@pytest.mark.filterwarnings("ignore:.set_vital. is deprecated")
+def test_a_stateful_loader_is_refused_by_name():
+    StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+
+    for loader in (
+        StatefulDataLoader(range(4)),
+        prepared(DataLoader(range(4)), use_stateful_dataloader=True),
+    ):
+        with pytest.raises(TypeError, match=r"StatefulDataLoader cannot be .* has state_dict\(\)"):
+            supervise(loader)
 
 
 def test_rebuilding_a_supervised_loader_warns():

@@ -20,6 +20,7 @@ from torch_geometric.data import Data
 from steadyloader._compat import cpython, pyg
 from steadyloader._compat import torch as private_torch
 from steadyloader._compat.cpython import allocation_of, interpreter_flags
+from steadyloader._compat.numba_cache import KernelCache
 from steadyloader._sampling import jit, streams
 from steadyloader._worker import randomness
 from tests.datasets import Collated, molecules
@@ -30,14 +31,19 @@ from tests.support import ROOT, wait_for
 def test_no_other_module_reads_a_private_attribute_of_these_libraries():
     private = re.compile(
         r"\._(key|mapping|store|parent|version|index_sampler|worker_info|to_canonical|cache)\b"
-        r"|torch[\w.]*\._\w|numba\.core|from torch[\w.]* import _"
+        r"|torch[\w.]*\._[a-zA-Z]|numba\.core|from torch[\w.]* import _"
     )
     users = {
         path.relative_to(ROOT / "steadyloader").as_posix()
         for path in (ROOT / "steadyloader").rglob("*.py")
         if private.search(re.sub(r"\b(self|steadyloader)\.\w+", "", path.read_text()))
     }
-    assert users == {"_compat/pyg.py", "_compat/torch.py", "_sampling/jit.py"}
+    assert users == {
+        "_compat/numba_cache.py",
+        "_compat/pyg.py",
+        "_compat/torch.py",
+        "_sampling/jit.py",
+    }
 
 
 def test_pyg_storage_key():
@@ -202,9 +208,9 @@ def test_pyg_neighbor_sampler_sample():
 
 def test_numba_function_cache():
     cache = streams.shuffle._cache
-    assert isinstance(cache, jit.FunctionCache)
+    assert isinstance(cache, KernelCache)
     assert cache._index_key((), streams.shuffle.targetctx.codegen())[-1] == jit._SOURCES
-    assert "self._cache.load_overload" in inspect.getsource(type(streams.shuffle).compile)
+    assert "self._cache.load_overload" in inspect.getsource(jit.CPUDispatcher.compile)
 
 
 def test_cpython_locks_of_logging():

@@ -5,14 +5,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 from torch.utils.data import DistributedSampler, WeightedRandomSampler
+from torch_geometric.loader import PrefetchLoader
 
 from steadyloader import SteadyLinkLoader, SteadyLoader, Watchdog
 from stress.digest import digest
 from tests.graphs import WRITES, assert_same, papers, ring
+from tests.releases.samplers import SAMPLER_STATES, seeds_in
 from tests.support import run_script, wait_for
 
-FIXTURE = Path(__file__).parent.parent / "fixtures" / "state-v1.json"
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+RELEASED = json.loads((FIXTURES / "state-v1.json").read_text())
 
 
 def make(data=None, **changes):
@@ -160,18 +164,22 @@ def test_a_state_from_another_loader_is_refused_naming_the_difference(changes, m
     ("edit", "message"),
     [
         (lambda state: {"model": state}, "must come from a loader's state_dict"),
-        (lambda state: {**state, "version": 2}, "version 2.*upgrade"),
-        (lambda state: {**state, "done": -1}, "damaged: its 'done' is -1"),
-        (lambda state: {**state, "done": 99}, "damaged: its 'done' is 99.*has 13 batches"),
-        (lambda state: {**state, "done_early": [13]}, r"damaged: .*'done_early' is \[13\]"),
-        (lambda state: {**state, "done_early": [[1]]}, "damaged: .*'done_early'"),
-        (lambda state: {k: v for k, v in state.items() if k != "key"}, "damaged: its 'key'"),
+        (lambda state: {**state, "version": 3}, "version 3.*upgrade"),
+        (lambda state: {**state, "done": 2}, "damaged: its fields do not match"),
+        (lambda state: {**state, "epoch": state["epoch"] + 1}, "damaged"),
+        (lambda state: {**state, "done_early": [[1]]}, "damaged"),
+        (lambda state: {**state, "key": state["key"][:-1] + "x"}, "damaged"),
+        (lambda state: {**state, "draws": object()}, "damaged"),
+        (lambda state: {k: v for k, v in state.items() if k != "key"}, "damaged"),
+        (lambda _: {**RELEASED["state"], "done": -1}, "damaged: its 'done' is -1"),
+        (lambda _: {**RELEASED["state"], "done_early": [[1]]}, "damaged: its 'done_early'"),
     ],
 )
 def test_a_bad_state_is_refused_and_changes_nothing(edit, message):
-    loader = make()
+    loader, saver = make(), make()
+    advanced(saver, 3)
     with pytest.raises(ValueError, match=message):
-        loader.load_state_dict(edit(make().state_dict()))
+        loader.load_state_dict(edit(saver.state_dict()))
     assert_same(list(loader), list(make()))
 
 
@@ -184,14 +192,75 @@ def test_a_sampler_that_cannot_repeat_its_order_is_noticed():
 
 
 def test_a_state_beyond_the_end_of_a_sampler_without_a_length_is_noticed():
-    loader = make(sampler=iter(range(32)), shuffle=False)
-    loader.load_state_dict({**loader.state_dict(), "done": 3})
+    saver, loader = (make(sampler=iter(range(n)), shuffle=False) for n in (64, 32))
+    advanced(saver, 3)
+    loader.load_state_dict(saver.state_dict())
     with pytest.raises(ValueError, match="3 batches done, but range_iterator gives only 2"):
         list(loader)
 
 
-def test_a_state_of_version_1_still_gives_its_batches():
-    fixture = json.loads(FIXTURE.read_text())
-    loader = SteadyLoader(ring(), [2, 1], batch_size=8, shuffle=True, seed=7)
+def through_javascript(state):
+    """Every number becomes a float64, keys are sorted, and nulls are dropped."""
+    text = json.dumps({k: v for k, v in state.items() if v is not None}, sort_keys=True)
+    return json.loads(text, parse_int=float)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: make(seed=None),
+        lambda: make(seed=2**62 + 1, time_attr="year", time_window=7.0),
+        lambda: make(seed=None, shuffle=False, sampler=WeightedRandomSampler([1] * 200, 150)),
+    ],
+)
+@pytest.mark.parametrize("trip", [through_javascript, OmegaConf.create])
+def test_a_state_survives_other_tools(build, trip):
+    first, second = build(), build()
+    rest = advanced(first, 3)
+    second.load_state_dict(trip(first.state_dict()))
+    assert_same(list(second), list(rest))
+
+
+def ring_loader(**options):
+    return SteadyLoader(ring(), [2, 1], batch_size=8, **{"shuffle": True, "seed": 7, **options})
+
+
+def node_ids(loader):
+    return [batch.n_id.tolist() for batch in loader]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_state_of_each_version_still_gives_its_batches(version):
+    fixture, loader = json.loads((FIXTURES / f"state-v{version}.json").read_text()), ring_loader()
     loader.load_state_dict(fixture["state"])
-    assert [[batch.n_id.tolist() for batch in loader] for _ in range(2)] == fixture["n_id"]
+    assert [node_ids(loader), node_ids(loader)] == fixture["n_id"]
+
+
+@pytest.mark.parametrize("name", SAMPLER_STATES)
+def test_a_released_state_of_a_users_sampler_still_gives_its_batches(name):
+    saved, loader = (
+        torch.load(FIXTURES / "samplers-v1.pt", weights_only=True),
+        SAMPLER_STATES[name](),
+    )
+    loader.load_state_dict(saved[name]["state"])
+    assert list(map(seeds_in, loader)) == saved[name]["rest"]
+
+
+def test_a_rounded_key_of_version_1_is_mended_from_the_seed_or_else_warned_of():
+    state = {**RELEASED["state"], "key": int(float(RELEASED["state"]["key"]))}
+    (loader := ring_loader()).load_state_dict(state)
+    assert node_ids(loader) == RELEASED["n_id"][0]
+    with pytest.warns(UserWarning, match="key looks rounded"):
+        ring_loader(seed=None).load_state_dict({**state, "setup": {**state["setup"], "seed": None}})
+    with pytest.raises(ValueError, match=r"damaged: its 'done' is 99.*has 5 batches"):
+        loader.load_state_dict({**state, "done": 99})
+
+
+@pytest.mark.parametrize("cut", [1, 2, 12, 13])
+def test_a_batch_that_a_prefetch_loader_holds_is_not_done(cut):
+    first, second = make(), make()
+    next(iter(PrefetchLoader(first)))
+    rest = advanced(PrefetchLoader(first), cut)
+    second.load_state_dict(state := first.state_dict())
+    assert (state["epoch"], state["done"]) == divmod(cut, 13)
+    assert_same(list(second), [*rest] or list(first))

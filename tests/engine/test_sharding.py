@@ -194,6 +194,16 @@ def test_an_explicit_epoch_wins_over_one_ranks_peek(monkeypatch, peeks_first):
     assert [sorted(seeds) for seeds in seen] == [list(range(90))] * 2
 
 
+@pytest.mark.parametrize("peekers", [{0}, {1, 2}, {0, 1, 2}])
+def test_peeks_on_some_ranks_change_no_share_and_differ_from_each_other(monkeypatch, peekers):
+    def script(loader, rank, _epoch):
+        if rank in peekers:
+            assert len({tuple(next(iter(loader)).input_id.tolist()) for _ in range(3)}) == 3
+
+    seen = seeds_of_ranks(monkeypatch, script, epochs=2)
+    assert [sorted(seeds) for seeds in seen] == [list(range(90))] * 2 and seen[0] != seen[1]
+
+
 def test_epochs_count_on_from_one_set_epoch(monkeypatch):
     def script(loader, _rank, epoch):
         if epoch == 0:
@@ -212,7 +222,7 @@ def test_a_rank_that_is_out_of_step_is_told(monkeypatch):
     def script(loader, rank, epoch):
         shard._alike.clear()  # As in a process of its own.
         if (rank, epoch) == (2, 1):
-            next(iter(loader))
+            loader.sampler.set_epoch(2)
 
     with pytest.warns(UserWarning, match="rank 2 is in epoch 2 where another rank is in") as warned:
         seeds_of_ranks(monkeypatch, script, epochs=2)

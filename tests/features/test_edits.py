@@ -8,7 +8,7 @@ import torch
 from torch_frame import TensorFrame, stype
 
 from steadyloader import SteadyLoader
-from tests.graphs import ring
+from tests.graphs import assert_same, ring
 from tests.support import incidents
 from tests.versions import needs_in_order
 
@@ -141,3 +141,45 @@ def test_an_attribute_on_disk_is_followed_too_and_others_stay_in_the_workers(poo
         data.x += 1
     assert found == [([step], [0]) for step in range(STEPS)]
     assert list(batches._source.graph.assembler.on_disk) == [(None, "other")]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, step: x.data.add_(1),
+        lambda x, step: x.numpy().fill(step),
+        lambda x, step: x.data[:, 333].add_(1),
+    ],
+    ids=["data", "numpy", "column"],
+)
+def test_a_write_that_torch_does_not_count(seen, write):
+    found = seen(graph(), lambda loader, step: write(loader.data.x, step), lambda b: b.x[:, 333])
+    assert [column.unique().tolist() for column in found] == [[step] for step in range(STEPS)]
+
+
+@pytest.mark.parametrize("place", ["memory", "disk", "list"])
+def test_uncounted_writes_to_each_batchs_own_rows(pooled, tmp_path, place):
+    def epoch(workers):
+        data, found = graph(), []
+        if place == "disk":
+            np.save(tmp_path / "x.npy", data.x.numpy())
+            data.x = torch.from_numpy(np.load(tmp_path / "x.npy", mmap_mode="c"))
+        data.names = [0] * NODES
+        seeds = torch.arange(1000, 1100).repeat(STEPS)  # none of the rows that are always compared
+        for batch in pooled(data, [1], seeds, batch_size=100, num_workers=workers, seed=0):
+            found.append((batch.x.clone(), batch.names))
+            if place == "list":
+                data.names[:] = [len(found)] * NODES
+            else:
+                data.x.data[batch.n_id[:100]] += 1
+        return found
+
+    assert_same(epoch(2), epoch(0))
+
+
+def test_persistent_workers_see_an_uncounted_write_between_epochs(pooled):
+    loader = pooled(graph(), [1], batch_size=NODES, transform=in_a_worker, persistent_workers=True)
+    for epoch in range(2):
+        (batch,) = loader
+        assert batch.in_a_worker and batch.x.unique().tolist() == [epoch]
+        loader.data.x.data.add_(1)

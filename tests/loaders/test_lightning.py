@@ -5,7 +5,7 @@ import pytest
 from tests.support import run_script
 
 MODEL = """
-    import json
+    import contextlib, json, shutil
     import lightning, torch
     from stress.digest import digest
     from steadyloader import SteadyLoader
@@ -95,6 +95,31 @@ def test_one_process_resumes_mid_epoch_and_between_epochs(tmp_path):
             trainer(max_epochs=3).fit(resumed, *loaders, ckpt_path=f"saved/{name}.ckpt")
             same_weights = torch.equal(resumed.layer.weight, whole.layer.weight)
             print(name, resumed.seen["fit"] == whole.seen["fit"][done:], same_weights)
+
+    for limit in 5, 1:
+        options, whole = {"max_epochs": 3, "limit_train_batches": limit}, Model()
+        shutil.rmtree("saved")
+        trainer(callbacks=saving(), **options).fit(whole, loader(0, True))
+        resumed, expected = Model(), whole.seen["fit"][limit:]
+        trainer(**options).fit(resumed, loader(0, True), ckpt_path=f"saved/step={limit}.ckpt")
+        print("limit", len(expected) == 2 * limit, resumed.seen["fit"] == expected)
+
+    class Failing(Model):
+        def training_step(self, batch):
+            assert self.global_step != step, "planted"
+            return super().training_step(batch)
+
+    trainer(max_epochs=2).fit(whole := Model(), loader(0, True))
+    for step in 3, 7, 8:  # in mid-epoch, at an epoch's last batch, and at its first
+        saver = lightning.pytorch.callbacks.OnExceptionCheckpoint(".", f"failed{step}")
+        with contextlib.suppress(AssertionError):
+            trainer(max_epochs=2, callbacks=saver).fit(Failing(), loader(0, True))
+        trainer(max_epochs=2).fit(resumed := Model(), loader(0, True), ckpt_path=saver.ckpt_path)
+        print("failed", step, resumed.seen["fit"] == whole.seen["fit"][step:])
     """
     lines = run_script(tmp_path, MODEL + source)[0].splitlines()
-    assert lines[-6:] == 2 * [f"{name} True True" for name in ("step=11", "step=8", "epoch=0")]
+    assert lines[-11:] == [
+        *2 * [f"{name} True True" for name in ("step=11", "step=8", "epoch=0")],
+        *2 * ["limit True True"],
+        *(f"failed {step} True" for step in (3, 7, 8)),
+    ]

@@ -80,5 +80,5 @@ def test_files_are_read_where_the_sample_is_made(tmp_path):
 
 def test_pinning_comes_last(monkeypatch):
     fake_accelerator(monkeypatch)
-    assert places(pin_memory=True, **TRANSFORM) == "SEEDS SAMPLE GATHER BUILD TRANSFORM pin"
-    assert places(pin_memory=True, kind=Reversing) == "SAMPLE pin"
+    assert places(pin_memory=True, **TRANSFORM) == "SEEDS SAMPLE GATHER BUILD TRANSFORM [pin]"
+    assert places(pin_memory=True, kind=Reversing) == "SAMPLE [pin]"

@@ -20,7 +20,6 @@ from torch_geometric.sampler import BaseSampler, SamplerOutput
 from steadyloader import SteadyLinkLoader, SteadyLoader, Watchdog, supervise
 from tests.datasets import Collated, Noisy, molecules
 from tests.graphs import assert_faithful, assert_same, ring
-from tests.versions import fake_accelerator
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 
@@ -384,19 +383,6 @@ def test_a_key_that_cannot_be_pickled_is_fetched_in_the_trainer_with_a_warning(p
         UserWarning, match="without supervision, because its input cannot be pickled"
     ):
         assert list(loader) == ["1", repr(key)]
-
-
-def test_pin_memory_pins_in_the_trainer(pooled, monkeypatch):
-    loader = pooled(td.DataLoader(range(2), num_workers=2, pin_memory=True))
-    fake_accelerator(monkeypatch, available=False)
-    with pytest.warns(UserWarning, match="pin_memory=True has no effect"):
-        assert len(list(loader)) == 2
-    fake_accelerator(monkeypatch)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self, *_: ("pinned", int(self)))
-    assert list(loader) == [("pinned", 0), ("pinned", 1)]
-
-
-# What workers see of a dataset
 
 
 def test_edits_to_a_list_of_graphs_are_seen_in_the_next_epoch(pooled):

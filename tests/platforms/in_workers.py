@@ -22,7 +22,7 @@ def spike_without_vm_hwm():
     np.ones(64 * MIB, np.uint8)
     loop = object.__new__(worker._WorkerLoop)
     loop._status, loop._descriptors = (os.open(f"/proc/self/{n}", 0) for n in ("status", "fd"))
-    loop._inherited = 0
+    loop._inherited, loop._shared = 0, worker.KeptSharedMemory(MIB)
     _, spike = loop._measure()
     return b"VmHWM" in edits, spike
 

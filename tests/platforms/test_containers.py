@@ -41,6 +41,26 @@ def test_the_first_batch_is_bounded_by_the_cgroup(hold):
     assert limits.fullest_cgroup(limits.binding_cgroups()) == (12, GIB)
 
 
+@pytest.mark.parametrize(
+    ("files", "left"),
+    [
+        ({}, 9 * GIB),
+        ({"memory.swap.max": 0}, GIB),
+        ({"memory.swap.max": 3 * GIB, "memory.swap.current": GIB}, 3 * GIB),
+        ({"memory.swap.max": 0, "memory.high": GIB // 2}, GIB // 2),
+        ({"memory.limit_in_bytes": GIB, "memory.memsw.limit_in_bytes": 2 * GIB}, 2 * GIB),
+    ],
+)
+def test_only_the_swap_that_the_cgroup_may_use_counts(hold, tmp_path, monkeypatch, files, left):
+    monkeypatch.setattr(limits, "_free_swap", lambda: 8 * GIB)
+    for name, size in files.items():
+        (tmp_path / name).write_text(f"{size}\n")
+    limits.check_fits(left, "it")
+    with pytest.raises(MemoryError, match="this job's cgroup has"):
+        limits.check_fits(left + 1, "it")
+    assert limits.memory_limit().size == files.get("memory.high", GIB)
+
+
 def test_a_worker_that_has_grown_is_recycled_before_the_cgroup_is_full(hold, tmp_path):
     (tmp_path / "faults").mkdir()
     rig = Rig(tmp_path / "faults")

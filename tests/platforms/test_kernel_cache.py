@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 
 import numba
 import pytest
@@ -57,3 +58,15 @@ def test_each_cpu_has_its_own_file(run, tmp_path, monkeypatch):
         assert run(1000) == (1000, False)
     assert run(1000) == (1000, True)
     assert len(list((tmp_path / "cache").rglob("*.nbc"))) == 2
+
+
+@pytest.mark.parametrize("lacks", ["module", "hook"])
+def test_a_numba_without_the_private_cache_api_only_costs_the_cache(run, monkeypatch, lacks):
+    monkeypatch.setattr(jit, "announce_compiling", (said := []).append)
+    if lacks == "module":
+        monkeypatch.setitem(sys.modules, "numba.core.caching", None)
+        monkeypatch.delitem(sys.modules, "steadyloader._compat.numba_cache")
+    else:
+        monkeypatch.delattr("numba.core.caching.Cache._index_key")
+    assert [run(7), run(7)] == [(7, False), (7, False)]
+    assert "cannot be cached with numba" in said[0]

@@ -45,3 +45,12 @@ def test_a_torch_without_accelerators_or_in_order(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.warns(UserWarning, match="pin_memory=True has no effect"):
         assert_same(list(loader), expected)
+
+
+def test_a_torch_that_cannot_use_this_numpy_is_named_at_import(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.2.2+cpu")
+    monkeypatch.setattr("numpy.__version__", "2.0.1")
+    with pytest.raises(ImportError, match=r'torch 2.2.2.cpu cannot .* Install "numpy<2"'):
+        from steadyloader import supervise
+    monkeypatch.setattr("numpy.__version__", "1.26.4")
+    from steadyloader import supervise  # noqa: F401

@@ -124,7 +124,7 @@ def test_a_shared_job_ends_early_so_that_slow_batches_keep_their_own_timeout():
     assert len(pickle.loads(reply.head)) == reply.batches == 1
 
 
-@pytest.mark.parametrize("step", ["OrderConfig.order", "EpochIterator._fill"])
+@pytest.mark.parametrize("step", ["OrderConfig.begin", "EpochIterator._fill"])
 def test_ctrl_c_while_catching_up_with_set_epoch_loses_no_batch(step):
     loaders = [
         SteadyLoader(ring(), [2], batch_size=5, shuffle=True, shard=True, seed=0) for _ in "ab"

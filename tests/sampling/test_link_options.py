@@ -188,8 +188,9 @@ def test_workers_and_resuming_give_the_same_batches():
         return SteadyLinkLoader(papers(), [3, 2], CITES, **{**options, **more, **changes})
 
     expected, first, second = list(loader()), loader(), loader(num_workers=2)
-    next(iter(first))
+    next(begun := iter(first))
     second.load_state_dict(first.state_dict())
+    del begun
     assert_same(list(second), expected[1:])
     for name in options:
         with pytest.raises(ValueError, match=f"different loader: {name} was"):

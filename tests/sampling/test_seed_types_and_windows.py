@@ -42,8 +42,9 @@ def test_each_seed_of_each_type_comes_once_with_workers_and_after_resuming():
     assert 0 in [batch["author"].batch_size for batch in batches] and len(ids["author"]) == 3
 
     first, second = loader(), loader(num_workers=2)
-    next(iter(first))
+    next(begun := iter(first))
     second.load_state_dict(first.state_dict())
+    del begun
     assert_same(list(second), batches[1:])
     with pytest.raises(ValueError, match="input_nodes was"):
         loader(authors=(5, 9, 8)).load_state_dict(first.state_dict())

@@ -1,5 +1,7 @@
 """When the policy hedges a job, and when it replaces a worker."""
 
+from collections import Counter
+
 import pytest
 
 from steadyloader._pool import events as e
@@ -211,6 +213,21 @@ def test_a_leaker_far_past_its_limit_does_not_wait_its_turn():
     bench.finish(0, memory=2 * GIB)
     bench.finish(1, memory=2 * GIB)
     assert bench.workers == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("plateau", "recycled_at"), [(1.4, [1.2]), (99, [1.2, 2.2, 4.2, 1.2, 1.2])]
+)
+def test_by_default_a_cache_gets_room_to_level_off_and_a_leak_does_not(plateau, recycled_at):
+    bench, age = Bench(workers=1, most_memory_growth=4 * GIB), Counter()
+    for _ in range(60):
+        bench.submit()
+        (worker,) = bench.workers
+        age[worker] += 1
+        bench.finish(worker, memory=min(max(age[worker] - 2, 0) * (GIB // 5), int(plateau * GIB)))
+    found = bench.said(m.Incident)
+    assert [round(incident.facts["growth"] / GIB, 1) for incident in found] == recycled_at
+    assert all("max_memory_growth" in incident.detail for incident in found)
 
 
 def test_what_a_worker_gains_while_warming_up_is_no_leak():
