@@ -2,13 +2,12 @@
 
 import inspect
 import itertools
-import linecache
 import os
 import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -45,21 +44,23 @@ class PoolFailedError(RuntimeError):
     __module__ = "steadyloader"
 
 
-def _own_frames() -> list[FrameType]:
-    """Return the innermost frames that are this package's, from the caller's on."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return list(itertools.takewhile(lambda f: f.f_code.co_filename.startswith(_PACKAGE), frames))
+def _is_own(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PACKAGE)
 
 
 def warn(message: str) -> None:
     """Issue a warning at the caller's line outside this package, however deep the call is."""
-    warnings.warn(message, stacklevel=1 + len(_own_frames()))
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    warnings.warn(message, stacklevel=1 + len(list(itertools.takewhile(_is_own, frames))))
 
 
-def calling_line() -> str:
-    """Return the source of the line that has called into this package."""
-    caller = _own_frames()[-1].f_back
-    return linecache.getline(caller.f_code.co_filename, caller.f_lineno) if caller else ""
+def outside_frames() -> Iterator[FrameType]:
+    """Yield the calling frames that are not this package's, the innermost first."""
+    frame = sys._getframe().f_back
+    while frame is not None:
+        if not _is_own(frame):
+            yield frame
+        frame = frame.f_back
 
 
 def summary(error: BaseException) -> str:

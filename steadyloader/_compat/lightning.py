@@ -34,7 +34,8 @@ def checkpoint_being_saved() -> Checkpoint:
     """Say where Lightning's own counts stand, if it is what calls `state_dict()`."""
     loop = _fit_loop("on_save_checkpoint")
     fetcher: Any = getattr(loop, "_data_fetcher", None)
-    if not hasattr(fetcher, "prefetch_batches"):  # The other kind leaves fetching to the module.
+    # A `training_step` with `dataloader_iter` has another fetcher, and takes any number of batches.
+    if not hasattr(fetcher, "prefetch_batches"):
         return Checkpoint()
     trained = loop.epoch_loop.batch_progress.current.processed
     return Checkpoint(

@@ -36,7 +36,7 @@ class Draws:
 
     @classmethod
     def following(cls, key: int) -> "Draws":
-        """For a loader with a seed, which has to decide whatever the trainer's generators hold."""
+        """For a loader with `seed=`, whose order must not depend on the trainer's generators."""
         return cls({"0": dict.fromkeys(GLOBAL, encode(key))}, is_private=True)
 
     def add(self, step: int, states: Mapping[str, State]) -> None:
@@ -71,7 +71,8 @@ class SamplerGenerators:
         self._draws, self._own, self._is_known_code = draws, own, is_known_code
         self._repeats = draws.steps
         self._left: dict[str, bytes] = {}  # each generator as the sampler last left it
-        # A resumed sampler goes on with its own stream, of each generator that nothing else used.
+        # After the repeated steps, a generator goes on from where the sampler left it. But one
+        # that the training had drawn from in between goes on from the trainer's present state.
         shared = {name for step, names in draws.states.items() if int(step) > 1 for name in names}
         self._continued = set(GLOBAL) - shared if draws.steps else set()
 

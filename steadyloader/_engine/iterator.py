@@ -13,6 +13,7 @@ from steadyloader._compat.lightning import load_overlooked_states
 from steadyloader._compat.readers import Reader, current_reader
 from steadyloader._descriptors import fill_standard_descriptors
 from steadyloader._engine import failures
+from steadyloader._engine.call_sites import Loop, is_iter_inside_next
 from steadyloader._engine.inline_executor import InlineExecutor
 from steadyloader._engine.notices import UnsupervisedError
 from steadyloader._engine.order import OrderConfig, length_of
@@ -22,7 +23,7 @@ from steadyloader._engine.runtime import Runtime
 from steadyloader._engine.stages import BatchSource, PoolConfig, RunInTrainerError
 from steadyloader._engine.tickets import FROM_THE_START, Executor, Task, Ticket
 from steadyloader._engine.trainer_watch import calling_statement
-from steadyloader._errors import calling_line, raise_if_interrupt, warn
+from steadyloader._errors import raise_if_interrupt, warn
 from steadyloader._memory.buffers import BufferPool
 from steadyloader._signals import KeepsInterrupts, raise_later
 
@@ -67,8 +68,9 @@ class EpochIterator:
                 'on_failure="skip" can desynchronise DDP: a rank that skips a batch takes one '
                 "step fewer, and the others wait for it. Wrap the loop in model.join()."
             )
-        # The line is only a hint, which lets peeks at a loaded place differ from each other.
-        is_peek = self._epochs.has_shown_loaded and "next(iter(" in calling_line()
+        # The first iterator after loading begins at the loaded place. Peeks after that one should
+        # show other batches, and a loop must not, so here the script's wording has to decide.
+        is_peek = self._epochs.has_shown_loaded and is_iter_inside_next()
         progress = order.announced(self._epochs.upcoming(is_peek=is_peek))
         self._follow(progress)
         self._executor = self._runtime.executor(source, pool, self._key)
@@ -276,7 +278,7 @@ class EpochIterator:
         """Follow what the script has done since `iter()`, and see whether this is an epoch yet."""
         epochs, is_first = self._epochs, self._calls == 0
         if is_first:  # Lightning calls `load_state_dict()` and `set_epoch()` after `iter()`.
-            self._reader = current_reader()
+            self._reader, self._loop = current_reader(), Loop.calling_next()
             load_overlooked_states()
             is_stale = self._loads != epochs.loads
             self._move_to(self._config.announced(epochs.upcoming() if is_stale else self._progress))
@@ -286,7 +288,7 @@ class EpochIterator:
                 self._move_to(self._config.announced(copy.deepcopy(loaded)))
             self._config.epoch_is_under_way(self._progress)
             self._is_epoch = True
-        self._progress.held_back = self._reader.holds_back
+        self._progress.held_back, self._progress.loop = self._reader.holds_back, self._loop
         self._calls += 1
 
     def _move_to(self, progress: Progress) -> None:

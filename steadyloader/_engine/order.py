@@ -14,7 +14,12 @@ from steadyloader._engine.generators import Draws
 from steadyloader._engine.indices import to_positions
 from steadyloader._engine.progress import Progress
 from steadyloader._engine.ranks import rank_and_world
-from steadyloader._engine.sampler_order import SamplerOrder, UsersSampler, warn_of_another_order
+from steadyloader._engine.sampler_order import (
+    SamplerOrder,
+    UsersSampler,
+    is_known_code,
+    warn_of_another_order,
+)
 from steadyloader._engine.shard import Deal, ShardSampler
 from steadyloader._errors import raise_if_interrupt
 from steadyloader._keys import derive
@@ -160,7 +165,11 @@ class OrderConfig:
         rank, rank_seed = rank_and_world()[0], derive(*(g.initial_seed() for g in generators if g))
         if progress.key is not None and progress.rank != rank:
             progress.checksum = None  # All ranks resume from one's state, but have other seeds.
-            progress.is_foreign = progress.rank_seed not in (None, rank_seed)
+            # A sampler of the user's may also differ through NumPy, whose seed cannot be read.
+            may_differ = self.seed is None and not all(map(is_known_code, self.layers))
+            progress.is_foreign = progress.rank_seed is not None and (
+                may_differ or progress.rank_seed != rank_seed
+            )
         progress.rank, progress.rank_seed = rank, rank_seed
 
     def _begin_as_stock(self, progress: Progress) -> Order:

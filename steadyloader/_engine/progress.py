@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from steadyloader._engine.call_sites import Loop
 from steadyloader._engine.generators import Draws
 
-# So many iterators may begin at a loaded place and end after one batch. Later ones begin with a
-# batch of their own, or a script that takes one batch in each epoch would get the same for good.
+# After `load_state_dict()`, so many peeks all show the batch at the loaded place. Further iterators
+# begin with a new batch. Otherwise a script whose epochs have one step would repeat it for ever.
 MAX_PEEKS_AT_A_PLACE = 8
 MAX_READ_AHEAD = 4  # batches that `without_latest` can take back
 
@@ -46,6 +47,7 @@ class Progress:
     is_resumed: bool = False
     is_foreign: bool = False  # It was saved by a rank that shuffles differently from this one.
     has_iterator: bool = False
+    loop: Loop | None = None  # that takes the iterator's batches, if a `for` statement does
     held_back: int = 0  # delivered batches that a prefetching wrapper has not passed on yet
     _early_checksums: dict[int, int] = field(default_factory=dict)
     _latest: tuple[tuple[int, int], ...] = ()  # the number and checksum of the last few batches
@@ -100,20 +102,23 @@ class Epochs:
     _latest_epoch: Progress | None = None
     _interrupted: Progress | None = None  # was under way when `_latest_epoch` began
     _undecided: list[Progress] = field(default_factory=list)  # Each may be a peek.
+    _live: list[Progress] = field(default_factory=list)  # of all iterators, the oldest first
 
     def __deepcopy__(self, _memo: object) -> "Epochs":
         """A copy of a loader has none of its iterators."""
         latest = copy.deepcopy(self._latest_epoch)
         if latest is not None:
-            latest.has_iterator = False
-        return dataclasses.replace(self, _latest_epoch=latest, _interrupted=None, _undecided=[])
+            latest.has_iterator, latest.loop = False, None
+        return dataclasses.replace(
+            self, _latest_epoch=latest, _interrupted=None, _undecided=[], _live=[]
+        )
 
     def load(self, progress: Progress, iterations: int) -> None:
         is_a_place = progress.key is not None or progress.epoch > 0
         self.loaded = dataclasses.replace(progress, is_resumed=True) if is_a_place else None
         self.next_epoch, self.peeks, self._resumptions = progress.epoch, progress.peeks, 0
         self.iterations = self._iterations_loaded = iterations
-        self._latest_epoch, self._interrupted, self._undecided = None, None, []
+        self._latest_epoch, self._interrupted, self._undecided, self._live = None, None, [], []
         self.loads += 1
 
     @property
@@ -121,7 +126,10 @@ class Epochs:
         return self.loaded is not None and self._resumptions > 0
 
     def upcoming(self, *, is_peek: bool = False) -> Progress:
-        """Return where a new iterator starts. If that is not at `loaded`, it may move there."""
+        """Return where a new iterator starts.
+
+        One that is taken for a peek starts beside `loaded`, and jumps there if it proves a loop.
+        """
         if self.loaded is None or is_peek or self._resumptions >= MAX_PEEKS_AT_A_PLACE:
             self._return_to_interrupted()
             return Progress(self.next_epoch, self.iterations, self.peeks)
@@ -130,6 +138,7 @@ class Epochs:
 
     def begin(self, progress: Progress) -> None:
         progress.has_iterator = True
+        self._live = [*(each for each in self._live if each.is_under_way), progress]
         self._undecided = [*(each for each in self._undecided if each.has_iterator), progress]
         if progress.is_resumed:
             self.iterations = max(self.iterations, progress.iteration + 1)
@@ -158,6 +167,10 @@ class Epochs:
     def current(self) -> Progress:
         """Return the progress that a checkpoint should hold."""
         self._return_to_interrupted()
+        # A loop's own iterator wins over any other that the script uses in the loop's body.
+        for each in self._live if self._live != [self._latest_epoch] else ():
+            if each.is_under_way and each.loop is not None and each.loop.is_running:
+                return each
         if self._latest_epoch is not None and self._latest_epoch.is_under_way:
             return self._latest_epoch
         if live := [each for each in self._undecided if each.has_iterator]:

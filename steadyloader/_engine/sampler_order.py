@@ -33,7 +33,7 @@ class SamplerOrder:
 
     def __init__(self, sampler: UsersSampler, progress: Progress, *, draws_at_iter: bool) -> None:
         self._sampler, self._progress, self.draws_at_iter = sampler, progress, draws_at_iter
-        self.runs_ahead = all(map(_is_known_code, sampler.layers))
+        self.runs_ahead = all(map(is_known_code, sampler.layers))
         self._iterator: Iterator[object] | None = None
         self._latest: tuple[int, np.ndarray | None] = -1, None
         self._drawing = False
@@ -107,9 +107,10 @@ class SamplerOrder:
         progress.checksum = total
 
     def _open_for_another_rank(self) -> None:
-        """A sampler that deals one order out among the ranks needs the saving rank's generators.
+        """Decide between the generators of the rank that saved the state, and this rank's.
 
-        One that gives the saving rank's own batches from them must draw from this rank's instead.
+        With the saved generators, a sampler that shares out one order gives this rank's share. If
+        it gives the saving rank's first batch instead, all ranks would train on the same seeds.
         """
         progress, own = self._progress, self._sampler.generator
         theirs, own_state = progress.first_checksum, None if own is None else own.get_state()
@@ -134,6 +135,6 @@ def warn_of_another_order(progress: Progress) -> None:
         )
 
 
-def _is_known_code(sampler: object) -> bool:
+def is_known_code(sampler: object) -> bool:
     owner = next((c for c in type(sampler).__mro__ if "__iter__" in vars(c)), type(sampler))
     return isinstance(sampler, Sized) and owner.__module__.partition(".")[0] in _KNOWN_PACKAGES

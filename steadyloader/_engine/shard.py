@@ -17,6 +17,7 @@ from steadyloader._keys import derive
 from steadyloader._sampling.shards import permute
 from steadyloader._sampling.vectors import chunks
 
+MIN_PEEKS_FOR_NEW_SHARES = 32
 # Tells samplers with the same count and seed apart, by the order of their first passes.
 _alike: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 
@@ -51,7 +52,10 @@ class ShardSampler(DistributedSampler[int]):
         """One rank may peek while the others do not, so a peek must not change the shares."""
         if self.num_replicas == 1:
             return Deal(progress.iteration)
-        return Deal(progress.epoch, progress.peeks * batch_size * self.shuffle)
+        # A script that trains on nothing but peeks gets new shares after each pass over its own.
+        laps = progress.peeks // max(-(-len(self) // batch_size), MIN_PEEKS_FOR_NEW_SHARES)
+        number = derive(progress.epoch, laps) if laps else progress.epoch
+        return Deal(number, progress.peeks * batch_size * self.shuffle)
 
     def epoch_is_under_way(self, epoch: int) -> None:
         """Later epochs count on from here. Warn if another rank's same pass is another epoch."""

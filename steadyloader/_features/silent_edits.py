@@ -9,6 +9,7 @@ worker has just had them, so they are cached, and the trainer does not wait for 
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -33,6 +34,7 @@ class SilentEdits:
         self._stores = [list(values) for values in stores]
         self._lists = [v for values in self._stores for v in values if type(v) is list]
         self._items = self._some_items()  # Held, so that no other object takes their ids.
+        self._thread, self._was_seen = threading.get_ident(), False
         self._locate()
         self.content = b"".join(self._stretches)
 
@@ -44,8 +46,8 @@ class SilentEdits:
             self._in_memory.append([probe for probe in probes if probe not in self._on_disk[-1]])
         probes = [probe for store in self._in_memory for probe in store]
         self._tensors = [probe.value for probe in probes if isinstance(probe.value, Tensor)]
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._stretches = [stretch for probe in probes for stretch in probe.stretches(STRETCHES)]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))  # Last, for other threads.
         self._rows: list[memoryview] = []
         self._row_content = b""
         self._file_rows: list[tuple[Probe, int, bytes]] = []
@@ -64,8 +66,17 @@ class SilentEdits:
         if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
             self._locate()
 
+    def look_from_a_thread(self) -> None:
+        """Call before and after a gather: a step may perturb the features and then restore them."""
+        if threading.get_ident() != self._thread and not self._was_seen:
+            addresses, stretches = self._addresses, self._stretches
+            if list(map(Tensor.data_ptr, self._tensors)) == addresses:
+                self._was_seen |= b"".join(stretches) != self.content
+
     def have_happened(self) -> bool:
         self._follow_moves()
+        if self._was_seen:
+            return True
         if self._lists and list(map(id, self._some_items())) != list(map(id, self._items)):
             return True
         if b"".join(self._stretches) != self.content or b"".join(self._rows) != self._row_content:

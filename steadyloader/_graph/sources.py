@@ -7,14 +7,13 @@ assign the test edges to the same object for their next loader, and training mus
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 from torch_geometric.data import Data, HeteroData
 
 from steadyloader._compat.pyg import key_of
 from steadyloader._compat.torch import version_of
-from steadyloader._errors import warn
 from steadyloader._graph.reading import MATRIX_NAMES
 from steadyloader._memory.files import MappedFiles
 from steadyloader._memory.probes import probes_of
@@ -47,6 +46,12 @@ class _Source:
         return _Source, (None, None, self.shape, self.content)
 
 
+class Edits(NamedTuple):
+    any: bool
+    is_whole: bool  # Nothing has been deleted or resized.
+    has_same_edges: bool  # If not, they were replaced, perhaps only by a copy on a GPU.
+
+
 class Sources:
     """It keeps neither the graph nor its tensors alive."""
 
@@ -65,10 +70,9 @@ class Sources:
                 if hasattr(value := store.get(name), "shape"):
                     yield (key_of(store), name), _Source.of(value, files)
 
-    def are_edited_in(self, data: object) -> bool:
-        """Whether the tables should be made again from this graph."""
+    def edits_in(self, data: object) -> Edits:
         now, is_own = dict(self._read(data)), self._graph is None or self._graph() is data
-        is_edited, is_whole = False, True
+        is_edited, is_whole, has_same_edges = False, True, True
         for place, then in self._sources.items():
             if (source := now.get(place)) is None or source.shape != then.shape:
                 is_whole = False
@@ -77,11 +81,8 @@ class Sources:
                 then.value, then.version = source.value, source.version
             elif source.value and source.value() is then.value():
                 is_edited |= (source.version, source.content) != (then.version, then.content)
+            elif place[1] in _EDGES:
+                has_same_edges = False
             else:
-                is_edited |= is_own and place[1] not in _EDGES
-        if is_edited and not is_whole:
-            warn(
-                "The graph's times, weights or edges have been edited, but others of them were "
-                "deleted or resized, so sampling still follows the old ones. Build a new loader."
-            )
-        return is_edited and is_whole
+                is_edited |= is_own
+        return Edits(is_edited, is_whole, has_same_edges)

@@ -9,7 +9,7 @@ from torch_geometric.sampler import BaseSampler
 from steadyloader._errors import warn
 from steadyloader._graph.schema import Schema
 from steadyloader._samplers.hgt import HGTSampler
-from steadyloader._samplers.neighbors import KernelSampler, is_native
+from steadyloader._samplers.neighbors import is_native
 from steadyloader._samplers.ppr import PPRSampler
 from steadyloader._samplers.steady import SteadySampler
 from steadyloader._settings import Watchdog, check_count, check_seconds
@@ -95,9 +95,7 @@ def follow_assignment(
     """Have `loader.name = value` take effect at the next `iter()`, or warn that it will not."""
     if name in _SAMPLING_OPTIONS and "neighbor_sampler" not in arguments:
         return  # A `NodeLoader` has no such options, so this attribute is a subclass's own.
-    # The sampler of a loader that version 0.1.0 pickled is a plain `KernelSampler`.
-    is_ours = type(sampler) in (SteadySampler, KernelSampler)
-    is_ours = is_ours and arguments.get("neighbor_sampler") is None
+    is_ours = type(sampler) is SteadySampler and arguments.get("neighbor_sampler") is None
     if name == "num_neighbors" and not isinstance(sampler, PPRSampler | HGTSampler):
         sampler.num_neighbors = value
     elif name in _LIVE_OPTIONS and is_ours:

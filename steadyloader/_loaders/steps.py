@@ -74,7 +74,11 @@ class Gather:
             empty = functools.partial(tensors.empty_pinned, self.config.device)
         # With workers, the cores are busy with them and with other batches' gathers.
         threads = 1 if self.config.has_workers else torch.get_num_threads()
+        if silent_edits := self.graph.silent_edits:
+            silent_edits.look_from_a_thread()
         fields = assembler.gather(sample, file_rows, labels, empty, threads)
+        if silent_edits:
+            silent_edits.look_from_a_thread()
         return Gathered(fields, sample if assembler.has_late_columns or assembler.stores else None)
 
 

@@ -16,7 +16,9 @@ from steadyloader._memory.files import MappedFiles
 from steadyloader._memory.shared import Part, span_of
 from steadyloader._memory.tensors import is_plain
 
-MIN_WIDTH, MAX_WIDTH = 64, 8192  # bytes of one stretch. Between these, it is as long as a row.
+# A stretch is a row, within these bytes. An array of a few long rows, such as `edge_index`, has no
+# columns that a script would edit, and gets shorter stretches.
+MIN_WIDTH, MAX_WIDTH, MAX_WIDTH_OF_FEW, FEW_ROWS = 64, 1 << 16, 1 << 12, 16
 _in_files = WeakTensorKeyDictionary()  # Finding out takes a millisecond, and each `iter()` asks.
 
 
@@ -31,7 +33,10 @@ class Probe:
             start, size, self._first = self.address, sum(reaches) + value.itemsize, 0
         else:
             steps, (start, size, self._first) = list(value.strides), span_of(value)
-        self._step, self._width = steps[0], min(max(abs(steps[0]), MIN_WIDTH), MAX_WIDTH)
+        self._step, width = steps[0], size - (self.rows - 1) * abs(steps[0])
+        if width >= self._step:  # If not, the bytes between its rows belong to other arrays.
+            width = max(width, MIN_WIDTH)
+        self._width = min(width, MAX_WIDTH if self.rows > FEW_ROWS else MAX_WIDTH_OF_FEW)
         self.memory, self._start = np.asarray(Part(None, start, size)).data, start
 
     def row(self, number: int) -> memoryview:
@@ -56,6 +61,8 @@ class Probe:
 
     def stretches(self, count: int) -> list[memoryview]:
         """Return so many, spread evenly from the first byte to the last."""
+        if self._width < self._step and self.rows > FEW_ROWS:
+            return [self.row((self.rows - 1) * n // (count - 1)) for n in range(count)]
         room = len(self.memory) - self._width
         if room <= (count - 1) * self._width:
             return [self.memory]

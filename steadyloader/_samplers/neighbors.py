@@ -9,6 +9,7 @@ from torch_geometric.sampler import BaseSampler, EdgeSamplerInput
 from torch_geometric.sampler.base import SubgraphType
 
 from steadyloader._compat.torch import version_of
+from steadyloader._errors import warn
 from steadyloader._graph.schema import Schema, name_of
 from steadyloader._graph.sources import Sources
 from steadyloader._graph.topology import Topology, read_topology, shareable_zeros
@@ -68,9 +69,19 @@ class KernelSampler(BaseSampler):
 
     def follow_edits(self, data: object) -> None:
         """Make the tables again if the script has edited the edges, times or weights."""
-        if self._sources.are_edited_in(data):
-            self._adopt(read_topology(data, self.schema, self.time_attr, self.weight_attr, False))
-            self._sources = Sources(data, (self.time_attr, self.weight_attr))
+        if not (edits := self._sources.edits_in(data)).any:
+            return
+        attributes = self.time_attr, self.weight_attr
+        if edits.is_whole:
+            topology = read_topology(data, self.schema, *attributes, False)
+            if edits.has_same_edges or topology.graph.edges_key == self.topology.graph.edges_key:
+                self._adopt(topology)
+                self._sources = Sources(data, attributes)
+                return
+        warn(
+            "The graph's times, weights or edges have been edited, but others of them were "
+            "deleted or replaced, so sampling still follows the old ones. Build a new loader."
+        )
 
     def _adopt(self, topology: Topology) -> None:
         self.links = self.links.for_graph(topology.graph, self.schema)

@@ -204,6 +204,14 @@ def test_peeks_on_some_ranks_change_no_share_and_differ_from_each_other(monkeypa
     assert [sorted(seeds) for seeds in seen] == [list(range(90))] * 2 and seen[0] != seen[1]
 
 
+def test_ranks_that_train_on_nothing_but_peeks_get_new_shares(monkeypatch):
+    def steps():
+        loader = SteadyLoader(ring(), [1], batch_size=5, shuffle=True, shard=True)
+        return {seed for _ in range(200) for seed in next(iter(loader)).input_id.tolist()}
+
+    assert all(len(seeds) > 35 for seeds in on_each_rank(monkeypatch, 2, steps))
+
+
 def test_epochs_count_on_from_one_set_epoch(monkeypatch):
     def script(loader, _rank, epoch):
         if epoch == 0:

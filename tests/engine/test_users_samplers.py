@@ -1,6 +1,7 @@
 """A sampler of the user's draws what it draws in torch's DataLoader, and can be resumed."""
 
 import itertools
+import os
 import random
 
 import numpy as np
@@ -147,6 +148,21 @@ def test_ranks_that_shuffle_differently_do_not_take_over_one_ranks_order(monkeyp
     assert first[0] == rest != second[0] and len(second[0]) == 7 and first[1] != second[1]
     torch.manual_seed(0)  # Rank 1 now shuffles as rank 0 does.
     assert resume()[0] == rest
+
+
+def test_nor_do_ranks_that_differ_only_through_numpy(monkeypatch):
+    def resume():
+        torch.manual_seed(0), np.random.seed(int(os.environ["RANK"]))
+        loader = graph_loader(sampler=Share(0), batch_size=4)
+        train(loader, 2)
+        states.append(loader.state_dict())
+        loader.load_state_dict(states[0])
+        return list(map(seeds_in, loader))
+
+    states = []
+    with pytest.warns(UserWarning, match="Rank 1 has loaded"):
+        first, second = on_each_rank(monkeypatch, 2, resume)
+    assert first != second
 
 
 def test_a_batch_sampler_whose_length_raises(workers):

@@ -1,6 +1,7 @@
 """A batch has the graph's attributes as they are at its `next()`."""
 
 import re
+import threading
 
 import numpy as np
 import pytest
@@ -8,8 +9,9 @@ import torch
 from torch_frame import TensorFrame, stype
 
 from steadyloader import SteadyLoader
+from steadyloader._features.assemble import Assembler
 from tests.graphs import assert_same, ring
-from tests.support import incidents
+from tests.support import incidents, wait_for
 from tests.versions import needs_in_order
 
 STEPS, NODES = 8, 4000
@@ -183,3 +185,29 @@ def test_persistent_workers_see_an_uncounted_write_between_epochs(pooled):
         (batch,) = loader
         assert batch.in_a_worker and batch.x.unique().tolist() == [epoch]
         loader.data.x.data.add_(1)
+
+
+def test_features_that_a_step_perturbs_and_then_restores(pooled, monkeypatch):
+    data, perturbed, gathered = graph(), threading.Event(), []
+    gather = Assembler.gather
+
+    def gather_while_perturbed(*arguments):
+        if len(gathered) > 1 and threading.current_thread() is not threading.main_thread():
+            perturbed.wait(10)
+        gathered.append(fields := gather(*arguments))
+        return fields
+
+    monkeypatch.setattr(Assembler, "gather", gather_while_perturbed)
+    batches = iter(pooled(data, [1], batch_size=NODES // STEPS, num_workers=1))
+    next(batches), next(batches), data.x.data.add_(1), perturbed.set()
+    wait_for(lambda: len(gathered) > 3)
+    data.x.data.sub_(1)
+    assert gathered[2][None]["x"].all() and not any(batch.x.any() for batch in batches)
+
+
+def test_a_write_beside_a_view_is_no_edit(pooled):
+    data, table = ring(NODES), np.zeros((NODES, 9), np.float32)
+    data.x = torch.from_numpy(table[:, :8])
+    for batch in pooled(data, [1], batch_size=NODES // STEPS, transform=in_a_worker):
+        assert batch.in_a_worker
+        table[:, 8] += 1

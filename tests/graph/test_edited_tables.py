@@ -98,6 +98,18 @@ def test_a_graph_without_edits_keeps_its_tables_and_replaced_edges_stay_out():
     assert loader.node_sampler.topology is topology
 
 
+def test_an_edit_of_times_does_not_let_replaced_edges_in():
+    loader = by_time(data := graph())
+    data.edge_index = data.edge_index.clone()  # as by a move to another device
+    data.time += 1
+    expected = [batch.n_id for batch in epoch(by_time(data))]
+    assert_same([batch.n_id for batch in epoch(loader)], expected)
+    data.edge_index = data.edge_index.flip(0)
+    data.time += 0
+    with pytest.warns(UserWarning, match="sampling still follows the old ones"):
+        assert_same([batch.n_id for batch in epoch(loader)], expected)
+
+
 def test_an_edit_that_cannot_be_followed_is_warned_of_and_a_bad_one_refused():
     loader = SteadyLoader(data := graph(), [1], weight_attr="weight", **OPTIONS)
     data.weight[0] = -1
