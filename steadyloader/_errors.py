@@ -12,6 +12,9 @@ from types import FrameType
 from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+STALL_STATUS = (
+    86  # with which `on_stall="abort"` ends the trainer. Python and shells do not use it.
+)
 
 
 class BatchFailedError(RuntimeError):
@@ -65,6 +68,15 @@ def outside_frames() -> Iterator[FrameType]:
 
 def summary(error: BaseException) -> str:
     return traceback.format_exception_only(error)[0].strip()
+
+
+def is_caused_by(error: BaseException | None, kinds: tuple[type[BaseException], ...]) -> bool:
+    """Clients such as `requests` wrap the system's error in one of their own."""
+    seen = set()
+    while error is not None and not isinstance(error, kinds) and id(error) not in seen:
+        seen.add(id(error))
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
+    return isinstance(error, kinds)
 
 
 def raise_if_interrupt(error: Exception) -> None:

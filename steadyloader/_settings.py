@@ -1,10 +1,14 @@
 """The settings of supervision."""
 
+import contextlib
+import difflib
 import math
 import numbers
 import os
+import pkgutil
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
 from typing import Literal
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
@@ -28,8 +32,12 @@ class Watchdog:
             for loaders without user code. True does it for your code too, which may then run twice
             at once for a batch, and in any worker.
         on_failure: whether to "raise" or "skip" when a batch fails.
-        stall_timeout: how long the trainer may stand still in mid-epoch before its stacks are
-            logged. None learns it.
+        retry_on: the exceptions that mean an outage, as classes or by name. A batch that raises
+            one, or an error that was caused by one, is made again after a pause.
+        retry_for: how long an outage may last before the exception is raised. 0 retries nothing.
+        stall_timeout: how long the trainer may stand still before its stacks are logged. None
+            learns it.
+        on_stall: whether to "warn" then, or to "abort" the trainer with exit status 86.
         on_unsupervised: whether to "warn" or "raise" when user code or a store runs in the trainer.
         log_dir: where the log goes. None takes $STEADYLOADER_LOG_DIR, or else the user's state
             directory.
@@ -45,11 +53,24 @@ class Watchdog:
     max_attempts: int = 3
     hedge: bool | None = None
     on_failure: Literal["raise", "skip"] = "raise"
+    retry_on: tuple[type[Exception], ...] = (ConnectionError, TimeoutError)
+    retry_for: float = 120.0
     stall_timeout: float | None = None
+    on_stall: Literal["warn", "abort"] = "warn"
     on_unsupervised: Literal["warn", "raise"] = "warn"
     log_dir: str | os.PathLike[str] | None = None
 
+    def __new__(cls, *_: object, **settings: object) -> "Watchdog":
+        for name in settings if cls is Watchdog else ():
+            check_setting(name)
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
+        object.__setattr__(self, "retry_on", _exceptions(self.retry_on))
+        if self.retry_for != 0:
+            check_seconds("retry_for", self.retry_for)
+        if self.on_stall not in ("warn", "abort"):
+            raise ValueError(f"on_stall must be 'warn' or 'abort', got {self.on_stall!r}")
         for name in ("batch_timeout", "stall_timeout"):
             if getattr(self, name) is not None:
                 check_seconds(name, getattr(self, name))
@@ -73,6 +94,42 @@ class Watchdog:
             )
         if not isinstance(self.log_dir, str | os.PathLike | None):
             raise TypeError(f"log_dir must be a path or None, got {self.log_dir!r}")
+
+
+def check_setting(name: object) -> None:
+    if name not in (known := [field.name for field in fields(Watchdog)]):
+        (nearest,) = difflib.get_close_matches(str(name), known, n=1, cutoff=0)
+        raise TypeError(f"Watchdog has no setting {name!r:.80}; the nearest is {nearest!r}")
+
+
+def as_watchdog(given: object) -> Watchdog | None:
+    """Take what `watchdog=` takes."""
+    if isinstance(given, Mapping):
+        for name in given:
+            check_setting(name)
+        return Watchdog(**given)
+    if not isinstance(given, Watchdog | None):
+        raise TypeError(f"watchdog must be a Watchdog, a mapping or None, got {given!r:.80}")
+    return given
+
+
+def _exceptions(given: object) -> tuple[type[Exception], ...]:
+    """A configuration file or a command line can only name them."""
+    if isinstance(given, str):
+        given = [name.strip() for name in given.split(",") if name.strip()]
+    kinds = []
+    for item in given if isinstance(given, Iterable) else [given] * (given is not None):
+        kind = item
+        if isinstance(item, str):
+            with contextlib.suppress(ImportError, AttributeError, ValueError):
+                kind = pkgutil.resolve_name(item if "." in item else f"builtins.{item}")
+        if not (isinstance(kind, type) and issubclass(kind, Exception)):
+            raise TypeError(
+                "retry_on must have exception classes, or names such as 'OSError' and "
+                f"'redis.ConnectionError', got {item!r:.80}"
+            )
+        kinds.append(kind)
+    return tuple(kinds)
 
 
 def check_seconds(name: str, value: object) -> None:

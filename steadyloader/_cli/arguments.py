@@ -9,6 +9,8 @@ from datetime import time as time_of_day
 from pathlib import Path
 
 from steadyloader._log.schema import EVENTS
+from steadyloader._log.text import printable
+from steadyloader._overrides import variables_for
 from steadyloader._version import __version__
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -39,9 +41,10 @@ def build_parser() -> argparse.ArgumentParser:
         "run",
         help=summary,
         description=summary,
-        usage="%(prog)s [-h] (SCRIPT | -m MODULE) [ARG ...]",
+        usage="%(prog)s [-h] [--workers N] [--watchdog KEY=VALUE]... (SCRIPT | -m MODULE) [ARG ...]",
         allow_abbrev=False,
     )
+    add_loader_flags(run, "for each loader that has none")
     run.add_argument("-m", dest="is_module", action="store_true", help="as in python -m MODULE")
     # One list, because argparse would drop a "--" that follows an argument of its own.
     run.add_argument(
@@ -91,11 +94,41 @@ def build_parser() -> argparse.ArgumentParser:
         "--check", action="store_true", help="exit with status 3 if a finding is a problem"
     )
 
+    summary = "List the runs in a log directory, and how each ended."
+    runs = commands.add_parser("runs", help=summary, description=summary, allow_abbrev=False)
+    runs.add_argument(
+        "path", nargs="?", metavar="PATH", help="the directory (default: as for report)"
+    )
+
     top = command("top", "Watch the pools of a live run; q quits.")
     top.add_argument(
         "--rank", type=_numbers, action="extend", default=[], metavar="N", help="only these ranks"
     )
     return parser
+
+
+def add_loader_flags(parser: argparse.ArgumentParser, workers_help: str) -> None:
+    parser.add_argument("--workers", type=_count, metavar="N", help=workers_help)
+    parser.add_argument(
+        "--watchdog",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a setting of every loader's Watchdog, such as on_stall=abort; repeat it for more",
+    )
+
+
+def loader_variables(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> dict[str, str]:
+    try:
+        return variables_for(flags.workers, flags.watchdog)
+    except (TypeError, ValueError) as error:
+        parser.error(printable(f"--watchdog: {error}"))
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
 
 
 def _names(text: str) -> list[str]:

@@ -17,7 +17,7 @@ from steadyloader._log.schema import ProcessUsage
 from steadyloader._log.text import short_line, size_text
 
 MAX_INCIDENTS = 4
-MAX_CLOSED = 4  # loaders of a trainer; a script may go through hundreds
+MAX_OPEN, MAX_CLOSED = 16, 4  # loaders of a trainer; a script may go through thousands
 SPARKS, SPARK_WIDTH = "▁▂▃▄▅▆▇█", 12
 
 _STYLES = {RunState.RUNNING: "green", RunState.CLEAN: "green", RunState.SILENT: "yellow"}
@@ -58,7 +58,7 @@ class Dashboard:
                     (state.value, _STYLES.get(state, "bold red")),
                     f" ({age} long; last record {duration(now - last)} ago).",
                 )
-        if RunState.KILLED in states.values():
+        if any(state.is_abrupt for state in states.values()):
             yield Text("Its figures are those of the last sample.", "dim")
         stalls = [stall(trainer) for trainer in states if trainer.open_loaders]
         if any(stalls):
@@ -82,7 +82,8 @@ class Dashboard:
         table = self._table(["loader", "state"], names + ["pace"] * self._sparks)
         for trainer, state in states.items():
             closed = [loader for loader in trainer.loaders.values() if not loader.open_pools]
-            for loader in trainer.open_loaders + closed[-MAX_CLOSED:]:
+            shown = _live_loaders(trainer) + closed[-MAX_CLOSED:]
+            for loader in shown:
                 counts, sample = loader.counts, loader.sample
                 live = [""] * 5
                 if loader.open_pools and sample is not None:
@@ -100,6 +101,8 @@ class Dashboard:
                     live[4],
                     *[Text(_sparkline(loader), "cyan")] * self._sparks,
                 )
+            if more := len(trainer.loaders) - len(shown):
+                self._row(table, trainer.rank, f"and {more:,} more", style="dim")
         return table
 
     def _incidents(self, now: float) -> Table:
@@ -170,9 +173,16 @@ class Dashboard:
             return logged, "gone", ""
 
 
+def _live_loaders(trainer: TrainerHistory) -> list[LoaderHistory]:
+    """Of those that are open, the ones that were last heard of, in their own order."""
+    loaders = trainer.open_loaders
+    latest = set(sorted(loaders, key=lambda loader: loader.heard_at)[-MAX_OPEN:])
+    return [loader for loader in loaders if loader in latest]
+
+
 def _members(trainer: TrainerHistory) -> Iterator[tuple[str | None, ProcessUsage, float]]:
     """The processes of its open pools, with their loader and when they were last seen."""
-    samples = [loader.sample for loader in trainer.open_loaders if loader.sample]
+    samples = [loader.sample for loader in _live_loaders(trainer) if loader.sample]
     for sample in sorted(samples, key=lambda sample: sample.time)[-1:]:
         yield from ((None, p, sample.time) for p in sample.processes if p.role == "trainer")
     for sample in samples:

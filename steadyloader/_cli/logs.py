@@ -93,7 +93,7 @@ def _lines(record: Record, distributed: bool, stacks: bool) -> Iterator[Text]:
     elif not isinstance(record, SampleRecord):
         style = "cyan"
     rank = f"rank {record.rank}  " if distributed else ""
-    origin = "trainer" if isinstance(record, RunRecord | schema.ExitRecord) else record.title
+    origin = "trainer" if isinstance(record, schema.OfNoLoader) else record.title
     yield Text.assemble(
         (moment(record.time), "dim"),
         f"  {rank}{origin:8}  ",
@@ -117,7 +117,11 @@ def _message(record: Record) -> str:
             return record.description
         case schema.PoolClosedRecord():
             return words.counts_text(record)
-        case schema.ExitRecord():
+        case schema.PlantedRecord():
+            return f"the soak has planted {record.fault}" + f" in pid {record.pid}" * bool(
+                record.pid
+            )
+        case schema.ExitRecord() | schema.SignalRecord():
             return record.detail + at_line(record.where, record.source)
         case IncidentRecord():
             cost = (

@@ -6,10 +6,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from steadyloader._cli.arguments import build_parser
+from steadyloader._cli.arguments import build_parser, loader_variables
 from steadyloader._cli.errors import CommandError, tell
 from steadyloader._cli.run import run_script
-from steadyloader._log.reader import LogError, LogReader
+from steadyloader._log.reader import LogError, LogReader, log_path
 
 PROBLEM_FOUND = 3  # 1 is for a log that cannot be read, and 2 for a bad flag.
 INTERRUPTED, PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPIPE
@@ -28,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     if arguments.command == "run" and not set(arguments.words) - {"--"}:
         parser.error("run needs a script: steadyloader run SCRIPT [ARG ...]")
+    if arguments.command == "run":
+        os.environ.update(loader_variables(parser, arguments))
     if isinstance(sys.stdout, io.TextIOWrapper):  # A log may hold what the locale cannot write.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -59,6 +61,11 @@ def _run(arguments: argparse.Namespace) -> int:
     """The slow imports are made here, so that `main` catches a Ctrl-C during them."""
     if arguments.command == "run":
         run_script(arguments.words, is_module=arguments.is_module)
+    if arguments.command == "runs":
+        from steadyloader._cli.runs import show_runs
+
+        show_runs(log_path(arguments.path))
+        return 0
 
     from rich.console import Console
 

@@ -5,12 +5,21 @@ the script can still set the variables that torch reads at import.
 """
 
 import os
+import shutil
 import sys
 from typing import NoReturn
 
 from steadyloader._cli.errors import CommandError
 from steadyloader._compat.cpython import interpreter_flags
 from steadyloader._startup import announce, install_in_children, is_inherited
+
+
+def find_script(name: str) -> str:
+    """Commands such as `torchrun` are Python scripts on the PATH."""
+    if os.path.exists(name) or (command := shutil.which(name)) is None:
+        return name
+    with open(command, "rb") as file:
+        return command if b"python" in file.read(200) else name
 
 
 def run_script(words: list[str], *, is_module: bool) -> NoReturn:
@@ -20,6 +29,7 @@ def run_script(words: list[str], *, is_module: bool) -> NoReturn:
             "run cannot work under python -E, -I or -S; call steadyloader.install() in the script"
         )
     if not is_module:
+        words = [find_script(words[0]), *words[1:]]
         os.stat(words[0])  # A missing script is reported before anything is announced.
     if not is_inherited():
         announce()

@@ -54,6 +54,7 @@ class Counters:
     # What the trainer is doing, for `TrainerWatch`
     is_called: bool = False  # `iter()` or `next()` is running
     awaits_pool: bool = False
+    awaits_retry: bool = False  # in an outage
     used_at: float = 0.0  # when such a call last began or ended
     thread: int = 0  # that made it
     statement: CodeType | None = None

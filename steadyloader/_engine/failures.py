@@ -35,6 +35,8 @@ _VERBS = {
 class WorkerTraceback(Exception):
     """Chained to an error as its cause, so that Python prints where the worker was."""
 
+    is_outage = False  # The error's own causes do not cross, so the worker has judged them.
+
     def __str__(self) -> str:
         lines = "\n".join(map(printable, self.args[0].splitlines()))
         return f"in the worker:\n{lines}"
@@ -53,7 +55,8 @@ def rebuilt(raised: Raised, load: Callable[[bytes], Any]) -> BaseException:
                 vars(value).update(attributes)
             error = value
             break
-    object.__setattr__(error, "__cause__", WorkerTraceback(raised.traceback))
+    (cause := WorkerTraceback(raised.traceback)).is_outage = raised.is_outage
+    object.__setattr__(error, "__cause__", cause)
     return error
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from steadyloader._engine.stages import Plan
 from steadyloader._engine.tickets import FROM_THE_START, Handoff, Task, Ticket
+from steadyloader._engine.trainer_leaks import TrainerLeakSearch
 from steadyloader._memory.buffers import HELD_BY_THE_USER, BatchAllocator, BufferPool
 from steadyloader._worker.context import BatchContext, run_in_turn
 
@@ -11,7 +12,10 @@ from steadyloader._worker.context import BatchContext, run_in_turn
 class InlineExecutor:
     window, bundle_size, turns, starts_alone = 0, 1, 1, False
 
-    def __init__(self, plan: Plan, buffers: BufferPool) -> None:
+    def __init__(
+        self, plan: Plan, buffers: BufferPool, leaks: TrainerLeakSearch | None = None
+    ) -> None:
+        self._leaks = leaks
         self.plan, self._buffers = plan, buffers
         self._functions = [stage.function for stage in plan.stages]
 
@@ -20,6 +24,8 @@ class InlineExecutor:
             ticket.handoff = FROM_THE_START
 
     def finish(self, task: Task, handoff: Handoff = FROM_THE_START) -> object:
+        if self._leaks is not None:  # Before this batch exists, so that it does not count.
+            self._leaks.after_batch(self._functions)
         inputs = self.plan.select(task.positions)
         context = BatchContext(task.key, inputs, BatchAllocator(self._buffers, HELD_BY_THE_USER))
         return run_in_turn(self._functions, inputs, context)
@@ -33,4 +39,5 @@ class InlineExecutor:
         pass
 
     def close(self) -> None:
-        pass
+        if self._leaks is not None:
+            self._leaks.end_epoch()

@@ -7,16 +7,19 @@ So it takes no lock, and a batch counts as delivered only when its ticket has be
 import copy
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
+from steadyloader import _hook
 from steadyloader._compat.lightning import load_overlooked_states
 from steadyloader._compat.readers import Reader, current_reader
 from steadyloader._descriptors import fill_standard_descriptors
 from steadyloader._engine import failures
 from steadyloader._engine.call_sites import Loop, is_iter_inside_next
 from steadyloader._engine.inline_executor import InlineExecutor
+from steadyloader._engine.monitor import Monitor
 from steadyloader._engine.notices import UnsupervisedError
 from steadyloader._engine.order import OrderConfig, length_of
+from steadyloader._engine.outages import Outages
 from steadyloader._engine.progress import Epochs, Progress
 from steadyloader._engine.ranks import rank_and_world
 from steadyloader._engine.runtime import Runtime
@@ -29,6 +32,17 @@ from steadyloader._signals import KeepsInterrupts, raise_later
 
 MAX_SKIPS_IN_A_ROW = 20  # Beyond that the fault is in the code, and not in some batches.
 CALLER_INTERVAL = 0.05  # Looking up who calls `next()` takes a walk of the stack.
+
+
+class EpochView(NamedTuple):
+    """What a hook may read of an iterator, as it is at this moment."""
+
+    monitor: Monitor
+    order: OrderConfig
+    pool: PoolConfig
+    progress: Progress
+    executor: Executor
+    issued: int  # Batches with a lower number are under way or done.
 
 
 class EpochIterator:
@@ -52,12 +66,15 @@ class EpochIterator:
         self._returned_at, self._note_caller_at = time.monotonic(), 0.0
         fill_standard_descriptors()
         runtime.monitor.begin_epoch(pool)
+        self._outages, self._hook = Outages(pool.watchdog, runtime.monitor), _hook.current()
         self._enter(self._returned_at)
         try:
             with KeepsInterrupts():
                 self._begin()
         finally:
             self._counters.is_called, self._counters.used_at = False, time.monotonic()
+        if self._hook is not None:
+            self._hook.epoch_began(self, time.monotonic() - self._returned_at)
 
     def _begin(self) -> None:
         source, order, pool = self._source, self._config, self._pool_config
@@ -114,7 +131,16 @@ class EpochIterator:
         assert self._progress.key is not None
         return self._progress.key
 
+    @property
+    def view(self) -> EpochView:
+        """For the hook."""
+        parts = self._runtime.monitor, self._config, self._pool_config, self._progress
+        return EpochView(*parts, self._executor, self._next_number)
+
     def __next__(self) -> Any:
+        return self._take() if self._hook is None else self._hook.next_batch(self, self._take)
+
+    def _take(self) -> object:
         counters = self._counters
         started = counters.waiting_since = time.monotonic()
         try:
@@ -123,6 +149,7 @@ class EpochIterator:
             with KeepsInterrupts():
                 return self._next_batch()
         finally:
+            self._outages.end("was interrupted")
             counters.waiting_since, counters.is_called = None, False
             now = counters.used_at = time.monotonic()
             counters.wait_seconds += now - started
@@ -160,6 +187,8 @@ class EpochIterator:
                 raise
             except Exception as error:
                 raise_if_interrupt(error)
+                if self._outages.wait_to_retry(error, ticket.task):
+                    continue
                 if self._tickets.pop(ticket.task.number, None) and not self._skip(ticket, error):
                     if isinstance(error, StopIteration):  # It must not pass for the epoch's end.
                         raise RuntimeError("user code raised StopIteration") from error
@@ -167,6 +196,7 @@ class EpochIterator:
                 continue
             finally:
                 del handoff
+            self._outages.batch_made(ticket.task, self._next_number)
             if self._alone:
                 self._alone = False
                 if self._executor.bundle_size == 1:  # Small ones can wait.
@@ -245,6 +275,8 @@ class EpochIterator:
         self._tickets.update({ticket.task.number: ticket for ticket in tickets})
 
     def _note(self, task: Task) -> None:
+        if self._hook is not None:
+            self._hook.batch_done(self, task)
         self._progress.note(task.number, task.positions)
         if self._progress.done == self._length:
             self._progress.finished = True
@@ -252,7 +284,8 @@ class EpochIterator:
     def _skip(self, ticket: Ticket, error: Exception) -> bool:
         """Log a batch's failure, and return whether to go on without the batch."""
         skip = self._skips and self._counters.skipped_in_a_row < MAX_SKIPS_IN_A_ROW
-        self._runtime.monitor.record(failures.incident_of(error, ticket.task.record(), skip))
+        self._outages.give_up(incident := failures.incident_of(error, ticket.task.record(), skip))
+        self._runtime.monitor.record(incident)
         self._runtime.monitor.flush()
         if skip:
             self._counters.skipped += 1

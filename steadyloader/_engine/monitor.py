@@ -4,22 +4,26 @@ import contextlib
 import dataclasses
 import functools
 import os
+import sys
+import threading
 import time
 import weakref
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, NoReturn, Protocol, TypeVar
 
 import psutil
 
 from steadyloader._engine.counters import Counters
+from steadyloader._engine.last_resort import log_signals
 from steadyloader._engine.ranks import rank_and_world
 from steadyloader._engine.stages import PoolConfig
 from steadyloader._engine.trainer_watch import TrainerWatch
+from steadyloader._errors import STALL_STATUS
 from steadyloader._log import schema
 from steadyloader._log.exits import watch_exit
 from steadyloader._log.logfile import LogFile, log_file
 from steadyloader._log.processes import measure
-from steadyloader._log.recorder import Recorder, write
+from steadyloader._log.recorder import Recorder, locate, who, write
 from steadyloader._log.schema import IncidentRecord, ProcessUsage, Record, SampleRecord
 from steadyloader._log.stacks import remember_sources, source_at
 from steadyloader._memory.shared import Arena
@@ -27,6 +31,7 @@ from steadyloader._pool.messages import Incident, Limits, Status
 
 MIN_INTERVAL, MAX_INTERVAL = 1.0, 10.0  # Samples come often at first, so that a short run has some.
 
+_Any = TypeVar("_Any", bound=Record)
 _Counted = TypeVar("_Counted", bound=schema.CountsRecord)
 
 
@@ -69,6 +74,7 @@ class Monitor:
         self.identity, self.counters, self._owner = identity, counters, os.getpid()
         self.file: LogFile | None = None
         self.stall_timeout: float | None = None
+        self.aborts = False  # on a stall
         self.where: str | None = None  # the trainer's line, while no batch comes or is asked for
         self._rank = 0
         self._recorder: Recorder | None = None
@@ -79,7 +85,11 @@ class Monitor:
     def begin_epoch(self, config: PoolConfig) -> None:
         self._rank, world_size = rank_and_world()
         self.file = log_file(config.watchdog.log_dir, self._rank, world_size)
-        self.stall_timeout = config.watchdog.stall_timeout
+        self.stall_timeout, self.aborts = (
+            config.watchdog.stall_timeout,
+            config.watchdog.on_stall == "abort",
+        )
+        log_signals(self.file)
         watch_exit()
         if self._recorder is None:
             self._recorder = _shared_recorder()
@@ -132,9 +142,28 @@ class Monitor:
 
     # Records
 
-    def record(self, record: Record, file: LogFile | None = None) -> None:
+    def labelled(self, record: _Any) -> _Any:
         number, name, record.built_at = self.identity
         record.loader, record.number, record.rank = name or f"loader {number}", number, self._rank
+        return record
+
+    def abort(self, incident: IncidentRecord) -> NoReturn:
+        """On the log's thread. The stuck thread may hold any lock, such as that of `logging`."""
+        try:
+            locate(self.labelled(incident))
+            if self.file is not None:
+                self.file.write(incident)
+            os.write(
+                2,
+                f"steadyloader: {who(incident)}: {incident.describe()}\n".encode(errors="replace"),
+            )
+            (flush := threading.Thread(target=sys.stdout.flush, daemon=True)).start()
+            flush.join(1.0)
+        finally:
+            os._exit(STALL_STATUS)
+
+    def record(self, record: Record, file: LogFile | None = None) -> None:
+        self.labelled(record)
         if isinstance(record, IncidentRecord):
             self.counters.incidents[record.cause] += 1
         if (file := file or self.file) is None:

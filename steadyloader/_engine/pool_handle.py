@@ -118,6 +118,10 @@ class PoolUser:
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         handle.users.add(self)
 
+    @property
+    def pool(self) -> Pool:
+        return self._pool
+
     def _send(self, ticket: Ticket, job: Job) -> None:
         self._jobs[ticket] = job
         self._pool.submit(job)

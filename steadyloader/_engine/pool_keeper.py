@@ -79,6 +79,7 @@ class PoolKeeper:
             key,
             config.threads,
             config.cores,
+            config.watchdog.retry_on if config.watchdog.retry_for else (),
         )
         workers = earlier.workers if isinstance(earlier, UserCodeExecutor) else None
         if workers is None or not (workers.is_running and workers.stages >= set(program.functions)):

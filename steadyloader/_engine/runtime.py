@@ -10,6 +10,7 @@ from steadyloader._engine.monitor import Identity, Monitor
 from steadyloader._engine.notices import Notices
 from steadyloader._engine.stages import BatchSource, PoolConfig, RunInTrainerError
 from steadyloader._engine.tickets import Executor
+from steadyloader._engine.trainer_leaks import TrainerLeakSearch
 from steadyloader._memory.buffers import private_buffers
 from steadyloader._signals import finalize
 
@@ -27,6 +28,7 @@ class Runtime:
         self.counters = Counters()
         self.monitor = Monitor(Identity(next(_numbers), None, built_at), self.counters)
         self.notices = Notices(self.monitor)
+        self._leaks = TrainerLeakSearch(self.monitor)
         self.buffers = private_buffers()
         self.has_checked_memory = False
         # Why no fork can run the user's code, and the state of that code when this was found
@@ -57,7 +59,8 @@ class Runtime:
             self.notices.unsupervised(part, config)
         if not plan.uses_workers:
             self.monitor.open_without_pool(config.description)
-            return InlineExecutor(plan, self.buffers)
+            has_user_code = any(stage.is_user_code for stage in plan.stages)
+            return InlineExecutor(plan, self.buffers, self._leaks if has_user_code else None)
         if self._keeper is None:
             from steadyloader._engine.pool_keeper import PoolKeeper  # It needs Linux.
 

@@ -1,7 +1,7 @@
 """Finds the line at which the trainer itself is stuck. It runs on the log's thread.
 
 There are two stalls. In one, `next()` or `iter()` does not return, though no worker is to blame. In
-the other the loop stops asking in mid-epoch, and its stack shows no sign of other work.
+the other the loop stops asking, in an epoch or between two, and shows no sign of other work.
 """
 
 import contextlib
@@ -16,9 +16,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 from steadyloader._engine.counters import Counters
+from steadyloader._engine.last_resort import GilWatch
 from steadyloader._log.schema import IncidentRecord, Record
 from steadyloader._log.stacks import dump_all_threads, dump_of, is_users_file, user_line
 from steadyloader._pool.health import AwakeClock
@@ -29,7 +30,9 @@ MIN_LOOP_TIMEOUT, TIMES_LONGEST_PAUSE = 180.0, 4
 LOCATE_AFTER = 5.0  # From then on, samples say where the trainer is.
 MAX_POSITIONS = 3  # A loop that only polls is seen in no more places than this.
 MIN_IO_BYTES = 1 << 20  # A thread that reads or writes this much is at work, as on a checkpoint.
+MIN_BUSY_SHARE = 0.2  # of a core
 
+_SPINS = re.compile(r"[/\\]torch[/\\](distributed|cuda)[/\\]")
 _DEBUGGER = re.compile(r"[/\\](bdb\.py|pydevd\.py|_pydevd_bundle[/\\])")
 _COMPILER = os.path.join("numba", "core", "compiler")  # The first compile may take a minute.
 _TORCH = re.compile(r"[/\\](torch|torch_geometric)[/\\](nn|utils[/\\]data|loader)[/\\]")
@@ -38,11 +41,14 @@ _TORCH = re.compile(r"[/\\](torch|torch_geometric)[/\\](nn|utils[/\\]data|loader
 class Watched(Protocol):
     counters: Counters
     stall_timeout: float | None
+    aborts: bool
     where: str | None
 
     @property
     def pool_has_work(self) -> bool: ...
+    def labelled(self, record: IncidentRecord) -> IncidentRecord: ...
     def record(self, record: Record) -> None: ...
+    def abort(self, incident: IncidentRecord) -> NoReturn: ...
 
 
 @dataclass
@@ -55,6 +61,7 @@ class _Pause:
     is_reported: bool = False
     positions: set[tuple[tuple[CodeType, int], ...]] = field(default_factory=set)
     io_bytes: int | None = None
+    cpu: tuple[float, float] | None = None  # when the thread's CPU time was last read, and that
 
 
 class TrainerWatch:
@@ -63,6 +70,11 @@ class TrainerWatch:
         self._pauses: dict[Watched, _Pause] = {}
         self._longest_pause = 0.0  # of the loop, among those that ended
         self._slow_lines: set[str | None] = set()
+        self._gil_watch = GilWatch()
+
+    def _timeout_of(self, loader: Watched) -> float:
+        learned = max(MIN_LOOP_TIMEOUT, TIMES_LONGEST_PAUSE * self._longest_pause)
+        return loader.stall_timeout or learned
 
     def look_at(self, loaders: Sequence[Watched]) -> None:
         """The loader that was used last comes last."""
@@ -74,6 +86,12 @@ class TrainerWatch:
                 loader.where = None
                 if past.positions:
                     self._longest_pause = max(self._longest_pause, now - past.still_since)
+        for loader in loaders[-1:]:
+            incident, aborts = (
+                loader.labelled(IncidentRecord()),
+                any(each.aborts for each in loaders),
+            )
+            self._gil_watch.expect(incident, self._timeout_of(loader), aborts=aborts)
         for loader in watched:
             pause, used_at = before.get(loader), loader.counters.used_at
             if pause is None or pause.used_at != used_at:
@@ -89,7 +107,8 @@ class TrainerWatch:
         counters = loader.counters
         stack = _stack_of(counters.thread)
         is_excused = _in_debugger(stack) or any(_COMPILER in f.f_code.co_filename for f in stack)
-        if not stack or is_excused or (counters.awaits_pool and loader.pool_has_work):
+        is_excused |= counters.awaits_retry or (counters.awaits_pool and loader.pool_has_work)
+        if not stack or is_excused:
             pause.still_since, loader.where = now, None
             return
         waited, where = now - pause.still_since, _line_in(stack)
@@ -97,36 +116,42 @@ class TrainerWatch:
         timeout = min(loader.stall_timeout or CALL_TIMEOUT, CALL_TIMEOUT)
         if where in self._slow_lines:  # It has come back from there, so it may only be slow.
             timeout = max(timeout, 2 * counters.longest_wait)
-        if waited > timeout and not pause.is_reported:
+        # What runs in the trainer may only be slow, so ending it waits for the loop's timeout.
+        aborts = loader.aborts and waited > self._timeout_of(loader)
+        if aborts or (waited > timeout and not pause.is_reported):
             pause.is_reported = True
             self._slow_lines.add(where)
             call = "iter()" if counters.waiting_since is None else "next()"
             detail = f"{call} has been stuck in the trainer for {waited:.0f} s"
-            _report(loader, "loader_stall", detail, waited, counters.thread)
+            _report(loader, "loader_stall", detail, waited, counters.thread, aborts=aborts)
 
     def _look_at_loop(self, loaders: Sequence[Watched], pause: _Pause, now: float) -> None:
         latest = loaders[-1]
         loader = next((each for each in loaders[::-1] if each.counters.open_epochs), latest)
         thread, stack = loader.counters.thread, _stack_of(loader.counters.thread)
-        statement = loader.counters.statement
+        statement, is_mid_epoch = loader.counters.statement, bool(loader.counters.open_epochs)
         is_in_loop = statement is None or any(frame.f_code is statement for frame in stack)
-        if any(
-            frame.f_code.co_name == "put" for frame in stack[:2]
-        ):  # It reads ahead for the loop.
+        reads_ahead = any(frame.f_code.co_name == "put" for frame in stack[:2])
+        if reads_ahead or (statement is None and not is_mid_epoch):  # The loop is another thread's.
             thread = threading.main_thread().ident or 0
             stack = _stack_of(thread)
             is_in_loop = any(is_users_file(frame.f_code.co_filename) for frame in stack)
         is_in_loop = is_in_loop and bool(stack) and not _in_debugger(stack)
         latest.where = _line_in(stack) if is_in_loop and now - pause.began > LOCATE_AFTER else None
-        if not (is_in_loop and loader.counters.open_epochs) or _is_at_work(pause, thread, stack):
+        if (
+            not is_in_loop
+            or _is_at_work(pause, thread, stack)
+            or (not is_mid_epoch and _computes(pause, thread, stack, now))
+        ):
             pause.still_since = now
             pause.positions.clear()
             return
-        learned = max(MIN_LOOP_TIMEOUT, TIMES_LONGEST_PAUSE * self._longest_pause)
-        if now - pause.still_since > (loader.stall_timeout or learned) and not pause.is_reported:
-            pause.is_reported, waited = True, now - pause.began
-            detail = f"the training loop has asked for no batch for {waited:.0f} s, in mid-epoch"
-            _report(loader, "trainer_stall", f"{detail}, and stands still", waited, thread)
+        if (waited := now - pause.still_since) > self._timeout_of(loader) and not pause.is_reported:
+            pause.is_reported = True
+            detail = f"the training loop has asked for no batch for {now - pause.began:.0f} s, "
+            detail += f"{'in mid-epoch' if is_mid_epoch else 'between epochs'}, and stands still"
+            aborts = any(each.aborts for each in loaders)
+            _report(loader, "trainer_stall", detail, waited, thread, aborts=aborts)
 
 
 def calling_statement() -> CodeType | None:
@@ -169,22 +194,39 @@ def _is_at_work(pause: _Pause, thread: int, stack: list[FrameType]) -> bool:
     return is_new_call or has_done_io or len(pause.positions) > MAX_POSITIONS
 
 
+def _computes(pause: _Pause, thread: int, stack: list[FrameType], now: float) -> bool:
+    """Between epochs, a busy core means work, such as one long evaluation. Collectives spin."""
+    before, pause.cpu = pause.cpu, (now, _cpu_seconds(thread))
+    if before is None or any(_SPINS.search(frame.f_code.co_filename) for frame in stack):
+        return False
+    return pause.cpu[1] - before[1] > MIN_BUSY_SHARE * (now - before[0])
+
+
+def _cpu_seconds(thread: int) -> float:
+    ticks = _proc_text(thread, "stat").rpartition(")")[2].split()[11:13]
+    return sum(map(int, ticks)) / 100
+
+
 def _io_bytes(thread: int) -> int:
+    return sum(map(int, re.findall(r"[rw]char: (\d+)", _proc_text(thread, "io"))))
+
+
+def _proc_text(thread: int, name: str) -> str:
     task = next((each.native_id for each in threading.enumerate() if each.ident == thread), None)
     with contextlib.suppress(OSError):
-        text = Path(f"/proc/self/task/{task}/io").read_text()
-        return sum(map(int, re.findall(r"[rw]char: (\d+)", text)))
-    return 0
+        return Path(f"/proc/self/task/{task}/{name}").read_text()
+    return ""
 
 
-def _report(loader: Watched, cause: str, detail: str, waited: float, thread: int) -> None:
-    loader.record(
-        IncidentRecord(
-            cause=cause,
-            action="warned",
-            detail=detail,
-            cost=round(waited, 3),
-            epoch=loader.counters.epoch,
-            stacks=dump_all_threads(last=thread),
-        )
+def _report(
+    loader: Watched, cause: str, detail: str, waited: float, thread: int, *, aborts: bool
+) -> None:
+    incident = IncidentRecord(
+        cause=cause,
+        action="aborted" if aborts else "warned",
+        detail=detail,
+        cost=round(waited, 3),
+        epoch=loader.counters.epoch,
+        stacks=dump_all_threads(last=thread),
     )
+    (loader.abort if aborts else loader.record)(incident)

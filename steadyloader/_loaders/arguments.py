@@ -3,16 +3,19 @@
 import numbers
 from typing import Any
 
+from torch.utils.data import get_worker_info
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.sampler import BaseSampler
 
+from steadyloader import _hook
 from steadyloader._errors import warn
 from steadyloader._graph.schema import Schema
+from steadyloader._overrides import workers_for_a_loader_without
 from steadyloader._samplers.hgt import HGTSampler
 from steadyloader._samplers.neighbors import is_native
 from steadyloader._samplers.ppr import PPRSampler
 from steadyloader._samplers.steady import SteadySampler
-from steadyloader._settings import Watchdog, check_count, check_seconds
+from steadyloader._settings import as_watchdog, check_count, check_seconds
 
 # The sampler reads these at each `iter()`, and the next ones once.
 _LIVE_OPTIONS = (
@@ -46,13 +49,22 @@ def check_arguments(arguments: dict[str, Any], kwargs: dict[str, Any]) -> None:
         raise TypeError(f"seed must be an integer or None, got {seed!r}")
     if not isinstance(name := arguments["name"], str | None):
         raise TypeError(f"name must be a string or None, got {name!r:.80}")
-    if not isinstance(watchdog := arguments["watchdog"], Watchdog | None):
-        raise TypeError(f"watchdog must be a Watchdog or None, got {watchdog!r}")
+    arguments["watchdog"] = as_watchdog(arguments["watchdog"])
     check_count("num_workers", kwargs.get("num_workers", 0), least=0)
+    if workers := number_of_workers(kwargs.get("num_workers", 0)):
+        kwargs["num_workers"] = workers
     if kwargs.get("prefetch_factor") is not None:
         check_count("prefetch_factor", kwargs["prefetch_factor"], least=1)
     if kwargs.get("timeout", 0) != 0:
         check_seconds("timeout", kwargs["timeout"])
+
+
+def number_of_workers(given: int) -> int:
+    """Return what a new loader gets under `steadyloader run --workers N`."""
+    workers = given or workers_for_a_loader_without() * (get_worker_info() is None)
+    if hook := _hook.current():
+        hook.loader_built(workers)
+    return workers
 
 
 def make_sampler(data: object, schema: Schema, arguments: dict[str, Any]) -> BaseSampler:

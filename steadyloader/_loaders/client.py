@@ -25,10 +25,10 @@ from steadyloader._engine.shard import ShardSampler
 from steadyloader._engine.stages import BatchSource, PoolConfig
 from steadyloader._engine.tickets import Task
 from steadyloader._errors import warn
+from steadyloader._overrides import watchdog_in_force
 from steadyloader._settings import Watchdog
 
 Self = TypeVar("Self", bound="EngineClient")
-_DEFAULT_WATCHDOG = Watchdog()
 
 
 class EngineClient:
@@ -107,7 +107,7 @@ class EngineClient:
         context = loader.multiprocessing_context
         return PoolConfig(
             num_workers=loader.num_workers,
-            watchdog=self.watchdog or _DEFAULT_WATCHDOG,
+            watchdog=watchdog_in_force(self.watchdog),
             description=f"{type(loader).__name__} over {contents}, "
             f"batch_size={loader.batch_size}, num_workers={loader.num_workers}",
             dataset=dataset,
@@ -129,7 +129,7 @@ class EngineClient:
             )
 
     def _warn_of_bypass(self, message: str) -> None:
-        if self.watchdog is not None and self.watchdog.on_unsupervised == "raise":
+        if watchdog_in_force(self.watchdog).on_unsupervised == "raise":
             raise UnsupervisedError(f'{message} This loader has on_unsupervised="raise".')
         worker = get_worker_info()
         flag = self.__dict__["_has_warned"] = self._has_warned or mmap.mmap(-1, 1)

@@ -1,6 +1,6 @@
 """What `install()` puts in the place of PyG's `HGTLoader`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from torch_geometric.loader import HGTLoader
@@ -25,7 +25,7 @@ class SteadyHGTLoader(SteadyNodeLoader, HGTLoader):
         *,
         name: str | None = None,
         seed: int | None = None,
-        watchdog: Watchdog | None = None,
+        watchdog: Watchdog | Mapping[str, Any] | None = None,
         shard: bool | Literal["unpadded"] = False,
         input_time: Any = None,
         custom_cls: Any = None,

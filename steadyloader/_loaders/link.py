@@ -1,7 +1,7 @@
 """SteadyLinkLoader: batches around seed edges."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -59,7 +59,7 @@ class SteadyEdgeLoader(SteadyBase, LinkLoader):
         *,
         name: str | None = None,
         seed: int | None = None,
-        watchdog: Watchdog | None = None,
+        watchdog: Watchdog | Mapping[str, Any] | None = None,
         shard: bool | Literal["unpadded"] = False,
         **kwargs: Any,
     ) -> None:
@@ -144,7 +144,7 @@ class SteadyLinkLoader(SteadyEdgeLoader, LinkNeighborLoader):
     Args:
         name: what the log and `metrics()` call this loader, such as "train".
         seed: fixes every epoch's batches, whatever `torch.manual_seed` was given.
-        watchdog: how the workers are supervised. The default suits a long run.
+        watchdog: how the workers are supervised, as a `Watchdog` or a mapping of its settings.
         shard: True gives each rank of a distributed job its share of the seeds, repeating a few so
             that all have as many batches. "unpadded" repeats none, for evaluation.
         time_window: with `time_attr`, takes only edges at most this much older than the seed.
@@ -179,7 +179,7 @@ class SteadyLinkLoader(SteadyEdgeLoader, LinkNeighborLoader):
         *,
         name: str | None = None,
         seed: int | None = None,
-        watchdog: Watchdog | None = None,
+        watchdog: Watchdog | Mapping[str, Any] | None = None,
         shard: bool | Literal["unpadded"] = False,
         time_window: float | None = None,
         exclude_target_edges: bool | tuple[str, str, str] = False,

@@ -43,7 +43,7 @@ class SteadyNodeLoader(SteadyBase, NodeLoader):
         *,
         name: str | None = None,
         seed: int | None = None,
-        watchdog: Watchdog | None = None,
+        watchdog: Watchdog | Mapping[str, Any] | None = None,
         shard: bool | Literal["unpadded"] = False,
         **kwargs: Any,
     ) -> None:
@@ -112,7 +112,7 @@ class SteadyLoader(SteadyNodeLoader, NeighborLoader):
     Args:
         name: what the log and `metrics()` call this loader, such as "train".
         seed: fixes every epoch's batches, whatever `torch.manual_seed` was given.
-        watchdog: how the workers are supervised. The default suits a long run.
+        watchdog: how the workers are supervised, as a `Watchdog` or a mapping of its settings.
         shard: True gives each rank of a distributed job its share of the seeds, repeating a few so
             that all have as many batches. "unpadded" repeats none, for evaluation.
         time_window: with `time_attr`, takes only edges at most this much older than the seed.
@@ -141,7 +141,7 @@ class SteadyLoader(SteadyNodeLoader, NeighborLoader):
         *,
         name: str | None = None,
         seed: int | None = None,
-        watchdog: Watchdog | None = None,
+        watchdog: Watchdog | Mapping[str, Any] | None = None,
         shard: bool | Literal["unpadded"] = False,
         time_window: float | None = None,
         custom_cls: Any = None,

@@ -15,11 +15,12 @@ from torch.utils.data import DataLoader, IterableDataset
 from steadyloader._compat import accelerate
 from steadyloader._compat.lightning import loader_being_rebuilt
 from steadyloader._engine.counters import Stats
+from steadyloader._loaders.arguments import number_of_workers
 from steadyloader._loaders.base import SteadyBase
 from steadyloader._loaders.dataset_source import has_pygs_iterator
 from steadyloader._loaders.driver import Driver, steady_loader_in
 from steadyloader._loaders.origin import building_line
-from steadyloader._settings import Watchdog, check_count, check_seconds
+from steadyloader._settings import Watchdog, as_watchdog, check_count, check_seconds
 
 _SETTINGS = "seed", "watchdog", "name"
 
@@ -28,7 +29,7 @@ def supervise(
     loader: DataLoader[Any],
     *,
     seed: int | None = None,
-    watchdog: Watchdog | None = None,
+    watchdog: Watchdog | Mapping[str, Any] | None = None,
     name: str | None = None,
 ) -> Any:
     """Return a loader that yields the same items as `loader`, from supervised workers.
@@ -39,11 +40,11 @@ def supervise(
     Args:
         loader: a map-style `DataLoader` of any subclass, or what accelerate has prepared from one.
         seed: fixes every epoch's batches, whatever `torch.manual_seed` was given.
-        watchdog: how the workers are supervised. The default suits a long run.
+        watchdog: how the workers are supervised, as a `Watchdog` or a mapping of its settings.
         name: what the log and `metrics()` call this loader, such as "train".
     """
-    _check(loader, seed, watchdog, name)
-    given: dict[str, Any] = {"seed": seed, "watchdog": watchdog, "name": name}
+    _check(loader, seed, name)
+    given: dict[str, Any] = {"seed": seed, "watchdog": as_watchdog(watchdog), "name": name}
     given = {key: value for key, value in given.items() if value is not None}
     if (inner := accelerate.inner_loader(loader)) is not None:
         supervised = supervise(inner, **given)
@@ -56,12 +57,14 @@ def supervise(
         vars(holder).update(given)
         return twin
     settings = _settings_of(steady_loader_in(loader)) | given
+    if (workers := number_of_workers(loader.num_workers)) and not loader.num_workers:
+        loader.num_workers, loader.prefetch_factor = workers, 2
     supervised = _blank(type(loader))
     supervised.__setstate__(Driver(loader, building_line(loader), **settings))
     return supervised
 
 
-def _check(loader: object, seed: object, watchdog: object, name: object) -> None:
+def _check(loader: object, seed: object, name: object) -> None:
     if not isinstance(loader, DataLoader):
         wraps = isinstance(getattr(loader, "loader", None), DataLoader)
         advice = "; supervise the loader that it wraps" if wraps else ""
@@ -82,8 +85,6 @@ def _check(loader: object, seed: object, watchdog: object, name: object) -> None
         raise TypeError(f"seed must be an integer or None, got {seed!r}")
     if not isinstance(name, str | None):
         raise TypeError(f"name must be a string or None, got {name!r:.80}")
-    if not isinstance(watchdog, Watchdog | None):
-        raise TypeError(f"watchdog must be a Watchdog or None, got {watchdog!r}")
     check_count("num_workers", loader.num_workers or 0, least=0)
     if loader.timeout != 0:
         check_seconds("timeout", loader.timeout)

@@ -18,6 +18,7 @@ from steadyloader._version import __version__
 
 MAX_FILE_BYTES = 16 << 20
 MAX_OLD_FILES = 4  # NAME.jsonl is the newest part of a run, then NAME.jsonl.1 and so on.
+_JOB_IDS = "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID", "AWS_BATCH_JOB_ID", "JOB_ID"
 
 
 def default_directory() -> Path:
@@ -38,13 +39,14 @@ class LogFile:
         host, self.rank = host_name(), rank
         self.path = directory / f"run-{time.strftime('%Y%m%d-%H%M%S')}-{host}-{os.getpid()}.jsonl"
         rendezvous = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
-        self._header = RunRecord(
+        self.header = RunRecord(
             rank=rank,
             world_size=world_size,
             group=rendezvous if world_size > 1 and "MASTER_PORT" in os.environ else None,
             host=host,
             pid=os.getpid(),
-            program=sys.argv[0] if sys.argv else None,
+            program=sys.argv[0] if sys.argv else None,  # Its arguments may hold secrets.
+            job=next(filter(None, map(os.environ.get, _JOB_IDS)), None),
         )
         self._lock = threading.Lock()
         self._warned = self._cut_short = False
@@ -75,8 +77,8 @@ class LogFile:
         if size == 0:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             prune(self.path.parent)
-            self._header.versions = _versions()
-            line = serialize(self._header) + line
+            self.header.versions = _versions()
+            line = serialize(self.header) + line
         elif self._cut_short:  # The last write failed, perhaps in mid-line.
             line = b"\n" + line
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)

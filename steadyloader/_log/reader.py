@@ -36,14 +36,10 @@ class _OpenRun:
 class LogReader:
     """A context manager. Each `read()` goes on where the one before stopped."""
 
-    def __init__(self, path: str | None) -> None:
-        self.path = default_directory() if path is None else Path(os.path.expanduser(path))
-        if path is None and not self.path.exists():
-            raise LogError(
-                f"there is no log in {self.path} yet. A loader begins one at its first iter(). "
-                "If it wrote elsewhere, give that file or directory."
-            )
-        self._runs = {run: _OpenRun(LogParts(run)) for run in find_runs(self.path)}
+    def __init__(self, path: str | None, runs: list[Path] | None = None) -> None:
+        """Without `runs`, it reads the latest job at `path`."""
+        self.path = log_path(path)
+        self._runs = {run: _OpenRun(LogParts(run)) for run in runs or find_jobs(self.path)[0]}
         self._records = 0
         self.skipped = 0  # lines that could not be read
 
@@ -95,7 +91,7 @@ class LogReader:
         if not self.path.is_dir():
             return
         try:
-            latest = find_runs(self.path)
+            latest = find_jobs(self.path)[0]
         except LogError:  # The directory was emptied. A writer will begin its file again.
             return
         if not any(path in self._runs for path in latest):
@@ -139,17 +135,27 @@ class LogReader:
         )
 
 
-def find_runs(path: Path) -> list[Path]:
-    """Return the newest part of a file's run, or of each rank of a directory's latest job."""
+def log_path(given: str | None) -> Path:
+    path = default_directory() if given is None else Path(os.path.expanduser(given))
+    if given is None and not path.exists():
+        raise LogError(
+            f"there is no log in {path} yet. A loader begins one at its first iter(). "
+            "If it wrote elsewhere, give that file or directory."
+        )
+    return path
+
+
+def find_jobs(path: Path) -> list[list[Path]]:
+    """Return the newest part of each rank of each job at `path`, the latest job first."""
     if not path.is_dir():
         if not any(part.exists() for part in all_parts(path)):
             raise LogError(f"{path} does not exist")
-        return [newest_part(path)]
+        return [[newest_part(path)]]
     runs = {newest_part(file) for file in path.iterdir() if PART.fullmatch(file.name)}
     jobs = jobs_of(filter(None, map(_span, sorted(runs, reverse=True))))
     if not jobs:
         raise LogError(f"{path} holds no readable watchdog log (run-*.jsonl)")
-    return [span.run for span in jobs[0]]
+    return [[span.run for span in job] for job in jobs]
 
 
 def _span(run: Path) -> Span[Path] | None:

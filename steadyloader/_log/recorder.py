@@ -12,6 +12,7 @@ from collections.abc import Callable
 from steadyloader._log.logfile import LogFile
 from steadyloader._log.schema import IncidentRecord, LocatedRecord, Record, as_dict
 from steadyloader._log.stacks import source_at, user_line
+from steadyloader._log.text import at_line, printable
 from steadyloader._signals import finalize
 
 TICK = 0.2
@@ -97,19 +98,37 @@ def _end(owner: int, chores: "queue.SimpleQueue[Chore | None]", thread: threadin
 def write(file: LogFile, record: Record) -> None:
     """Add the user's line to a record, tell `logging` of an incident, and append it to the file."""
     try:
-        if isinstance(record, LocatedRecord):
-            record.where = user_line(record.stacks or "")
-            record.stacks = record.stacks and _shortened(record.stacks, MAX_STACKS_CHARS)
-            record.detail = _shortened(record.detail, MAX_DETAIL_CHARS)
-            record.source = source_at(record.where)
+        locate(record)
         if isinstance(record, IncidentRecord):
             is_routine = record.action in _ROUTINE and not record.files
-            level = logging.INFO if is_routine else logging.WARNING
-            who = record.title + (f" on rank {record.rank}" if record.rank else "")
-            extra = {"incident": as_dict(record)}
-            _logger.log(level, "steadyloader: %s: %s", who, record.describe(), extra=extra)
+            level, extra = (
+                logging.INFO if is_routine else logging.WARNING,
+                {"incident": as_dict(record)},
+            )
+            _logger.log(level, "steadyloader: %s: %s", who(record), record.describe(), extra=extra)
     finally:
         file.write(record)
+
+
+def warn_of(incident: IncidentRecord, outlook: str) -> None:
+    """Tell `logging` of something that is not over yet, and so is no record."""
+    locate(incident)
+    at = at_line(incident.where, incident.source)
+    _logger.warning(
+        "steadyloader: %s: %s; %s", who(incident), printable(incident.detail + at), outlook
+    )
+
+
+def who(record: Record) -> str:
+    return record.title + (f" on rank {record.rank}" if record.rank else "")
+
+
+def locate(record: Record) -> None:
+    if isinstance(record, LocatedRecord):
+        record.where = user_line(record.stacks or "")
+        record.stacks = record.stacks and _shortened(record.stacks, MAX_STACKS_CHARS)
+        record.detail = _shortened(record.detail, MAX_DETAIL_CHARS)
+        record.source = source_at(record.where)
 
 
 def _shortened(text: str, limit: int) -> str:

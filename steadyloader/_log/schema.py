@@ -16,6 +16,8 @@ from dataclasses import dataclass, field, fields
 from types import UnionType
 from typing import Any, get_args, get_origin
 
+from steadyloader._errors import STALL_STATUS
+from steadyloader._log.stacks import current_thread_in, user_line
 from steadyloader._log.text import at_line, printable
 
 VERSION = 1
@@ -34,6 +36,8 @@ _ACTIONS = {
     "ignored": "ignored it",
     "ended": "ended it with the pool",
     "gave_up": "gave up",
+    "outlasted": "retried until the batch came",
+    "aborted": f"ended the trainer with exit status {STALL_STATUS}",
     "warned": "",
     "noted": "",
 }
@@ -42,7 +46,9 @@ CAUSES = (
     *("memory_leak", "descriptor_leak", "leak_found", "start_failed", "start_hang", "fork_hang"),
     *("template_lost", "template_frozen", "supervisor_lost", "supervisor_frozen"),
     *("exception", "batch_failed", "pool_failed", "loader_stall", "trainer_stall", "unsupervised"),
+    "outage",
 )
+CRASH_SIGNALS = "SIGSEGV", "SIGBUS", "SIGABRT", "SIGFPE", "SIGILL"
 
 
 @dataclass(kw_only=True)
@@ -77,6 +83,8 @@ class RunRecord(Record):
     host: str | None = None
     pid: int | None = None
     program: str | None = None
+    job: str | None = field(default=None, metadata=_RARE)
+    logs_signals: bool | None = field(default=None, metadata=_RARE)
     versions: dict[str, str] = field(default_factory=dict)
 
 
@@ -115,6 +123,20 @@ class LocatedRecord(Record):
 @dataclass(kw_only=True)
 class ExitRecord(LocatedRecord):
     event: str = "exit"
+
+
+@dataclass(kw_only=True)
+class SignalRecord(LocatedRecord):
+    event: str = "signal"
+
+
+@dataclass(kw_only=True)
+class PlantedRecord(Record):
+    """A fault that the soak has caused on purpose."""
+
+    event: str = "planted"
+    fault: str = ""
+    pid: int | None = None
 
 
 @dataclass(kw_only=True)
@@ -190,9 +212,12 @@ class SampleRecord(CountsRecord):
         return self.wait / self.interval if self.interval else 0.0
 
 
+OfNoLoader = RunRecord | ExitRecord | SignalRecord | PlantedRecord
+
+
 def as_dict(record: Record | ProcessUsage) -> dict[str, object]:
     """Return the keys and values that are written."""
-    absent = {"raw", "loader"} if isinstance(record, RunRecord | ExitRecord) else {"raw"}
+    absent = {"raw", "loader"} if isinstance(record, OfNoLoader) else {"raw"}
     if isinstance(record, IncidentRecord) and record.record is not None:
         absent |= {"pid", "step", "attempt", "retried"}  # The trainer knows of no single attempt.
     absent |= {f.name for f in fields(record) if f.metadata and getattr(record, f.name) is None}
@@ -224,6 +249,12 @@ def parse(line: str) -> Record | None:
         record.wait = min(record.wait, record.interval)
         objects = (each for each in valid.get("processes", ()) if isinstance(each, dict))
         record.processes = [ProcessUsage(**_valid(ProcessUsage, each)) for each in objects]
+    elif isinstance(record, LocatedRecord) and record.stacks and record.where is None:
+        # A signal handler wrote it. In a crash, the thread that matters is the current one.
+        stacks = record.stacks
+        record.where = user_line(
+            current_thread_in(stacks) if record.detail in CRASH_SIGNALS else stacks
+        )
     elif isinstance(record, RunRecord):
         record.versions = {printable(k): printable(v) for k, v in record.versions.items()}
     return record

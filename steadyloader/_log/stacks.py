@@ -51,6 +51,12 @@ def user_line(stacks: str) -> str | None:
     return "{}:{} in {}".format(*(mine or frames)[0]) if frames else None
 
 
+def current_thread_in(dump: str) -> str:
+    """Return its block of a faulthandler dump, or the whole dump if it ran no Python."""
+    block = next((each for each in dump.split("\n\n") if each.startswith("Current thread")), "")
+    return block if _FRAME.search(block) else dump
+
+
 def dump_of(title: str, thread: int, innermost: FrameType) -> str:
     """One thread's stack, in the form that faulthandler gives it."""
     lines = [

@@ -10,7 +10,7 @@ from steadyloader._descriptors import fill_standard_descriptors
 from steadyloader._log.progress import say_once
 
 # By number: glibc has named it only since 2.27.
-_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
+MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 
 
 @functools.cache
@@ -34,7 +34,7 @@ def memfd(name: str) -> int:
     try:
         if hasattr(library, "memfd_create"):
             return _descriptor(library.memfd_create(name.encode(), close_on_exec))
-        if number := _MEMFD_CREATE.get(os.uname().machine):
+        if number := MEMFD_CREATE.get(os.uname().machine):
             call, flags = ctypes.c_long(number), ctypes.c_long(close_on_exec)
             return _descriptor(library.syscall(call, name.encode(), flags))
     except OSError as error:

@@ -7,6 +7,7 @@ import ctypes
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +33,8 @@ class Slot:
     capacity: int
     used: int = HEADER
     holds_an_error: bool = False  # whether user code raised, and the result says so
+    retires: bool = False  # whether the worker should be replaced after this job
+    after_batch: Callable[[], None] = lambda: None  # The job calls it once a batch is written.
 
     def note_position(self, position: int) -> None:
         """Should the worker be lost, this tells the supervisor at which batch of the bundle."""

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import zmq
 
+from steadyloader import _hook
 from steadyloader._log.private_memory import private_bytes
 from steadyloader._memory.lent_slots import LentSlots
 from steadyloader._memory.libc import eventfd
@@ -108,6 +109,14 @@ class Pool:
     @property
     def supervisor_pid(self) -> int | None:
         return link.process.pid if (link := self._link) else None
+
+    @property
+    def wants_workers(self) -> bool:
+        return self._start is not None or not self.limits.runs_user_code
+
+    def _tell_hook(self, *, dismisses: bool, is_closed: bool = False) -> None:
+        if hook := _hook.current():
+            hook.pool_changed(self, dismisses=dismisses, is_closed=is_closed)
 
     @property
     def has_work(self) -> bool:
@@ -238,6 +247,8 @@ class Pool:
                 self._workers_ended()
             else:
                 self._link.send(m.EndWorkers())
+        if request in ("start", "end", "close"):
+            self._tell_hook(dismisses=request == "end", is_closed=request == "close")
         return request != "close"
 
     def _workers_ended(self) -> None:
@@ -270,6 +281,7 @@ class Pool:
                     job.done(message)
                 case m.Status():
                     self.status = message
+                    self._tell_hook(dismisses=not self.wants_workers)
                 case m.Incident():
                     self._report(message)
                 case m.Learned(job_times):
@@ -330,6 +342,7 @@ class Pool:
             )
 
     def _drop_link(self) -> None:
+        self._tell_hook(dismisses=True, is_closed=not self.running)
         link, self._link = self._link, None
         template, self.status = self.status.template, m.Status()
         if self._start is not None and self.limits.forks_the_trainer and template is not None:

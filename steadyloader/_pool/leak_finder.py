@@ -1,4 +1,4 @@
-"""In the successor of a worker that leaked: finds the line that allocates, and what holds on.
+"""In a process that grows: finds the line that allocates, and the container that holds on.
 
 Tracing allocations slows Python down, so it lasts only until some growth has been seen.
 """
@@ -6,7 +6,6 @@ Tracing allocations slows Python down, so it lasts only until some growth has be
 import contextlib
 import gc
 import itertools
-import math
 import os
 import sys
 import time
@@ -15,71 +14,94 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from steadyloader._compat.cpython import allocation_of
+from steadyloader._errors import raise_if_interrupt
 from steadyloader._log.stacks import is_users_file, traceback_of
+from steadyloader._pool.growth import count_descriptors
 from steadyloader._pool.leak_holders import containers_in
-from steadyloader._pool.messages import Limits, Usage
 
-WARM_JOBS = 4  # Imports and caches of the first jobs are no leak.
-MIN_JOBS, MAX_SECONDS = 16, 60.0
-ENOUGH_GROWTH = 16 << 20
+LOOKS = 2, 8, 32, 128  # batches after the first look
+MAX_SECONDS = 60.0
+MIN_BYTES = 1 << 15
 MAX_FRAMES = 24
 _WORKER = os.path.join(os.path.dirname(__file__), "worker.py")
 
+Line = tracemalloc.Frame | None  # None stands for all that no line of the user's has allocated.
 
-class _Start(NamedTuple):
-    time: float
-    usage: Usage
+
+class Finding(NamedTuple):
+    what: str = ""  # in words, or empty if nothing was found
+    stacks: str = ""  # of the allocation
+
+
+class _Look(NamedTuple):
+    sizes: Counter[Line]
+    examples: dict[Line, list[tracemalloc.Frame]]
     lengths: dict[str, int]
+    descriptors: int
 
 
 class LeakFinder:
-    def __init__(self, limits: Limits) -> None:
-        self._limits, self._jobs = limits, 0
-        self._start: _Start | None = None
-        self._is_done = False
+    """It traces from now on, until it has returned a finding or is stopped."""
 
-    def after_job(self, code: object, usage: Usage) -> tuple[str, str] | None:
-        """Return, at most once, what grows in words, and the traceback of its allocation."""
-        self._jobs += 1
-        if self._is_done or self._jobs < WARM_JOBS:
-            return None
-        if (start := self._start) is None:
-            lengths = {name: len(value) for name, value in containers_in(code).items()}
-            self._start = _Start(time.monotonic(), usage, lengths)
+    def __init__(self) -> None:
+        self._began, self._batches = time.monotonic(), -1
+        self._first: _Look | None = None
+        self._is_the_tracer = not tracemalloc.is_tracing()  # If not, the script is tracing.
+        if self._is_the_tracer:
             tracemalloc.start(MAX_FRAMES)
-            return None
-        limits, growth = self._limits, usage.memory - start.usage.memory
-        share = max(
-            growth / limits.memory_growth,
-            (usage.descriptors - start.usage.descriptors) / limits.descriptor_growth,
-        )
-        is_clear = growth > ENOUGH_GROWTH or time.monotonic() - start.time > MAX_SECONDS
-        if share < 0.25 and not (is_clear and self._jobs - WARM_JOBS >= MIN_JOBS):
-            return None  # From a quarter of its limit on, it may be recycled before it has spoken.
-        self._is_done = True
+
+    def after_batch(self, code: object) -> Finding | None:
+        """`code` is where to look for containers. Return None while the search goes on."""
+        self._batches += 1
+        is_last = self._batches >= LOOKS[-1] or time.monotonic() - self._began > MAX_SECONDS
         try:
-            return _findings(code, start.lengths)
-        except Exception:  # The user's objects may do anything, and the batch must not suffer.
+            if self._first is None:
+                self._first = _look(containers_in(code))
+                return None
+            if not (is_last or self._batches in LOOKS):
+                return None
+            found = _compare(self._first, code, self._batches)
+        except (
+            Exception
+        ) as error:  # The user's objects may do anything, and the batch must not suffer.
+            raise_if_interrupt(error)
+            found, is_last = Finding(), True
+        if not (found.what or is_last):
             return None
-        finally:
+        self.stop()
+        return found
+
+    def stop(self) -> None:
+        if self._is_the_tracer:
+            self._is_the_tracer = False
             tracemalloc.stop()
 
 
-def _findings(code: object, lengths: dict[str, int]) -> tuple[str, str] | None:
-    gc.collect()
-    stacks = _largest_allocation()
-    containers = containers_in(code)
-    gains = {name: len(value) - lengths.get(name, math.inf) for name, value in containers.items()}
-    grown = [name for name, gain in gains.items() if gain > 0]
-    grown.sort(key=lambda name: -gains[name] * _item_size(containers[name]))
-    if not (grown or stacks):
-        return None
+def _compare(first: _Look, code: object, batches: int) -> Finding:
+    now = _look(containers := containers_in(code))
+    leaks_descriptors = now.descriptors - first.descriptors >= batches / 2
+    least = 1 if leaks_descriptors else MIN_BYTES
+    gains = {name: length - first.lengths.get(name, length) for name, length in now.lengths.items()}
+    sizes = {name: gain * _item_size(containers[name]) for name, gain in gains.items() if gain > 0}
+    grown = sorted((name for name in sizes if sizes[name] >= least), key=lambda name: -sizes[name])
+    # A line that only holds the latest batch has about as much as at the first look.
+    lines = {
+        line: gain
+        for line, gain in (now.sizes - first.sizes).items()
+        if gain >= max(least, now.sizes[line] / 2)
+    }
+    # If the user's lines account for little, they keep what others allocated, such as the batch.
+    line = max(lines, key=lambda line: lines[line] * (1 if line else 0.1), default=None)
+    if not (grown or line):
+        return Finding()
     holders = (
         f"{name} (a {type(containers[name]).__name__} of {len(containers[name]):,})"
         for name in grown[:2]
     )
-    what = f"the leak grows in {' and '.join(holders)}" if grown else "the leak grows"
-    return (f"{what}, from what is allocated" if stacks else what), stacks
+    what = f"grows in {' and '.join(holders)}" if grown else "grows"
+    if line is None:
+        return Finding(what)
+    return Finding(f"{what}, from what is allocated", traceback_of(now.examples[line]))
 
 
 def _item_size(container: Any) -> int:
@@ -98,8 +120,9 @@ def _size(value: Any, depth: int) -> int:
     return sys.getsizeof(value)
 
 
-def _largest_allocation() -> str:
-    """Return the traceback to the user's line that has allocated the most of what is still held."""
+def _look(containers: dict[str, Any]) -> _Look:
+    """Add up what each of the user's lines has allocated, of all that is still held."""
+    gc.collect()
     sizes: Counter[tracemalloc.Traceback] = Counter()
     for statistic in tracemalloc.take_snapshot().statistics("traceback"):
         sizes[statistic.traceback] += statistic.size
@@ -107,14 +130,15 @@ def _largest_allocation() -> str:
         for value in gc.get_objects():
             if issubclass(type(value), torch.Tensor) and (origin := allocation_of(value)):
                 sizes[origin] += _size(value, depth=0)
-    by_line: Counter[tracemalloc.Frame | None] = Counter()
-    examples: dict[tracemalloc.Frame | None, list[tracemalloc.Frame]] = {}
+    by_line: Counter[Line] = Counter()
+    examples: dict[Line, list[tracemalloc.Frame]] = {}
     for origin, size in sizes.most_common():
         # The frames below the worker's own are the trainer's, as they were when it forked.
         frames = list(itertools.takewhile(lambda f: f.filename != _WORKER, reversed(origin)))
+        if any(frame.filename == __file__ for frame in frames):
+            continue
         line = next((frame for frame in frames if is_users_file(frame.filename)), None)
         by_line[line] += size
         examples.setdefault(line, frames[::-1])
-    # If the user's lines account for little, they keep what others allocated, such as the batch.
-    line, size = max(by_line.items(), key=lambda pair: pair[1] * (1 if pair[0] else 0.1))
-    return traceback_of(examples[line]) if line and size else ""
+    lengths = {name: len(value) for name, value in containers.items()}
+    return _Look(by_line, examples, lengths, count_descriptors())

@@ -95,7 +95,7 @@ def open_listener() -> tuple[int, int]:
 
 def _listen_in(place: str | None) -> tuple[int, int]:
     """NFS keeps a deleted file under another name while it is open, so there `rmdir` fails."""
-    folder = tempfile.mkdtemp(prefix="steadyloader-", dir=place)
+    folder = tempfile.mkdtemp(prefix=f"steadyloader-{os.getpid()}-", dir=place)
     with contextlib.ExitStack() as undo:
         undo.callback(_remove_socket_folder, folder)
         listener = undo.enter_context(socket.socket(socket.AF_UNIX))

@@ -205,6 +205,7 @@ class Run(NamedTuple):
     attempt: int
     slot: int
     payload: Parcel
+    finds_leaks: bool = False  # whether to trace allocations, until it has sent `LeakFound`
 
 
 class Leave(NamedTuple):
@@ -230,6 +231,8 @@ class Done(NamedTuple):
     usage: Usage
     spike: int = 0  # Its peak memory less its present memory.
     batches: int = 1
+    grows: bool = False  # by enough for a search to be worth it
+    retires: bool = False  # It asks to be replaced, which is no fault.
 
 
 class Broken(NamedTuple):
@@ -257,7 +260,7 @@ class Beat(NamedTuple):
 
 class LeakFound(NamedTuple):
     serial: int
-    detail: str
+    what: str  # such as "grows in cache (a list of 9)". It is empty if the search found nothing.
     stacks: str  # of the allocation
 
 
@@ -270,7 +273,6 @@ class Fork(NamedTuple):
     serial: int
     worker_id: int
     seat: int
-    finds_leaks: bool = False
     tag: int = 0  # for `linux.tag_descendants`. The supervisor adds it.
 
 

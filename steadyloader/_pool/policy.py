@@ -5,7 +5,7 @@
    are stuck, a spare one stands in. If even that brings no answer, the trainer is warned.
 3. A worker that fails a check (`processes`) is asked for its stacks, then killed. It is replaced,
    and its job retried, once it has been reaped or has had REAP_GRACE to die.
-4. A worker that leaks is recycled between jobs, one at a time. Its successor looks for the leak.
+4. A worker that leaks is recycled between jobs, one at a time. One worker looks for the leak.
    When the job's cgroup is nearly full, the one that has grown most goes early (`pressure`).
 5. Each loss is charged to one budget: the job's attempts, the worker id's failed starts in a
    row, or the losses since the last finished job. A good start resets the second, and a result
@@ -29,6 +29,7 @@ from steadyloader._pool import events as e
 from steadyloader._pool import messages as m
 from steadyloader._pool.health import JobTimes, LivenessCheck
 from steadyloader._pool.jobs import JobTable
+from steadyloader._pool.leak_search import LeakSearch
 from steadyloader._pool.pressure import largest_grower
 from steadyloader._pool.processes import (
     DEADLOCKED,
@@ -51,7 +52,6 @@ DUMP_GRACE = 0.15  # for a worker to write its stacks before it is killed
 REAP_GRACE = 5.0  # A process that waits for a dead disk outlives SIGKILL.
 MAX_FAILED_STARTS = 5
 MAX_LOSSES_PER_WORKER = 10  # with no job finished in between
-MAX_LEAK_SEARCHES = 3  # Tracing slows a worker, and may find nothing.
 KEEP_SLOTS = 2.0  # seconds without workers. Fresh pages are slow, and the next epoch may be near.
 
 FromWorker = m.Done | m.Beat | m.Hello | m.Loaded | m.Broken | m.LeakFound | m.NeedsConnection
@@ -77,7 +77,7 @@ class Policy:
         self._unreaped: dict[int, int] = {}  # by serial: the slot that a removed worker still holds
         self._serials = itertools.count()
         self._losses = 0  # since the last finished job
-        self._leak_searches, self._first_growth = 0, limits.memory_growth
+        self._leak_search, self._first_growth = LeakSearch(), limits.memory_growth
         self._all_forked = self._gave_up = False
         self._slowest_start = 0.0  # of a worker, among those that have ended or had a warning
         self._inherited = 0
@@ -205,7 +205,10 @@ class Policy:
                 kind = attempt.job.request.kind
                 process.usage.finished(kind, event.usage, event.spike, event.batches)
                 process.liveness.vitals = None
-                self._recycle_if_leaking(process)
+                if event.grows:
+                    self._leak_search.suspect(process.serial)
+                if not self._recycle_if_leaking(process) and event.retires:
+                    self._dismiss(process, NO_INCIDENT)
             case m.Hello() if process.phase is Phase.FORKING:
                 process.phase = Phase.SERVING
             case m.Loaded() if process.program and process.program.id == event.program:
@@ -214,12 +217,9 @@ class Policy:
                 self._slowest_start = max(self._slowest_start, self._now - process.since)
             case m.Beat():
                 process.stacks = event.stacks
-            case m.LeakFound(_, detail, stacks):
-                self._leak_searches = MAX_LEAK_SEARCHES
-                who = process.worker_id, process.pid
-                self._commands.append(
-                    m.Incident("leak_found", "warned", detail, 0.0, *who, stacks=stacks or None)
-                )
+            case m.LeakFound():
+                if incident := self._leak_search.ended(event, process.worker_id, process.pid):
+                    self._commands.append(incident)
             case m.Broken():
                 reason = ExitReason("exhausted", event.detail, stacks=event.traceback)
                 self._terminate(process, reason)
@@ -254,7 +254,8 @@ class Policy:
                 is_cold = worker.usage.is_cold(job.request.kind)
                 attempt = self._jobs.begin(job, self._now, worker.worker_id, is_cold=is_cold)
                 worker.attempt = attempt
-                run = m.Run(attempt.id, attempt.slot, job.request.payload)
+                finds_leaks = self._leak_search.is_up_to(worker.serial, self._workers)
+                run = m.Run(attempt.id, attempt.slot, job.request.payload, finds_leaks)
                 self._commands.append(e.Send(worker.serial, run))
 
     def _load(self, worker: Worker, program: m.Program | None) -> None:
@@ -371,9 +372,7 @@ class Policy:
         self._dismiss(worker, worker.recycle_reason or leak_reason(worker.usage, what))
         if what == "memory" and not worker.recycle_reason:
             self._try_more_growth()
-        if self._leak_searches < MAX_LEAK_SEARCHES:
-            self._leak_searches += 1
-            self._seats[worker.seat].finds_leaks = True
+        self._leak_search.after_recycling(worker.serial)
         return True
 
     def _try_more_growth(self) -> None:
@@ -439,8 +438,7 @@ class Policy:
             serial = next(self._serials)
             worker = Worker(serial, now, LivenessCheck(now), worker_id=worker_id, seat=seat)
             child.worker = self._workers[serial] = worker
-            self._commands.append(m.Fork(serial, worker_id, seat, child.finds_leaks))
-            child.finds_leaks = False
+            self._commands.append(m.Fork(serial, worker_id, seat))
 
     def _worker_exited(self, exited: m.Exited) -> None:
         if worker := self._workers.get(exited.serial):

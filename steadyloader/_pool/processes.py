@@ -144,7 +144,6 @@ class ChildState:
     worker: Worker | None = None
     failed_starts: int = 0  # in a row
     restart_at: float = 0.0
-    finds_leaks: bool = False  # for its next worker
 
     @property
     def serving(self) -> bool:

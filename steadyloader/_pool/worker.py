@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import math
 import os
 import resource
@@ -18,6 +19,7 @@ from typing import Any, NoReturn
 import numpy as np
 import zmq
 
+from steadyloader import _hook
 from steadyloader._compat.cpython import WorkerProcess
 from steadyloader._log.private_memory import private_bytes, status_bytes
 from steadyloader._log.stacks import dump_of, without_the_trainers_frames
@@ -30,8 +32,8 @@ from steadyloader._pool import messages as m
 from steadyloader._pool.inherited.connections import CutConnections
 from steadyloader._pool.inherited.descriptors import OpenDescriptors
 from steadyloader._pool.kept_shared_memory import KeptSharedMemory
-from steadyloader._pool.leak_finder import LeakFinder
 from steadyloader._pool.wiring import Wiring
+from steadyloader._pool.worker_leaks import WorkerLeaks
 
 # How soon the supervisor hears of a reason why a wait for a lock is or is not a deadlock
 LOOK_INTERVAL = 0.2
@@ -94,7 +96,15 @@ class _WorkerLoop:
         self._socket = self._connect(b"w")
         self._job_function: Callable[[Contents, Slot], Parcel] | None = None
         self._busy_since = math.inf
-        self._leak_finder = LeakFinder(wiring.limits) if request.finds_leaks else None
+        self._hook, _hook.worker = _hook.current(), self
+        self.runs_user_code, self.memory_limit = (
+            wiring.limits.runs_user_code,
+            wiring.limits.memory_growth,
+        )
+        self.jobs, self.last_answer = 0, b""
+        self._leaks = WorkerLeaks(
+            self._hook, lambda found: self.send(m.encode(m.LeakFound(self._serial, *found)))
+        )
         # Opened now, since user code may later use up all descriptors.
         self._status = os.open("/proc/self/status", os.O_RDONLY)
         self._descriptors = os.open("/proc/self/fd", os.O_RDONLY)
@@ -108,6 +118,9 @@ class _WorkerLoop:
         own_threads = _threads() - users_threads
         hello = m.Hello(self._serial, os.getpid(), self._inherited, tuple(own_threads))
         self._socket.send(m.encode(hello))
+
+    def send(self, frame: bytes) -> None:
+        self._socket.send(frame)
 
     def _connect(self, role: bytes) -> "zmq.Socket[bytes]":
         socket = self._context.socket(zmq.DEALER)
@@ -136,7 +149,7 @@ class _WorkerLoop:
                 socket.send(m.encode(message), zmq.NOBLOCK)
 
     def serve(self) -> None:
-        answer: object = None
+        answer: object
         while True:
             slot = None
             try:
@@ -155,17 +168,20 @@ class _WorkerLoop:
                 detail = traceback.format_exception_only(error)[0].strip()
                 answer = m.Broken(self._serial, detail, traceback.format_exc())
             failed = isinstance(answer, m.Broken) or (slot is not None and slot.holds_an_error)
+            failed |= getattr(self._job_function, "has_failed_to_start", False)
             if peer := self._connections.after_request(failed=failed):
                 answer = m.NeedsConnection(self._serial, peer, "")
-            self._busy_since = math.inf
-            self._socket.send(m.encode(answer))
+            self._busy_since, self.last_answer = math.inf, m.encode(answer)
+            self.send(self.last_answer)
 
     def relay_output(self) -> None:
         """Finalizers may have written to a connection."""
         self._connections.after_request(failed=False)
 
     def _load(self, program: m.Program) -> m.Loaded:
-        self._job_function = None
+        self._job_function, self.jobs = None, 0
+        if self._hook is not None:
+            self._hook.loading()
         inherited = self._inheritance and self._inheritance.program
         loadable = inherited or fetch(program.parcel, _mapped).load()
         self._job_function = loadable.load(self._worker_id)
@@ -175,16 +191,19 @@ class _WorkerLoop:
     def _run(self, request: m.Run, slot: Slot) -> m.Done:
         assert self._job_function is not None
         self._wiring.note_begun(request.slot, request.attempt)
+        self._leaks.is_searching = request.finds_leaks
+        slot.after_batch = functools.partial(self._leaks.after_batch, self._job_function)
         reply = self._job_function(fetch(request.payload, _mapped), slot)
         usage, spike = self._measure()
         if usage.memory - self._trimmed_at > self._wiring.limits.memory_growth // 4:
             libc().malloc_trim(0)  # What is free must not pass for a leak.
             usage, spike = self._measure()
             self._trimmed_at = usage.memory
-        finder = self._leak_finder
-        if finder and (found := finder.after_job(self._job_function, usage)):
-            self._socket.send(m.encode(m.LeakFound(self._serial, *found)))
-        return m.Done(self._serial, request.attempt, reply, usage, spike, reply.batches)
+        self.jobs += 1
+        grows = self.runs_user_code and self._leaks.grows(usage)
+        return m.Done(
+            self._serial, request.attempt, reply, usage, spike, reply.batches, grows, slot.retires
+        )
 
     def _measure(self) -> tuple[m.Usage, int]:
         status = os.pread(self._status, 8192, 0)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from steadyloader import _hook
 from steadyloader._errors import summary
 from steadyloader._memory.parcel import Contents, Parcel, pack, reduce_array
 from steadyloader._memory.slots import Slot
@@ -26,6 +27,7 @@ class Raised(NamedTuple):
     summary: str
     traceback: str
     forms: tuple[bytes, ...] = ()
+    is_outage: bool = False
 
     @classmethod
     def of(cls, error: Exception, dumps: Callable[[object], bytes]) -> "Raised":
@@ -53,6 +55,7 @@ class SamplingProgram:
         return self._run
 
     def _run(self, payload: Contents, slot: Slot) -> Parcel:
+        slot.after_batch()  # for the previous job, whose result is gone by now
         if len(batches := payload.load()) == 1:
             key, value = batches[0]
             return self._one(key, value, lambda result: pack(result, slot.put))
@@ -66,9 +69,13 @@ class SamplingProgram:
 
     def _one(self, key: int, value: object, dump: Callable[[object], Pickled]) -> Pickled:
         try:
-            return dump(run_in_turn(self.functions, value, BatchContext(key)))
+            return dump(hooked(key, run_in_turn(self.functions, value, BatchContext(key))))
         except Exception as error:
             return dump(Raised.of(error, _dumps))
+
+
+def hooked(key: int, result: object) -> object:
+    return result if (hook := _hook.current()) is None else hook.batch_made(key, result)
 
 
 class _ArrayPickler(pickle.Pickler):

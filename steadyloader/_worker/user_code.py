@@ -11,15 +11,18 @@ import numpy as np
 import torch
 
 from steadyloader._compat.torch import become_worker
-from steadyloader._errors import summary
+from steadyloader._errors import is_caused_by, summary
 from steadyloader._memory.parcel import Contents, Extent, Parcel
 from steadyloader._memory.slots import Slot, SlotMemory
 from steadyloader._worker import randomness
 from steadyloader._worker.context import BatchContext, StageFunction, run_in_turn
-from steadyloader._worker.program import BUNDLE_SECONDS, Raised, raise_if_exhausted
+from steadyloader._worker.program import BUNDLE_SECONDS, Raised, hooked, raise_if_exhausted
 from steadyloader._worker.results import NeedsGradientsError, ResultFormat, ResultWriter
 
 BUNDLE_BYTES = 1 << 23  # Larger batches gain nothing from sharing a job, and would take memory.
+# A worker's connection does not outlive a restart of the server. So one that has met nothing but an
+# outage for this many seconds is replaced, and its successor connects again.
+RETIRE_AFTER = 2.0
 
 
 class Request(NamedTuple):
@@ -62,6 +65,7 @@ class UserProgram:
     base_seed: int
     threads: int
     cores: tuple[tuple[int, ...], ...] | None  # for each worker
+    retry_on: tuple[type[Exception], ...] = ()
 
     def load(self, worker_id: int) -> "_JobRunner":
         if self.cores:
@@ -69,13 +73,22 @@ class UserProgram:
         torch.set_num_threads(self.threads)
         randomness.is_worker = True
         become_worker(worker_id, self.num_workers, self.base_seed, self.dataset)
-        if self.worker_init_fn is not None:
-            self.worker_init_fn(worker_id)
-        return _JobRunner(self)
+        return _JobRunner(self, worker_id)
 
 
 class _JobRunner:
-    def __init__(self, program: UserProgram) -> None:
+    def __init__(self, program: UserProgram, worker_id: int) -> None:
+        self._worker_id, self.has_failed_to_start = worker_id, False
+        self._failing_since: float | None = None
+        try:
+            if program.worker_init_fn is not None:
+                program.worker_init_fn(worker_id)
+        except Exception as error:
+            if not is_caused_by(error, program.retry_on):
+                raise
+            self.has_failed_to_start = (
+                True  # Each batch tries again, and the trainer keeps the time.
+            )
         self._program, self._memory = program, SlotMemory()
         self._writer = ResultWriter(program.result_format, self._memory)
 
@@ -88,6 +101,7 @@ class _JobRunner:
             slot.note_position(position)
             results.append(self._writer.write(self._make(batch, functions, slot)))
             self._memory.detach_kept()
+            slot.after_batch()
             share = max((time.monotonic() - started) / BUNDLE_SECONDS, slot.used / BUNDLE_BYTES)
             if share > 1:
                 break
@@ -104,12 +118,20 @@ class _JobRunner:
         if type(positions) is bytes:
             positions = np.frombuffer(positions, np.int64).copy()
         try:
+            if self.has_failed_to_start and self._program.worker_init_fn is not None:
+                self._program.worker_init_fn(self._worker_id)
+                self.has_failed_to_start = False
             inputs = self._program.select(positions)
             context = BatchContext(key, inputs, self._memory)
-            result = run_in_turn(functions, values[0] if values else inputs, context)
+            result = hooked(key, run_in_turn(functions, values[0] if values else inputs, context))
         except Exception as error:
             slot.holds_an_error = True
-            return dumps(Raised.of(error, dumps))
+            if is_outage := is_caused_by(error, self._program.retry_on):
+                self._failing_since = self._failing_since or time.monotonic()
+                has_failed_for = time.monotonic() - self._failing_since
+                slot.retires = has_failed_for > RETIRE_AFTER and not self.has_failed_to_start
+            return dumps(Raised.of(error, dumps)._replace(is_outage=is_outage))
+        self._failing_since = None
         try:
             return dumps(result)
         except NeedsGradientsError:

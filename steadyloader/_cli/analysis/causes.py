@@ -11,6 +11,7 @@ class Kind(Enum):
     FAILURE = "failure"
     LEAK = "leak"
     SLOW = "slow"
+    OUTAGE = "outage"
     STALL = "stall"
     UNSUPERVISED = "unsupervised"
     OTHER = "other"
@@ -22,11 +23,13 @@ _CAUSES = {
     Kind.FAILURE: ("exception", "batch_failed", "pool_failed"),
     Kind.LEAK: ("memory_leak", "descriptor_leak", "leak_found"),
     Kind.SLOW: ("slow",),
+    Kind.OUTAGE: ("outage",),
     Kind.STALL: ("loader_stall", "trainer_stall"),
     Kind.UNSUPERVISED: ("unsupervised",),
 }
 _KINDS = {cause: kind for kind, causes in _CAUSES.items() for cause in causes}
 _STYLES = {Kind.LEAK: "yellow", Kind.SLOW: "dim", Kind.UNSUPERVISED: "dim", Kind.OTHER: "yellow"}
+_STYLES[Kind.OUTAGE] = "yellow"
 
 
 def kind_of(incident: IncidentRecord) -> Kind:

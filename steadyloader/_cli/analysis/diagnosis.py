@@ -9,7 +9,7 @@ from steadyloader._cli import words
 from steadyloader._cli.analysis import faults
 from steadyloader._cli.analysis.causes import Kind, kind_of
 from steadyloader._cli.analysis.ending import find_ending, state_of
-from steadyloader._cli.analysis.findings import Diagnosis, bounded
+from steadyloader._cli.analysis.findings import Diagnosis, Finding, Level, bounded
 from steadyloader._cli.analysis.history import History, LoaderHistory
 from steadyloader._cli.analysis.leaks import find_leaks
 from steadyloader._cli.analysis.stalls import find_stalls, find_unsupervised
@@ -19,23 +19,27 @@ from steadyloader._log.schema import PoolStartedRecord
 from steadyloader._log.text import printable
 
 MAX_LOADERS = 12
+OLD_RUN = 600.0  # seconds. A run that ended more recently is surely the one that the reader means.
 
 
 def diagnose(
     history: History, files: list[Path], now: float, directory: Path | None = None
 ) -> Diagnosis:
     """`directory` is where this run was found as the newest."""
+    whole, history = history, history.without_planted()
     has_workers = any(loader.had_workers for loader in history.loaders) or any(
         kind_of(incident) in (Kind.HANG, Kind.CRASH) for incident in history.incidents
     )
     sections = {
         "Run": find_ending(history, now),
-        "Stalls": find_stalls(history),
+        "Soak": _soak(whole, history),
+        "Stalls": find_stalls(history, now),
         "Hangs": faults.find_hangs(history) if has_workers else [],
         "Crashes": faults.find_crashes(history) if has_workers else [],
         "Failures": faults.find_failures(history, files),
+        "Outages": faults.find_outages(history),
         "Leaks": find_leaks(history),
-        "Waiting": find_waiting(history),
+        "Waiting": find_waiting(whole),
         "Trainer": find_unsupervised(history),
         "Other": faults.find_others(history),
     }
@@ -45,6 +49,14 @@ def diagnose(
         _loaders(history),
         {name: bounded(findings) for name, findings in sections.items() if findings},
     )
+
+
+def _soak(whole: History, rest: History) -> list[Finding]:
+    if not whole.planted:
+        return []
+    left_out = count(len(whole.incidents) - len(rest.incidents), "incident")
+    headline = f"The soak planted faults in this run. They explain {left_out}, left out below."
+    return [Finding(Level.NOTE, headline, ["`steadyloader logs` lists them all."])]
 
 
 def title_of(history: History) -> str:
@@ -77,7 +89,7 @@ def _facts(history: History, files: list[Path]) -> list[str]:
 
 def _age(history: History, now: float, directory: Path | None) -> list[str]:
     states = (state_of(trainer, history.incidents, now) for trainer in history.trainers.values())
-    if directory is None or not all(state.over for state in states):
+    if directory is None or now - history.end < OLD_RUN or not all(state.over for state in states):
         return []
     return [
         f"This is the newest log in {printable(directory)}, and its run ended "

@@ -8,17 +8,22 @@ from steadyloader._cli.analysis.faults import source_line
 from steadyloader._cli.analysis.findings import Finding, Level
 from steadyloader._cli.analysis.history import History, TrainerHistory
 from steadyloader._cli.words import clipped, duration, moment, numbered, sentence
+from steadyloader._errors import STALL_STATUS
 from steadyloader._log.processes import on_this_host, seems_alive
 from steadyloader._log.pruning import LIVE_SECONDS
-from steadyloader._log.schema import IncidentRecord
+from steadyloader._log.schema import CRASH_SIGNALS, IncidentRecord, SignalRecord
 from steadyloader._log.text import at_line, short_line
 
 MIN_STALL_WAIT = 10.0  # seconds in `next()` without a batch
 MIN_STALL_IDLE = 60.0  # seconds outside `next()`; a checkpoint often takes less
 MAX_ERROR_TO_END = 10.0  # An error within this many seconds of the end is taken as its cause.
+MAX_SIGNAL_TO_END = 1.0  # The log's thread may write on while the handler does.
+MAX_LAST_INCIDENTS = 1000  # of all ranks, after one has aborted
 
 
 class RunState(Enum):
+    CRASHED = "crashed"
+    ABORTED = "was ended by on_stall"
     KILLED = "was killed"
     DIED = "died of an exception"
     FAILED = "ended after an error"
@@ -26,24 +31,49 @@ class RunState(Enum):
     SILENT = "is alive, but its log has stopped"
     RUNNING = "is still running"
     EXITED = "ended by calling sys.exit()"
+    STOPPED = "was stopped at the end of the soak"
     CLEAN = "ended cleanly"
 
     @property
     def over(self) -> bool:
         return self not in (RunState.RUNNING, RunState.SILENT)
 
+    @property
+    def is_abrupt(self) -> bool:
+        return self in (RunState.CRASHED, RunState.ABORTED, RunState.KILLED)
+
+
+_FINE = RunState.CLEAN, RunState.RUNNING, RunState.STOPPED
+
+
+def fatal_signal(trainer: TrainerHistory) -> SignalRecord | None:
+    """Return the last signal, unless the trainer went on after it."""
+    last = trainer.signals[-1] if trainer.signals else None
+    return last if last and trainer.last_time - last.time < MAX_SIGNAL_TO_END else None
+
 
 def state_of(trainer: TrainerHistory, incidents: list[IncidentRecord], now: float) -> RunState:
+    if any(
+        i.action == "aborted" and i.rank == trainer.rank for i in incidents[-MAX_LAST_INCIDENTS:]
+    ):
+        return RunState.ABORTED
+    alive, signal = seems_alive(trainer.header, trainer.last_time, now), fatal_signal(trainer)
+    is_seen_alive = alive and on_this_host(trainer.header)
+    if signal and signal.detail in CRASH_SIGNALS and not is_seen_alive:
+        return RunState.CRASHED
+    if trainer.is_stopped_by_soak and not is_seen_alive:
+        return RunState.STOPPED
     if trainer.exit is not None and trainer.exit.detail == "SystemExit":
         return RunState.FAILED if _last_error(trainer, incidents) else RunState.EXITED
     if trainer.exit is not None:
         return RunState.INTERRUPTED if trainer.exit.detail == "KeyboardInterrupt" else RunState.DIED
-    alive = seems_alive(trainer.header, trainer.last_time, now)
+    if signal and signal.time >= trainer.last_time and not is_seen_alive:
+        return RunState.KILLED
     if trainer.open_loaders or not trainer.loaders:
         if not alive:
             return RunState.KILLED
         return RunState.RUNNING if now - trainer.last_time < LIVE_SECONDS else RunState.SILENT
-    if alive and on_this_host(trainer.header):
+    if is_seen_alive:
         return RunState.RUNNING
     return RunState.FAILED if _last_error(trainer, incidents) else RunState.CLEAN
 
@@ -60,7 +90,7 @@ def find_ending(history: History, now: float) -> list[Finding]:
             who += f" on {numbered('rank', [trainer.rank for trainer in trainers])}"
         first = min(trainers, key=lambda trainer: trainer.last_time)
         details = _details(first, state, history.incidents, now)
-        if len(trainers) > 1 and state not in (RunState.CLEAN, RunState.EXITED, RunState.RUNNING):
+        if len(trainers) > 1 and state not in (*_FINE, RunState.EXITED):
             details.insert(0, f"The log of rank {first.rank} stops first.")
         stalls = [(trainer.rank, text) for trainer in trainers if (text := stall(trainer))]
         if state.over and state is not RunState.KILLED:
@@ -69,11 +99,18 @@ def find_ending(history: History, now: float) -> list[Finding]:
             details.append(f"Rank {rank}: {text}" if history.distributed else text)
         if (stalls or state is RunState.SILENT) and not state.over:
             details.append("`py-spy dump --pid PID` shows where a live trainer is.")
-        level = Level.FINE if state in (RunState.CLEAN, RunState.RUNNING) else Level.PROBLEM
+        level = Level.FINE if state in _FINE else Level.PROBLEM
         if state in (RunState.INTERRUPTED, RunState.EXITED) or (stalls and level is Level.FINE):
             level = Level.NOTE
-        headline = sentence(f"{who} {state.value}")
-        findings.append(Finding(level, headline, details, example=first.exit))
+        signal = fatal_signal(first) if state in (RunState.CRASHED, RunState.KILLED) else None
+        how = (
+            f" {'with' if state is RunState.CRASHED else 'by'} {clipped(signal.detail)}"
+            if signal
+            else ""
+        )
+        how += at_line(signal.where) if signal else ""
+        headline = sentence(clipped(f"{who} {state.value}{how}"))
+        findings.append(Finding(level, headline, details, example=signal or first.exit))
     return findings
 
 
@@ -114,6 +151,34 @@ def _details(
     trainer: TrainerHistory, state: RunState, incidents: list[IncidentRecord], now: float
 ) -> list[str]:
     last, silence = moment(trainer.last_time), duration(now - trainer.last_time)
+    signal = fatal_signal(trainer)
+    if state is RunState.CRASHED and signal:
+        return [
+            f"The trainer's own process failed in native code, at {last}.",
+            *source_line(signal),
+        ]
+    if state is RunState.ABORTED:
+        return [f"It was stuck (see Stalls), and exited with status {STALL_STATUS} at {last}."]
+    if state is RunState.KILLED and signal:
+        return [
+            f"A scheduler, a launcher or a person sent that signal at {last}.",
+            *source_line(signal),
+        ]
+    if state is RunState.STOPPED:
+        return []
+    received = [
+        f"It had received {clipped(s.detail)} at {moment(s.time)}." for s in trainer.signals[-1:]
+    ]
+    return _other_details(trainer, state, incidents, last, silence) + received
+
+
+def _other_details(
+    trainer: TrainerHistory,
+    state: RunState,
+    incidents: list[IncidentRecord],
+    last: str,
+    silence: str,
+) -> list[str]:
     if state is RunState.EXITED:
         return ["The log cannot know the status. Hydra, for one, exits so after an exception."]
     if (end := trainer.exit) is not None and state is not RunState.FAILED:
@@ -121,6 +186,13 @@ def _details(
         return [f"{clipped(end.detail, 400)}{place}.", *source_line(end)]
     if state is RunState.KILLED:
         copied = "" if on_this_host(trainer.header) else " Or this is a copy of a live log."
+        if trainer.header is not None and trainer.header.logs_signals:
+            return [
+                f"Its log stops at {last}, with no record of a crash or of a signal that ended it. "
+                "That points to SIGKILL, from the out-of-memory killer (see `dmesg`), a scheduler "
+                "or a person. A call of os._exit(), or a machine that went down, looks the same."
+                + copied
+            ]
         return [
             f"Its log stops at {last} with a loader still open, as after a signal from a "
             "scheduler, a user or the out-of-memory killer, or a crash of the trainer itself. If "

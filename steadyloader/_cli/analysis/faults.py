@@ -72,6 +72,18 @@ def find_failures(history: History, files: list[Path]) -> list[Finding]:
     return findings or [Finding(Level.FINE, "No batch failed.")]
 
 
+def find_outages(history: History) -> list[Finding]:
+    findings = []
+    for group in groups_of(history, Kind.OUTAGE, lambda incident: incident.where):
+        at = f" at {clipped(short_line(group[0].where))}" if group[0].where else ""
+        headline = (
+            f"{count(len(group), 'outage')}{at}, of {duration(sum(i.cost for i in group))} in all."
+        )
+        details = [_what_happened(group), when_and_where(history, group), *source_line(group[0])]
+        findings.append(Finding(Level.NOTE, headline, details, example=_example(group)))
+    return findings
+
+
 def find_others(history: History) -> list[Finding]:
     return [
         Finding(
@@ -140,7 +152,8 @@ def _what_happened(group: list[IncidentRecord]) -> str:
 def when_and_where(history: History, group: list[IncidentRecord]) -> str:
     origin = whose([(incident.title, incident.rank) for incident in group], history.distributed)
     batches = [f"batch {i.batch} of epoch {i.epoch}" for i in group if i.batch is not None]
-    first, last = (duration(group[end].time - history.start) for end in (0, -1))
+    starts = [incident.time - incident.cost - history.start for incident in group]
+    first, last = duration(min(starts)), duration(max(starts))
     when = first if first == last else f"{first} to {last}"
     return sentence(
         f"in {origin}, {when} into the run" + (f": {listing(batches, limit=3)}" if batches else "")

@@ -1,5 +1,6 @@
 """What a log's records add up to: trainers, their loaders, and each process's use over time."""
 
+import copy
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ from steadyloader._log import schema
 from steadyloader._log.schema import CountsRecord, IncidentRecord, Record, RunRecord, SampleRecord
 
 MAX_SAMPLE_DELAY = 0.5  # A sample this soon after `pool_closed` is still of the closed pool.
+_PLANTED_CAUSES = {"poison": "batch_failed", "never_start": "pool_failed"}  # These have no pid.
 
 
 class Interval(NamedTuple):
@@ -19,7 +21,7 @@ class Interval(NamedTuple):
     end: float
     batches: int
     wait: float
-    starting: bool  # Its pool had delivered nothing before.
+    starting: bool  # Its pool, or the loader without one, had delivered nothing before.
 
     @property
     def seconds(self) -> float:
@@ -68,15 +70,17 @@ class LoaderHistory:
     intervals: list[Interval] = field(default_factory=list)
     open_pools: int = 0  # An old pool may outlive the start of the next.
     closed_at: float = 0.0
+    heard_at: float = 0.0
     had_workers: bool = False
     starting: bool = False
     batches: int = 0
 
     def add(self, record: Record) -> None:
+        self.heard_at = record.time
         if isinstance(record, schema.PoolStartedRecord):
             self.description = record.description
-            self.starting = record.settings.get("workers") != 0
-            self.had_workers |= self.starting
+            self.starting = True  # Without a pool too, the first batch may wait for compiling.
+            self.had_workers |= record.settings.get("workers") != 0
             self.open_pools += 1
         elif isinstance(record, schema.PoolClosedRecord):
             self.open_pools, self.closed_at = max(self.open_pools - 1, 0), record.time
@@ -101,6 +105,8 @@ class TrainerHistory:
     header: RunRecord | None = None
     first: Record | None = None  # after the header
     exit: schema.ExitRecord | None = None
+    signals: list[schema.SignalRecord] = field(default_factory=list)
+    is_stopped_by_soak: bool = False
     last_time: float = 0.0
     batches: int = 0
     loaders: dict[tuple[str, int | None], LoaderHistory] = field(default_factory=dict)
@@ -114,6 +120,7 @@ class History:
     def __init__(self) -> None:
         self.trainers: dict[int, TrainerHistory] = {}
         self.incidents: list[IncidentRecord] = []
+        self.planted: list[schema.PlantedRecord] = []
         # By cause and rank, the incidents of runs that come before this one in the same file.
         self.earlier: Counter[tuple[str, int]] = Counter()
         self.traces: dict[tuple[int, str | None, str, int | None, int], Trace] = {}
@@ -130,6 +137,21 @@ class History:
             trainer.rank or (trainer.header and trainer.header.world_size > 1)
             for trainer in self.trainers.values()
         )
+
+    @property
+    def is_of_a_soak(self) -> bool:
+        return bool(self.planted) or any(t.is_stopped_by_soak for t in self.trainers.values())
+
+    def without_planted(self) -> "History":
+        """Return this without what the soak did on purpose: its victims' incidents and growth."""
+        victims = {(record.rank, record.pid) for record in self.planted if record.pid}
+        causes = {_PLANTED_CAUSES.get(record.fault) for record in self.planted}
+        rest = copy.copy(self)
+        rest.incidents = [
+            i for i in self.incidents if (i.rank, i.pid) not in victims and i.cause not in causes
+        ]
+        rest.traces = {k: t for k, t in self.traces.items() if (t.rank, t.pid) not in victims}
+        return rest
 
     def stall_of(self, incident: IncidentRecord) -> Stall:
         """How long its trainer had no batch, until the next or else until its log ends."""
@@ -150,12 +172,20 @@ class History:
         self.start, self.end = min(self.start, record.time), max(self.end, record.time)
         if (trainer := self.trainers.get(record.rank)) is None:
             trainer = self.trainers[record.rank] = TrainerHistory(record.rank)
-        trainer.last_time = max(trainer.last_time, record.time)
+        if not isinstance(record, schema.PlantedRecord):  # Another process writes those.
+            trainer.last_time = max(trainer.last_time, record.time)
         if isinstance(record, RunRecord):
             trainer.header = record
             return
         if isinstance(record, schema.ExitRecord):
             trainer.exit = record
+            return
+        if isinstance(record, schema.SignalRecord):
+            trainer.signals.append(record)
+            return
+        if isinstance(record, schema.PlantedRecord):
+            trainer.is_stopped_by_soak |= record.fault == "end"
+            self.planted += [record] * (record.fault != "end")
             return
         # `iter()` may log these two before it starts a pool.
         if getattr(record, "cause", "") not in ("unsupervised", "loader_stall"):

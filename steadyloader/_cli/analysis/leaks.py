@@ -136,8 +136,12 @@ def _by_role(history: History, resource: Resource) -> dict[Key, RoleTrends]:
 
 def _finding(group: RoleTrends, resource: Resource, history: History) -> Finding | None:
     distributed = history.distributed
-    causes = (i for i in history.incidents if i.cause == "leak_found" and i.title == group.loader)
-    found = next(causes, None) if group.role == "worker" else None
+    searches = [i for i in history.incidents if i.cause == "leak_found"]
+    if group.role == "worker":
+        searches = [i for i in searches if i.title == group.loader and i.worker is not None]
+    else:
+        searches = [i for i in searches if i.worker is None and group.role == "trainer"]
+    found = searches[-1] if searches else None
     leaking, uneven = group.having(Shape.LEAK), group.having(Shape.UNEVEN)
     stepped = {(trace.rank, trace.pid) for trace in group.having(Shape.UNEVEN, Shape.LEVEL)}
     # The supervisor recycles a worker for any growth. It is a leak only if it came by degrees.
@@ -163,7 +167,7 @@ def _finding(group: RoleTrends, resource: Resource, history: History) -> Finding
             at = f" at {short_line(found.where)}" if found.where else ""
             details += [sentence(clipped(found.detail + at, 600)), *source_line(found)]
         else:
-            details.append(_advice(group.role, resource))
+            details.append(_advice(group.role, resource, history))
         headline = f"{who} {verb} {resource.name}: {resource.text(rate)} a batch"
         return Finding(Level.PROBLEM, sentence(headline), details, example=found)
     if group.recycled:
@@ -209,10 +213,15 @@ def _evidence(leaking: dict[Trace, Trend], resource: Resource) -> str:
     )
 
 
-def _advice(role: str, resource: Resource) -> str:
+def _advice(role: str, resource: Resource, history: History) -> str:
     if role == "worker":
         return f"Look in the transform, or a sampler of your own, for {resource.culprit}."
     if role != "trainer":
         return "None of your code runs there, so please report this as a bug in SteadyLoader."
     kept = ", such as of batches or of losses without .item()" if resource.name == "memory" else ""
-    return f"Nothing recycles the trainer. Look in the training loop for {resource.culprit}{kept}."
+    places = "the training loop"
+    if any(incident.cause == "unsupervised" for incident in history.incidents):
+        places = (
+            "the transform or other code that runs there (see Trainer), and in the training loop,"
+        )
+    return f"Nothing recycles the trainer. Look in {places} for {resource.culprit}{kept}."

@@ -1,6 +1,7 @@
 """Where the trainer itself stood still, and what ran in it without supervision."""
 
 from steadyloader._cli.analysis.causes import Kind
+from steadyloader._cli.analysis.ending import RunState, state_of
 from steadyloader._cli.analysis.faults import groups_of, source_line, when_and_where
 from steadyloader._cli.analysis.findings import Finding, Level, whose
 from steadyloader._cli.analysis.history import History
@@ -12,9 +13,10 @@ _ADVICE = {
     "trainer_stall": "No loader was at fault. In a distributed job, look for the rank that is "
     "elsewhere: the others wait for it.",
 }
+_GIL = ["The call there held the GIL, so no other Python thread could run."]
 
 
-def find_stalls(history: History) -> list[Finding]:
+def find_stalls(history: History, now: float) -> list[Finding]:
     findings = []
     for group in groups_of(history, Kind.STALL, lambda i: (i.cause, i.where)):
         first, lasted = group[0], [history.stall_of(incident) for incident in group]
@@ -24,9 +26,22 @@ def find_stalls(history: History) -> list[Finding]:
         if all(stall.has_ended for stall in lasted):
             level, fate = Level.NOTE, f"It went on after about {longest}"
             fate += f" at most, {count(len(group), 'time')}." if len(group) > 1 else "."
+        elif any(incident.action == "aborted" for incident in group):
+            level, fate = Level.PROBLEM, f"After {longest}, on_stall ended the trainer."
+        elif all(
+            state_of(history.trainers[i.rank], history.incidents, now) is RunState.CLEAN
+            for i in group
+        ):
+            level, fate = Level.NOTE, f"The script went on to its end, within {longest}."
         else:
             level, fate = Level.PROBLEM, f"No batch followed, in the {longest} until the log ends."
-        details = [fate, when_and_where(history, group), *source_line(first), _ADVICE[first.cause]]
+        details = [
+            fate,
+            *_GIL * ("GIL" in first.detail),
+            when_and_where(history, group),
+            *source_line(first),
+            _ADVICE[first.cause],
+        ]
         findings.append(Finding(level, f"{who} was stuck {place}.", details, example=first))
     return sorted(findings, key=lambda finding: finding.level is not Level.PROBLEM)
 

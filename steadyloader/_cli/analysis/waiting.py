@@ -1,7 +1,7 @@
 """Does the trainer wait for data?
 
 The measure is the trainer's time in `next()`, of any loader, against the time during which any
-loader was in use. So an idle validation loader neither dilutes it nor inflates it. A pool's start
+loader was in use. So an idle validation loader neither dilutes it nor inflates it. A loader's start
 and the stalls around faults are told apart, since more workers would cure neither.
 """
 
@@ -37,7 +37,7 @@ def find_waiting(history: History) -> list[Finding]:
     faults = defaultdict(list)  # by rank: when each began and ended
     for incident in history.incidents:
         began = incident.time - incident.cost
-        if incident.action in ("replaced", "restarted"):
+        if incident.action in ("replaced", "restarted", "outlasted"):
             faults[incident.rank].append((began, incident.time))
         elif incident.action == "warned" and incident.cost:
             faults[incident.rank].append((began, began + history.stall_of(incident).seconds))
@@ -55,7 +55,7 @@ def find_waiting(history: History) -> list[Finding]:
     level, verdict = Level.FINE, "hardly waits for data"
     if worst.share >= MIN_NOTE_SHARE:
         level, verdict = Level.NOTE, "sometimes waits for data"
-    if worst.share >= MIN_PROBLEM_SHARE:
+    if worst.share >= MIN_PROBLEM_SHARE and not history.is_of_a_soak:  # A soak slows the loader.
         level, verdict = Level.PROBLEM, "waits for data"
     loaders = sorted(worst.steady.items(), key=lambda pair: -sum(i.wait for i in pair[1]))
     details = [_loader_text(*loader, worst.seconds) for loader in loaders[:MAX_LOADERS]]
@@ -110,7 +110,7 @@ def _loader_text(name: str, intervals: list[Interval], seconds: float) -> str:
 
 
 def _not_counted(waits: WaitTimes) -> list[str]:
-    reasons = {"while pools started": waits.starting, "around faults": waits.faults}
+    reasons = {"while loaders started": waits.starting, "around faults": waits.faults}
     phrases = [
         f"{duration(wait)} {when}" for when, wait in reasons.items() if wait >= MIN_SHOWN_SECONDS
     ]

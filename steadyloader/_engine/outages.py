@@ -1,0 +1,80 @@
+"""Waits out a server or a file system that is away: see `Watchdog(retry_on=..., retry_for=...)`."""
+
+import random
+import time
+
+from steadyloader._engine import failures
+from steadyloader._engine.monitor import Monitor
+from steadyloader._engine.tickets import Task
+from steadyloader._errors import is_caused_by, summary
+from steadyloader._log.recorder import warn_of
+from steadyloader._log.schema import IncidentRecord
+from steadyloader._settings import Watchdog
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.05, 5.0
+SAY_AFTER = 10.0  # The incident comes when the outage is over, so a long one is announced.
+_jitter = random.SystemRandom()  # Ranks must differ, and the script's generators must not move.
+
+
+class Outages:
+    """One for each iterator."""
+
+    def __init__(self, watchdog: Watchdog, monitor: Monitor) -> None:
+        self._watchdog, self._monitor = watchdog, monitor
+        self._incident: IncidentRecord | None = None  # of the outage that is under way
+        self._began, self._pause, self._is_announced = 0.0, FIRST_PAUSE, False
+        # Batches in this range were made ahead, and may hold an error from an outage that is over.
+        self._made_ahead = range(0)
+
+    def wait_to_retry(self, error: Exception, task: Task) -> bool:
+        """Return whether to make the batch again. If so, the time for that has come."""
+        cause, watchdog = error.__cause__, self._watchdog
+        is_outage = isinstance(cause, failures.WorkerTraceback) and cause.is_outage
+        if not (watchdog.retry_for and (is_outage or is_caused_by(error, watchdog.retry_on))):
+            self.end("ended with another error")
+            return False
+        if self._incident is None and task.number in self._made_ahead:
+            self._made_ahead = range(task.number + 1, self._made_ahead.stop)
+            return True
+        now = time.monotonic()
+        if (incident := self._incident) is None:
+            self._began, self._pause, self._is_announced = now, FIRST_PAUSE, False
+            stacks = failures.incident_of(error, task.record(), skipped=False).stacks
+            incident = self._incident = IncidentRecord(
+                cause="outage", action="outlasted", detail=summary(error), stacks=stacks,
+                epoch=task.epoch, batch=task.number, attempt=0,
+            )  # fmt: skip
+        incident.attempt = (incident.attempt or 0) + 1
+        if (left := self._began + watchdog.retry_for - now) <= 0:
+            return False
+        if now - self._began > SAY_AFTER and not self._is_announced:
+            self._is_announced = True
+            warn_of(self._monitor.labelled(incident), f"retrying for up to {left:.0f} s more")
+        counters, pause = self._monitor.counters, self._pause * _jitter.uniform(0.5, 1)
+        self._pause, counters.awaits_retry = min(2 * self._pause, LONGEST_PAUSE), True
+        try:
+            time.sleep(min(pause, left))
+        finally:
+            counters.awaits_retry = False
+        return True
+
+    def batch_made(self, task: Task, next_number: int) -> None:
+        if self._incident is not None:
+            self._made_ahead = range(task.number + 1, next_number)
+            self.end(None)
+
+    def end(self, otherwise: str | None) -> None:
+        """Log the outage, if there is one. `otherwise` says how it ended, if not with a batch."""
+        if (incident := self._incident) is not None:
+            self._incident, incident.cost = None, round(time.monotonic() - self._began, 3)
+            incident.time = round(time.time(), 3)
+            incident.detail = f"an outage of {incident.cost:.1f} s, with {incident.detail}"
+            if otherwise is not None:
+                incident.action, incident.detail = "warned", f"{incident.detail}, which {otherwise}"
+            self._monitor.record(incident)
+
+    def give_up(self, failure: IncidentRecord) -> None:
+        """A batch's failure stands for an outage whose time ran out."""
+        if self._incident is not None:
+            self._incident, failure.cost = None, round(time.monotonic() - self._began, 3)
+            failure.detail += f" (after retrying for {failure.cost:.1f} s)"

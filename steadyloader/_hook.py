@@ -1,0 +1,81 @@
+"""The one way in for a program that watches the engine from inside, as the soak does.
+
+`STEADYLOADER_HOOK=module:name` names a subclass of `Hook`. Every process of the job inherits the
+variable, and so makes an instance of its own: each rank, and each worker.
+"""
+
+import functools
+import os
+import pkgutil
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+VARIABLE = "STEADYLOADER_HOOK"
+
+
+class Growth(NamedTuple):
+    """What a process has gained batch by batch since it was warm. Other growth is left out."""
+
+    age: int  # batches in its life so far
+    batches: int  # over which it was measured
+    memory: int
+    descriptors: int
+
+
+class Worker(Protocol):
+    """The worker that this process is."""
+
+    runs_user_code: bool
+    memory_limit: int  # its `max_memory_growth`
+    jobs: int  # that it has finished since it loaded its program
+    last_answer: bytes
+
+    def send(self, frame: bytes) -> None:
+        """Send anything to the supervisor."""
+
+
+worker: Worker | None = None  # Set in every worker, with or without a hook.
+
+
+class Hook:
+    """The engine calls these. `Any` stands for its classes, which this module cannot import."""
+
+    # In the trainer
+
+    def loader_built(self, num_workers: int) -> None:
+        pass
+
+    def epoch_began(self, iterator: Any, seconds: float) -> None:
+        """`iter()` has taken so long to make this `EpochIterator`."""
+
+    def next_batch(self, iterator: Any, take: Callable[[], object]) -> object:
+        """Stands around each `next()`."""
+        return take()
+
+    def batch_done(self, iterator: Any, task: Any) -> None:
+        """The iterator is about to count a batch as delivered, skipped or passed over."""
+
+    def pool_changed(self, pool: Any, *, dismisses: bool, is_closed: bool) -> None:
+        """On the pool's thread. With `dismisses`, it is ending its workers on purpose."""
+
+    # In a worker
+
+    def loading(self) -> None:
+        """The worker is about to load a program, and to run `worker_init_fn`."""
+
+    def batch_made(self, key: int, result: object) -> object:
+        """Return what is to be sent in place of a batch's result."""
+        return result
+
+    def has_made_it_grow(self) -> bool:
+        """Whether this worker's growth is the hook's own doing."""
+        return False
+
+    def growth_measured(self, growth: Growth) -> None:
+        pass
+
+
+@functools.cache
+def current() -> Hook | None:
+    name = os.environ.get(VARIABLE)
+    return pkgutil.resolve_name(name)() if name else None

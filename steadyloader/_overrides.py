@@ -1,0 +1,45 @@
+"""What `--workers` and `--watchdog` set. It is in the environment, for ranks and children."""
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Iterable
+
+from steadyloader._settings import Watchdog, as_watchdog, check_setting
+
+WORKERS, WATCHDOG = "STEADYLOADER_WORKERS", "STEADYLOADER_WATCHDOG"
+_WORDS = {"none": None, "null": None, "true": True, "false": False}
+
+
+def variables_for(workers: int | None, settings: Iterable[str]) -> dict[str, str]:
+    """`settings` are texts such as "batch_timeout=60". Raises TypeError or ValueError."""
+    given = dict(map(_read_setting, settings))
+    # The script's own modules are not imported here, so its exceptions are looked up later.
+    names = str(given.get("retry_on") or "").split(",")
+    as_watchdog(given | {"retry_on": [name for name in names if name and "." not in name]})
+    variables = {WORKERS: str(workers)} if workers else {}
+    return variables | ({WATCHDOG: json.dumps(given)} if given else {})
+
+
+def _read_setting(text: str) -> tuple[str, object]:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise ValueError(f"expected a setting such as batch_timeout=60, but got {text!r}")
+    check_setting(name := name.replace("-", "_"))
+    if name == "log_dir":
+        return name, os.path.abspath(os.path.expanduser(value))
+    for kind in int, float:
+        with contextlib.suppress(ValueError):
+            return name, kind(value)
+    return name, _WORDS.get(value.lower(), value)
+
+
+def workers_for_a_loader_without() -> int:
+    return int(os.environ.get(WORKERS) or 0)
+
+
+def watchdog_in_force(given: object) -> Watchdog:
+    """The command line wins over the script, setting by setting."""
+    watchdog, settings = as_watchdog(given) or Watchdog(), os.environ.get(WATCHDOG)
+    return dataclasses.replace(watchdog, **json.loads(settings)) if settings else watchdog

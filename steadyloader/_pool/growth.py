@@ -1,0 +1,82 @@
+"""Whether a process gains memory or descriptors with each batch, within its own life.
+
+It counts what malloc and Python have handed out and not got back. Resident memory would not do: a
+heap's free space hides a slow leak for hundreds of batches, and its fragments look like one.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable
+
+import psutil
+
+from steadyloader._hook import Growth
+
+WARM_BATCHES, MIN_POINTS = 2, 6
+BYTES_A_BLOCK = 64  # of Python's own allocator, which only counts them
+# Less than this is what libraries' caches and free lists gain.
+MIN_BYTES_A_BATCH, MIN_BYTES, MIN_DESCRIPTORS = 1 << 10, 1 << 17, 3
+Point = tuple[int, int]  # batches, amount
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (("fields", ctypes.c_size_t * 10),)
+
+
+@functools.cache
+def _malloc_in_use() -> Callable[[], int]:
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # It needs glibc 2.33.
+        (ask := ctypes.CDLL(None).mallinfo2).restype = _MallocInfo
+        return lambda: (fields := ask().fields)[4] + fields[7]  # mapped blocks, and the heap's
+    return lambda: psutil.Process().memory_info().rss
+
+
+def count_descriptors() -> int:
+    try:  # Since Linux 6.2, the directory's size is the count.
+        return os.stat("/proc/self/fd").st_size or len(os.listdir("/proc/self/fd"))
+    except OSError:
+        return 0
+
+
+class GrowthWatch:
+    """Measuring walks the heap, so it gets only `share` of the time, and is done ever less often."""
+
+    def __init__(self, share: float) -> None:
+        self._share, self.batches = share, 0
+        self._due_after, self._due_at = WARM_BATCHES, 0.0
+        self._memory: list[Point] = []
+        self._descriptors: list[Point] = []
+
+    def after_batch(self) -> Growth | None:
+        """Return a new verdict, now and then."""
+        self.batches += 1
+        if self.batches <= self._due_after or (began := time.monotonic()) < self._due_at:
+            return None
+        allocated = _malloc_in_use()() + BYTES_A_BLOCK * sys.getallocatedblocks()
+        self._memory.append((self.batches, allocated))
+        self._descriptors.append((self.batches, count_descriptors()))
+        self._due_after = self.batches + self.batches // 12
+        self._due_at = began + (time.monotonic() - began) / self._share
+        first = sum(batches < self.batches // 3 for batches, _ in self._memory)
+        if len(self._memory) - first < MIN_POINTS:
+            return None
+        span, memory = _steady_gain(self._memory[first:])
+        descriptors = _steady_gain(self._descriptors[first:])[1]
+        memory *= memory >= max(MIN_BYTES, MIN_BYTES_A_BATCH * span)
+        return Growth(self.batches, span, memory, descriptors * (descriptors >= MIN_DESCRIPTORS))
+
+
+def _steady_gain(points: list[Point]) -> tuple[int, int]:
+    """Return over how many batches it gained how much, or a gain of 0 unless that was steady.
+
+    The lowest point of each third leaves out what single batches hold. A step lifts only one
+    third over the one before, and a cache that is filling up slows down.
+    """
+    thirds = (points[len(points) * n // 3 : len(points) * (n + 1) // 3] for n in range(3))
+    a, b, c = (min(third, key=lambda point: point[1]) for third in thirds)
+    early, late = (b[1] - a[1]) / (b[0] - a[0]), (c[1] - b[1]) / (c[0] - b[0])
+    return c[0] - a[0], (c[1] - a[1]) * (early > 0 and 0.6 * early <= late <= 4 * early)
