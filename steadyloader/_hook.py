@@ -20,6 +20,7 @@ class Growth(NamedTuple):
     batches: int  # over which it was measured
     memory: int
     descriptors: int
+    threads: int
 
 
 class Worker(Protocol):
@@ -45,11 +46,12 @@ class Hook:
     def loader_built(self, num_workers: int) -> None:
         pass
 
-    def epoch_began(self, iterator: Any, seconds: float) -> None:
-        """`iter()` has taken so long to make this `EpochIterator`."""
+    def begin_epoch(self, monitor: Any, begin: Callable[[], None]) -> None:
+        """Stands around each `iter()`."""
+        begin()
 
     def next_batch(self, iterator: Any, take: Callable[[], object]) -> object:
-        """Stands around each `next()`."""
+        """Stands around each `next()`. It may read `iterator.view`."""
         return take()
 
     def batch_done(self, iterator: Any, task: Any) -> None:

@@ -41,7 +41,7 @@ def build_parser() -> argparse.ArgumentParser:
         "run",
         help=summary,
         description=summary,
-        usage="%(prog)s [-h] [--workers N] [--watchdog KEY=VALUE]... (SCRIPT | -m MODULE) [ARG ...]",
+        usage="%(prog)s [--workers N] [--watchdog KEY=VALUE]... (SCRIPT | -m MODULE) [ARG ...]",
         allow_abbrev=False,
     )
     add_loader_flags(run, "for each loader that has none")

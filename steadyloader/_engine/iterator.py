@@ -70,11 +70,12 @@ class EpochIterator:
         self._enter(self._returned_at)
         try:
             with KeepsInterrupts():
-                self._begin()
+                if self._hook is None:
+                    self._begin()
+                else:
+                    self._hook.begin_epoch(runtime.monitor, self._begin)
         finally:
             self._counters.is_called, self._counters.used_at = False, time.monotonic()
-        if self._hook is not None:
-            self._hook.epoch_began(self, time.monotonic() - self._returned_at)
 
     def _begin(self) -> None:
         source, order, pool = self._source, self._config, self._pool_config

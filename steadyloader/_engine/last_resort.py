@@ -1,4 +1,4 @@
-"""Has the log tell of what stops all Python in the trainer: a signal, or a call that holds the GIL."""
+"""Logs what stops all Python in the trainer: a signal, or a call that holds the GIL."""
 
 import ctypes
 import functools
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _SENT_SIGNALS = "SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU", "SIGUSR1", "SIGUSR2"
 _DEFAULT, _IGNORED = 0, 1
 TICK = 0.5  # seconds
-_lock = threading.Lock()
+_lock = threading.RLock()
 _intercepted: set[str] = set()
 
 
@@ -41,7 +41,7 @@ def _native_log() -> "NativeLog | None":
 
 
 def log_signals(file: LogFile) -> None:
-    """Call at each `iter()`. The script's own handlers, and faulthandler's, still get each signal."""
+    """Call at each `iter()`. The script's handlers, and faulthandler, still get each signal."""
     with _lock:
         if (native := _native_log()) is None:
             return
@@ -52,7 +52,7 @@ def log_signals(file: LogFile) -> None:
         )
         for name in *CRASH_SIGNALS, *_SENT_SIGNALS:
             action = native.action_of(number := getattr(signal, name))
-            # A handler that was set after ours may call ours, so only the default is replaced again.
+            # A handler that was set after ours may call ours, so we replace only a default again.
             is_first = name not in _intercepted and name in (*CRASH_SIGNALS, "SIGTERM")
             intercepts = action == _DEFAULT or (is_first and action != _IGNORED)
             if intercepts or is_new_file:

@@ -16,6 +16,13 @@ SAY_AFTER = 10.0  # The incident comes when the outage is over, so a long one is
 _jitter = random.SystemRandom()  # Ranks must differ, and the script's generators must not move.
 
 
+def is_outage(error: Exception, watchdog: Watchdog) -> bool:
+    is_judged_so = (
+        isinstance(cause := error.__cause__, failures.WorkerTraceback) and cause.is_outage
+    )
+    return bool(watchdog.retry_for) and (is_judged_so or is_caused_by(error, watchdog.retry_on))
+
+
 class Outages:
     """One for each iterator."""
 
@@ -28,9 +35,7 @@ class Outages:
 
     def wait_to_retry(self, error: Exception, task: Task) -> bool:
         """Return whether to make the batch again. If so, the time for that has come."""
-        cause, watchdog = error.__cause__, self._watchdog
-        is_outage = isinstance(cause, failures.WorkerTraceback) and cause.is_outage
-        if not (watchdog.retry_for and (is_outage or is_caused_by(error, watchdog.retry_on))):
+        if not is_outage(error, watchdog := self._watchdog):
             self.end("ended with another error")
             return False
         if self._incident is None and task.number in self._made_ahead:

@@ -1,4 +1,4 @@
-"""Whether a process gains memory or descriptors with each batch, within its own life.
+"""Whether a process gains memory, descriptors or threads with each batch, within its own life.
 
 It counts what malloc and Python have handed out and not got back. Resident memory would not do: a
 heap's free space hides a slow leak for hundreds of batches, and its fragments look like one.
@@ -9,6 +9,7 @@ import ctypes
 import functools
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 
@@ -19,7 +20,7 @@ from steadyloader._hook import Growth
 WARM_BATCHES, MIN_POINTS = 2, 6
 BYTES_A_BLOCK = 64  # of Python's own allocator, which only counts them
 # Less than this is what libraries' caches and free lists gain.
-MIN_BYTES_A_BATCH, MIN_BYTES, MIN_DESCRIPTORS = 1 << 10, 1 << 17, 3
+MIN_BYTES_A_BATCH, MIN_BYTES, MIN_COUNT = 1 << 10, 1 << 17, 3
 Point = tuple[int, int]  # batches, amount
 
 
@@ -43,13 +44,14 @@ def count_descriptors() -> int:
 
 
 class GrowthWatch:
-    """Measuring walks the heap, so it gets only `share` of the time, and is done ever less often."""
+    """Measuring walks the heap, so it gets `share` of the time at most, and becomes rarer."""
 
     def __init__(self, share: float) -> None:
         self._share, self.batches = share, 0
         self._due_after, self._due_at = WARM_BATCHES, 0.0
         self._memory: list[Point] = []
         self._descriptors: list[Point] = []
+        self._threads: list[Point] = []
 
     def after_batch(self) -> Growth | None:
         """Return a new verdict, now and then."""
@@ -59,15 +61,16 @@ class GrowthWatch:
         allocated = _malloc_in_use()() + BYTES_A_BLOCK * sys.getallocatedblocks()
         self._memory.append((self.batches, allocated))
         self._descriptors.append((self.batches, count_descriptors()))
+        self._threads.append((self.batches, threading.active_count()))
         self._due_after = self.batches + self.batches // 12
         self._due_at = began + (time.monotonic() - began) / self._share
         first = sum(batches < self.batches // 3 for batches, _ in self._memory)
         if len(self._memory) - first < MIN_POINTS:
             return None
         span, memory = _steady_gain(self._memory[first:])
-        descriptors = _steady_gain(self._descriptors[first:])[1]
         memory *= memory >= max(MIN_BYTES, MIN_BYTES_A_BATCH * span)
-        return Growth(self.batches, span, memory, descriptors * (descriptors >= MIN_DESCRIPTORS))
+        counts = (_steady_gain(points[first:])[1] for points in (self._descriptors, self._threads))
+        return Growth(self.batches, span, memory, *(n * (n >= MIN_COUNT) for n in counts))
 
 
 def _steady_gain(points: list[Point]) -> tuple[int, int]:

@@ -8,6 +8,7 @@ import gc
 import itertools
 import os
 import sys
+import threading
 import time
 import tracemalloc
 from collections import Counter
@@ -37,7 +38,7 @@ class _Look(NamedTuple):
     sizes: Counter[Line]
     examples: dict[Line, list[tracemalloc.Frame]]
     lengths: dict[str, int]
-    descriptors: int
+    handles: int  # descriptors and threads, whose Python objects are small
 
 
 class LeakFinder:
@@ -79,8 +80,7 @@ class LeakFinder:
 
 def _compare(first: _Look, code: object, batches: int) -> Finding:
     now = _look(containers := containers_in(code))
-    leaks_descriptors = now.descriptors - first.descriptors >= batches / 2
-    least = 1 if leaks_descriptors else MIN_BYTES
+    least = 1 if now.handles - first.handles >= batches / 2 else MIN_BYTES
     gains = {name: length - first.lengths.get(name, length) for name, length in now.lengths.items()}
     sizes = {name: gain * _item_size(containers[name]) for name, gain in gains.items() if gain > 0}
     grown = sorted((name for name in sizes if sizes[name] >= least), key=lambda name: -sizes[name])
@@ -141,4 +141,4 @@ def _look(containers: dict[str, Any]) -> _Look:
         by_line[line] += size
         examples.setdefault(line, frames[::-1])
     lengths = {name: len(value) for name, value in containers.items()}
-    return _Look(by_line, examples, lengths, count_descriptors())
+    return _Look(by_line, examples, lengths, count_descriptors() + threading.active_count())

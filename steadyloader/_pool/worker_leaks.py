@@ -34,7 +34,7 @@ class WorkerLeaks:
                 self._tell(found)
         else:
             if growth := self._watch.after_batch():
-                self._grows = bool(growth.memory or growth.descriptors)
+                self._grows = bool(growth.memory or growth.descriptors or growth.threads)
                 if self._hook is not None:
                     self._hook.growth_measured(growth)
             if self.is_searching and self._watch.batches >= WARM_BATCHES:

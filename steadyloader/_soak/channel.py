@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-VARIABLE = "STEADYLOADER_SOAK"  # It holds the scratch folder. `sitecustomize` knows it too.
+VARIABLE = "STEADYLOADER_SOAK"  # It holds the scratch folder.
 EVENTS, POOLS = "events", "pools"
 # Our trainer makes this file before its pools close. A message would wait behind unread batches.
 ENDING = "ending"
@@ -40,6 +40,7 @@ class PoolState(NamedTuple):
     # If no other worker takes over a batch: the longest that one may hang before it is replaced
     hang_timeout: float = 0.0
     dismissed: Sequence[int] = ()  # the latest processes that the trainer has ended on purpose
+    rank: int = 0
 
 
 def say(scratch: Path, **message: Any) -> None:

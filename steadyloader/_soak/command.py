@@ -15,10 +15,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from steadyloader._cli.arguments import add_loader_flags, loader_variables
+from steadyloader._cli.run import find_script
 from steadyloader._log.text import printable
 from steadyloader._soak.profiles import PROFILES
 from steadyloader._soak.schedule import chosen_kinds
-from steadyloader._soak.settings import SoakSettings, read_duration
+from steadyloader._soak.settings import DEFAULT_WORKERS, SoakSettings, read_duration
 
 if TYPE_CHECKING:
     from steadyloader._soak.observer.observer import Observer
@@ -28,7 +30,6 @@ EXIT_STATUS = {"passed": 0, "failed": 1, "inconclusive": 3, "running": 3, "inter
 MARKS = {True: "ok", False: "FAILED", None: "-"}
 _OURS_ONLY = (
     "profile",
-    "workers",
     "loader",
     "data",
     "seed_type",
@@ -41,7 +42,7 @@ _OURS_ONLY = (
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="steadyloader soak",
-        usage="%(prog)s [flags] [SCRIPT [ARG ...]]",
+        usage="%(prog)s [flags] [(SCRIPT | -m MODULE) [ARG ...]]",
         description=f"{__doc__} A SCRIPT really runs, and writes what it would write.",
     )
     group: Any = parser
@@ -58,10 +59,13 @@ def build_parser() -> argparse.ArgumentParser:
     add("--seed", "N", "fixes the schedule and the batches (default: random)", type=_seed)
     add("--stall-limit", "TIME", f"the longest wait (default: {limit:g}s)", type=read_duration)
     add("--report", "DIR", "run nothing, and make the report from a soak's last summary", type=Path)
+    add_loader_flags(
+        parser, f"for a script's loaders that have none, or ours (default: {DEFAULT_WORKERS})"
+    )
+    parser.add_argument("-m", dest="is_module", action="store_true", help="as in python -m MODULE")
     add("script", "SCRIPT [ARG ...]", "yours, in place of our trainer", nargs=argparse.REMAINDER)
     group = parser.add_argument_group("without a script")
     add("--profile", None, profiles, choices=PROFILES)
-    add("--workers", "N", f"of each loader (default: {SoakSettings.workers})", type=_positive(int))
     add("--loader", None, "pyg is the stock NeighborLoader", choices=("steady", "pyg"))
     add("--data", "PATH", "your own graph, from save_graph() or torch.save()", type=_path)
     add("--seed-type", "TYPE", "the node type to sample from (default: one with labels)")
@@ -74,7 +78,14 @@ def build_parser() -> argparse.ArgumentParser:
 def parse(words: Sequence[str]) -> tuple[SoakSettings, argparse.Namespace]:
     arguments = (parser := build_parser()).parse_args(words)
     script = arguments.script[arguments.script[:1] == ["--"] :]
+    loader_variables(parser, arguments)
+    arguments.watchdog, arguments.is_module = (
+        tuple(arguments.watchdog) or None,
+        arguments.is_module or None,
+    )
     given = {name: v for name, v in vars(arguments).items() if v is not None and name != "script"}
+    if arguments.is_module and not script:
+        parser.error("-m needs the name of a module")
     if arguments.report and (script or len(given) > 1):
         parser.error("--report takes no other flag and no script")
     if script and (unused := [name for name in _OURS_ONLY if name in given]):
@@ -123,6 +134,8 @@ def _observe(observer: "Observer", out: Path) -> int:
     def show_and_save() -> None:
         nonlocal due
         show()
+        while observer.notices:
+            _print(observer.notices.pop(0))
         if time.monotonic() >= due:
             due = time.monotonic() + SAVE_INTERVAL
             with contextlib.suppress(OSError):  # The disk may have room again by the end.
@@ -177,6 +190,10 @@ def _prepare(settings: SoakSettings, out: Path) -> "Observer":
     from steadyloader._soak.observer.observer import Observer
 
     chosen_kinds(settings)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        raise ValueError(
+            "one soak judges all ranks, so it comes first: steadyloader soak torchrun ..."
+        )
     if (out / "summary.json").exists() or (out / "watchdog").exists():
         raise ValueError(f"--out {str(out)!r} holds an earlier soak; choose another folder")
     checks = {}
@@ -184,7 +201,7 @@ def _prepare(settings: SoakSettings, out: Path) -> "Observer":
         from steadyloader._soak.observer.batches import checks_for  # It imports torch.
 
         checks = checks_for(settings)
-    elif not os.path.exists(settings.script[0]):
+    elif not (settings.is_module or os.path.exists(find_script(settings.script[0]))):
         raise ValueError(f"the script {settings.script[0]!r} does not exist")
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -204,9 +221,11 @@ def _save(out: Path, summary: dict[str, Any], *, with_summary: bool = True) -> N
 
 def _write(path: Path, text: str) -> None:
     """A reader, also after a power cut, finds the whole of the old text or of the new."""
+    from steadyloader._soak.observer.subject import open_privately
+
     draft = path.with_suffix(f".{os.getpid()}.part")
     try:
-        with draft.open("w", encoding="utf-8") as file:
+        with open(draft, "w", encoding="utf-8", opener=open_privately) as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())

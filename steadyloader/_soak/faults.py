@@ -17,8 +17,9 @@ from typing import Any
 
 import numpy as np
 
+from steadyloader import _hook
+
 MIB = 1 << 20
-_WORKER = "steadyloader._pool.worker"
 
 _hoard: list[Any] = []  # What this process has leaked.
 habits: list[Callable[[], None]] = []  # What it does on every batch from now on.
@@ -102,15 +103,12 @@ def use_up_descriptors() -> None:
 
 
 def send_garbage() -> None:
-    _worker()._socket.send(os.urandom(100))
+    _worker().send(os.urandom(100))
 
 
 def answer_twice() -> None:
     """Repeat this worker's previous answer, which by now is late as well."""
-    from steadyloader._pool.messages import encode
-
-    frame = frame_of("serve")
-    frame.f_locals["self"]._socket.send(encode(frame.f_locals["answer"]))
+    _worker().send(_worker().last_answer)
 
 
 def answer_late() -> None:
@@ -126,32 +124,23 @@ def hold_the_gil() -> None:
     sys.setswitchinterval(interval)
 
 
-def runs_user_code() -> bool:
-    return bool(frame_of("serve") and _worker()._wiring.limits.runs_user_code)
+def has_leaked() -> bool:
+    return bool(_hoard or habits)
 
 
 def _batches_to_the_limit() -> int:
     """A worker with user code may end with its epoch, and its leak must be caught before that."""
-    return 8 if runs_user_code() else 128
+    return 8 if _hook.worker and _hook.worker.runs_user_code else 128
 
 
 def _memory_limit() -> int:
     """NeighborLoader's workers have none, so they leak as much as a small limit would have it."""
-    return int(_worker()._wiring.limits.memory_growth) if frame_of("serve") else 128 * MIB
+    return _hook.worker.memory_limit if _hook.worker else 128 * MIB
 
 
-def frame_of(function: str) -> Any:
-    """Return the running frame of a method of the worker's loop, or None outside a worker."""
-    frame: Any = sys._getframe(1)
-    while frame is not None:
-        if (frame.f_code.co_name, frame.f_globals.get("__name__")) == (function, _WORKER):
-            break
-        frame = frame.f_back
-    return frame
-
-
-def _worker() -> Any:
-    return frame_of("serve").f_locals["self"]
+def _worker() -> _hook.Worker:
+    assert _hook.worker is not None
+    return _hook.worker
 
 
 IN_A_WORKER: dict[str, Callable[[], Any]] = {

@@ -7,7 +7,6 @@ with the batch, its pid and the time, which is the proof.
 import contextlib
 import os
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,6 @@ from steadyloader._soak import faults
 from steadyloader._soak.digests import digests_of
 from steadyloader._soak.faults import AT_START, IN_A_WORKER, REPEATS
 from steadyloader._soak.schedule import KINDS
-from steadyloader._worker.context import BatchContext, StageFunction
 
 PROOFS_KEPT = 300.0  # seconds
 WARM_AFTER = 3  # jobs. What a worker gains in its first ones is rightly not taken for a leak.
@@ -154,33 +152,3 @@ class Saboteur(Orders):
             return xxhash.xxh3_64_hexdigest(repr(digests_of(batch)).encode(errors="replace"))
 
         return self.obey(name, self._batches - 1 if self._batches > WARM_AFTER else 0) or batch
-
-
-_jobs: Counter[str] = Counter()  # that this worker has begun, by their last stage
-
-
-class SabotagedStage:
-    """The last stage of a job. Unlike a transform, it leaves the loader's plan as it was.
-
-    Only a job's first batch takes an order, since all batches of a bundle are retried together.
-    """
-
-    def __init__(self, name: str, function: StageFunction, orders: Orders) -> None:
-        self._name, self._function, self._orders = name, function, orders
-        self._attempt: int | None = None
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if faults.frame_of("_load") and not faults.runs_user_code():
-            self._orders.at_start()
-
-    def __call__(self, value: Any, context: BatchContext) -> object:
-        result = self._function(value, context)
-        if (frame := faults.frame_of("_run")) is None:
-            return result
-        before, self._attempt = self._attempt, frame.f_locals["request"].attempt
-        del frame  # It would keep this batch alive.
-        _jobs[self._name] += (is_first := self._attempt != before)
-        # In a program's first job, the watchdog does not know yet how much memory is normal.
-        jobs = _jobs[self._name] - 1 if is_first and before is not None else 0
-        return self._orders.obey(lambda: f"{context.key:x}", jobs) or result

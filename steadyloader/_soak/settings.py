@@ -6,6 +6,7 @@ import re
 import shlex
 from dataclasses import dataclass
 
+DEFAULT_WORKERS = 4
 _UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 _DURATION = re.compile("".join(rf"(?:(\d+(?:\.\d+)?) ?{unit} ?)?" for unit in _UNITS))
 
@@ -29,13 +30,13 @@ def write_duration(seconds: float) -> str:
 
 @dataclass(frozen=True)
 class SoakSettings:
-    """Each field but the last two is the flag of the same name."""
+    """Each field before `script` is the flag of the same name."""
 
     duration: float = 24 * 3600
     seed: int = 0
     profile: str = "default"
     loader: str = "steady"
-    workers: int = 4
+    workers: int | None = None  # Our own trainer then has DEFAULT_WORKERS.
     faults: str = "all"
     fault_rate: float = 12.0  # a minute
     # A frozen pool costs 3 s, and a new template may then have to import torch on a busy machine.
@@ -45,17 +46,25 @@ class SoakSettings:
     batch_size: int | None = None
     fanout: str | None = None
     time_attr: str | None = None
+    watchdog: tuple[str, ...] = ()
     script: tuple[str, ...] = ()  # The user's, with its arguments, in place of our trainer.
+    is_module: bool = False  # whether `script` begins with a module's name
     planted: str | None = None  # A bug for the trainer to have, to show that it is caught.
 
     def command(self) -> str:
-        """Return the command that repeats this soak's schedule."""
+        """Return the command that repeats this soak's schedule.
+
+        It lacks the script's arguments, which may hold secrets.
+        """
         words = ["steadyloader", "soak"]
         for name, value in vars(self).items():
-            is_flag = name not in ("script", "planted")
+            is_flag = name not in ("watchdog", "script", "is_module", "planted")
             if is_flag and (name == "seed" or value != getattr(SoakSettings, name)):
                 text = write_duration(value) if name in ("duration", "stall_limit") else value
                 text = f"{value:.15g}" if name == "fault_rate" else text
                 flag = f"--{name.replace('_', '-')}"
                 words += [f"{flag}={text}"] if str(text).startswith("-") else [flag, str(text)]
-        return shlex.join([*words, *self.script])
+        words += [word for setting in self.watchdog for word in ("--watchdog", setting)]
+        return shlex.join([*words, *["-m"] * self.is_module, *self.script[:1]]) + " ..." * (
+            len(self.script) > 1
+        )

@@ -13,7 +13,7 @@ from steadyloader._cli.analysis.history import History, Trace
 from steadyloader._cli.analysis.trend import MIN_BATCHES, MIN_SAMPLES, Shape, Trend, judge
 from steadyloader._cli.words import clipped, count, figure, listing, sentence
 from steadyloader._log.schema import IncidentRecord
-from steadyloader._log.text import short_line, size_text
+from steadyloader._log.text import at_line, size_text
 
 MAX_STEP_BATCHES = 3  # Growth within this many batches is a step, and gives no rate.
 MANY_LIVES = 5  # processes that have had one worker's number
@@ -164,8 +164,7 @@ def _finding(group: RoleTrends, resource: Resource, history: History) -> Finding
         if leaking:
             details.append(_evidence(leaking, resource))
         if found:
-            at = f" at {short_line(found.where)}" if found.where else ""
-            details += [sentence(clipped(found.detail + at, 600)), *source_line(found)]
+            details += _where_it_grows(found)
         else:
             details.append(_advice(group.role, resource, history))
         headline = f"{who} {verb} {resource.name}: {resource.text(rate)} a batch"
@@ -178,6 +177,12 @@ def _finding(group: RoleTrends, resource: Resource, history: History) -> Finding
         )
         details += [advice] if resource.name == "memory" else []
         return Finding(Level.NOTE, sentence(f"{who} outgrew the limit on {resource.name}"), details)
+    if found and resource.name == "memory" and not group.having(Shape.LEVEL):
+        who = group.name([found.rank], distributed)
+        details = [*_where_it_grows(found), "That is a leak, unless it is a cache that levels off."]
+        return Finding(
+            Level.NOTE, sentence(f"{who} grew from batch to batch"), details, example=found
+        )
     if uneven:
         trend = max(uneven.values(), key=lambda trend: trend.growth)
         who = group.name([trace.rank for trace in uneven], distributed)
@@ -190,6 +195,10 @@ def _finding(group: RoleTrends, resource: Resource, history: History) -> Finding
             ],
         )
     return None
+
+
+def _where_it_grows(found: IncidentRecord) -> list[str]:
+    return [sentence(clipped(found.detail + at_line(found.where), 600)), *source_line(found)]
 
 
 def _recycling(incidents: list[IncidentRecord]) -> str:

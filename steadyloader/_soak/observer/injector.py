@@ -7,11 +7,12 @@ from pathlib import Path
 
 from steadyloader._soak import channel, faults
 from steadyloader._soak.channel import PoolState
+from steadyloader._soak.observer.planted import PlantedFaults
 from steadyloader._soak.observer.tally import CheckFailedError, KindTally
 from steadyloader._soak.observer.tree import ProcessTree
 from steadyloader._soak.orders import Orders
 from steadyloader._soak.schedule import KINDS, ScheduledFault, Way, chosen_kinds, schedule
-from steadyloader._soak.settings import SoakSettings
+from steadyloader._soak.settings import DEFAULT_WORKERS, SoakSettings
 
 PAUSE = 3.0  # longer than the supervisor or the template may be silent
 # A fault that has not fired, or not ended, after both limits fails the soak. Time alone would not
@@ -59,6 +60,7 @@ class Injector:
         self.open: list[Fault] = []
         self.victims: dict[int, float] = {}  # of fatal faults: when each was last part of one
         self.most_at_once = 0
+        self.planted = PlantedFaults()
 
     def step(self, now: float, batches: int) -> None:
         self.read_pools(now)
@@ -76,9 +78,14 @@ class Injector:
     def read_pools(self, now: float) -> None:
         tree = self._tree
         if self._stock:  # Its workers last for one epoch, so these are the busy loader's.
-            self.pools = {"": PoolState(None, None, (*tree.living()[1:],), self._settings.workers)}
+            self.pools = {
+                "": PoolState(
+                    None, None, (*tree.living()[1:],), self._settings.workers or DEFAULT_WORKERS
+                )
+            }
             return
         self.pools = channel.read_pools(self._scratch)
+        self.planted.learn_of(self.pools.values())
         for key, pool in list(self.pools.items()):
             self.homes |= dict.fromkeys(filter(None, faults.pool_pids(pool)), key)
             self.dismissed |= dict.fromkeys(pool.dismissed, now)
@@ -202,6 +209,9 @@ class Injector:
         return bool(was_used and has_healthy and not doomed and self._is_whole(pool))
 
     def _hit(self, fault: Fault, now: float, pids: list[int]) -> None:
+        if new := set(pids) - fault.victims:
+            for pid in [None] if KINDS[fault.kind].way is Way.PAUSE else sorted(new):
+                self.planted.note(fault.kind, pid, self.pools.get(self.homes.get(pid or 0, "")))
         fault.victims.update(pids)
         if KINDS[fault.kind].fatal:
             self.victims.update(dict.fromkeys(pids, now))

@@ -1,6 +1,7 @@
 """One soak from start to end, as seen from outside the trainer."""
 
 import contextlib
+import math
 import tempfile
 import time
 import traceback
@@ -9,6 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from steadyloader._hook import Growth
 from steadyloader._soak import channel
 from steadyloader._soak.digests import Digests
 from steadyloader._soak.observer.injector import Injector
@@ -16,6 +18,7 @@ from steadyloader._soak.observer.resources import ResourceHistory
 from steadyloader._soak.observer.restarts import RestartCheck
 from steadyloader._soak.observer.subject import Subject
 from steadyloader._soak.observer.tally import CheckFailedError
+from steadyloader._soak.observer.workers import WorkerGrowth
 from steadyloader._soak.settings import SoakSettings
 
 LOOK_INTERVAL = 0.1
@@ -24,6 +27,11 @@ NOTABLE_WAIT = 0.02
 SILENCE = 10.0
 START_SECONDS, STOP_SECONDS = 1800.0, 60.0
 STOP_SECONDS_AFTER_CTRL_C = 5.0
+SECONDS_FOR_WORKERS = 5.0  # from a first loader without workers, for the script to build one with
+NO_WORKERS = (
+    "The script's loaders run without workers, so nothing is supervised. Give them some with "
+    "steadyloader soak --workers N, or with num_workers."
+)
 
 
 class LoaderCheck(Protocol):
@@ -42,6 +50,9 @@ class Observer:
     ) -> None:
         self.settings, self._checks, self._out = settings, checks, out
         self.resources = ResourceHistory(out / "watchdog")
+        self.workers = WorkerGrowth()
+        self.notices: list[str] = []  # for the terminal
+        self._unsupervised_at = math.inf  # when a loader first ran without workers
         self.injector: Injector | None = None  # None until the run has started
         self.restarts: RestartCheck | None = None
         self.counts: Counter[str] = Counter()  # of the trainer's messages, by event
@@ -49,6 +60,7 @@ class Observer:
         self.elapsed = self.worst_stall = self.last_batch_at = 0.0
         self.failure: CheckFailedError | None = None
         self.left_behind: list[str] | None = None  # None until the run has ended
+        self._has_noted_the_end = False
         self.interrupted = False  # A signal handler sets it.
         self.script_ended = False  # by itself, and without an error
         self.subject: Subject | None = None
@@ -83,13 +95,19 @@ class Observer:
                 if self.injector is not None and self.restarts is not None:
                     with contextlib.suppress(OSError):
                         self.injector.stop(time.monotonic())
+                    self._note_the_end()
                     self.restarts.close()
                 self.left_behind = subject.end()
 
     def _is_time_up(self) -> bool:
-        if self.injector is None:  # A script may never use a pool.
-            waited = time.monotonic() - self._started
-            return bool(self.settings.script) and waited > START_SECONDS + self.settings.duration
+        if self.injector is None:  # A script may load its data for long, or never use a pool.
+            now, duration = time.monotonic(), self.settings.duration
+            patience = (
+                duration if self.counts["has_workers"] else min(SECONDS_FOR_WORKERS, duration)
+            )
+            is_unsupervised = now - self._unsupervised_at > patience and not self._asking
+            is_late = now - self._started > START_SECONDS + duration
+            return bool(self.settings.script) and (is_unsupervised or is_late)
         return self.elapsed >= self.settings.duration
 
     def _step(self, show: Callable[[], None]) -> None:
@@ -116,10 +134,18 @@ class Observer:
     def _heed(self, message: dict[str, Any]) -> None:
         event, pid, now = message["event"], message["pid"], time.monotonic()
         self.counts[event] += 1
+        if event == "growth":
+            home = self.injector and self.injector.pools.get(self.injector.homes.get(pid, ""))
+            if loader := message["loader"] or (home and home.loader):
+                self.workers.measured(loader, pid, Growth(*message["growth"]), message["repeats"])
+            return
+        if event == "unsupervised" and self.injector is None and self.counts[event] == 1:
+            self._unsupervised_at = now
+            self.notices += [NO_WORKERS] * (not self.counts["has_workers"])
         if self.injector is None and event in ("started", "batch"):
             self._started = now
             self.injector = Injector(self.settings, self._subject.tree, self._scratch, now)
-            self.restarts = RestartCheck(self._subject.tree, self.injector)
+            self.restarts = RestartCheck(self._subject.tree, self.injector, self.workers)
         limit = self.settings.stall_limit
         if event == "asked":
             self._asking[pid] = message["at"], limit + message["allowance"]
@@ -168,7 +194,12 @@ class Observer:
         while self._waits:
             injector.blame(*self._waits.popleft())
         self.resources.step(
-            subject.tree, self.elapsed, self.counts["batch"], self.faults, injector.is_calm()
+            subject.tree,
+            self.elapsed,
+            self.counts["batch"],
+            self.faults,
+            injector.is_calm(),
+            injector.planted.trainers,
         )
         for pid, (since, limit) in list(self._asking.items()):
             if (silence := now - since - injector.excused_between(since, now)) <= limit + SILENCE:
@@ -196,12 +227,24 @@ class Observer:
                 subject.tree.scan(now)
                 self.injector.read_pools(now)
                 self.restarts.step(now, last=True)
+            stall, last_batch = (
+                self.restarts.stall,
+                time.time() - (self.elapsed - self.last_batch_at),
+            )
+            if stall is not None and stall.time > last_batch and not self.script_ended:
+                raise CheckFailedError("stalls", stall.describe())
         if self.script_ended or (self.interrupted and not self.settings.script):
             return
+        self._note_the_end()
         subject.ask_to_stop()
         self._await_exit(show)
         if (ended := subject.exit) and not (subject.succeeded or self.settings.script):
             raise CheckFailedError("trainer", f"at its end, the trainer {ended}")
+
+    def _note_the_end(self) -> None:
+        if self.injector is not None and not self._has_noted_the_end:
+            self._has_noted_the_end = True
+            self.injector.planted.note_the_end()
 
     def _await_exit(self, show: Callable[[], None]) -> None:
         """Read an ending trainer's last messages. Its pools end too, so restarts go unjudged."""

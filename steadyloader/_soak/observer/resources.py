@@ -36,7 +36,13 @@ class ResourceHistory:
         self._longest_wait = max(self._longest_wait, seconds)
 
     def step(
-        self, tree: ProcessTree, elapsed: float, batches: int, faults: int, calm: bool
+        self,
+        tree: ProcessTree,
+        elapsed: float,
+        batches: int,
+        faults: int,
+        calm: bool,
+        trainers: list[int],
     ) -> None:
         if elapsed < self._due:
             return
@@ -45,7 +51,7 @@ class ResourceHistory:
         sizes: tuple[float | None, int | None, int | None] = None, None, None
         if calm and (whole := tree.usage()) is not None:
             sizes = whole.memory / MB, whole.descriptors, whole.threads
-        memory = (tree.trainer_memory() or 0) / MB or None
+        memory = tree.memory_of(trainers) / MB or None
         self.readings.append(
             Reading(elapsed, batches, faults, self._longest_wait, memory, *sizes, self._log_size())
         )

@@ -13,6 +13,7 @@ from steadyloader._soak.faults import LASTS
 from steadyloader._soak.observer.injector import Injector
 from steadyloader._soak.observer.tally import CheckFailedError
 from steadyloader._soak.observer.tree import REMEMBERED, ProcessTree
+from steadyloader._soak.observer.workers import WorkerGrowth
 from steadyloader._soak.schedule import KINDS
 
 GRACE = 2.0  # for the proof of a fault to be read, before its effect is judged
@@ -20,8 +21,9 @@ _ON_DEMAND = "steady-spare", "steady-imports", "steady-twin"  # They end when no
 
 
 class RestartCheck:
-    def __init__(self, tree: ProcessTree, injector: Injector) -> None:
-        self._tree, self._injector = tree, injector
+    def __init__(self, tree: ProcessTree, injector: Injector, workers: WorkerGrowth) -> None:
+        self._tree, self._injector, self._workers = tree, injector, workers
+        self.stall: IncidentRecord | None = None  # the trainer's latest
         self._readers: dict[tuple[int, str], LogReader] = {}  # by the trainer's pid and the path
         self._unjudged: deque[tuple[float, IncidentRecord]] = deque()
         self._pool_failures = 0
@@ -76,7 +78,11 @@ class RestartCheck:
     def _note(self, incident: IncidentRecord, now: float) -> None:
         injector = self._injector
         self.causes[incident.cause] += incident.is_restart
-        if incident.cause == "pool_failed":
+        if incident.cause == "leak_found":
+            self._workers.found(incident)
+        elif incident.cause in ("trainer_stall", "loader_stall"):
+            self.stall = incident
+        elif incident.cause == "pool_failed":
             self._pool_failures += 1
             tally = injector.tallies.get("never_start")
             if tally is None or self._pool_failures > tally.fired:

@@ -16,6 +16,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from steadyloader import _hook
+from steadyloader._overrides import variables_for
 from steadyloader._pool.linux import describe_exit
 from steadyloader._soak import channel
 from steadyloader._soak.observer.tree import ProcessTree
@@ -33,7 +35,7 @@ die_with({observer})
 del sys.path[0]
 """
 _OURS = "from steadyloader._soak.trainer.builtin import main; main()"
-_SCRIPT = "from steadyloader._cli.run import run_script; run_script(sys.argv[1:], is_module=False)"
+_SCRIPT = "from steadyloader._cli.run import run_script; run_script(sys.argv[1:], is_module={})"
 
 
 class Subject:
@@ -42,14 +44,17 @@ class Subject:
         self._output_file = out / "output.log"
         variables = {channel.VARIABLE: str(scratch), "PYTHONUNBUFFERED": "1"}
         variables["STEADYLOADER_LOG_DIR"] = str(out / "watchdog")
+        variables |= variables_for(settings.workers if settings.script else None, settings.watchdog)
+        kind = "ScriptHook" if self._is_script else "SoakHook"
+        variables[_hook.VARIABLE] = f"steadyloader._soak.hook:{kind}"
         if self._is_script:  # It keeps its own temporary folder, which others may use too.
-            code, arguments = _SCRIPT, list(settings.script)
+            code, arguments = _SCRIPT.format(settings.is_module), list(settings.script)
             self._temporary = Path(tempfile.gettempdir())
         else:
             code, arguments = _OURS, [json.dumps(dataclasses.asdict(settings))]
             (temporary := scratch / "tmp").mkdir()
             self._temporary, variables["TMPDIR"] = temporary, str(temporary)
-        self._files_before = self._files()
+        self._speakers: set[str] = set()  # the pids of the processes that have used a loader
         os.mkfifo(scratch / channel.EVENTS)
         self._channel = os.open(scratch / channel.EVENTS, os.O_RDWR)  # So it never reads an end.
         start = _START.format(home=str(Path(__file__).parents[3]), observer=os.getpid())
@@ -93,7 +98,10 @@ class Subject:
         while not self._lines and self._read(max(0.0, until - time.monotonic())):
             if time.monotonic() >= until:
                 break
-        return json.loads(self._lines.popleft()) if self._lines else None
+        message = json.loads(self._lines.popleft()) if self._lines else None
+        if message is not None and message["event"] == "asked":
+            self._speakers.add(str(message["pid"]))
+        return message
 
     def _read(self, timeout: float) -> bool:
         ready = select.select(self._sources, [], [], timeout)[0]
@@ -135,6 +143,7 @@ class Subject:
         tree.scan(time.monotonic())
         if self._is_script and not self.succeeded:
             self._signal_group(signal.SIGKILL)
+            tree.signal(map(int, self._speakers), signal.SIGKILL)  # A rank has its own session.
         self._process.kill()
         self._process.wait()
 
@@ -147,7 +156,7 @@ class Subject:
             time.sleep(0.05)
         left = [f"process {tree.members[pid].name} {pid}" for pid in pids]
         tree.signal(pids, signal.SIGKILL)
-        left += [f"file {name}" for name in sorted(self._files() - self._files_before)]
+        left += [f"file {name}" for name in sorted(self._files())]
         self._sources = [source for source in self._sources if source == self._prints]
         for _ in range(16):  # More than the pipe holds, unless a survivor goes on writing.
             self._read(0)
@@ -156,8 +165,9 @@ class Subject:
         return left
 
     def _files(self) -> set[str]:
-        if self._is_script:
-            return {path.name for path in self._temporary.glob("steadyloader*")}
+        if self._is_script:  # A pool's folder is named for its trainer. The rest are other jobs'.
+            names = (path.name for path in self._temporary.glob("steadyloader-*-*"))
+            return {name for name in names if name.split("-")[1] in self._speakers}
         found = set()
         for path in self._temporary.rglob("*"):
             with contextlib.suppress(OSError):
@@ -166,9 +176,14 @@ class Subject:
         return found
 
 
+def open_privately(path: str, flags: int) -> int:
+    """What a script prints may hold secrets."""
+    return os.open(path, flags, 0o600)
+
+
 def append_bounded(path: Path, chunk: bytes) -> None:
     with contextlib.suppress(OSError):  # A full disk must not end the run.
-        with path.open("ab") as file:
+        with open(path, "ab", opener=open_privately) as file:
             file.write(chunk)
             is_full = file.tell() >= MAX_OUTPUT_FILE
         if is_full:

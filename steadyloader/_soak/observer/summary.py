@@ -9,12 +9,12 @@ from typing import Any
 
 from steadyloader._cli.words import count, duration, listing
 from steadyloader._soak.observer import growth
-from steadyloader._soak.observer.observer import Observer
+from steadyloader._soak.observer.observer import NO_WORKERS, Observer
 from steadyloader._soak.observer.resources import LOG_BOUND, Reading
 from steadyloader._version import __version__
 
 VERSION = 1  # Any change but an addition needs a new one.
-MAX_IDLE = 600.0  # seconds without a batch at the end, if that is also half of the run
+MAX_IDLE = 60.0  # seconds without a batch at the end, if that is also half of the run
 MEASURES = {  # name: title, unit
     "memory": ("Memory of all processes", "MB"),
     "trainer_memory": ("Memory of the trainer", "MB"),
@@ -22,6 +22,11 @@ MEASURES = {  # name: title, unit
     "threads": ("Threads", "threads"),
     "log_size": ("Size of the watchdog log", "MB"),
 }
+
+_IN_THE_TRAINER = (
+    "The script took its batches without workers, though a loader has some. steadyloader report on "
+    "the watchdog folder says why, if its code had to run in the trainer."
+)
 
 Check = tuple[str, bool | None, str]  # title; whether it passed, or None if not judged; detail
 
@@ -44,7 +49,7 @@ def summarize(observer: Observer) -> dict[str, Any]:
         "reason": gap if verdict == "inconclusive" else None,
         "saved_at": round(time.time()),
         "command": settings.command(),
-        "plan": dataclasses.asdict(settings),
+        "plan": dataclasses.asdict(dataclasses.replace(settings, script=settings.script[:1])),
         "seconds": round(observer.elapsed, 1),
         "batches": observer.counts["batch"],
         "compared_batches": _compared(observer),
@@ -88,10 +93,7 @@ def _what_is_missing(observer: Observer) -> str | None:
         return None
     if not observer.counts["batch"]:
         if observer.counts["unsupervised"]:
-            return (
-                "The script's loaders ran without workers, so nothing was supervised. Give them "
-                "num_workers of 1 or more, and code that can be pickled."
-            )
+            return NO_WORKERS if not observer.counts["has_workers"] else _IN_THE_TRAINER
         return (
             "The script took no batch from a supervised loader. PyG's neighbor loaders become "
             "ours by themselves; wrap any other DataLoader in steadyloader.supervise()."
@@ -135,6 +137,7 @@ def _checks(observer: Observer) -> dict[str, Check]:
             f"{observer.faults:,} fired, of which {unfinished} had not ended with the run",
         ),
         "restarts": ("No restart without a cause", ran, f"{restarts:,}, each after a fault"),
+        "workers": ("Workers gain nothing by the batch", *observer.workers.verdict()),
         **{measure: _flatness(observer, measure) for measure in MEASURES},
         "leftovers": (
             "Nothing left at the end",
@@ -143,7 +146,10 @@ def _checks(observer: Observer) -> dict[str, Check]:
         ),
     }
     if settings.loader == "pyg":
-        checks |= {name: (checks[name][0], *stock) for name in ("digests", "restarts", "log_size")}
+        checks |= {
+            name: (checks[name][0], *stock)
+            for name in ("digests", "restarts", "workers", "log_size")
+        }
     if failure := observer.failure:
         checks["faults"] = checks["faults"][0], None, f"{observer.faults:,} fired"
         checks[failure.check] = checks[failure.check][0], False, failure.detail
@@ -159,11 +165,17 @@ def _flatness(observer: Observer, measure: str) -> Check:
     flat, line = growth.judge(readings, measure)
     if line is None:
         return f"{title}: flat", None, "the run is too short to tell"
-    detail = f"{line.level:,.1f} {unit}, {line.slope:+,.2f} ± {line.margin:,.2f} an hour"
+    level = f"{line.level:,.{int(unit == 'MB')}f} {unit}"
+    slope = f"{line.slope:+,.1f} ± {line.margin:,.1f} an hour"
     if flat is None:
-        detail += "; the run is too short to tell"
+        detail = f"{level}; the run is too short to tell"
     elif not flat:
-        detail += f", which is {line.slope * growth.DAY / growth.HOUR:,.0f} {unit} in a day"
+        daily = line.slope * growth.DAY / growth.HOUR
+        detail = f"{level}, {slope}, which is {daily:,.0f} {unit} in a day"
+    else:  # A count moves by whole steps, so a line through it means nothing.
+        detail = (
+            f"{level}, {slope}" if growth.is_memory(measure) else f"{level}, with no steady rise"
+        )
     return f"{title}: flat", flat, detail
 
 

@@ -118,9 +118,10 @@ class ProcessTree:
         whole = usage_of(living)
         return whole and whole._replace(memory=whole.memory - imports)
 
-    def trainer_memory(self) -> int | None:
-        vitals = examine(0, self.root.process.pid)
-        return vitals.usage.memory if vitals else None
+    def memory_of(self, trainers: list[int]) -> int:
+        """Without any, take the process that the soak started."""
+        found = (examine(0, pid) for pid in trainers or [self.root.process.pid])
+        return sum(vitals.usage.memory for vitals in found if vitals)
 
     def is_stopped(self, pid: int) -> bool:
         with contextlib.suppress(psutil.Error):

@@ -11,6 +11,7 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +22,6 @@ from steadyloader._soak.channel import TEST, TRAIN
 from steadyloader._soak.digests import digests_of
 from steadyloader._soak.faults import MIB
 from steadyloader._soak.settings import SoakSettings
-from steadyloader._soak.trainer import probe
 from steadyloader._soak.trainer.model import Model
 from steadyloader._soak.trainer.workload import SoakWorkload
 
@@ -31,7 +31,7 @@ PLANTED_AT = 50  # batches into the run
 
 class BuiltinTrainer:
     def __init__(self, settings: SoakSettings) -> None:
-        self._settings, self._scratch = settings, probe.scratch()
+        self._settings, self._scratch = settings, Path(os.environ[channel.VARIABLE])
         self._log = logging.getLogger("trainer")
         self._stopping = False
         self._loaders: dict[str, Any] = {}
@@ -51,7 +51,6 @@ class BuiltinTrainer:
         torch.manual_seed(settings.seed)
         if settings.profile != "large":  # Threads only slow a small model down.
             torch.set_num_threads(1)
-        probe.attach(probe.ProbedIterator)
         self._loaders = {name: workload.tested(name, self._scratch) for name in (TRAIN, TEST)}
         for batches in [iter(loader) for loader in self._loaders.values()]:
             next(batches)  # Starting the pools is no part of the run.

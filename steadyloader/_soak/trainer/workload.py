@@ -20,7 +20,7 @@ from steadyloader._settings import Watchdog
 from steadyloader._soak.channel import TEST, TRAIN
 from steadyloader._soak.orders import Saboteur
 from steadyloader._soak.profiles import PROFILES
-from steadyloader._soak.settings import SoakSettings
+from steadyloader._soak.settings import DEFAULT_WORKERS, SoakSettings
 from steadyloader._soak.trainer import graphs
 from steadyloader._soak.trainer.user_graph import load_graph
 
@@ -57,7 +57,7 @@ class SoakWorkload:
 
     def tested(self, name: str, scratch: Path) -> Any:
         settings, transform = self._settings, self._transform(name)
-        options: dict[str, Any] = {"num_workers": settings.workers}
+        options: dict[str, Any] = {"num_workers": settings.workers or DEFAULT_WORKERS}
         if settings.loader == "steady":
             # Planted leaks reach a lower limit sooner. Healthy workers stay far below this one.
             own = settings.data or settings.batch_size or settings.fanout

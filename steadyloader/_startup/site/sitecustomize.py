@@ -42,8 +42,6 @@ class _Watcher(threading.local):
         if importlib.util.find_spec("steadyloader") is None:  # The parent ran from a checkout.
             sys.path.append(os.path.normpath(os.path.join(_HERE, "..", "..", "..")))
         importlib.import_module("steadyloader._loaders.install").replace_classes()
-        if os.environ.get("STEADYLOADER_SOAK"):
-            importlib.import_module("steadyloader._soak.trainer.script").attach_to_script()
 
 
 class _Loader:

@@ -1,0 +1,69 @@
+"""Judges what workers gain with each batch, within each worker's own life.
+
+The soak's kills, and the ends of epochs, keep resetting the workers. So a leak in them never adds
+up in the memory of the whole tree.
+"""
+
+from collections import defaultdict
+
+from steadyloader._cli.words import clipped, count, figure
+from steadyloader._hook import Growth
+from steadyloader._log.recorder import who
+from steadyloader._log.schema import IncidentRecord
+from steadyloader._log.text import at_line, size_text
+
+LIVES_KEPT = 500  # of each loader
+MIN_SHARE = 0.7  # of the longest lives, that must have grown
+AGE_OF_A_FULL_CACHE = 2000  # batches. What still grows then is a leak, whatever it is keyed by.
+MIN_IN_ALL = {"memory": 4 << 20, "descriptors": 32, "threads": 32}
+
+
+class WorkerGrowth:
+    def __init__(self) -> None:
+        self._lives: dict[str, dict[int, Growth]] = defaultdict(dict)  # by loader, then by pid
+        self._repeats: dict[str, dict[int, Growth]] = defaultdict(dict)  # of one batch, likewise
+        self._findings: dict[str, IncidentRecord] = {}  # by loader
+
+    def measured(self, loader: str, pid: int, growth: Growth, repeats: bool) -> None:
+        (lives := (self._repeats if repeats else self._lives)[loader])[pid] = growth
+        if len(lives) > LIVES_KEPT:
+            del lives[next(iter(lives))]
+
+    def found(self, incident: IncidentRecord) -> None:
+        self._findings[who(incident)] = incident
+
+    def verdict(self) -> tuple[bool | None, str]:
+        doubt = None
+        for loader, lives in self._lives.items():
+            longest = _longest(list(lives.values()))
+            for measure, least in MIN_IN_ALL.items():
+                grown = [life for life in longest if getattr(life, measure)]
+                total = sum(getattr(life, measure) for life in grown)
+                if len(grown) >= MIN_SHARE * len(longest) and total >= least:
+                    rate = total / sum(life.batches for life in grown)
+                    text = self._accusation(loader, measure, rate, longest[0].age)
+                    again = [getattr(run, measure) > 0 for run in self._repeats[loader].values()]
+                    if longest[0].age >= AGE_OF_A_FULL_CACHE or 2 * sum(again) >= len(again):
+                        return False, text
+                    doubt = f"{text}. A repeated batch adds nothing, so this may be a cache"
+        if doubt is not None:
+            return None, doubt
+        if not (ages := [life.age for lives in self._lives.values() for life in lives.values()]):
+            return None, "no worker lived for 8 batches"
+        return True, f"in {count(len(ages), 'worker')}, of up to {count(max(ages), 'batch')}"
+
+    def _accusation(self, loader: str, measure: str, rate: float, age: int) -> str:
+        amount = size_text(rate) if measure == "memory" else f"{figure(rate)} {measure}"
+        text = f"the workers of {loader} gain {amount} a batch, still after {count(age, 'batch')}"
+        if found := self._findings.get(loader):
+            text += f": {clipped(found.detail + at_line(found.where, found.source), 600)}"
+        return text
+
+
+def _longest(lives: list[Growth]) -> list[Growth]:
+    """Return those that hold half of all batches. A cache has levelled off in them, if in any."""
+    lives, left = sorted(lives, reverse=True), sum(life.age for life in lives) / 2
+    for number, life in enumerate(lives, start=1):
+        if (left := left - life.age) <= 0:
+            return lives[:number]
+    return lives
