@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import signal
+import struct
 import sys
 import threading
 from typing import TYPE_CHECKING
@@ -95,11 +96,9 @@ class GilWatch:
 
 
 def _reset_timer(native: "NativeLog", stop: threading.Event) -> None:
-    """The signal goes to this thread, so that it interrupts none of the script's system calls."""
-    from steadyloader._engine.native_log import TIMER_SIGNAL
-
-    timers, timer, to_a_thread = ctypes.CDLL("librt.so.1"), ctypes.c_void_p(), 4
-    event = (ctypes.c_int * 16)(0, 0, TIMER_SIGNAL, to_a_thread, threading.get_native_id())
+    """At each tick, glibc calls the machine code on a thread of its own."""
+    timers, timer, on_a_thread = ctypes.CDLL("librt.so.1"), ctypes.c_void_p(), 2
+    event = ctypes.create_string_buffer(struct.pack("PiiP", 0, 0, on_a_thread, native.on_timer), 64)
     period = (ctypes.c_long * 4)(*2 * (0, int(TICK * 1e9)))
     if timers.timer_create(1, event, ctypes.byref(timer)) != 0:  # 1 is the monotonic clock.
         return

@@ -2,11 +2,11 @@
 
 That is so in a crash, under a fatal signal, and while a call holds the GIL. `faulthandler.enable()`
 and `dump_traceback_later()` each have one setting for the whole process, which is the user's, and
-cannot write JSON. So these are signal handlers of our own, which LLVM compiles in milliseconds.
-They call only what is safe in a handler, and get the stacks by raising a signal that faulthandler
-has been given.
+cannot write JSON. So these are handlers of our own, which LLVM compiles in milliseconds. They call
+only what is safe in a signal handler, and get the stacks from faulthandler's.
 """
 
+import atexit
 import ctypes
 import faulthandler
 import fcntl
@@ -21,9 +21,11 @@ from llvmlite import binding, ir
 from steadyloader._log.schema import Record, as_dict
 from steadyloader._memory.libc import MEMFD_CREATE
 
-DUMP_SIGNAL, TIMER_SIGNAL = signal.SIGRTMIN + 8, signal.SIGRTMIN + 9
+# faulthandler's handler for this is called directly. The signal is never sent: Lightning resets
+# every signal to its default after a fit, and this one would then end the process.
+DUMP_SIGNAL = signal.SIGRTMIN + 8
 MAX_STACKS, MAX_TEXT = 1 << 15, 1 << 13  # bytes
-_SA_SIGINFO, _SA_ONSTACK, _SA_RESTART = 4, 0x08000000, 0x10000000
+_SA_SIGINFO, _SA_ONSTACK = 4, 0x08000000
 _WORD, _INT, _BYTE = ir.IntType(64), ir.IntType(32), ir.IntType(8)
 _Text = ctypes.c_char * MAX_TEXT
 
@@ -44,6 +46,7 @@ class Memory(ctypes.Structure):
 
     _fields_ = (
         ("owner", ctypes.c_int64),  # A forked child has the handlers too, and must log nothing.
+        ("dump", ctypes.c_size_t),  # faulthandler's handler, or 0 once Python is exiting
         ("is_writing", ctypes.c_int64),
         ("ticks", ctypes.c_int64),  # of the timer, since Python last ran
         ("tick_limit", ctypes.c_int64),  # at which the stall is logged
@@ -77,9 +80,10 @@ class NativeLog:
         self._engine.finalize_object()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         self._libc = ctypes.CDLL(None)
-        self._libc.signal(DUMP_SIGNAL, ctypes.c_void_p(1))  # Ignored, once faulthandler has let go
         faulthandler.register(DUMP_SIGNAL, spare)
-        self._install(TIMER_SIGNAL, "on_timer", _SA_RESTART, None)
+        memory.dump = self.action_of(DUMP_SIGNAL)
+        atexit.register(setattr, memory, "dump", 0)
+        self.on_timer: int = self._engine.get_function_address("on_timer")
 
     def action_of(self, number: int) -> int:
         """Return the address of a signal's handler, or 0 for the default, or 1 if it is ignored."""
@@ -88,12 +92,12 @@ class NativeLog:
 
     def intercept(self, number: int) -> None:
         """Log this signal's next arrival, and then hand it to the handler that it has now."""
-        self._install(number, "on_signal", 0, ctypes.byref(self.memory.previous[number]))
-
-    def _install(self, number: int, name: str, flags: int, previous: object) -> None:
-        handler = self._engine.get_function_address(name)
-        action = Action(handler, flags=flags | _SA_SIGINFO | _SA_ONSTACK)
-        self._libc.sigaction(number, ctypes.byref(action), previous)
+        handler = self._engine.get_function_address("on_signal")
+        action, previous = (
+            Action(handler, flags=_SA_SIGINFO | _SA_ONSTACK),
+            self.memory.previous[number],
+        )
+        self._libc.sigaction(number, ctypes.byref(action), ctypes.byref(previous))
 
     def write_to(self, path: Path) -> None:
         self.memory.path, self.memory.owner = os.fsencode(path), os.getpid()
@@ -150,7 +154,7 @@ def _handlers(base: int, spare: int) -> ir.Module:
         f.libc("raise", number)
     f.ret_void()
 
-    f = _Function(module, "on_timer", [_INT, _WORD, _WORD], base)
+    f = _Function(module, "on_timer", [_WORD], base)
     f.store(ticks := f.add(f.read("ticks"), _WORD(1)), f.pointer(f.at("ticks")))
     with f.when(ticks, "==", f.read("tick_limit")):
         f.call(log, [_WORD(0)])
@@ -170,8 +174,8 @@ def _log_function(f: _Function, spare: int) -> ir.Function:
     name = f.at("tail")  # Any will do.
     file = f.libc("syscall", MEMFD_CREATE[os.uname().machine], name, 1)
     copy = f.libc_int("fcntl", file, fcntl.F_DUPFD_CLOEXEC, spare)
-    with f.when(copy, "==", spare):
-        f.libc("raise", int(DUMP_SIGNAL))
+    with f.when(copy, "==", spare), f.when(dump := f.read("dump"), "!=", 0):
+        f.call(f.pointer(dump, ir.FunctionType(ir.VoidType(), [_INT])), [_INT(int(DUMP_SIGNAL))])
     excess = f.sub(f.libc("lseek", file, 0, os.SEEK_END), _WORD(MAX_STACKS))
     start = f.select(
         f.icmp_signed(">", excess, _WORD(0)), excess, _WORD(0)

@@ -4,6 +4,8 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 from tests.log.logbook import FIXTURE, START, Logbook, run
 from tests.support import ROOT, finish, start_script
 
@@ -67,7 +69,7 @@ def test_hangs_are_grouped_by_line_with_the_commonest_first(tmp_path):
         "1 hang at a.py:1 in rare.",
         "1 hang at no known line.",
     ]
-    assert "Workers lost 45 s to this. In loader 1 and loader 2, 0.0 s to 1 h 20 min" in report
+    assert "Workers lost 45 s to this. In loader 1 and loader 2, 0.0 s to 1 h 19 min" in report
 
 
 def test_the_command_for_replay_extracts_that_batchs_record(tmp_path):
@@ -102,7 +104,7 @@ def test_start_up_and_faults_are_not_steady_waiting(tmp_path):
     log.samples(3, done=0, wait=10).incident("hang", cost=29).sample(wait=0.2).sample(wait=0.2)
     report = log.report(tmp_path)
     assert "hardly waits for data: it spent 2% of its time" in report
-    assert "it waited 35 s while pools started and 30 s around faults" in report
+    assert "it waited 35 s while loaders started and 30 s around faults" in report
 
 
 def test_start_up_alone_gives_no_verdict_on_waiting(tmp_path):
@@ -159,3 +161,50 @@ def test_a_run_whose_start_was_rotated_away_says_so(tmp_path):
     assert "are gone" not in log.report(tmp_path)
     del log.records[1:5]
     assert "are gone, and are not counted" in log.report(tmp_path)
+
+
+def test_a_stall_is_dated_by_its_start(tmp_path):
+    log = Logbook().samples(6).samples(18, done=0)
+    log.incident("trainer_stall", "warned", cost=180, where="/x/a.py:1 in upload")
+    assert "In loader 1, 60 s into the run" in log.report(tmp_path)
+
+
+def test_compiling_without_workers_is_no_waiting(tmp_path):
+    log = Logbook().close().add("pool_started", settings={"workers": 0})
+    log.sample(0, wait=10).sample(5, wait=9).samples(2, wait=0.4).close()
+    assert "hardly waits for data: it spent 4%" in log.report(tmp_path)
+
+
+@pytest.mark.parametrize("age", [5, 5000])
+def test_only_an_old_run_may_not_be_the_one_that_was_meant(tmp_path, age):
+    Logbook(time.time() - age).close().save(tmp_path, "run-1.jsonl")
+    assert ("If you have run anything since" in run("report", tmp_path).prose) == (age > 5)
+
+
+def test_what_the_soak_planted_is_no_problem_and_all_else_is(tmp_path):
+    log = Logbook().incident("crash", pid=7, where="/x/faults.py:1 in segfault")
+    log.incident("memory_leak", "recycled", pid=8, growth=2**30, batches=8).samples(3, wait=9)
+    log.add("planted", fault="segfault", pid=7).add("planted", fault="leak_memory", pid=8)
+    log.add("planted", fault="end").add("signal", detail="SIGTERM")
+    report = run("report", "--check", log.save(tmp_path))
+    assert report.status == 0 and "They explain 2 incidents" in report.prose
+    report = run("report", "--check", log.incident("crash", pid=9).save(tmp_path))
+    assert report.status == 3 and "! 1 crash" in report.prose
+
+
+def test_runs_lists_each_job_with_its_ending(tmp_path):
+    Logbook(job="4711").samples(2).close().save(tmp_path, "run-1.jsonl")
+    for rank in 0, 1:
+        log = Logbook(
+            START + 100, rank, group="a:1", world_size=2, program="/x/ddp\x1b.py"
+        ).sample()
+        log.add("signal", detail=["SIGTERM", "SIGSEGV"][rank]).save(
+            tmp_path, f"run-{2 + rank}.jsonl"
+        )
+    heading, newest, oldest = (
+        " ".join(line.split()) for line in run("runs", tmp_path).out.splitlines()
+    )
+    assert heading == "began lasted program ended problems job log"
+    assert newest.endswith(f"10 s ddp\\x1b.py, 2 ranks crashed, SIGSEGV 2 - {tmp_path}/run-3.jsonl")
+    assert oldest.endswith(f"20 s train.py cleanly 0 4711 {tmp_path}/run-1.jsonl")
+    assert run("runs", tmp_path / "none").status == 1

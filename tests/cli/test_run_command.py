@@ -198,3 +198,30 @@ def test_every_rank_is_supervised(tmp_path, launcher, strategy):
     finish(start(tmp_path, *launcher, "train.py", strategy, train=train, graph=GRAPH))
     seeds = [(tmp_path / f"rank{rank}").read_text().split() for rank in range(2)]
     assert len(seeds[0]) == 100 and sorted(map(int, seeds[0] + seeds[1])) == list(range(200))
+
+
+def test_workers_and_watchdog_settings_reach_the_script_and_its_children(tmp_path):
+    child = (
+        "import os; print(os.environ['STEADYLOADER_WORKERS'], os.environ['STEADYLOADER_WATCHDOG'])"
+    )
+    (tmp_path / "parent.py").write_text(
+        f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
+    )
+    flags = "--workers=3", "--watchdog", "batch-timeout=7", "--watchdog=retry_on=OSError,mine.Away"
+    output, _ = finish(start(tmp_path, *RUN, *flags, "parent.py", "--workers=9"))
+    assert output == '3 {"batch_timeout": 7, "retry_on": "OSError,mine.Away"}\n'
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--watchdog=stall_timout=9", "the nearest is 'stall_timeout'"),
+        ("--watchdog=on_stall=exit", "on_stall must be 'warn' or 'abort'"),
+        ("--watchdog=retry_on=OSEror", "retry_on must have exception classes"),
+        ("--watchdog=hedge", "expected a setting such as"),
+        ("--workers=0", "not a whole number above 0"),
+    ],
+)
+def test_a_bad_flag_is_refused_before_the_script_starts(flag, message):
+    output = run("run", flag, "missing.py")
+    assert output.status == 2 and message in output.err

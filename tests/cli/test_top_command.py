@@ -20,6 +20,17 @@ def test_an_ended_run_gets_one_frame():
     assert "8 incidents" in prose
 
 
+def test_of_thousands_of_loaders_the_live_ones_are_shown(tmp_path):
+    log = Logbook()
+    for number in range(2, 3000):
+        log.add("pool_started", number).sample(loader=number, seconds=0.01)
+        if number % 2:
+            log.close(number)
+    output = run("top", log.sample().save(tmp_path))
+    assert len(output.out.splitlines()) < 30 and "and 2,979 more" in output.out
+    assert "loader 1 " in output.out and "loader 2998 " in output.out
+
+
 def test_live_processes_are_measured_and_dead_ones_marked(tmp_path):
     with subprocess.Popen([sys.executable, "-c", ""]) as dead:
         pass

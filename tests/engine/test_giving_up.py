@@ -91,13 +91,13 @@ def test_replay_refuses_what_is_no_record(record):
 
 
 def connect(_worker_id):
-    raise ConnectionError("the feature server is down")
+    raise PermissionError("the password is wrong")
 
 
 @pytest.mark.parametrize(
     ("init", "cause"),
     [
-        (connect, "ConnectionError: the feature server is down at .* in connect"),
+        (connect, "PermissionError: the password is wrong at .* in connect"),
         (lambda _: faults.segfault(), "SIGSEGV"),
     ],
     ids=["raises", "crashes"],

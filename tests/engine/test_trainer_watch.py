@@ -1,5 +1,6 @@
 """Stalls in the trainer itself. Time is the thing under test, so these sleep."""
 
+import ctypes
 import io
 import pdb
 import queue
@@ -7,6 +8,7 @@ import signal
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 
@@ -87,6 +89,33 @@ def test_a_loop_that_has_peeked_into_its_own_loader(caplog):
     assert the_stall(loader, caplog)["cause"] == "trainer_stall"
 
 
+def test_a_script_that_hangs_between_epochs(caplog):
+    list(loader := watched())
+    hang_until_reported(caplog)
+    assert "between epochs" in the_stall(loader, caplog)["detail"]
+    report = run("report", "--check")
+    assert report.status == 3 and "! The training loop was stuck at" in report.prose
+
+
+def test_a_long_computation_between_epochs_is_no_stall(caplog):
+    list(loader := watched())
+    pool = np.ones(1 << 22)
+    for_a_while(pool.sum)
+    assert incidents(loader) == [] == caplog.records
+
+
+def test_a_call_that_holds_the_gil_is_located_even_after_all_handlers_were_reset(capfd):
+    next(batches := iter(loader := watched()))
+    for number in range(signal.SIGRTMIN, signal.SIGRTMAX):  # Lightning does that after a fit.
+        signal.signal(number, signal.SIG_DFL)
+    time.sleep(0.5)
+    assert ctypes.PyDLL(None).sleep(2) == 0
+    (stall,) = run("logs", "--cause=trainer_stall").out.splitlines()
+    assert "held the GIL for 1 s at test_trainer_watch.py:" in stall and "even_after" in stall
+    assert "has held the GIL" in capfd.readouterr().err
+    assert len(list(batches)) == 3 and len(incidents(loader)) == 1
+
+
 def test_a_loop_behind_a_thread_that_reads_ahead(caplog):
     loader, batches = watched(), queue.Queue(1)
     reader = threading.Thread(target=lambda: list(map(batches.put, loader)))
@@ -153,7 +182,7 @@ def test_other_work_in_mid_epoch_is_no_stall(work, tmp_path, caplog):
     assert incidents(loader) == [] == caplog.records
 
 
-def test_nor_is_an_iterator_that_a_cell_left_behind_or_the_time_between_epochs(caplog):
+def test_nor_is_an_iterator_that_a_cell_left_behind_or_an_idle_notebook(caplog):
     notebook = {"loader": watched()}
     for cell in "batches = iter(loader); next(batches)", "list(loader)":
         exec(cell, notebook)

@@ -1,18 +1,21 @@
-"""The successor of a worker that leaked names the line, and what holds the objects."""
+"""A process that grows names the line, and what holds the objects."""
 
+import math
+import random
 import tracemalloc
 
 import numpy as np
 import pytest
 import torch
 
+from steadyloader import SteadyLoader
 from steadyloader._log.stacks import source_at, user_line
+from steadyloader._pool import growth
 from steadyloader._pool.leak_finder import LeakFinder
-from steadyloader._pool.messages import Usage
 from tests.engine.rig import Rig
+from tests.graphs import ring
 from tests.log.logbook import run
-from tests.pool.bare import LIMITS
-from tests.support import incidents
+from tests.support import incidents, wait_for
 
 BANK, NAMES, STEPS = [], {}, []
 
@@ -42,39 +45,79 @@ class Remember:
 @pytest.mark.parametrize(
     ("code", "holder", "source"),
     [
-        (tensors, "test_leak_finder.BANK (a list of 20)", "BANK.append(batch.clone())"),
-        (arrays, "test_leak_finder.BANK (a list of 20)", "BANK.append(scratch"),
-        (strings, "test_leak_finder.NAMES (a dict of 20,000)", "NAMES.update("),
-        (Remember(), "Remember.seen (a list of 20)", ""),
+        (tensors, "test_leak_finder.BANK (a list of 3)", "BANK.append(batch.clone())"),
+        (arrays, "test_leak_finder.BANK (a list of 3)", "BANK.append(scratch"),
+        (strings, "test_leak_finder.NAMES (a dict of 3,000)", "NAMES.update("),
+        (Remember(), "Remember.seen (a list of 3)", ""),
     ],
 )
 def test_each_kind_of_object_is_traced(code, holder, source):
-    BANK.clear()
-    finder, found = LeakFinder(LIMITS), []
-    batches = [torch.ones(1 << 16) for _ in range(25)]
-    for number, batch in enumerate(batches):
-        code(batch)
-        found += filter(None, [finder.after_job(code, Usage(number << 21, 0))])
-    ((detail, stacks),) = found
+    BANK.clear(), NAMES.clear()
+    batches, finder = [torch.ones(1 << 16) for _ in range(3)], LeakFinder()
+    *earlier, (detail, stacks) = (finder.after_batch(code) for _ in map(code, batches))
+    assert earlier == [None, None]
     assert holder in detail.partition(" and ")[0] and not tracemalloc.is_tracing()
     assert (source_at(user_line(stacks)) or "").startswith(source)
 
 
-def test_the_report_names_the_line_and_a_sound_worker_is_never_traced(tmp_path):
+def test_code_that_only_keeps_its_latest_batch_or_counts_is_not_blamed():
+    def sound(size):
+        NAMES["latest"] = np.ones(size)
+        STEPS.append(size)
+
+    STEPS.clear()
+    finder = LeakFinder()
+    results = [finder.after_batch(sound) for _ in map(sound, range(100_000, 112_900, 100))]
+    assert results == [None] * 128 + [("", "")] and not tracemalloc.is_tracing()
+
+
+@pytest.mark.parametrize(
+    ("gain", "leaks"),
+    [
+        (lambda n: 1 << 16, True),
+        (lambda n: 0, False),
+        (lambda n: (n == 40) << 24, False),
+        (lambda n: (n < 25) << 20, False),
+    ],
+    ids=["leak", "level", "step", "cache"],
+)
+def test_only_a_steady_gain_is_growth(monkeypatch, gain, leaks):
+    held = [0]
+    monkeypatch.setattr(
+        growth, "_malloc_in_use", lambda: lambda: held[0] + random.choice([0, 0, 1 << 12])
+    )
+    watch, verdicts = growth.GrowthWatch(share=math.inf), []
+    for number in range(60):
+        held[0] += gain(number)
+        verdicts += filter(None, [watch.after_batch()])
+    assert verdicts[-1].memory / verdicts[-1].batches == pytest.approx(leaks << 16, rel=0.05)
+
+
+def test_a_leak_is_named_before_any_worker_is_recycled_and_a_sound_one_is_never_traced(tmp_path):
     kept = []
 
     def careless(batch):
         (tmp_path / f"traced-{tracemalloc.is_tracing()}").touch()
         if (tmp_path / "leak").exists():
-            kept.append(np.ones(1 << 17))
+            kept.append(np.ones(1 << 15))
         return batch
 
-    rig = Rig(workers=1, transform=careless, real=True, max_memory_growth="48MiB")
+    rig = Rig(workers=1, transform=careless, real=True)
     rig.take(60)
     assert not (tmp_path / "traced-True").exists()
     (tmp_path / "leak").touch()
-    (found,) = rig.take_until(lambda: incidents(rig.loader, "leak_found"))
-    assert found["pid"] != incidents(rig.loader, "memory_leak")[0]["pid"]
+    (found,) = rig.take_until(lambda: incidents(rig.loader))
+    assert (found["cause"], found["action"]) == ("leak_found", "noted")
     report = run("report").prose
-    assert "kept of careless() (a list of" in report and "`kept.append(np.ones(1 << 17))`" in report
+    assert "kept of careless() (a list of" in report and "`kept.append(np.ones(1 << 15))`" in report
     assert "Look in the transform" not in report
+
+
+def test_a_transforms_leak_without_workers_is_not_blamed_on_the_loop():
+    BANK.clear()
+    loader = SteadyLoader(ring(), [1], transform=arrays)
+    wait_for(lambda: list(loader) and incidents(loader, "leak_found"))
+    BANK.clear(), loader.close()
+    report = run("report").prose
+    assert "test_leak_finder.BANK (a list of" in report and "`BANK.append(scratch" in report
+    assert "training loop" not in report and not tracemalloc.is_tracing()

@@ -120,7 +120,7 @@ def test_the_harness_stays_small_over_24_hours_of_events(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("counts", "reason"),
-    [({"unsupervised": 1}, "ran without workers"), ({"batch": 9}, "ended before any fault")],
+    [({"unsupervised": 1}, "run without workers"), ({"batch": 9}, "ended before any fault")],
 )
 def test_a_script_that_met_no_fault_is_no_pass(tmp_path, counts, reason):
     run = observer.Observer(SoakSettings(script=("train.py",)), {}, tmp_path)

@@ -17,6 +17,7 @@ import pytest
 import torch
 
 from steadyloader import SteadyLoader, save_graph
+from steadyloader._hook import Growth
 from steadyloader._soak import command, faults
 from steadyloader._soak.channel import POOLS, TEST, TRAIN, PoolState
 from steadyloader._soak.digests import differences, digests_of
@@ -26,6 +27,7 @@ from steadyloader._soak.observer.observer import Observer
 from steadyloader._soak.observer.restarts import RestartCheck
 from steadyloader._soak.observer.tally import CheckFailedError
 from steadyloader._soak.observer.tree import ProcessTree, usage_of
+from steadyloader._soak.observer.workers import WorkerGrowth
 from steadyloader._soak.orders import Saboteur
 from steadyloader._soak.schedule import KINDS, Way, schedule
 from steadyloader._soak.settings import SoakSettings, read_duration
@@ -65,8 +67,13 @@ def test_the_printed_command_gives_the_same_plan(tmp_path):
         5400.5, 3, "link", "pyg", 2, "kill,sleep", 0.5, 90, str(path), "a b", 8, "-1,2"
     )
     assert parse(*shlex.split(plan.command())[2:]) == plan
-    plan = SoakSettings(seed=1, script=("my train.py", "--seed", "2", "--", "-h"))
+    plan = SoakSettings(
+        seed=1, workers=2, watchdog=("hedge=true",), script=("my.train",), is_module=True
+    )
     assert parse(*shlex.split(plan.command())[2:]) == plan
+    words = "my train.py", "--seed", "2", "--", "-h"
+    assert (plan := parse("--seed=1", *words)).script == words
+    assert plan.command() == "steadyloader soak --seed 1 'my train.py' ..."
 
 
 @pytest.mark.parametrize(
@@ -221,7 +228,7 @@ def test_a_restart_needs_a_cause(tmp_path, witness, injected):
     worker.kill()
     wait_for(lambda: tree.scan(0.0) or not tree.alive(worker.pid))
     with contextlib.ExitStack() as stack:
-        check = stack.enter_context(contextlib.closing(RestartCheck(tree, source)))
+        check = stack.enter_context(contextlib.closing(RestartCheck(tree, source, WorkerGrowth())))
         if witness == "log":
             fields = f'"cause":"crash","action":"replaced","pid":{worker.pid}'
             (log := tmp_path / "log").write_text(
@@ -239,7 +246,9 @@ def test_a_restart_needs_a_cause(tmp_path, witness, injected):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--workers=2", "train.py"], "--workers is for our trainer"),
+        (["--fanout=2", "train.py"], "--fanout is for our trainer"),
+        (["--watchdog=on_stal=abort", "train.py"], "the nearest is 'on_stall'"),
+        (["-m"], "needs the name of a module"),
         (["--report=out", "--seed=1"], "--report takes no other flag"),
         (["--data=no such file"], "does not exist"),
     ],
@@ -267,3 +276,34 @@ def test_a_new_template_does_not_read_as_growth():
     assert before == pytest.approx(whole_before, abs=10e6)
     assert whole_after - whole_before > 100e6
     assert abs(after - before) < (whole_after - whole_before) / 4
+
+
+def lives(count, age, rate):
+    return [Growth(age, age // 2, rate * (age // 2), 0, 0)] * count
+
+
+@pytest.mark.parametrize(
+    ("ordinary", "repeats", "verdict"),
+    [
+        (lives(30, 20, 1 << 16), [], False),
+        ([], lives(1, 48, 1 << 16), False),
+        (lives(30, 20, 0) + lives(2, 20, 1 << 22), lives(3, 48, 0), True),
+        (lives(9, 10, 1 << 20) + lives(2, 500, 0), [], True),
+        (lives(30, 20, 1 << 17), lives(3, 48, 0), None),
+        (lives(1, 5000, 1 << 17), lives(3, 48, 0), False),
+    ],
+    ids=[
+        "short lives",
+        "a repeated batch",
+        "noise",
+        "a full cache",
+        "a cache",
+        "a cache without end",
+    ],
+)
+def test_workers_are_judged_by_what_they_gain_for_each_batch(ordinary, repeats, verdict):
+    judge = WorkerGrowth()
+    for is_repeat, found in enumerate([ordinary, repeats]):
+        for pid, growth in enumerate(found):
+            judge.measured("train", pid, growth, bool(is_repeat))
+    assert judge.verdict()[0] is verdict

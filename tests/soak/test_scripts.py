@@ -2,13 +2,17 @@
 
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from steadyloader._soak import command
+from tests.log.logbook import run
 from tests.soak.test_runs import SLOW, results
 from tests.support import PYTHONPATH, STARTED, wait_for
 
@@ -23,6 +27,12 @@ def steady(batch):
 def unsteady(batch):
     batch.salt = os.urandom(8)
     return steady(batch)
+
+kept = []
+
+def leaking(batch):
+    kept.append(torch.ones(16384))
+    return batch
 """
 SCRIPT = """
 import itertools, sys
@@ -50,22 +60,48 @@ def script(tmp_path, monkeypatch):
 
 
 def test_a_sound_script_passes_and_a_closed_terminal_does_not_end_it(script, tmp_path):
-    flags = "--duration=8s", "--fault-rate=90", "--faults=segfault,kill_a_worker,sleep"
+    flags = (
+        "--duration=8s",
+        "--fault-rate=90",
+        "--faults=segfault,kill_a_worker,leak_memory_at_once",
+    )
+    flags += "--workers=2", "--watchdog=max_memory_growth=64MiB"
+    foreign = Path(tempfile.gettempdir(), "steadyloader-1-of-another-job")
     words = [sys.executable, "-m", "steadyloader", "soak", *script, *flags]
     terminal, inside = pty.openpty()
     streams = dict.fromkeys(["stdin", "stdout", "stderr"], inside)
-    STARTED.append(soak := subprocess.Popen([*words, "train.py", "steady", "2", "9999"], **streams))
+    STARTED.append(
+        soak := subprocess.Popen([*words, "train.py", "steady", "0", "9999", "s3cret"], **streams)
+    )
     os.close(inside)
     assert os.read(terminal, 4096).startswith(b"train.py really runs")
     wait_for((tmp_path / "out" / "report.html").exists)
-    os.close(terminal)
+    os.close(terminal), foreign.touch()
     soak.send_signal(signal.SIGHUP)
-    status = soak.wait(200)
+    status, _ = soak.wait(200), foreign.unlink()
     summary, failed, page = results(tmp_path / "out")
     assert (status, summary["verdict"], failed) == (0, "passed", {})
     assert summary["faults_fired"] and summary["restarts"] and summary["compared_batches"] > 4
     assert "<b>started</b>" in (tmp_path / "out" / "output.log").read_text()
-    assert "&lt;b&gt;started" in page
+    assert "&lt;b&gt;started" in page and run("report", "--check", "out/watchdog").status == 0
+    for path in filter(Path.is_file, (tmp_path / "out").rglob("*")):
+        assert "s3cret" not in path.read_text() and not path.stat().st_mode & 0o077
+
+
+def test_a_slow_leak_fails_although_workers_keep_ending_and_its_line_is_named(script, tmp_path):
+    flags = "--duration=4s", "--fault-rate=90", "--faults=kill_a_worker"
+    assert command.main([*script, *flags, "-m", "train", "leaking", "1", "9999"]) == 1
+    detail = results(tmp_path / "out")[1]["workers"]
+    assert re.search(r"gain 6\d\.\d KiB a batch.*`kept.append\(torch.ones", detail)
+
+
+@SLOW
+def test_a_torchrun_job_gets_one_verdict(script, tmp_path):
+    job = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "train.py"
+    flags = "--duration=15s", "--fault-rate=90", "--faults=segfault,kill_a_worker"
+    assert command.main([*script, *flags, *job, "steady", "1", "9999"]) == 0
+    report = run("report", "--check", "out/watchdog")
+    assert report.status == 0 and "2 ranks" in report.prose
 
 
 def test_a_transform_that_is_not_repeatable_is_named_with_its_attribute(script, tmp_path):
@@ -78,7 +114,7 @@ def test_a_transform_that_is_not_repeatable_is_named_with_its_attribute(script, 
     ("words", "reason"),
     [
         (["empty.py"], "took no batch from a supervised loader"),
-        pytest.param(["train.py", "steady", "0", "1"], "without workers", marks=SLOW),
+        pytest.param(["train.py", "steady", "0", "99999999"], "--workers N", marks=SLOW),
         pytest.param(
             ["--fault-rate=0.001", "train.py", "steady", "1", "1"], "before any fault", marks=SLOW
         ),

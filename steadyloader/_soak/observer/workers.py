@@ -4,6 +4,7 @@ The soak's kills, and the ends of epochs, keep resetting the workers. So a leak 
 up in the memory of the whole tree.
 """
 
+import itertools
 from collections import defaultdict
 
 from steadyloader._cli.words import clipped, count, figure
@@ -11,6 +12,7 @@ from steadyloader._hook import Growth
 from steadyloader._log.recorder import who
 from steadyloader._log.schema import IncidentRecord
 from steadyloader._log.text import at_line, size_text
+from steadyloader._pool.growth import MIN_BYTES
 
 LIVES_KEPT = 500  # of each loader
 MIN_SHARE = 0.7  # of the longest lives, that must have grown
@@ -34,30 +36,41 @@ class WorkerGrowth:
 
     def verdict(self) -> tuple[bool | None, str]:
         doubt = None
-        for loader, lives in self._lives.items():
-            longest = _longest(list(lives.values()))
-            for measure, least in MIN_IN_ALL.items():
-                grown = [life for life in longest if getattr(life, measure)]
-                total = sum(getattr(life, measure) for life in grown)
-                if len(grown) >= MIN_SHARE * len(longest) and total >= least:
-                    rate = total / sum(life.batches for life in grown)
-                    text = self._accusation(loader, measure, rate, longest[0].age)
-                    again = [getattr(run, measure) > 0 for run in self._repeats[loader].values()]
-                    if longest[0].age >= AGE_OF_A_FULL_CACHE or 2 * sum(again) >= len(again):
-                        return False, text
-                    doubt = f"{text}. A repeated batch adds nothing, so this may be a cache"
+        for loader, measure in itertools.product({**self._lives, **self._repeats}, MIN_IN_ALL):
+            longest, least = _longest(list(self._lives[loader].values())), MIN_IN_ALL[measure]
+            repeats = list(self._repeats[loader].values())
+            # A repeated batch is the same each time, so less growth proves as much.
+            if rate := _rate(repeats, measure, least // 4):
+                return False, self._accusation(
+                    loader, measure, rate, "even if it is one batch repeated"
+                )
+            if rate := _rate(longest, measure, least):
+                evidence = f"still after {count(longest[0].age, 'batch')}"
+                text = self._accusation(loader, measure, rate, evidence)
+                would_show = any(run.batches * rate > 2 * MIN_BYTES for run in repeats)
+                if longest[0].age >= AGE_OF_A_FULL_CACHE or not would_show:
+                    return False, text
+                doubt = f"{text}. A repeated batch adds nothing, so this may be a cache"
         if doubt is not None:
             return None, doubt
         if not (ages := [life.age for lives in self._lives.values() for life in lives.values()]):
             return None, "no worker lived for 8 batches"
         return True, f"in {count(len(ages), 'worker')}, of up to {count(max(ages), 'batch')}"
 
-    def _accusation(self, loader: str, measure: str, rate: float, age: int) -> str:
+    def _accusation(self, loader: str, measure: str, rate: float, evidence: str) -> str:
         amount = size_text(rate) if measure == "memory" else f"{figure(rate)} {measure}"
-        text = f"the workers of {loader} gain {amount} a batch, still after {count(age, 'batch')}"
+        text = f"the workers of {loader} gain {amount} a batch, {evidence}"
         if found := self._findings.get(loader):
             text += f": {clipped(found.detail + at_line(found.where, found.source), 600)}"
         return text
+
+
+def _rate(lives: list[Growth], measure: str, least: int) -> float:
+    """Return the gain for each batch, or 0 unless most of these grew, and by enough in all."""
+    grown = [life for life in lives if getattr(life, measure)]
+    total = sum(getattr(life, measure) for life in grown)
+    is_clear = len(grown) >= MIN_SHARE * len(lives) and total >= least
+    return total / sum(life.batches for life in grown) if is_clear else 0.0
 
 
 def _longest(lives: list[Growth]) -> list[Growth]:

@@ -26,7 +26,7 @@ from steadyloader._soak.trainer.probe import Line, Probe, name_of, pool_of
 # Of the batches that no fault touched, a pool's first ones and then one in so many are compared.
 FIRST_COMPARED, ONE_IN = 4, 17
 MAX_DETAIL = 300  # characters. However JSON writes them, the line stays under 4 KiB.
-REPEATS, MAX_REPEAT_SECONDS, MIN_REPEAT_INTERVAL = 16, 10.0, 10.0
+REPEATS, MAX_REPEAT_SECONDS, MIN_REPEAT_INTERVAL = 48, 10.0, 10.0
 MAX_ALLOWANCE = 1800.0  # seconds
 
 

@@ -91,14 +91,16 @@ def test_a_spare_that_cannot_start_never_fails_the_pool():
 
 def test_a_few_successors_of_leakers_look_for_the_leak_until_it_is_found():
     def searches(found):
-        bench = Bench(workers=1)
+        bench, searchers = Bench(workers=1), set()
         for _ in range(5):
             for memory in 0, 0, 2 * GIB:
                 bench.submit()
-                if found and bench.workers == [1]:
-                    bench.tell(m.LeakFound(1, "a list", ""))
-                bench.finish(*bench.workers, memory=memory)
-        return [fork.serial for fork in bench.said(m.Fork) if fork.finds_leaks]
+                (serial,) = bench.workers
+                if bench.runs[serial].finds_leaks:
+                    searchers.add(serial)
+                    bench.tell(m.LeakFound(serial, "grows in a list" * found, ""))
+                bench.finish(serial, memory=memory)
+        return sorted(searchers)
 
     assert (searches(found=False), searches(found=True)) == ([1, 2, 3], [1])
 
