@@ -70,13 +70,20 @@ def summary(error: BaseException) -> str:
     return traceback.format_exception_only(error)[0].strip()
 
 
-def is_caused_by(error: BaseException | None, kinds: tuple[type[BaseException], ...]) -> bool:
-    """Clients such as `requests` wrap the system's error in one of their own."""
-    seen = set()
-    while error is not None and not isinstance(error, kinds) and id(error) not in seen:
+def is_caused_by(
+    error: BaseException | None, kinds: tuple[type[BaseException], ...], earlier: object
+) -> bool:
+    """Clients such as `requests` wrap the system's error in one of their own.
+
+    `earlier` is what the script was handling before the batch began, which is no cause.
+    """
+    seen = {id(earlier)}
+    while error is not None and id(error) not in seen:
+        if isinstance(error, kinds):
+            return True
         seen.add(id(error))
         error = error.__cause__ if error.__suppress_context__ else error.__context__
-    return isinstance(error, kinds)
+    return False
 
 
 def raise_if_interrupt(error: Exception) -> None:

@@ -117,6 +117,8 @@ def _message(record: Record) -> str:
             return record.description
         case schema.PoolClosedRecord():
             return words.counts_text(record)
+        case schema.FinishedRecord():
+            return "the script has come to its end"
         case schema.PlantedRecord():
             return f"the soak has planted {record.fault}" + f" in pid {record.pid}" * bool(
                 record.pid

@@ -17,7 +17,7 @@ _COLUMNS = {
     "began": 19,
     "lasted": 11,
     "program": 22,
-    "ended": 22,
+    "ended": 24,
     "problems": 8,
     "job": 10,
     "log": 0,
@@ -57,6 +57,8 @@ def _cells(history: History, files: list[Path]) -> list[str]:
     ending = _ENDINGS[states[worst]]
     if states[worst] in (RunState.CRASHED, RunState.KILLED) and (signal := fatal_signal(worst)):
         ending += f", {signal.detail}"
+    elif worst.signals and states[worst] is not RunState.STOPPED:
+        ending += f" after {worst.signals[-1].detail}"
     header = next((trainer.header for trainer in trainers if trainer.header), None)
     program = os.path.basename(header.program or "") if header else ""
     return [

@@ -40,4 +40,4 @@ class InlineExecutor:
 
     def close(self) -> None:
         if self._leaks is not None:
-            self._leaks.end_epoch()
+            self._leaks.stop()  # What the script does between epochs must not be traced.

@@ -5,6 +5,7 @@ So it takes no lock, and a batch counts as delivered only when its ticket has be
 """
 
 import copy
+import sys
 import threading
 import time
 from typing import Any, NamedTuple
@@ -175,6 +176,7 @@ class EpochIterator:
             self._note(passed_over)
         if not self._progress.finished and not self._source.is_current(self._executor.plan):
             self._start_over()
+        handled = sys.exc_info()[1]  # The script may be training inside an `except` block.
         while (ticket := self._await_ticket()) is not None:
             # Should this be interrupted, the half-finished batch is not used again.
             handoff, ticket.handoff = ticket.handoff, FROM_THE_START
@@ -188,7 +190,7 @@ class EpochIterator:
                 raise
             except Exception as error:
                 raise_if_interrupt(error)
-                if self._outages.wait_to_retry(error, ticket.task):
+                if self._outages.wait_to_retry(error, ticket.task, handled):
                     continue
                 if self._tickets.pop(ticket.task.number, None) and not self._skip(ticket, error):
                     if isinstance(error, StopIteration):  # It must not pass for the epoch's end.

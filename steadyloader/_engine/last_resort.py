@@ -19,7 +19,8 @@ from steadyloader._signals import finalize
 if TYPE_CHECKING:
     from steadyloader._engine.native_log import NativeLog
 
-# Schedulers and terminals send these. A script's own handler for one of the last five is routine.
+# Schedulers and terminals send these. If the script handles one, only SIGTERM is still logged: the
+# others then serve routine purposes, such as asking for a checkpoint.
 _SENT_SIGNALS = "SIGTERM", "SIGHUP", "SIGQUIT", "SIGXCPU", "SIGUSR1", "SIGUSR2"
 _DEFAULT, _IGNORED = 0, 1
 TICK = 0.5  # seconds
@@ -28,7 +29,8 @@ _intercepted: set[str] = set()
 
 
 @functools.cache
-def _native_log() -> "NativeLog | None":
+def native_log() -> "NativeLog | None":
+    """Call it early, on the main thread: the first caller gets faulthandler's only spare stack."""
     if sys.platform != "linux":
         return None
     try:
@@ -42,20 +44,24 @@ def _native_log() -> "NativeLog | None":
 
 
 def log_signals(file: LogFile) -> None:
-    """Call at each `iter()`. The script's handlers, and faulthandler, still get each signal."""
+    """Call this often. The script's handlers, and faulthandler, still get each signal."""
     with _lock:
-        if (native := _native_log()) is None:
+        if (native := native_log()) is None:
             return
         file.header.logs_signals = True
         is_new_file = (native.memory.path, native.memory.owner) != (
             os.fsencode(file.path),
             os.getpid(),
         )
+        pythons_handler = callable(signal.getsignal(signal.SIGINT)) and native.action_of(
+            signal.SIGINT
+        )
         for name in *CRASH_SIGNALS, *_SENT_SIGNALS:
             action = native.action_of(number := getattr(signal, name))
-            # A handler that was set after ours may call ours, so we replace only a default again.
+            # A handler in C that was set after ours may call ours, so it must not be wrapped again.
             is_first = name not in _intercepted and name in (*CRASH_SIGNALS, "SIGTERM")
-            intercepts = action == _DEFAULT or (is_first and action != _IGNORED)
+            is_pythons = name == "SIGTERM" and action == pythons_handler
+            intercepts = action == _DEFAULT or ((is_first or is_pythons) and action != _IGNORED)
             if intercepts or is_new_file:
                 native.prepare(number, SignalRecord(rank=file.rank, detail=name))
             if intercepts:
@@ -71,7 +77,7 @@ class GilWatch:
     """
 
     def __init__(self) -> None:
-        self._native, self._settings = _native_log(), object()
+        self._native, self._settings = native_log(), object()
         if self._native is not None:
             self._native.memory.tick_limit, stop = 0, threading.Event()
             thread = threading.Thread(
@@ -79,6 +85,10 @@ class GilWatch:
             )
             thread.start()
             finalize(self, _end, os.getpid(), stop, thread).atexit = False
+
+    def rest(self) -> None:
+        if self._native is not None:
+            self._native.memory.tick_limit, self._settings = 0, None
 
     def expect(self, incident: IncidentRecord, seconds: float, *, aborts: bool) -> None:
         """`incident` names the loader, and is completed here."""

@@ -14,7 +14,7 @@ from typing import NamedTuple, NoReturn, Protocol, TypeVar
 import psutil
 
 from steadyloader._engine.counters import Counters
-from steadyloader._engine.last_resort import log_signals
+from steadyloader._engine.last_resort import log_signals, native_log
 from steadyloader._engine.ranks import rank_and_world
 from steadyloader._engine.stages import PoolConfig
 from steadyloader._engine.trainer_watch import TrainerWatch
@@ -77,6 +77,7 @@ class Monitor:
         self.aborts = False  # on a stall
         self.where: str | None = None  # the trainer's line, while no batch comes or is asked for
         self._rank = 0
+        native_log()
         self._recorder: Recorder | None = None
         self._sections: list[Section] = []
         self._opened_at = self._sample_at = 0.0
@@ -90,7 +91,7 @@ class Monitor:
             config.watchdog.on_stall == "abort",
         )
         log_signals(self.file)
-        watch_exit()
+        watch_exit(os.getpid())
         if self._recorder is None:
             self._recorder = _shared_recorder()
             self._recorder.put(remember_sources)
@@ -265,6 +266,8 @@ def _tick(watch: TrainerWatch) -> None:
     monitors.sort(key=lambda monitor: monitor.counters.used_at)
     try:
         watch.look_at(monitors)
+        if monitors and (file := monitors[-1].file):  # The script may have set a handler since.
+            log_signals(file)
     finally:
         for monitor in monitors:
             monitor.sample_if_due(is_latest=monitor is monitors[-1])

@@ -171,15 +171,14 @@ def _log_function(f: _Function, spare: int) -> ir.Function:
         f.libc("sleep", 1)
         f.ret_void()
 
-    name = f.at("tail")  # Any will do.
+    name = f.at("tail")  # The file in memory needs a name, and any text will do.
     file = f.libc("syscall", MEMFD_CREATE[os.uname().machine], name, 1)
     copy = f.libc_int("fcntl", file, fcntl.F_DUPFD_CLOEXEC, spare)
     with f.when(copy, "==", spare), f.when(dump := f.read("dump"), "!=", 0):
         f.call(f.pointer(dump, ir.FunctionType(ir.VoidType(), [_INT])), [_INT(int(DUMP_SIGNAL))])
+    # Of a long dump the end is kept, since the main thread comes last.
     excess = f.sub(f.libc("lseek", file, 0, os.SEEK_END), _WORD(MAX_STACKS))
-    start = f.select(
-        f.icmp_signed(">", excess, _WORD(0)), excess, _WORD(0)
-    )  # The main thread is last.
+    start = f.select(f.icmp_signed(">", excess, _WORD(0)), excess, _WORD(0))
     size = f.libc("pread", file, f.at("stacks"), MAX_STACKS, start)
     f.libc("close", copy), f.libc("close", file)
 

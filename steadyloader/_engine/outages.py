@@ -16,11 +16,13 @@ SAY_AFTER = 10.0  # The incident comes when the outage is over, so a long one is
 _jitter = random.SystemRandom()  # Ranks must differ, and the script's generators must not move.
 
 
-def is_outage(error: Exception, watchdog: Watchdog) -> bool:
+def is_outage(error: Exception, watchdog: Watchdog, earlier: object = None) -> bool:
     is_judged_so = (
         isinstance(cause := error.__cause__, failures.WorkerTraceback) and cause.is_outage
     )
-    return bool(watchdog.retry_for) and (is_judged_so or is_caused_by(error, watchdog.retry_on))
+    return bool(watchdog.retry_for) and (
+        is_judged_so or is_caused_by(error, watchdog.retry_on, earlier)
+    )
 
 
 class Outages:
@@ -33,9 +35,9 @@ class Outages:
         # Batches in this range were made ahead, and may hold an error from an outage that is over.
         self._made_ahead = range(0)
 
-    def wait_to_retry(self, error: Exception, task: Task) -> bool:
+    def wait_to_retry(self, error: Exception, task: Task, earlier: object) -> bool:
         """Return whether to make the batch again. If so, the time for that has come."""
-        if not is_outage(error, watchdog := self._watchdog):
+        if not is_outage(error, watchdog := self._watchdog, earlier):
             self.end("ended with another error")
             return False
         if self._incident is None and task.number in self._made_ahead:
@@ -79,7 +81,7 @@ class Outages:
             self._monitor.record(incident)
 
     def give_up(self, failure: IncidentRecord) -> None:
-        """A batch's failure stands for an outage whose time ran out."""
+        """If an outage has outlasted `retry_for`, add its length to the batch's failure."""
         if self._incident is not None:
             self._incident, failure.cost = None, round(time.monotonic() - self._began, 3)
             failure.detail += f" (after retrying for {failure.cost:.1f} s)"

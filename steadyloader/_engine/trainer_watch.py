@@ -4,8 +4,8 @@ There are two stalls. In one, `next()` or `iter()` does not return, though no wo
 the other the loop stops asking, in an epoch or between two, and shows no sign of other work.
 """
 
-import contextlib
 import inspect
+import math
 import os
 import re
 import sys
@@ -14,12 +14,12 @@ import time
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import NoReturn, Protocol
 
 from steadyloader._engine.counters import Counters
 from steadyloader._engine.last_resort import GilWatch
+from steadyloader._engine.signs_of_work import SignsOfWork
 from steadyloader._log.schema import IncidentRecord, Record
 from steadyloader._log.stacks import dump_all_threads, dump_of, is_users_file, user_line
 from steadyloader._pool.health import AwakeClock
@@ -28,14 +28,9 @@ CALL_TIMEOUT = 15.0
 # Well before a collective's own timeout, which ends the job after 10 minutes at the earliest.
 MIN_LOOP_TIMEOUT, TIMES_LONGEST_PAUSE = 180.0, 4
 LOCATE_AFTER = 5.0  # From then on, samples say where the trainer is.
-MAX_POSITIONS = 3  # A loop that only polls is seen in no more places than this.
-MIN_IO_BYTES = 1 << 20  # A thread that reads or writes this much is at work, as on a checkpoint.
-MIN_BUSY_SHARE = 0.2  # of a core
 
-_SPINS = re.compile(r"[/\\]torch[/\\](distributed|cuda)[/\\]")
 _DEBUGGER = re.compile(r"[/\\](bdb\.py|pydevd\.py|_pydevd_bundle[/\\])")
 _COMPILER = os.path.join("numba", "core", "compiler")  # The first compile may take a minute.
-_TORCH = re.compile(r"[/\\](torch|torch_geometric)[/\\](nn|utils[/\\]data|loader)[/\\]")
 
 
 class Watched(Protocol):
@@ -59,9 +54,7 @@ class _Pause:
     began: float
     still_since: float  # the last sign of progress, or excuse for the lack of it
     is_reported: bool = False
-    positions: set[tuple[tuple[CodeType, int], ...]] = field(default_factory=set)
-    io_bytes: int | None = None
-    cpu: tuple[float, float] | None = None  # when the thread's CPU time was last read, and that
+    signs: SignsOfWork = field(default_factory=SignsOfWork)
 
 
 class TrainerWatch:
@@ -71,6 +64,7 @@ class TrainerWatch:
         self._longest_pause = 0.0  # of the loop, among those that ended
         self._slow_lines: set[str | None] = set()
         self._gil_watch = GilWatch()
+        self._abort_after = math.inf  # the longest timeout among the loaders that abort
 
     def _timeout_of(self, loader: Watched) -> float:
         learned = max(MIN_LOOP_TIMEOUT, TIMES_LONGEST_PAUSE * self._longest_pause)
@@ -84,14 +78,12 @@ class TrainerWatch:
         for loader, past in before.items():
             if loader not in watched or past.used_at != loader.counters.used_at:
                 loader.where = None
-                if past.positions:
+                if past.signs.positions:
                     self._longest_pause = max(self._longest_pause, now - past.still_since)
+        timeouts = (self._timeout_of(loader) for loader in loaders if loader.aborts)
+        self._abort_after = max(timeouts, default=math.inf)
         for loader in loaders[-1:]:
-            incident, aborts = (
-                loader.labelled(IncidentRecord()),
-                any(each.aborts for each in loaders),
-            )
-            self._gil_watch.expect(incident, self._timeout_of(loader), aborts=aborts)
+            self._watch_the_gil(loader)
         for loader in watched:
             pause, used_at = before.get(loader), loader.counters.used_at
             if pause is None or pause.used_at != used_at:
@@ -102,6 +94,16 @@ class TrainerWatch:
                 self._look_into_call(loader, pause, now)
             else:
                 self._look_at_loop(loaders, pause, now)
+
+    def _watch_the_gil(self, loader: Watched) -> None:
+        statement, aborts = loader.counters.statement, self._abort_after < math.inf
+        if statement is None or any(
+            f.f_code is statement for f in _stack_of(loader.counters.thread)
+        ):
+            timeout = self._abort_after if aborts else self._timeout_of(loader)
+            self._gil_watch.expect(loader.labelled(IncidentRecord()), timeout, aborts=aborts)
+        else:  # The notebook's cell has ended.
+            self._gil_watch.rest()
 
     def _look_into_call(self, loader: Watched, pause: _Pause, now: float) -> None:
         counters = loader.counters
@@ -117,7 +119,7 @@ class TrainerWatch:
         if where in self._slow_lines:  # It has come back from there, so it may only be slow.
             timeout = max(timeout, 2 * counters.longest_wait)
         # What runs in the trainer may only be slow, so ending it waits for the loop's timeout.
-        aborts = loader.aborts and waited > self._timeout_of(loader)
+        aborts = waited > self._abort_after
         if aborts or (waited > timeout and not pause.is_reported):
             pause.is_reported = True
             self._slow_lines.add(where)
@@ -140,17 +142,17 @@ class TrainerWatch:
         latest.where = _line_in(stack) if is_in_loop and now - pause.began > LOCATE_AFTER else None
         if (
             not is_in_loop
-            or _is_at_work(pause, thread, stack)
-            or (not is_mid_epoch and _computes(pause, thread, stack, now))
+            or pause.signs.in_thread(thread, stack)
+            or (not is_mid_epoch and pause.signs.in_process(stack, now, self._timeout_of(loader)))
         ):
             pause.still_since = now
-            pause.positions.clear()
+            pause.signs.positions.clear()
             return
-        if (waited := now - pause.still_since) > self._timeout_of(loader) and not pause.is_reported:
+        aborts = (waited := now - pause.still_since) > self._abort_after
+        if aborts or (waited > self._timeout_of(loader) and not pause.is_reported):
             pause.is_reported = True
             detail = f"the training loop has asked for no batch for {now - pause.began:.0f} s, "
             detail += f"{'in mid-epoch' if is_mid_epoch else 'between epochs'}, and stands still"
-            aborts = any(each.aborts for each in loaders)
             _report(loader, "trainer_stall", detail, waited, thread, aborts=aborts)
 
 
@@ -177,45 +179,6 @@ def _line_in(stack: list[FrameType]) -> str | None:
 
 def _in_debugger(stack: list[FrameType]) -> bool:
     return any(_DEBUGGER.search(frame.f_code.co_filename) for frame in stack)
-
-
-def _is_at_work(pause: _Pause, thread: int, stack: list[FrameType]) -> bool:
-    """Whether the thread moves about, calls a model or another loader, or reads or writes."""
-    pause.positions.add(tuple((frame.f_code, frame.f_lineno) for frame in stack))
-    is_new_call = False
-    if calls := [frame for frame in stack if _TORCH.search(frame.f_code.co_filename)]:
-        # A frame has no identity that outlasts a reference, so it is marked, by a flag that only
-        # debuggers read.
-        is_new_call, calls[-1].f_trace_lines = calls[-1].f_trace_lines, False
-    before, io_bytes = pause.io_bytes, _io_bytes(thread)
-    has_done_io = before is not None and io_bytes - before >= MIN_IO_BYTES
-    if before is None or has_done_io:
-        pause.io_bytes = io_bytes
-    return is_new_call or has_done_io or len(pause.positions) > MAX_POSITIONS
-
-
-def _computes(pause: _Pause, thread: int, stack: list[FrameType], now: float) -> bool:
-    """Between epochs, a busy core means work, such as one long evaluation. Collectives spin."""
-    before, pause.cpu = pause.cpu, (now, _cpu_seconds(thread))
-    if before is None or any(_SPINS.search(frame.f_code.co_filename) for frame in stack):
-        return False
-    return pause.cpu[1] - before[1] > MIN_BUSY_SHARE * (now - before[0])
-
-
-def _cpu_seconds(thread: int) -> float:
-    ticks = _proc_text(thread, "stat").rpartition(")")[2].split()[11:13]
-    return sum(map(int, ticks)) / 100
-
-
-def _io_bytes(thread: int) -> int:
-    return sum(map(int, re.findall(r"[rw]char: (\d+)", _proc_text(thread, "io"))))
-
-
-def _proc_text(thread: int, name: str) -> str:
-    task = next((each.native_id for each in threading.enumerate() if each.ident == thread), None)
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/self/task/{task}/{name}").read_text()
-    return ""
 
 
 def _report(

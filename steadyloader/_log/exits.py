@@ -3,6 +3,7 @@
 import atexit
 import dis
 import functools
+import multiprocessing.util
 import sys
 import threading
 import traceback
@@ -10,15 +11,18 @@ from types import FrameType
 
 from steadyloader._log.logfile import open_files
 from steadyloader._log.recorder import write
-from steadyloader._log.schema import ExitRecord
+from steadyloader._log.schema import ExitRecord, FinishedRecord
 from steadyloader._log.stacks import dump_of
 
 
 @functools.cache
-def watch_exit() -> None:
+def watch_exit(_pid: int) -> None:
     main = sys._current_frames().get(threading.main_thread().ident or 0)
     frames = [frame for frame, _ in traceback.walk_stack(main)] if main else [None]
-    atexit.register(_log_exit, frames[-1])
+    if multiprocessing.parent_process() is None:
+        atexit.register(_log_exit, frames[-1])
+    else:  # Such a process may skip `atexit`, and its exceptions go to its parent.
+        multiprocessing.util.Finalize(None, _log_exit, [None], exitpriority=0)
 
 
 def _in_words(error: BaseException) -> tuple[str, str]:
@@ -44,6 +48,8 @@ def _log_exit(outermost: FrameType | None) -> None:
     elif outermost and "RETURN" not in dis.opname[outermost.f_code.co_code[outermost.f_lasti]]:
         detail, stacks = "SystemExit", dump_of("Thread", 0, outermost)
     else:
+        for file in open_files():
+            write(file, FinishedRecord(rank=file.rank))
         return
     for file in open_files():
         write(file, ExitRecord(rank=file.rank, detail=detail, stacks=stacks))

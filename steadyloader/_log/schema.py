@@ -126,6 +126,11 @@ class ExitRecord(LocatedRecord):
 
 
 @dataclass(kw_only=True)
+class FinishedRecord(Record):
+    event: str = "finished"
+
+
+@dataclass(kw_only=True)
 class SignalRecord(LocatedRecord):
     event: str = "signal"
 
@@ -212,7 +217,7 @@ class SampleRecord(CountsRecord):
         return self.wait / self.interval if self.interval else 0.0
 
 
-OfNoLoader = RunRecord | ExitRecord | SignalRecord | PlantedRecord
+OfNoLoader = RunRecord | ExitRecord | FinishedRecord | SignalRecord | PlantedRecord
 
 
 def as_dict(record: Record | ProcessUsage) -> dict[str, object]:

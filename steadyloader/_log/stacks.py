@@ -96,6 +96,7 @@ def _function_at(file: str, line: int) -> str:
         functions = (node for node in nodes if isinstance(node, ast.FunctionDef))
         if names := [f.name for f in functions if f.lineno <= line <= (f.end_lineno or 0)]:
             return names[-1]
+        return "<module>" if is_users_file(file) else "?"
     return "?"
 
 

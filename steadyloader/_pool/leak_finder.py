@@ -50,6 +50,7 @@ class LeakFinder:
         self._is_the_tracer = not tracemalloc.is_tracing()  # If not, the script is tracing.
         if self._is_the_tracer:
             tracemalloc.start(MAX_FRAMES)
+            _tracers.add(self)
 
     def after_batch(self, code: object) -> Finding | None:
         """`code` is where to look for containers. Return None while the search goes on."""
@@ -57,7 +58,7 @@ class LeakFinder:
         is_last = self._batches >= LOOKS[-1] or time.monotonic() - self._began > MAX_SECONDS
         try:
             if self._first is None:
-                self._first = _look(containers_in(code))
+                self._first = _look(code)
                 return None
             if not (is_last or self._batches in LOOKS):
                 return None
@@ -75,15 +76,32 @@ class LeakFinder:
     def stop(self) -> None:
         if self._is_the_tracer:
             self._is_the_tracer = False
+            _tracers.discard(self)
             tracemalloc.stop()
 
 
+_tracers: set[LeakFinder] = set()  # A worker that is forked meanwhile must not go on tracing.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: [finder.stop() for finder in list(_tracers)])
+
+
+def lengths_in(code: object) -> dict[str, int]:
+    return {name: len(value) for name, value in containers_in(code).items()}
+
+
+def grown_containers(code: object, lengths: dict[str, int], least: int) -> list[str]:
+    """Describe those that have gained `least` bytes since `lengths`, the largest gain first."""
+    gains = {}
+    for name, value in containers_in(code).items():
+        if (gain := len(value) - lengths.get(name, len(value))) > 0:
+            gains[f"{name} (a {type(value).__name__} of {len(value):,})"] = gain * _item_size(value)
+    return sorted((text for text in gains if gains[text] >= least), key=lambda text: -gains[text])
+
+
 def _compare(first: _Look, code: object, batches: int) -> Finding:
-    now = _look(containers := containers_in(code))
-    least = 1 if now.handles - first.handles >= batches / 2 else MIN_BYTES
-    gains = {name: length - first.lengths.get(name, length) for name, length in now.lengths.items()}
-    sizes = {name: gain * _item_size(containers[name]) for name, gain in gains.items() if gain > 0}
-    grown = sorted((name for name in sizes if sizes[name] >= least), key=lambda name: -sizes[name])
+    now = _look(code)
+    least = 1 if now.handles - first.handles >= max(batches / 32, 2) else MIN_BYTES
+    grown = grown_containers(code, first.lengths, least)
     # A line that only holds the latest batch has about as much as at the first look.
     lines = {
         line: gain
@@ -94,11 +112,7 @@ def _compare(first: _Look, code: object, batches: int) -> Finding:
     line = max(lines, key=lambda line: lines[line] * (1 if line else 0.1), default=None)
     if not (grown or line):
         return Finding()
-    holders = (
-        f"{name} (a {type(containers[name]).__name__} of {len(containers[name]):,})"
-        for name in grown[:2]
-    )
-    what = f"grows in {' and '.join(holders)}" if grown else "grows"
+    what = f"grows in {' and '.join(grown[:2])}" if grown else "grows"
     if line is None:
         return Finding(what)
     return Finding(f"{what}, from what is allocated", traceback_of(now.examples[line]))
@@ -120,7 +134,7 @@ def _size(value: Any, depth: int) -> int:
     return sys.getsizeof(value)
 
 
-def _look(containers: dict[str, Any]) -> _Look:
+def _look(code: object) -> _Look:
     """Add up what each of the user's lines has allocated, of all that is still held."""
     gc.collect()
     sizes: Counter[tracemalloc.Traceback] = Counter()
@@ -140,5 +154,6 @@ def _look(containers: dict[str, Any]) -> _Look:
         line = next((frame for frame in frames if is_users_file(frame.filename)), None)
         by_line[line] += size
         examples.setdefault(line, frames[::-1])
-    lengths = {name: len(value) for name, value in containers.items()}
-    return _Look(by_line, examples, lengths, count_descriptors() + threading.active_count())
+    return _Look(
+        by_line, examples, lengths_in(code), count_descriptors() + threading.active_count()
+    )

@@ -51,6 +51,8 @@ def _held_by(name: str, value: Any) -> Iterable[Named]:
         return [*_entries(value.__name__, vars(value)), *((name, b) for b in value.__bases__)]
     if issubclass(kind, ModuleType) or not kind.__dictoffset__:
         return ()
+    if kind.__module__.startswith("steadyloader._memory"):  # The pool's buffers are not the user's.
+        return ()
     return [*_entries(kind.__name__, object.__getattribute__(value, "__dict__")), (name, kind)]
 
 

@@ -18,6 +18,7 @@ EVENTS, POOLS = "events", "pools"
 # Our trainer makes this file before its pools close. A message would wait behind unread batches.
 ENDING = "ending"
 TRAIN, TEST = "train", "test"  # the loaders of our trainer
+THE_LOOP = "the training loop"  # It stands for a loader in the growth that a trainer reports.
 
 
 def stack_signal() -> int:

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import sys
 import time
 from collections.abc import Callable, Sized
 from dataclasses import dataclass
@@ -79,12 +80,13 @@ class UserProgram:
 class _JobRunner:
     def __init__(self, program: UserProgram, worker_id: int) -> None:
         self._worker_id, self.has_failed_to_start = worker_id, False
+        self._handled = sys.exc_info()[1]  # The trainer may have been forked in an `except` block.
         self._failing_since: float | None = None
         try:
             if program.worker_init_fn is not None:
                 program.worker_init_fn(worker_id)
         except Exception as error:
-            if not is_caused_by(error, program.retry_on):
+            if not is_caused_by(error, program.retry_on, self._handled):
                 raise
             self.has_failed_to_start = (
                 True  # Each batch tries again, and the trainer keeps the time.
@@ -126,7 +128,7 @@ class _JobRunner:
             result = hooked(key, run_in_turn(functions, values[0] if values else inputs, context))
         except Exception as error:
             slot.holds_an_error = True
-            if is_outage := is_caused_by(error, self._program.retry_on):
+            if is_outage := is_caused_by(error, self._program.retry_on, self._handled):
                 self._failing_since = self._failing_since or time.monotonic()
                 has_failed_for = time.monotonic() - self._failing_since
                 slot.retires = has_failed_for > RETIRE_AFTER and not self.has_failed_to_start

@@ -38,7 +38,8 @@ for name, (workers, before, step) in CASES.items():
     if (pid := os.fork()) == 0:
         exec(before)
         stall = {"stall_timeout": 1, "on_stall": "abort"} if name.startswith("stall") else {}
-        for batch in ArrayLoader(num_workers=workers, watchdog=Watchdog(log_dir=name, **stall)):
+        loader = ArrayLoader(num_workers=workers, watchdog=Watchdog(log_dir=name, **stall))
+        for batch in loader:
             time.sleep(0.5), exec(step)
     children[name] = pid
 print(json.dumps({n: os.waitstatus_to_exitcode(os.waitpid(p, 0)[1]) for n, p in children.items()}))
@@ -53,6 +54,8 @@ CASES = {
     "abort": (0, "", "os.abort()", -signal.SIGABRT, "! The run crashed with SIGABRT"),
     "term": (0, "", "send(15)", -15, "! The run was killed by SIGTERM at train.py:11 in send."),
     "own handler": (0, "own_handler()", "send(15)", 3, "SIGTERM"),
+    "handler after": (0, "", "own_handler(), time.sleep(1), send(15)", 3, "SIGTERM"),
+    "kill after closing": (0, "", "loader.close(), send(9)", -9, "That points to SIGKILL"),
     "kill": (0, "", "send(9)", -9, "That points to SIGKILL"),
     "stall": (0, "", "hang()", 86, "stuck at train.py:15 in hang. After 1"),
     "stall with the gil": (1, "", "hold_the_gil()", 86, "stuck at train.py:13 in hold_the_gil."),

@@ -81,6 +81,16 @@ def test_an_error_that_wraps_one_is_retried_too(away, workers, pooled):
         assert list(loader) == [[0], [1], [2]] and away.failures.exists()
 
 
+def test_an_error_that_the_script_is_handling_makes_no_outage_of_a_bug(workers, pooled):
+    try:
+        raise ConnectionError("the tracker is down, so train without it")
+    except ConnectionError:
+        loader = pooled(ring(), [1], transform=lambda _: {}["bug"], num_workers=workers)
+        with pytest.raises(KeyError):
+            next(iter(loader))
+    assert [incident["cost"] for incident in incidents(loader)] == [0]
+
+
 def test_an_outage_while_workers_start(away, pooled):
     away.begin()
     loader = pooled(ring(), [1], worker_init_fn=away.check, **OPTIONS)

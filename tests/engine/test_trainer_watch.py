@@ -5,6 +5,7 @@ import io
 import pdb
 import queue
 import signal
+import socket
 import threading
 import time
 
@@ -14,6 +15,7 @@ import torch
 
 from steadyloader import SteadyLoader, Watchdog
 from steadyloader._engine import trainer_watch
+from steadyloader._engine.monitor import Monitor
 from tests.graphs import ring
 from tests.log.logbook import run
 from tests.support import finish, incidents, start_script, wait_for
@@ -97,11 +99,39 @@ def test_a_script_that_hangs_between_epochs(caplog):
     assert report.status == 3 and "! The training loop was stuck at" in report.prose
 
 
-def test_a_long_computation_between_epochs_is_no_stall(caplog):
+def compute_on_a_thread():
+    (thread := threading.Thread(target=for_a_while, args=[np.ones(1 << 22).sum])).start()
+    thread.join()
+
+
+def upload():
+    server = socket.create_server(("127.0.0.1", 0))
+    with (
+        server,
+        socket.create_connection(server.getsockname()) as ours,
+        server.accept()[0] as theirs,
+    ):
+        until = time.monotonic() + 3 * TIMEOUT
+        while time.monotonic() < until:
+            (
+                [(ours.sendall(bytes(1 << 15)), theirs.recv(1 << 16)) for _ in range(16)],
+                time.sleep(0.05),
+            )
+
+
+@pytest.mark.parametrize("work", [compute_on_a_thread, upload])
+def test_work_between_epochs_is_no_stall(work, caplog):
     list(loader := watched())
-    pool = np.ones(1 << 22)
-    for_a_while(pool.sum)
+    work()
     assert incidents(loader) == [] == caplog.records
+
+
+def test_only_the_timeout_of_a_loader_that_aborts_ends_the_trainer(caplog, monkeypatch):
+    monkeypatch.setattr(Monitor, "abort", lambda *_: pytest.fail("it aborted"))
+    list(train := SteadyLoader(ring(), [1], watchdog={"on_stall": "abort", "stall_timeout": 3600}))
+    list(validation := watched())
+    hang_until_reported(caplog)
+    assert the_stall(validation, caplog)["action"] == "warned" and not incidents(train)
 
 
 def test_a_call_that_holds_the_gil_is_located_even_after_all_handlers_were_reset(capfd):

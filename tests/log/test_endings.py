@@ -12,7 +12,7 @@ from steadyloader._log import exits, logfile, schema
 log = logfile.log_file(None, 0, 1)
 log.write(schema.PoolStartedRecord())
 log.write(schema.PoolClosedRecord())
-exits.watch_exit()
+exits.watch_exit(0)
 def train():
     return {}["loss"]
 """

@@ -121,3 +121,14 @@ def test_a_transforms_leak_without_workers_is_not_blamed_on_the_loop():
     report = run("report").prose
     assert "test_leak_finder.BANK (a list of" in report and "`BANK.append(scratch" in report
     assert "training loop" not in report and not tracemalloc.is_tracing()
+
+
+def test_a_loop_that_collects_its_outputs_is_never_traced():
+    loader, outputs = SteadyLoader(ring(), [1], transform=lambda _: tracemalloc.is_tracing()), []
+
+    def has_been_suspected():
+        outputs.extend((is_traced, np.empty(1 << 15)) for is_traced in loader)
+        return loader._runtime._leaks._searches_left < 3
+
+    wait_for(has_been_suspected), has_been_suspected()
+    assert not any(is_traced for is_traced, _ in outputs)

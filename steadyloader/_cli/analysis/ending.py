@@ -69,7 +69,13 @@ def state_of(trainer: TrainerHistory, incidents: list[IncidentRecord], now: floa
         return RunState.INTERRUPTED if trainer.exit.detail == "KeyboardInterrupt" else RunState.DIED
     if signal and signal.time >= trainer.last_time and not is_seen_alive:
         return RunState.KILLED
-    if trainer.open_loaders or not trainer.loaders:
+    # A release that logs signals also logs the script's end.
+    lacks_its_end = trainer.header and trainer.header.logs_signals and not trainer.has_finished
+    if (
+        (trainer.open_loaders and not trainer.has_finished)
+        or not trainer.loaders
+        or (lacks_its_end and not is_seen_alive)
+    ):
         if not alive:
             return RunState.KILLED
         return RunState.RUNNING if now - trainer.last_time < LIVE_SECONDS else RunState.SILENT
@@ -169,7 +175,7 @@ def _details(
     received = [
         f"It had received {clipped(s.detail)} at {moment(s.time)}." for s in trainer.signals[-1:]
     ]
-    return _other_details(trainer, state, incidents, last, silence) + received
+    return received + _other_details(trainer, state, incidents, last, silence)
 
 
 def _other_details(
@@ -186,6 +192,11 @@ def _other_details(
         return [f"{clipped(end.detail, 400)}{place}.", *source_line(end)]
     if state is RunState.KILLED:
         copied = "" if on_this_host(trainer.header) else " Or this is a copy of a live log."
+        if trainer.signals:
+            return [
+                f"Its log stops at {last}. Either its own handler for that signal ended it, or it "
+                "was killed when the time to shut down was over."
+            ]
         if trainer.header is not None and trainer.header.logs_signals:
             return [
                 f"Its log stops at {last}, with no record of a crash or of a signal that ended it. "

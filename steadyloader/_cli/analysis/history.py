@@ -106,6 +106,7 @@ class TrainerHistory:
     first: Record | None = None  # after the header
     exit: schema.ExitRecord | None = None
     signals: list[schema.SignalRecord] = field(default_factory=list)
+    has_finished: bool = False
     is_stopped_by_soak: bool = False
     last_time: float = 0.0
     batches: int = 0
@@ -179,6 +180,9 @@ class History:
             return
         if isinstance(record, schema.ExitRecord):
             trainer.exit = record
+            return
+        if isinstance(record, schema.FinishedRecord):
+            trainer.has_finished = True
             return
         if isinstance(record, schema.SignalRecord):
             trainer.signals.append(record)

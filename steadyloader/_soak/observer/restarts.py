@@ -8,7 +8,8 @@ from collections import Counter, deque
 from pathlib import Path
 
 from steadyloader._log.reader import LogReader
-from steadyloader._log.schema import IncidentRecord
+from steadyloader._log.schema import IncidentRecord, SampleRecord
+from steadyloader._log.text import at_line
 from steadyloader._soak.faults import LASTS
 from steadyloader._soak.observer.injector import Injector
 from steadyloader._soak.observer.tally import CheckFailedError
@@ -26,6 +27,7 @@ class RestartCheck:
         self.stall: IncidentRecord | None = None  # the trainer's latest
         self._readers: dict[tuple[int, str], LogReader] = {}  # by the trainer's pid and the path
         self._unjudged: deque[tuple[float, IncidentRecord]] = deque()
+        self.last_seen = ""  # the line at which the trainer last spent some seconds
         self._pool_failures = 0
         self.causes: Counter[str] = Counter()
 
@@ -72,6 +74,8 @@ class RestartCheck:
             for record in reader.read(follow=True):
                 if isinstance(record, IncidentRecord):
                     self._note(record, now)
+                elif isinstance(record, SampleRecord) and record.where:
+                    self.last_seen = at_line(record.where, record.source)
             if not self._tree.alive(key[0]):
                 self._readers.pop(key).__exit__()
 

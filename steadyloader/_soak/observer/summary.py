@@ -8,6 +8,7 @@ from importlib import metadata
 from typing import Any
 
 from steadyloader._cli.words import count, duration, listing
+from steadyloader._soak.channel import THE_LOOP
 from steadyloader._soak.observer import growth
 from steadyloader._soak.observer.observer import NO_WORKERS, Observer
 from steadyloader._soak.observer.resources import LOG_BOUND, Reading
@@ -103,9 +104,9 @@ def _what_is_missing(observer: Observer) -> str | None:
         return f"{what} before any fault fired. Let it run longer, or raise --fault-rate."
     idle = observer.elapsed - observer.last_batch_at
     if not observer.script_ended and idle > max(MAX_IDLE, observer.elapsed / 2):
+        place = observer.restarts.last_seen if observer.restarts else ""
         return (
-            f"The script asked for no batch in the last {duration(idle)}. It may have hung: "
-            "steadyloader report on the watchdog folder says where it stood."
+            f"The script asked for no batch in the last {duration(idle)}. It may have hung{place}."
         )
     return None
 
@@ -137,7 +138,7 @@ def _checks(observer: Observer) -> dict[str, Check]:
             f"{observer.faults:,} fired, of which {unfinished} had not ended with the run",
         ),
         "restarts": ("No restart without a cause", ran, f"{restarts:,}, each after a fault"),
-        "workers": ("Workers gain nothing by the batch", *observer.workers.verdict()),
+        "workers": ("Nothing is gained batch by batch", *observer.workers.verdict()),
         **{measure: _flatness(observer, measure) for measure in MEASURES},
         "leftovers": (
             "Nothing left at the end",
@@ -172,6 +173,7 @@ def _flatness(observer: Observer, measure: str) -> Check:
     elif not flat:
         daily = line.slope * growth.DAY / growth.HOUR
         detail = f"{level}, {slope}, which is {daily:,.0f} {unit} in a day"
+        detail += observer.workers.line_of(THE_LOOP) * (measure == "trainer_memory")
     else:  # A count moves by whole steps, so a line through it means nothing.
         detail = (
             f"{level}, {slope}" if growth.is_memory(measure) else f"{level}, with no steady rise"

@@ -13,11 +13,12 @@ from steadyloader._log.recorder import who
 from steadyloader._log.schema import IncidentRecord
 from steadyloader._log.text import at_line, size_text
 from steadyloader._pool.growth import MIN_BYTES
+from steadyloader._soak.channel import THE_LOOP
 
 LIVES_KEPT = 500  # of each loader
 MIN_SHARE = 0.7  # of the longest lives, that must have grown
 AGE_OF_A_FULL_CACHE = 2000  # batches. What still grows then is a leak, whatever it is keyed by.
-MIN_IN_ALL = {"memory": 4 << 20, "descriptors": 32, "threads": 32}
+MIN_IN_ALL = {"memory": 4 << 20, "descriptors": 16, "threads": 16}
 
 
 class WorkerGrowth:
@@ -32,7 +33,13 @@ class WorkerGrowth:
             del lives[next(iter(lives))]
 
     def found(self, incident: IncidentRecord) -> None:
-        self._findings[who(incident)] = incident
+        self._findings[THE_LOOP if incident.worker is None else who(incident)] = incident
+
+    def line_of(self, loader: str) -> str:
+        """Return words to go on an accusation with, if a search has found what grows."""
+        if (found := self._findings.get(loader)) is None:
+            return ""
+        return f": {clipped(found.detail + at_line(found.where, found.source), 600)}"
 
     def verdict(self) -> tuple[bool | None, str]:
         doubt = None
@@ -53,16 +60,19 @@ class WorkerGrowth:
                 doubt = f"{text}. A repeated batch adds nothing, so this may be a cache"
         if doubt is not None:
             return None, doubt
-        if not (ages := [life.age for lives in self._lives.values() for life in lives.values()]):
+        workers = (lives for loader, lives in self._lives.items() if loader != THE_LOOP)
+        if not (ages := [life.age for lives in workers for life in lives.values()]):
             return None, "no worker lived for 8 batches"
         return True, f"in {count(len(ages), 'worker')}, of up to {count(max(ages), 'batch')}"
 
     def _accusation(self, loader: str, measure: str, rate: float, evidence: str) -> str:
-        amount = size_text(rate) if measure == "memory" else f"{figure(rate)} {measure}"
-        text = f"the workers of {loader} gain {amount} a batch, {evidence}"
-        if found := self._findings.get(loader):
-            text += f": {clipped(found.detail + at_line(found.where, found.source), 600)}"
-        return text
+        amount = (
+            size_text(rate)
+            if measure == "memory"
+            else f"{figure(rate)} {measure.removesuffix('s' * (figure(rate) == '1'))}"
+        )
+        subject = f"{loader} gains" if loader == THE_LOOP else f"the workers of {loader} gain"
+        return f"{subject} {amount} a batch, {evidence}{self.line_of(loader)}"
 
 
 def _rate(lives: list[Growth], measure: str, least: int) -> float:

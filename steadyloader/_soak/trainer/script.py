@@ -18,8 +18,10 @@ from steadyloader._engine.monitor import Monitor
 from steadyloader._engine.outages import is_outage
 from steadyloader._engine.stages import RunInTrainerError
 from steadyloader._engine.tickets import FROM_THE_START, Task
+from steadyloader._engine.trainer_leaks import TrainerLeakSearch
 from steadyloader._errors import PoolFailedError, raise_if_interrupt, summary
 from steadyloader._memory.buffers import BufferPool
+from steadyloader._soak import channel
 from steadyloader._soak.digests import Digests, differences, digests_of
 from steadyloader._soak.trainer.probe import Line, Probe, name_of, pool_of
 
@@ -45,6 +47,7 @@ class ScriptProbe(Probe):
         super().__init__(line)
         self._epochs: weakref.WeakKeyDictionary[EpochIterator, _Epoch] = weakref.WeakKeyDictionary()
         self._first_waits: weakref.WeakKeyDictionary[Monitor, float] = weakref.WeakKeyDictionary()
+        self._leaks: TrainerLeakSearch | None = None
         # When each loader's first batch came, and when one is to be repeated next
         self._repeats: weakref.WeakKeyDictionary[Monitor, tuple[float, float]]
         self._repeats = weakref.WeakKeyDictionary()
@@ -80,6 +83,7 @@ class ScriptProbe(Probe):
         wait = time.monotonic() - asked + self._iter_took[monitor] * is_first  # It may have forked.
         self._first_waits.setdefault(monitor, wait)
         say("batch", asked=asked, wait=max(wait - allowance, 0.0))
+        self._watch_the_loop(monitor)
         task, view = epoch.last_task, iterator.view
         assert task is not None
         if (now := self._disturbance(monitor)) != epoch.disturbance:
@@ -95,6 +99,16 @@ class ScriptProbe(Probe):
             finally:
                 say("compared" if is_compared else "raised")
         return batch
+
+    def _watch_the_loop(self, monitor: Monitor) -> None:
+        """One search serves the process, through the loader that was used first."""
+        search = self._leaks = self._leaks or TrainerLeakSearch(monitor, suspects_all=True)
+        before = search.growth
+        search.after_batch(None)
+        if search.growth is not None and search.growth is not before:
+            # Its memory has a check of its own, which allows for the training's warm-up.
+            growth = search.growth._replace(memory=0)
+            self._line.say("growth", loader=channel.THE_LOOP, growth=growth, repeats=False)
 
     def batch_done(self, iterator: EpochIterator, task: Task) -> None:
         view, epoch = iterator.view, self._epochs[iterator]
