@@ -81,8 +81,15 @@ class LeakFinder:
 
 
 _tracers: set[LeakFinder] = set()  # A worker that is forked meanwhile must not go on tracing.
+
+
+def _stop_tracers() -> None:
+    for finder in list(_tracers):
+        finder.stop()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: [finder.stop() for finder in list(_tracers)])
+    os.register_at_fork(after_in_child=_stop_tracers)
 
 
 def lengths_in(code: object) -> dict[str, int]:

@@ -120,7 +120,8 @@ def test_a_shared_job_ends_early_so_that_slow_batches_keep_their_own_timeout():
         time.sleep(1.5 * program.BUNDLE_SECONDS)
 
     run = program.SamplingProgram((slow,), None)._run
-    reply = run(Contents(pickle.dumps([(0, ())] * 16), []), SimpleNamespace(put=None))
+    context = SimpleNamespace(put=None, after_batch=lambda: None)
+    reply = run(Contents(pickle.dumps([(0, ())] * 16), []), context)
     assert len(pickle.loads(reply.head)) == reply.batches == 1
 
 
