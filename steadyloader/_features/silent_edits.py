@@ -39,14 +39,16 @@ class SilentEdits:
         self.content = b"".join(self._stretches)
 
     def _locate(self) -> None:
-        files, self._in_memory, self._on_disk = MappedFiles(), [], []
+        files, all_in_memory, self._in_memory, self._on_disk = MappedFiles(), [], [], []
         for values in self._stores:
             probes = probes_of(_arrays_in(values))
             self._on_disk.append([probe for probe in probes if probe.maps_a_file(files)])
-            self._in_memory.append([probe for probe in probes if probe not in self._on_disk[-1]])
-        probes = [probe for store in self._in_memory for probe in store]
-        self._tensors = [probe.value for probe in probes if isinstance(probe.value, Tensor)]
-        self._stretches = [stretch for probe in probes for stretch in probe.stretches(STRETCHES)]
+            in_memory = [probe for probe in probes if probe not in self._on_disk[-1]]
+            # Most edge types have only `edge_index`, whose two rows belong to no batch's ids.
+            self._in_memory.append([probe for probe in in_memory if probe.rows > 2])
+            all_in_memory += in_memory
+        self._tensors = [p.value for p in all_in_memory if isinstance(p.value, Tensor)]
+        self._stretches = [stretch for p in all_in_memory for stretch in p.stretches(STRETCHES)]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))  # Last, for other threads.
         self._rows: list[memoryview] = []
         self._row_content = b""
