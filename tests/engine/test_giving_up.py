@@ -163,10 +163,11 @@ def test_a_worker_that_hangs_while_starting_has_its_own_deadline(tmp_path):
             "raise ImportError('a broken install')",
             "template.*ImportError: a broken install",
         ),
-        (
+        pytest.param(
             "numba",
             "import time; time.sleep(1000)",
             "template process did not start within 2 s",
+            marks=pytest.mark.slow,
         ),
         ("zmq", "raise ImportError('a broken install')", "supervisor exited with status 1"),
     ],

@@ -34,7 +34,9 @@ def test_a_spare_delivers_while_every_worker_hangs(tmp_path, workers, after):
     assert not any("timeout" in incident for incident in incidents(rig.loader))
 
 
-@pytest.mark.parametrize("fault", [faults.sleep, faults.spin_with_gil])
+@pytest.mark.parametrize(
+    "fault", [pytest.param(faults.sleep, marks=pytest.mark.slow), faults.spin_with_gil]
+)
 def test_a_batch_that_hangs_every_worker_is_located_before_its_timeout(fault, caplog):
     loader = ArrayLoader(lambda rows: fault() if rows[0] == 1 else rows, 1, Watchdog(hedge=False))
     batches = iter(loader)
