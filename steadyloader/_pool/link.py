@@ -12,7 +12,7 @@ from steadyloader._pool import linux
 from steadyloader._pool import messages as m
 from steadyloader._pool.fork_client import ForkedSupervisor
 from steadyloader._pool.health import MAX_BUSY_SILENCE, LivenessCheck
-from steadyloader._pool.wiring import WarmUp, Wiring, slot_size
+from steadyloader._pool.wiring import RESULTS, WarmUp, Wiring, slot_size
 
 PING_INTERVAL = 0.5
 
@@ -35,7 +35,7 @@ class SupervisorLink:
         self.program: int | None = None
         with linux.no_fork, contextlib.ExitStack() as undo:
             size = slot_size(limits)
-            self.slots = LentSlots(File(memfd("steadyloader-results")), size, limits.slots)
+            self.slots = LentSlots(File(memfd(RESULTS)), size, limits.slots)
             listener, handle = map(File, linux.open_listener())
             self._handle = handle
             self.socket = undo.enter_context(context.socket(zmq.DEALER))

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from steadyloader._pool.messages import Limits
 
+RESULTS = "steadyloader-results"  # the name of the file of slots, as /proc shows it
 # Set before the template imports anything: a thread pool does not survive a fork.
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS"), "1"

@@ -278,6 +278,20 @@ def test_a_new_template_does_not_read_as_growth():
     assert abs(after - before) < (whole_after - whole_before) / 4
 
 
+def test_result_slots_that_fill_do_not_read_as_growth():
+    def widen(batch):
+        batch.wide = torch.ones(8 << 20)
+        return batch
+
+    tree = ProcessTree(os.getpid())
+    options = {"batch_size": 10**6, "num_workers": 1, "persistent_workers": True}
+    with SteadyLoader(ring(), [2], transform=widen, **options) as loader:
+        (kept,) = loader
+        tree.scan(0.0)
+        counted, whole = tree.usage().memory, usage_of(tree.living()).memory
+    assert whole - counted > 0.8 * kept.wide.nbytes
+
+
 def lives(count, age, rate):
     return [Growth(age, age // 2, rate * (age // 2), 0, 0)] * count
 

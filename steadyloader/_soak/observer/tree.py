@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,7 @@ import psutil
 
 from steadyloader._log.private_memory import private_bytes
 from steadyloader._pool.linux import examine
+from steadyloader._pool.wiring import RESULTS
 
 REMEMBERED = 120.0  # seconds for which an ended process is known; its pid may then be reused
 _SUPERVISOR = "steady-watchdog"
@@ -115,7 +116,7 @@ class ProcessTree:
             imports = sum(self.members[pid].own_imports for pid in living)
         except (psutil.Error, OSError):
             return None
-        whole = usage_of(living)
+        whole = usage_of(living, [pid for pid in living if self.members[pid].name == _SUPERVISOR])
         return whole and whole._replace(memory=whole.memory - imports)
 
     def memory_of(self, trainers: list[int]) -> int:
@@ -129,14 +130,15 @@ class ProcessTree:
         return False
 
 
-def usage_of(pids: Iterable[int]) -> TreeUsage | None:
+def usage_of(pids: Iterable[int], supervisors: Container[int] = ()) -> TreeUsage | None:
     """Memory is each process's share of private pages, and all shared memory that any has open.
 
-    Mapped files are left out: the kernel drops their pages when it likes. Return None if a
-    process ended meanwhile.
+    Mapped files are left out: the kernel drops their pages when it likes. So are the result slots
+    of these supervisors. Their number is fixed, but each grows to its largest result, which takes
+    minutes and would read as a leak. Return None if a process ended meanwhile.
     """
     memory = descriptors = threads = 0
-    files = {}
+    files, slots = {}, set()
     try:
         for pid in pids:
             home = Path("/proc", str(pid))
@@ -145,9 +147,12 @@ def usage_of(pids: Iterable[int]) -> TreeUsage | None:
             for link in (home / "fd").iterdir():
                 descriptors += 1
                 with contextlib.suppress(FileNotFoundError):
-                    if os.readlink(link).startswith(("/memfd:", "/dev/shm/")):
+                    if (name := os.readlink(link)).startswith(("/memfd:", "/dev/shm/")):
                         status = link.stat()
-                        files[status.st_dev, status.st_ino] = 512 * status.st_blocks
+                        files[file := (status.st_dev, status.st_ino)] = 512 * status.st_blocks
+                        if pid in supervisors and name.startswith(f"/memfd:{RESULTS}"):
+                            slots.add(file)
     except OSError:
         return None
-    return TreeUsage(memory + sum(files.values()), descriptors, threads)
+    memory += sum(size for file, size in files.items() if file not in slots)
+    return TreeUsage(memory, descriptors, threads)
