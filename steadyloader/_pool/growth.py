@@ -69,17 +69,21 @@ class GrowthWatch:
             return None
         span, memory = _steady_gain(self._memory[first:])
         memory *= memory >= max(MIN_BYTES, MIN_BYTES_A_BATCH * span)
-        counts = (_steady_gain(points[first:])[1] for points in (self._descriptors, self._threads))
+        counted = self._descriptors[first:], self._threads[first:]
+        counts = (_steady_gain(points, is_count=True)[1] for points in counted)
         return Growth(self.batches, span, memory, *(n * (n >= MIN_COUNT) for n in counts))
 
 
-def _steady_gain(points: list[Point]) -> tuple[int, int]:
+def _steady_gain(points: list[Point], *, is_count: bool = False) -> tuple[int, int]:
     """Return over how many batches it gained how much, or a gain of 0 unless that was steady.
 
     The lowest point of each third leaves out what single batches hold. A step lifts only one
-    third over the one before, and a cache that is filling up slows down.
+    third over the one before, and a cache that is filling up slows down. A count of rare events
+    varies by its square root, which must not pass for slowing down.
     """
     thirds = (points[len(points) * n // 3 : len(points) * (n + 1) // 3] for n in range(3))
     a, b, c = (min(third, key=lambda point: point[1]) for third in thirds)
     early, late = (b[1] - a[1]) / (b[0] - a[0]), (c[1] - b[1]) / (c[0] - b[0])
-    return c[0] - a[0], (c[1] - a[1]) * (early > 0 and 0.6 * early <= late <= 4 * early)
+    chance = 2 * max(c[1] - b[1], 0) ** 0.5 / (c[0] - b[0]) if is_count else 0
+    is_steady = early > 0 and 0.6 * early - chance <= late <= 4 * early + chance
+    return c[0] - a[0], (c[1] - a[1]) * is_steady

@@ -25,6 +25,7 @@ MAX_SECONDS = 60.0
 MIN_BYTES = 1 << 15
 MAX_FRAMES = 24
 _WORKER = os.path.join(os.path.dirname(__file__), "worker.py")
+_ITERATOR = os.path.join("steadyloader", "_engine", "iterator.py")
 
 Line = tracemalloc.Frame | None  # None stands for all that no line of the user's has allocated.
 
@@ -158,7 +159,10 @@ def _look(code: object) -> _Look:
         frames = list(itertools.takewhile(lambda f: f.filename != _WORKER, reversed(origin)))
         if any(frame.filename == __file__ for frame in frames):
             continue
-        line = next((frame for frame in frames if is_users_file(frame.filename)), None)
+        found = (f for f in frames if is_users_file(f.filename) or f.filename.endswith(_ITERATOR))
+        line = next(found, None)
+        if line and line.filename.endswith(_ITERATOR):  # The loop's `for` line only asked for it.
+            line = None
         by_line[line] += size
         examples.setdefault(line, frames[::-1])
     return _Look(

@@ -88,6 +88,11 @@ def test_the_report_names_the_process_that_leaks(tmp_path, growth, expected, cle
     assert f"No leak in {cleared}" in report
 
 
+@pytest.mark.parametrize(("rate", "leaks"), [(0.007, False), (0.02, True)])
+def test_a_new_trainers_heap_may_settle(tmp_path, rate, leaks):
+    assert ("The trainer leaks" in growing(40, trainer=rate).report(tmp_path)) == leaks
+
+
 def test_the_trainers_rate_counts_the_batches_of_all_its_loaders(tmp_path):
     log = Logbook().add("pool_started", 2)
     for step in range(1, 61):

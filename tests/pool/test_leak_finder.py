@@ -60,6 +60,29 @@ def test_each_kind_of_object_is_traced(code, holder, source):
     assert (source_at(user_line(stacks)) or "").startswith(source)
 
 
+def test_a_loop_is_blamed_at_its_own_line_and_not_where_it_takes_its_batches():
+    data, kept, batches = ring(), [], []
+    data.x = torch.ones(data.num_nodes, 1 << 14)
+    loader = SteadyLoader(data, [2], batch_size=2)
+    next(iter(loader))  # Loading the kernels must not be traced, which would take minutes.
+    finder, found = LeakFinder(), None
+    for batch in loader:
+        batches.append(batch)
+        kept.append(torch.ones(1 << 14))
+        if found := finder.after_batch(None):
+            break
+    finder.stop()
+    assert source_at(user_line(found.stacks)).startswith("kept.append(")
+
+
+@pytest.mark.parametrize(
+    ("counts", "gain"), [((0, 30, 45), 45), ((0, 30, 33), 0), ((0, 30, 30), 0)]
+)
+def test_a_count_may_slow_down_by_chance_but_not_level_off(counts, gain):
+    points = [(600 * third, count) for third, count in enumerate(counts)]
+    assert growth._steady_gain(points, is_count=True) == (1200, gain)
+
+
 def test_code_that_only_keeps_its_latest_batch_or_counts_is_not_blamed():
     def sound(size):
         NAMES["latest"] = np.ones(size)

@@ -243,6 +243,23 @@ def test_a_restart_needs_a_cause(tmp_path, witness, injected):
         check.step(60.0)
 
 
+@pytest.mark.parametrize(("death", "is_excused"), [("SIGKILL", True), ("SIGSEGV", False)])
+def test_a_fault_in_its_parent_excuses_no_segfault_of_a_worker(tmp_path, death, is_excused):
+    tree = ProcessTree(pid := os.getpid())
+    tree.root.excused, source = True, injector_in(tmp_path, tree)
+    fields = f'"cause":"crash","action":"replaced","pid":{pid},"detail":"was killed by {death}"'
+    (log := tmp_path / "log").write_text(
+        f'{{"v":1,"time":1,"event":"incident",{fields},"where":"train.py:3 in augment"}}\n'
+    )
+    source.pools = {"": PoolState(None, None, (), 1, pid, log=str(log))}
+    blamed = pytest.raises(CheckFailedError, match="no fault injected.*SIGSEGV at train.py:3")
+    with contextlib.closing(RestartCheck(tree, source, WorkerGrowth())) as check:
+        check.step(0.0)
+        with contextlib.nullcontext() if is_excused else blamed:
+            check.step(60.0)
+    assert check.causes["crash"] == 1
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

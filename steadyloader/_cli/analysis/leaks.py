@@ -16,6 +16,8 @@ from steadyloader._log.schema import IncidentRecord
 from steadyloader._log.text import at_line, size_text
 
 MAX_STEP_BATCHES = 3  # Growth within this many batches is a step, and gives no rate.
+# A new trainer may gain this share of a heap up to this size. That falls to 0 by these seconds.
+SETTLING, MAX_SETTLING_HEAP, SETTLED = 0.1, 1 << 30, 1800.0
 MANY_LIVES = 5  # processes that have had one worker's number
 _SHORT_LIVES = (
     "Workers with user code end with their epoch, and so does whatever they leak. They last with "
@@ -64,6 +66,14 @@ class RoleTrends:
             return f"the {self.role}{on_ranks(ranks, distributed)}"
         role = "workers" if self.role == "worker" else self.role
         return f"the {role} of {whose([(self.loader, rank) for rank in ranks], distributed)}"
+
+
+def _least(trace: Trace, resource: Resource) -> float:
+    """The heap of a training step settles for minutes, by a share of its size."""
+    if (trace.role, resource.name) != ("trainer", "memory") or not trace.times:
+        return resource.min_growth
+    unsettled = max(0.0, 1 - (trace.times[-1] - trace.times[0]) / SETTLED)
+    return resource.min_growth + SETTLING * unsettled * min(min(trace.memory), MAX_SETTLING_HEAP)
 
 
 def find_leaks(history: History) -> list[Finding]:
@@ -125,7 +135,7 @@ def _by_role(history: History, resource: Resource) -> dict[Key, RoleTrends]:
         key: RoleTrends(
             *key,
             {
-                trace: judge(trace.batches, getattr(trace, resource.name), resource.min_growth)
+                trace: judge(trace.batches, getattr(trace, resource.name), _least(trace, resource))
                 for trace in traces[key]
             },
             recycled[key],

@@ -8,8 +8,9 @@ from collections import Counter, deque
 from pathlib import Path
 
 from steadyloader._log.reader import LogReader
-from steadyloader._log.schema import IncidentRecord, SampleRecord
+from steadyloader._log.schema import CRASH_SIGNALS, IncidentRecord, SampleRecord
 from steadyloader._log.text import at_line
+from steadyloader._soak import faults
 from steadyloader._soak.faults import LASTS
 from steadyloader._soak.observer.injector import Injector
 from steadyloader._soak.observer.tally import CheckFailedError
@@ -19,6 +20,12 @@ from steadyloader._soak.schedule import KINDS
 
 GRACE = 2.0  # for the proof of a fault to be read, before its effect is judged
 _ON_DEMAND = "steady-spare", "steady-imports", "steady-twin"  # They end when no longer needed.
+
+
+def _crashed_by_itself(incident: IncidentRecord) -> bool:
+    """Neither the end of its epoch nor a fault in its parent makes a worker's own code segfault."""
+    is_native = incident.cause == "crash" and any(s in incident.detail for s in CRASH_SIGNALS)
+    return is_native and bool(incident.where) and faults.__file__ not in str(incident.where)
 
 
 class RestartCheck:
@@ -49,7 +56,8 @@ class RestartCheck:
         while self._unjudged and (last or now - self._unjudged[0][0] > GRACE):
             incident = self._unjudged.popleft()[1]
             member = members.get(incident.pid or 0)
-            if incident.pid not in victims and not (member and member.may_end):
+            is_bystander = member and member.may_end and not _crashed_by_itself(incident)
+            if incident.pid not in victims and not is_bystander:
                 raise CheckFailedError(
                     "restarts",
                     f"process {incident.pid} of {incident.loader} was {incident.action} with no "
