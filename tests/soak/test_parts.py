@@ -252,7 +252,7 @@ def test_a_fault_in_its_parent_excuses_no_segfault_of_a_worker(tmp_path, death, 
         f'{{"v":1,"time":1,"event":"incident",{fields},"where":"train.py:3 in augment"}}\n'
     )
     source.pools = {"": PoolState(None, None, (), 1, pid, log=str(log))}
-    blamed = pytest.raises(CheckFailedError, match="no fault injected.*SIGSEGV at train.py:3")
+    blamed = pytest.raises(CheckFailedError, match=r"no fault injected.*SIGSEGV at train.py:3")
     with contextlib.closing(RestartCheck(tree, source, WorkerGrowth())) as check:
         check.step(0.0)
         with contextlib.nullcontext() if is_excused else blamed:
