@@ -61,6 +61,7 @@ def test_relational_predicts_churn_from_past_orders_alone(run):
     assert 0.75 < float(run("relational.py", "--workers=0", "--epochs=2").split()[-1]) < 0.97
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:::lightning")
 def test_lightning_resumes_to_the_same_weights(tmp_path, run):
     whole = run("lightning_resume.py", tmp_path / "whole", "--workers=0")

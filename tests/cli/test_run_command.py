@@ -84,6 +84,7 @@ GRAPH = """
 """
 
 
+@pytest.mark.slow
 def test_relbenchs_tasks_give_the_same_batches_after_a_death(tmp_path):
     out, err = finish(start(tmp_path, *RUN, ROOT / "tests/loaders/relbench_tasks.py"))
     assert out == "entity: the same batches\nrecommendation: the same batches\n"

@@ -128,7 +128,7 @@ def ctrl_c():
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("disturbance", ["ctrl-c", "handler"])
+@pytest.mark.parametrize("disturbance", ["ctrl-c", pytest.param("handler", marks=pytest.mark.slow)])
 def test_next_can_be_disturbed_at_any_line(workers, disturbance):
     options = {"batch_size": 4, "shuffle": True, "seed": 0}
     loader, clean = (

@@ -53,6 +53,7 @@ def test_a_trainer_that_pauses_for_longer_than_every_timeout(pause):
     assert incidents(rig.loader) == [] and rig.loader.stats().worker_pids == pids
 
 
+@pytest.mark.slow
 def test_16_workers_on_2_cores():
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, sorted(cores)[:2])
@@ -71,6 +72,7 @@ def test_16_workers_on_2_cores():
     assert incidents(rig.loader) == [] and len(rig.loader.stats().worker_pids) == 16
 
 
+@pytest.mark.slow
 def test_a_job_that_is_suspended_and_continued(tmp_path):
     source = """
         import os, time

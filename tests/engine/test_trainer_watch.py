@@ -156,6 +156,7 @@ def test_a_loop_behind_a_thread_that_reads_ahead(caplog):
     assert the_stall(loader, caplog)["cause"] == "trainer_stall"
 
 
+@pytest.mark.slow
 def test_the_default_is_learned_from_pauses_that_ended(caplog, monkeypatch):
     monkeypatch.setattr(trainer_watch, "MIN_LOOP_TIMEOUT", 2.5)
     loader = SteadyLoader(ring(), [1], batch_size=20)

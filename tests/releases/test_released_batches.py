@@ -23,6 +23,7 @@ def test_a_released_state_gives_the_rest_of_its_epoch(mode):
     assert digests(loader) == STORED[mode]["epochs"][1][DONE:]
 
 
+@pytest.mark.slow
 def test_workers_give_the_released_batches_in_every_mode():
     loaders = {mode: make() for mode, make in MODES.items()}
     runtime = loaders["uniform"]._runtime  # One pool serves all that need the same kernels.

@@ -17,6 +17,7 @@ from tests.graphs import CITES, WRITES, WRITTEN, assert_same, papers, ring, star
 from tests.sampling.reference import Reference, cases
 
 
+@pytest.mark.slow
 @settings(max_examples=2 * settings().max_examples)
 @given(cases(windows=True), st.data())
 def test_hidden_edges_agree_with_brute_force(case, source):

@@ -276,6 +276,7 @@ def test_flags_that_make_no_sense_are_refused(capsys, words, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_new_template_does_not_read_as_growth():
     def measure():
         list(loader)

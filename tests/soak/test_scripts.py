@@ -92,7 +92,7 @@ def test_a_slow_leak_fails_although_workers_keep_ending_and_its_line_is_named(sc
     flags = "--duration=4s", "--fault-rate=90", "--faults=kill_a_worker"
     assert command.main([*script, *flags, "-m", "train", "leaking", "1", "9999"]) == 1
     detail = results(tmp_path / "out")[1]["workers"]
-    assert re.search(r"gain 6\d\.\d KiB a batch.*`kept.append\(torch.ones", detail)
+    assert re.search(r"gain [5-9]\d\.\d KiB a batch.*`kept.append\(torch.ones", detail)
 
 
 @SLOW

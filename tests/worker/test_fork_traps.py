@@ -166,6 +166,7 @@ def test_the_lock_inside_any_buffered_file_is_dealt_with_after_one_hang(pooled):
     assert os.getpid() not in pids and causes(loader).count("fork_hang") == 1
 
 
+@pytest.mark.slow
 def test_a_deadlock_of_the_codes_own_is_raised_and_never_runs_in_the_trainer(pooled):
     loader = pooled(ring(2), [1], transform=lambda _: faults.deadlock(), num_workers=1)
     with in_the_background(lambda: time.sleep(0.01)):

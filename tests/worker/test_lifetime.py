@@ -113,6 +113,7 @@ def test_what_the_watchdog_has_learned_outlives_workers_and_supervisors(pooled):
     assert len(learned["transform"]._recent) > jobs
 
 
+@pytest.mark.slow
 def test_spawned_workers_import_modules_and_get_the_scripts_code_by_value(tmp_path):
     (tmp_path / "helper.py").write_text("FACTOR = 3")
     source = """
