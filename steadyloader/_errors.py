@@ -86,6 +86,9 @@ def is_caused_by(
     return False
 
 
+INTERRUPT_MARK = "_steadyloader_interrupt"  # on a handler's exception that is raised again later
+
+
 def raise_if_interrupt(error: Exception) -> None:
     """Raise again what a signal handler raised. Like Ctrl-C, it is no fault of the code it hit."""
     if is_interrupt(error):
@@ -94,7 +97,7 @@ def raise_if_interrupt(error: Exception) -> None:
 
 def is_interrupt(error: BaseException) -> bool:
     """A handler is known by the interrupted frame among its arguments, or by being installed."""
-    if isinstance(error, KeyboardInterrupt):
+    if isinstance(error, KeyboardInterrupt) or INTERRUPT_MARK in vars(error):
         return True
     installed = [getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()]
     for (caller, _), (frame, _) in itertools.pairwise(traceback.walk_tb(error.__traceback__)):

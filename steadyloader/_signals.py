@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from steadyloader._errors import is_interrupt
+from steadyloader._errors import INTERRUPT_MARK, is_interrupt
 
 DELAY = 0.02  # seconds, for the main thread to leave the finalizer in which it was interrupted
 
@@ -28,6 +28,7 @@ def raise_later(error: BaseException) -> None:
     """In a finalizer: have the main thread raise an interrupt soon. Other errors are raised now."""
     if not (_is_main_thread() and is_interrupt(error)) or sys.is_finalizing():
         raise error
+    vars(error)[INTERRUPT_MARK] = True  # It will get a new traceback, without the handler.
     # Python takes only a class, and calls it for the exception.
     carrier = type(type(error).__name__, (type(error),), {"__new__": lambda _: error})
     main = ctypes.c_ulong(threading.get_ident())

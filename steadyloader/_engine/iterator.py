@@ -29,7 +29,7 @@ from steadyloader._engine.tickets import FROM_THE_START, Executor, Task, Ticket
 from steadyloader._engine.trainer_watch import calling_statement
 from steadyloader._errors import raise_if_interrupt, warn
 from steadyloader._memory.buffers import BufferPool
-from steadyloader._signals import KeepsInterrupts, raise_later
+from steadyloader._signals import KeepsInterrupts, when_dropped
 
 MAX_SKIPS_IN_A_ROW = 20  # Beyond that the fault is in the code, and not in some batches.
 CALLER_INTERVAL = 0.05  # Looking up who calls `next()` takes a walk of the stack.
@@ -46,9 +46,20 @@ class EpochView(NamedTuple):
     issued: int  # Batches with a lower number are under way or done.
 
 
+def _let_go(attributes: dict[str, Any], iterator_id: int) -> None:
+    """End a dropped iterator's work. In a `__del__`, a signal's exception could be lost."""
+    if (executor := attributes.get("_executor")) is not None:
+        attributes["_progress"].has_iterator = False
+        attributes["_counters"].open_epochs.discard(iterator_id)
+        executor.cancel(list(attributes["_tickets"].values()))
+        executor.close()
+
+
 class EpochIterator:
     _executor: Executor
     _is_exhausted = False
+
+    __slots__ = "__dict__", "__weakref__", "_dropped"  # In `__dict__`, `_dropped` would be a cycle.
 
     def __init__(
         self,
@@ -58,6 +69,7 @@ class EpochIterator:
         runtime: Runtime,
         epochs: Epochs,
     ) -> None:
+        self._dropped = when_dropped(_let_go, vars(self), id(self))
         self._tickets: dict[int, Ticket] = {}
         self._source, self._config, self._pool_config = source, order, pool
         self._runtime, self._counters, self._epochs = runtime, runtime.counters, epochs
@@ -117,16 +129,6 @@ class EpochIterator:
 
     def __getstate__(self) -> None:
         raise TypeError("an iterator cannot be pickled; save loader.state_dict() instead")
-
-    def __del__(self) -> None:
-        try:
-            if hasattr(self, "_executor"):
-                self._progress.has_iterator = False
-                self._counters.open_epochs.discard(id(self))
-                self._executor.cancel(list(self._tickets.values()))
-                self._executor.close()
-        except BaseException as error:
-            raise_later(error)
 
     @property
     def _key(self) -> int:

@@ -65,6 +65,13 @@ def test_in_a_kernel(raised):
     assert not loader.stats().skipped and not incidents(loader)
 
 
+def test_one_that_a_finalizer_passed_on_is_still_no_failure_of_a_batch(raised):
+    with pytest.raises(raised.kind) as caught:
+        _signals.finalize(threading.Event(), send)
+        wait_for(lambda: False, seconds=10)
+    assert _signals.is_interrupt(caught.value)
+
+
 def test_while_a_batch_is_freed(raised, monkeypatch):
     monkeypatch.setattr(BufferPool, "give_back", lambda *_: send())
     with reaches_the_script(raised):
