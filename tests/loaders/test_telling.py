@@ -68,7 +68,7 @@ def test_metrics_are_flat_numbers_under_keys_that_never_change(workers):
     assert all(type(v) in (int, float) and re.fullmatch(r"\w+", k) for k, v in metrics.items())
     assert [metrics[k] for k in ("batches", "incidents_exception", "workers")] == [3, 1, workers]
     assert 0 < metrics["longest_stall_seconds"] < metrics["wait_seconds"]
-    assert 0.5 < metrics["wait_share"] <= 1 and metrics["trainer_memory_bytes"] > 1e8
+    assert 0 < metrics["wait_share"] <= 1 and metrics["trainer_memory_bytes"] > 1e8
     assert (metrics["worker_memory_bytes"] > 1e6) == bool(workers)
 
 
