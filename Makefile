@@ -56,7 +56,7 @@ memory: .peer/installed
 
 # The ends of the ranges in pyproject.toml. Both need micromamba, and download about 1 GB.
 .PHONY: test-oldest test-newest
-PLATFORM_TESTS ?= tests/compat tests/loaders tests/features tests/graph tests/worker tests/releases \
+PLATFORM_TESTS ?= tests/compat tests/loaders tests/features tests/graph tests/pool/worker tests/releases \
 	tests/platforms tests/engine/test_fault_matrix.py
 
 test-oldest test-newest: test-%: .%/installed
@@ -68,13 +68,13 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q --no-compile -r requirements-dev.txt -e ".[plots]"
+	$(BIN)/python -m pip install -q --no-compile -r requirements-dev.txt -e .
 	touch $@
 
 .peer/installed: pyproject.toml
 	test -x $(PEER)/python || micromamba create -y -q -p ./.peer -c conda-forge python=3.11 \
 		'pyg-lib=0.4.0=cpu*' 'pytorch=2.7.1=cpu*' pytorch_sparse pip scipy
-	$(PEER)/python -m pip install -q --no-compile torch_geometric==2.8.1 pytorch-frame==0.3.0 pytest pytest-timeout hypothesis -e ".[plots]"
+	$(PEER)/python -m pip install -q --no-compile torch_geometric==2.8.1 pytorch-frame==0.3.0 pytest pytest-timeout hypothesis -e .
 	touch $@
 
 # Each `name>=lowest,<highest` of pyproject.toml becomes `name==lowest`.

@@ -8,7 +8,6 @@ from steadyloader._settings import Watchdog
 from steadyloader._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from steadyloader._engine.counters import Stats
     from steadyloader._graph.saving import open_graph, save_graph
     from steadyloader._loaders.install import install
     from steadyloader._loaders.link import SteadyLinkLoader
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from steadyloader._samplers.hgt import HGTSampler
     from steadyloader._samplers.ppr import PPRSampler
     from steadyloader._samplers.steady import SteadySampler
+    from steadyloader._watch.counters import Stats
 
 __all__ = [
     "BatchFailedError",
@@ -47,7 +47,7 @@ _NEED_TORCH = {
     "install": "_loaders.install",
     "supervise": "_loaders.supervised",
     "MemoryPlan": "_loaders.memory_plan",
-    "Stats": "_engine.counters",
+    "Stats": "_watch.counters",
     "open_graph": "_graph.saving",
     "save_graph": "_graph.saving",
 }

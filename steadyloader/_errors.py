@@ -11,10 +11,9 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
-STALL_STATUS = (
-    86  # with which `on_stall="abort"` ends the trainer. Python and shells do not use it.
-)
+PACKAGE = os.path.dirname(__file__) + os.sep
+# The exit status with which `on_stall="abort"` ends the trainer. Python and shells do not use it.
+STALL_STATUS = 86
 
 
 class BatchFailedError(RuntimeError):
@@ -48,7 +47,7 @@ class PoolFailedError(RuntimeError):
 
 
 def _is_own(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_PACKAGE)
+    return frame.f_code.co_filename.startswith(PACKAGE)
 
 
 def warn(message: str) -> None:

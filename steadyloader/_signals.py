@@ -58,8 +58,9 @@ def finalize(owner: object, function: Callable[..., object], *args: object) -> w
 def when_dropped(function: Callable[..., object], *args: object) -> object:
     """Return an object that calls `function` when nothing refers to it any more.
 
-    This is for what each batch frees. A signal that came while its tensors were being freed would
-    be handled on entering a `__del__`, before any `try`. A generator resumes inside its `try`.
+    Use it in place of `__del__`. A signal that came while the object was being freed would be
+    handled on entering `__del__`, before any `try`, and be lost. A generator, however, resumes
+    inside its `try`.
     """
     next(waiting := _call_when_closed(function, args))
     return waiting

@@ -26,8 +26,8 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
 def pytest_sessionstart(session):
     """Compile the kernels once, before tests that count a script's output or share the cores."""
     if not hasattr(session.config, "workerinput"):
+        from steadyloader._kernels import gather, graph, streams
         from steadyloader._samplers import kernel_step
-        from steadyloader._sampling import gather, graph, streams
 
         for variants in ["negatives"], ["narrowing", "pagerank"], ["hgt"]:
             kernel_step.load("int32", variants)

@@ -85,9 +85,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
 
     report = command("report", "Say where it hung or crashed, what leaks, and how the run ended.")
-    report.add_argument(
-        "--html", type=Path, metavar="FILE", help="also write a page with plots (needs matplotlib)"
-    )
+    report.add_argument("--html", type=Path, metavar="FILE", help="also write a page with plots")
 
     report.add_argument("--json", action="store_true", help="print the findings as JSON")
     report.add_argument(

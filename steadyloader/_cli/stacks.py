@@ -11,7 +11,9 @@ _OWN = re.compile(r"/steadyloader/_[a-z]+/")
 _LAUNCH = re.compile(
     r'/multiprocess/|/steadyloader/_pool/(template|supervisor|fork_server)\.py|File "<string>"'
 )
-_HEARTBEAT = re.compile(r'/steadyloader/_pool/worker\.py", line \d+ in _beat$', re.MULTILINE)
+_HEARTBEAT = re.compile(
+    r'/steadyloader/_pool/worker(/loop)?\.py", line \d+ in _beat$', re.MULTILINE
+)
 
 
 def essential_lines(stacks: str) -> list[str]:

@@ -1,1 +1,1 @@
-"""The private APIs of other libraries, one module for each. numba's are in `_sampling/jit.py`."""
+"""The private APIs of other libraries, one module for each. More of numba's: `_kernels/jit.py`."""

@@ -13,7 +13,7 @@ from steadyloader._log.schema import IncidentRecord
 from steadyloader._log.stacks import user_line
 from steadyloader._log.text import printable, short_line
 from steadyloader._pool.messages import Incident
-from steadyloader._worker.program import Raised
+from steadyloader._pool.worker.sampling_program import Raised
 
 _ADVICE = (
     ". Reproduce it in this process with loader.replay(error.record), or go on without it with "

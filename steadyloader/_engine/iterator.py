@@ -15,21 +15,22 @@ from steadyloader._compat.lightning import load_overlooked_states
 from steadyloader._compat.readers import Reader, current_reader
 from steadyloader._descriptors import fill_standard_descriptors
 from steadyloader._engine import failures
-from steadyloader._engine.call_sites import Loop, is_iter_inside_next
-from steadyloader._engine.inline_executor import InlineExecutor
-from steadyloader._engine.monitor import Monitor
-from steadyloader._engine.notices import UnsupervisedError
-from steadyloader._engine.order import OrderConfig, length_of
+from steadyloader._engine.epoch.call_sites import Loop, is_iter_inside_next
+from steadyloader._engine.epoch.order import OrderConfig, length_of
+from steadyloader._engine.epoch.progress import Epochs, Progress
+from steadyloader._engine.executors.inline import InlineExecutor
 from steadyloader._engine.outages import Outages
-from steadyloader._engine.progress import Epochs, Progress
-from steadyloader._engine.ranks import rank_and_world
 from steadyloader._engine.runtime import Runtime
-from steadyloader._engine.stages import BatchSource, PoolConfig, RunInTrainerError
+from steadyloader._engine.stages import BatchSource, RunInTrainerError
 from steadyloader._engine.tickets import FROM_THE_START, Executor, Task, Ticket
-from steadyloader._engine.trainer_watch import calling_statement
 from steadyloader._errors import raise_if_interrupt, warn
 from steadyloader._memory.buffers import BufferPool
+from steadyloader._pool.config import PoolConfig
+from steadyloader._ranks import rank_and_world
 from steadyloader._signals import KeepsInterrupts, when_dropped
+from steadyloader._watch.monitor import Monitor
+from steadyloader._watch.notices import UnsupervisedError
+from steadyloader._watch.stalls import calling_statement
 
 MAX_SKIPS_IN_A_ROW = 20  # Beyond that the fault is in the code, and not in some batches.
 CALLER_INTERVAL = 0.05  # Looking up who calls `next()` takes a walk of the stack.

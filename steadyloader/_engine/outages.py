@@ -4,12 +4,12 @@ import random
 import time
 
 from steadyloader._engine import failures
-from steadyloader._engine.monitor import Monitor
 from steadyloader._engine.tickets import Task
 from steadyloader._errors import is_caused_by, summary
 from steadyloader._log.recorder import warn_of
 from steadyloader._log.schema import IncidentRecord
 from steadyloader._settings import Watchdog
+from steadyloader._watch.monitor import Monitor
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 5.0
 SAY_AFTER = 10.0  # The incident comes when the outage is over, so a long one is announced.

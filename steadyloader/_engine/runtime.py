@@ -4,18 +4,19 @@ import itertools
 import os
 from typing import TYPE_CHECKING
 
-from steadyloader._engine.counters import Counters, Stats
-from steadyloader._engine.inline_executor import InlineExecutor
-from steadyloader._engine.monitor import Identity, Monitor
-from steadyloader._engine.notices import Notices
-from steadyloader._engine.stages import BatchSource, PoolConfig, RunInTrainerError
+from steadyloader._engine.executors.inline import InlineExecutor
+from steadyloader._engine.stages import BatchSource, RunInTrainerError
 from steadyloader._engine.tickets import Executor
-from steadyloader._engine.trainer_leaks import TrainerLeakSearch
 from steadyloader._memory.buffers import private_buffers
+from steadyloader._pool.config import PoolConfig
 from steadyloader._signals import finalize
+from steadyloader._watch.counters import Counters, Stats
+from steadyloader._watch.monitor import Identity, Monitor
+from steadyloader._watch.notices import Notices
+from steadyloader._watch.trainer_leaks import TrainerLeakSearch
 
 if TYPE_CHECKING:
-    from steadyloader._engine.pool_keeper import PoolKeeper
+    from steadyloader._engine.executors.pool_keeper import PoolKeeper
 
 _numbers = itertools.count(1)
 
@@ -45,12 +46,12 @@ class Runtime:
         cause: RunInTrainerError | None = None,
     ) -> Executor:
         """`earlier` is this epoch's executor so far, and `cause` why no worker can go on."""
-        plan = source.plan(cause.reason if cause else None)
+        plan = source.plan(without_workers=cause is not None)
         if cause is not None:
             if cause.lasts:  # A copy, since a traceback would keep the loader alive.
                 bare = RunInTrainerError(cause.reason, cause.remedy)
                 self._unforkable = bare, (config.for_workers, plan.state())
-            self.notices.epoch_in_trainer(cause, config)
+            self.notices.epoch_in_trainer(cause.reason, cause.remedy, config)
         elif self._unforkable is not None:
             if self._unforkable[1] == (config.for_workers, plan.state()):
                 return self.executor(source, config, key, earlier, self._unforkable[0])
@@ -62,7 +63,7 @@ class Runtime:
             has_user_code = any(stage.is_user_code for stage in plan.stages)
             return InlineExecutor(plan, self.buffers, self._leaks if has_user_code else None)
         if self._keeper is None:
-            from steadyloader._engine.pool_keeper import PoolKeeper  # It needs Linux.
+            from steadyloader._engine.executors.pool_keeper import PoolKeeper  # It needs Linux.
 
             self._keeper = PoolKeeper(self.monitor, self.notices)
         try:

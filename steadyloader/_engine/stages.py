@@ -1,8 +1,8 @@
-"""What the engine is asked to do: a batch's stages, and how the pool is to be set up."""
+"""What the engine is asked to do: the stages of a batch, and the place where each one runs."""
 
-import functools
 import itertools
-from collections.abc import Callable, Collection, Sized
+from collections import deque
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple, Protocol
@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from steadyloader._memory.files import MappedFiles
-from steadyloader._settings import Watchdog
-from steadyloader._worker.context import StageFunction
-from steadyloader._worker.preload import Preload
-from steadyloader._worker.results import ResultFormat
+from steadyloader._pool.worker.context import StageFunction
+from steadyloader._pool.worker.preload import Preload
+from steadyloader._pool.worker.results import ResultFormat
+from steadyloader._watch.notices import Unsupervised
 
 # A thread's stage that writes less is left to `next()`: passing the GIL to and fro would cost more.
 MIN_THREAD_BYTES = 1 << 20
@@ -39,9 +39,10 @@ class Stage(NamedTuple):
     name: str
     function: StageFunction
     place: Place
-    reason: str  # why it runs there
     is_user_code: bool = False  # A worker for it must see what the script has set up.
-    expansion: float = 0.0  # Bytes written for each byte of input: is a thread worth the handover?
+    unsupervised: Unsupervised | None = (
+        None  # What to tell the user, if their code is in no worker.
+    )
 
 
 class Segment(NamedTuple):
@@ -61,6 +62,15 @@ class Segment(NamedTuple):
         return users[-1] if users else "sample"
 
 
+class Route(NamedTuple):
+    """A batch's way with workers that run no user code. Any part but the job may be empty."""
+
+    when_queued: Segment
+    job: Segment
+    on_thread: Segment
+    at_next: Segment
+
+
 class RunInTrainerError(Exception):
     """No worker can run the user's code. The iterator catches this, and runs the code itself.
 
@@ -72,15 +82,6 @@ class RunInTrainerError(Exception):
         self.reason, self.remedy, self.lasts = reason, remedy, lasts
 
 
-class Unsupervised(NamedTuple):
-    """Something that may hang, and that no worker does."""
-
-    what: str
-    reason: str
-    is_known: bool  # The user has asked for it, or is told in another way.
-    remedy: str = ""  # how to get supervision back
-
-
 @dataclass(frozen=True)
 class Plan:
     select: Callable[[np.ndarray], object]  # from a batch's positions to its first stage's input
@@ -89,7 +90,10 @@ class Plan:
     preloads: frozenset[Preload] = frozenset()  # what the worker stages need loaded
     files: MappedFiles | None = None  # as they were when the stages were made
     revision: int = 0  # for the `BatchSource` to know it by
-    unsupervised: tuple[Unsupervised, ...] = ()
+    unsupervised_reads: Unsupervised | None = None  # of files that workers cannot map
+    # What the thread's stages write for each byte of a worker's reply. It tells whether a batch is
+    # large enough to be worth passing to a thread.
+    expansion: float = 0.0
     # For workers with user code
     result_format: ResultFormat = field(default_factory=ResultFormat)
     state: Callable[[], object] = tuple  # Persistent workers last while what it returns is equal.
@@ -103,19 +107,33 @@ class Plan:
     def runs_user_code_in_workers(self) -> bool:
         return any(stage.place is Place.WORKER and stage.is_user_code for stage in self.stages)
 
-    @functools.cached_property
+    @property
+    def unsupervised(self) -> list[Unsupervised]:
+        parts = *(stage.unsupervised for stage in self.stages), self.unsupervised_reads
+        return [part for part in parts if part is not None]
+
+    @property
     def segments(self) -> list[Segment]:
-        """The first is the calling thread's, and may be empty."""
         groups = itertools.groupby(self.stages, lambda stage: stage.place)
-        found = [Segment(place, tuple(stages)) for place, stages in groups]
-        return found if found[0].place is Place.CALLER else [Segment(Place.CALLER, ()), *found]
+        return [Segment(place, tuple(stages)) for place, stages in groups]
+
+    @property
+    def route(self) -> Route:
+        """For a plan whose workers run no user code. Such a plan has exactly one job."""
+        remaining = deque(self.segments)
+
+        def take(place: Place) -> Segment:
+            is_next = remaining and remaining[0].place is place
+            return remaining.popleft() if is_next else Segment(place, ())
+
+        return Route(*map(take, (Place.CALLER, Place.WORKER, Place.THREAD, Place.CALLER)))
 
 
 class BatchSource(Protocol):
     """A loader, as one epoch's iterator sees it."""
 
-    def plan(self, fallback: str | None = None) -> Plan:
-        """`fallback` is a reason to do without workers."""
+    def plan(self, without_workers: bool = False) -> Plan:
+        """`without_workers` is for when the loader has workers, but they cannot run its code."""
 
     def close(self) -> None:
         """The epoch is over."""
@@ -127,30 +145,3 @@ class BatchSource(Protocol):
         """The script is about to get this batch."""
 
     def __len__(self) -> int: ...
-
-
-@dataclass(frozen=True)
-class PoolConfig:
-    num_workers: int
-    watchdog: Watchdog
-    description: str  # of the loader, for the log
-    dataset: Sized  # for `get_worker_info()`
-    timeout: float = 0
-    prefetch_factor: int = 2
-    persistent: bool = False
-    worker_init_fn: Callable[[int], None] | None = None
-    cores: tuple[tuple[int, ...], ...] | None = None  # for each worker
-    threads: int = 1  # of torch, in each worker
-    in_order: bool = True
-    spawns: bool = False  # whether `multiprocessing_context` rules out forking the trainer
-
-    @property
-    def window(self) -> int:
-        """How many jobs of one iterator may be under way."""
-        return self.prefetch_factor * self.num_workers
-
-    @property
-    def for_workers(self) -> tuple[object, ...]:
-        """The settings that running workers cannot take up."""
-        pool = self.num_workers, self.watchdog, self.timeout, self.window
-        return *pool, self.worker_init_fn, self.cores, self.threads, self.spawns

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from steadyloader._engine.stages import Plan
-from steadyloader._keys import derive
 from steadyloader._memory.parcel import Contents
-from steadyloader._worker.context import BatchContext
+from steadyloader._pool.worker.context import BatchContext
+from steadyloader._random.keys import derive
 
 RECORD_VERSION = 1
 

@@ -24,11 +24,11 @@ from steadyloader._features.frames import FrameParts, Ragged, is_plain_frame
 from steadyloader._features.stores import StoreReader
 from steadyloader._graph.reading import MATRIX_NAMES
 from steadyloader._graph.schema import Schema, name_of
+from steadyloader._kernels.estimate import BatchSize
+from steadyloader._kernels.gather import gather
+from steadyloader._kernels.neighbors.sampler import Sample
 from steadyloader._memory.files import MappedFiles, spare_readahead
 from steadyloader._memory.limits import memory_limit
-from steadyloader._sampling.estimate import BatchSize
-from steadyloader._sampling.gather import gather
-from steadyloader._sampling.sampler import Sample
 
 Labels = Iterable[tuple[Any, str, Any]]  # type, name, value
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]

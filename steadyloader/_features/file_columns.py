@@ -1,14 +1,13 @@
 """Attributes that map a file. Workers read them, so that a stalled disk is a supervised hang."""
 
 import math
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 
-from steadyloader._memory.shared import span_of
-from steadyloader._sampling.gather import gather, gather_ragged
-from steadyloader._sampling.sampler import Sample
+from steadyloader._kernels.gather import gather, gather_ragged
+from steadyloader._kernels.neighbors.sampler import Sample
+from steadyloader._memory.shared import Part, span_of
 
 
 class Strided(NamedTuple):
@@ -23,8 +22,8 @@ class Strided(NamedTuple):
     @classmethod
     def of(cls, array: np.ndarray) -> "Strided":
         start, size, offset = span_of(array)
-        interface = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (start, True)}
-        span = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+        span = np.asarray(Part(array, start, size))
+        span.flags.writeable = False
         return cls(span, offset, array.shape, array.strides, array.itemsize)
 
     @property

@@ -22,7 +22,7 @@ from steadyloader._memory.files import MappedFiles
 GraphData: TypeAlias = Data | HeteroData | tuple[FeatureStore, GraphStore]
 
 
-class _Stamp(NamedTuple):
+class _Versions(NamedTuple):
     """Tells cheaply whether values have been replaced, or their tensors edited."""
 
     values: list[object]  # Held, so that no other object takes their ids.
@@ -34,7 +34,7 @@ class _Stamp(NamedTuple):
     views: list[Tensor]  # of each plain one. `x.data = ...` counts as no edit, but parts the two.
 
     @classmethod
-    def of(cls, named: list[tuple[str, object]]) -> "_Stamp":
+    def of(cls, named: list[tuple[str, object]]) -> "_Versions":
         values = [value for _, value in named]
         # Edges are read only at `iter()`.
         tensors = [t for name, value in named if name != "edge_index" for t in tensors_in(value)]
@@ -54,7 +54,7 @@ class _Stamp(NamedTuple):
 
 
 class _Attributes:
-    def __init__(self, stamp: _Stamp) -> None:
+    def __init__(self, stamp: _Versions) -> None:
         self._stamp = stamp
 
     def __eq__(self, later: object) -> bool:
@@ -108,7 +108,7 @@ class LiveGraph:
     def _take(self, data: GraphData) -> None:
         mappings = _mappings(data)
         self.data, self._names = data, list(map(list, mappings))
-        self._stamp = _Stamp.of([item for mapping in mappings for item in mapping.items()])
+        self._stamp = _Versions.of([item for mapping in mappings for item in mapping.items()])
 
     @functools.cached_property
     def assembler(self) -> Assembler:
@@ -116,7 +116,7 @@ class LiveGraph:
         assembler = Assembler(self.data, self._schema, self._custom_cls, self.files)
         self.file_columns = tuple(assembler.file_columns)
         self._on_disk = {
-            (kind, name): _Stamp.of([(name, _attribute(self.data, kind, name))])
+            (kind, name): _Versions.of([(name, _attribute(self.data, kind, name))])
             for kind, name in assembler.on_disk
         }
         return assembler

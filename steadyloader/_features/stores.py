@@ -14,7 +14,7 @@ from steadyloader._compat.pyg import Fields, build, key_of
 from steadyloader._features.columns import needs_calling_thread
 from steadyloader._features.stamp import Stamp
 from steadyloader._graph.schema import Schema
-from steadyloader._sampling.sampler import Sample
+from steadyloader._kernels.neighbors.sampler import Sample
 
 _WRITERS = "put_tensor", "update_tensor", "remove_tensor"
 

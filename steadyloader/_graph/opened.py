@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from steadyloader._kernels import store
 from steadyloader._log.progress import progress
 from steadyloader._memory.folder import Folder
-from steadyloader._sampling import store
 
 
 class _Opened(NamedTuple):

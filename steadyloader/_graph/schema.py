@@ -5,7 +5,7 @@ from typing import Any
 
 from torch_geometric.data import Data, FeatureStore, GraphStore, HeteroData, remote_backend_utils
 
-from steadyloader._sampling.checks import RENUMBER
+from steadyloader._kernels.checks import RENUMBER
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,14 @@ from numpy.typing import DTypeLike
 from steadyloader._graph.opened import adopt_tables
 from steadyloader._graph.reading import read_attribute, read_edge_lists
 from steadyloader._graph.schema import Schema, name_of
-from steadyloader._keys import derive
+from steadyloader._kernels import store
+from steadyloader._kernels.checks import check_times, check_weights
+from steadyloader._kernels.graph import Graph, GraphBuilder, Relation
+from steadyloader._kernels.vectors import compares_as_float, fingerprint
 from steadyloader._log.progress import progress
 from steadyloader._memory.limits import check_fits
 from steadyloader._memory.shared import Arena
-from steadyloader._sampling import store
-from steadyloader._sampling.checks import check_times, check_weights
-from steadyloader._sampling.graph import Graph, GraphBuilder, Relation
-from steadyloader._sampling.vectors import compares_as_float, fingerprint
+from steadyloader._random.keys import derive
 
 # Smaller tables are ordinary arrays, which are copied for the workers. Shared memory costs a file
 # descriptor for each table, and a script with thousands of small graphs would run out of those.

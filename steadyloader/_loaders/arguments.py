@@ -12,7 +12,7 @@ from steadyloader._errors import warn
 from steadyloader._graph.schema import Schema
 from steadyloader._overrides import workers_for_a_loader_without
 from steadyloader._samplers.hgt import HGTSampler
-from steadyloader._samplers.neighbors import is_native
+from steadyloader._samplers.kernel_sampler import is_native
 from steadyloader._samplers.ppr import PPRSampler
 from steadyloader._samplers.steady import SteadySampler
 from steadyloader._settings import as_watchdog, check_count, check_seconds
@@ -45,10 +45,7 @@ def check_arguments(arguments: dict[str, Any], kwargs: dict[str, Any]) -> None:
                 if hook:
                     raise TypeError(f"{key} must be callable, got {hook!r:.80}")
                 given[key] = None
-    if (seed := arguments["seed"]) is not None and not isinstance(seed, numbers.Integral):
-        raise TypeError(f"seed must be an integer or None, got {seed!r}")
-    if not isinstance(name := arguments["name"], str | None):
-        raise TypeError(f"name must be a string or None, got {name!r:.80}")
+    check_seed_and_name(arguments["seed"], arguments["name"])
     arguments["watchdog"] = as_watchdog(arguments["watchdog"])
     check_count("num_workers", kwargs.get("num_workers", 0), least=0)
     if workers := number_of_workers(kwargs.get("num_workers", 0)):
@@ -57,6 +54,13 @@ def check_arguments(arguments: dict[str, Any], kwargs: dict[str, Any]) -> None:
         check_count("prefetch_factor", kwargs["prefetch_factor"], least=1)
     if kwargs.get("timeout", 0) != 0:
         check_seconds("timeout", kwargs["timeout"])
+
+
+def check_seed_and_name(seed: object, name: object) -> None:
+    if seed is not None and not isinstance(seed, numbers.Integral):
+        raise TypeError(f"seed must be an integer or None, got {seed!r}")
+    if not isinstance(name, str | None):
+        raise TypeError(f"name must be a string or None, got {name!r:.80}")
 
 
 def number_of_workers(given: int) -> int:

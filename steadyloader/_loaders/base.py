@@ -11,12 +11,12 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.sampler import BaseSampler, NegativeSampling
 
 from steadyloader._compat.torch_versions import current_device
+from steadyloader._engine.epoch.order import EpochListener, OrderConfig
 from steadyloader._engine.iterator import EpochIterator
-from steadyloader._engine.order import EpochListener, OrderConfig
-from steadyloader._engine.stages import PoolConfig
 from steadyloader._engine.tickets import Task
 from steadyloader._features.assemble import Assembler, Labels
 from steadyloader._graph.schema import Schema
+from steadyloader._kernels.checks import check_ids
 from steadyloader._loaders.arguments import follow_assignment
 from steadyloader._loaders.client import EngineClient, pins_memory, uses_workers
 from steadyloader._loaders.config import LoaderConfig
@@ -27,11 +27,11 @@ from steadyloader._loaders.source import GraphSource
 from steadyloader._loaders.steps import Collate, CollateSample
 from steadyloader._memory import tensors
 from steadyloader._memory.buffers import BatchAllocator
+from steadyloader._pool.config import PoolConfig
 from steadyloader._pool.headroom import naming_limits
-from steadyloader._samplers.neighbors import KernelSampler, is_native
+from steadyloader._samplers.kernel_sampler import KernelSampler, is_native
 from steadyloader._samplers.outputs import from_output
 from steadyloader._samplers.protocol import CallSampler, epoch_sampler
-from steadyloader._sampling.checks import check_ids
 from steadyloader._settings import check_count
 
 if TYPE_CHECKING:

@@ -3,6 +3,7 @@
 import copy
 import mmap
 import os
+import pickle
 import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -12,21 +13,23 @@ from torch.utils.data import DataLoader, get_worker_info
 from steadyloader._compat.lightning import checkpoint_being_saved
 from steadyloader._compat.torch import is_fetching
 from steadyloader._compat.torch_versions import can_pin
-from steadyloader._engine import state
-from steadyloader._engine.counters import Stats
-from steadyloader._engine.inline_executor import InlineExecutor
+from steadyloader._engine.epoch import state
+from steadyloader._engine.epoch.order import OrderConfig
+from steadyloader._engine.epoch.progress import Epochs
+from steadyloader._engine.epoch.shard import ShardSampler
+from steadyloader._engine.executors.inline import InlineExecutor
 from steadyloader._engine.iterator import EpochIterator
-from steadyloader._engine.metrics import metrics_of
-from steadyloader._engine.notices import UnsupervisedError
-from steadyloader._engine.order import OrderConfig
-from steadyloader._engine.progress import Epochs
 from steadyloader._engine.runtime import Runtime
-from steadyloader._engine.shard import ShardSampler
-from steadyloader._engine.stages import BatchSource, PoolConfig
+from steadyloader._engine.stages import BatchSource
 from steadyloader._engine.tickets import Task
 from steadyloader._errors import warn
 from steadyloader._overrides import watchdog_in_force
+from steadyloader._pool.config import PoolConfig
 from steadyloader._settings import Watchdog
+from steadyloader._version import __version__
+from steadyloader._watch.counters import Stats
+from steadyloader._watch.metrics import metrics_of
+from steadyloader._watch.notices import UnsupervisedError
 
 Self = TypeVar("Self", bound="EngineClient")
 
@@ -68,6 +71,19 @@ class EngineClient:
         runtime = Runtime(built_at)  # It takes the loader's number.
         self.__dict__.update(_built_at=built_at, _maybe_runtime=runtime, _epochs=Epochs())
         self.__dict__["_has_warned"] = mmap.mmap(-1, 1)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self)._for_unpickling, (__version__,), self.__getstate__()
+
+    @classmethod
+    def _for_unpickling(cls: type[Self], version: str) -> Self:
+        """pickle calls this before it looks up the private classes, which any release may move."""
+        if version != __version__:
+            raise pickle.UnpicklingError(
+                f"this loader was pickled by steadyloader {version}, and cannot be loaded by "
+                f"{__version__}. Store its state_dict(), and build the loader again."
+            )
+        return object.__new__(cls)
 
     def __getstate__(self) -> dict[str, Any]:
         afresh = {"_maybe_runtime": None, "_has_warned": None}

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from steadyloader._features.assemble import Labels
 from steadyloader._graph.schema import Schema
+from steadyloader._pool.worker.context import StageFunction
 from steadyloader._samplers.protocol import EpochSampler, SamplerInput
-from steadyloader._worker.context import StageFunction
 
 
 class SeedTable(Protocol):

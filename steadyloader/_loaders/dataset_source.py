@@ -11,22 +11,20 @@ from torch_geometric.loader.dataloader import Collater
 
 from steadyloader._compat.pyg import GRAPH_REDUCERS
 from steadyloader._compat.torch import without_worker_info
-from steadyloader._engine.indices import to_index
-from steadyloader._engine.stages import Place, Plan, Stage, Unsupervised
+from steadyloader._engine.epoch.indices import to_index
+from steadyloader._engine.stages import Plan
 from steadyloader._features.stamp import Stamp
-from steadyloader._keys import derive
 from steadyloader._loaders import steps
-from steadyloader._loaders.plan import FILTERS_LATE, NO_WORKERS, SUPERVISED, pin_stage
+from steadyloader._loaders.plan import FILTERS_LATE, NO_WORKERS, Situation, plan
 from steadyloader._loaders.source import public_attributes
 from steadyloader._memory.tensors import spans_of
-from steadyloader._samplers.neighbors import KernelSampler
+from steadyloader._pool.worker.context import BatchContext, StageFunction
+from steadyloader._pool.worker.preload import Preload
+from steadyloader._pool.worker.results import ResultFormat
+from steadyloader._random.global_generators import keyed
+from steadyloader._random.keys import derive
+from steadyloader._samplers.kernel_sampler import KernelSampler
 from steadyloader._samplers.protocol import preloads_for
-from steadyloader._worker.context import BatchContext
-from steadyloader._worker.preload import Preload
-from steadyloader._worker.randomness import keyed
-from steadyloader._worker.results import ResultFormat
-
-_USER_CODE = {"fetch": "the dataset", "filter": "filter_fn"}
 
 
 @dataclass(frozen=True)
@@ -73,27 +71,21 @@ class DatasetSource:
     def close(self) -> None:
         pass
 
-    def plan(self, fallback: str | None = None) -> Plan:
+    def plan(self, without_workers: bool = False) -> Plan:
         loader: Any = self._loader
-        reason = fallback if self._has_workers else NO_WORKERS
-        where = SUPERVISED if reason is None else (Place.CALLER, reason)
-        stages = [Stage("fetch", self._fetch, *where, is_user_code=True)]
-        if self._pins:  # As in PyG, `filter_fn` comes later, since it may give GPU tensors.
-            stages.append(pin_stage(stages[-1]))
+        obstacles = [NO_WORKERS] if without_workers or not self._has_workers else []
+        situation = Situation(has_user_workers=True, obstacles=obstacles)
+        functions: dict[str, StageFunction] = {"fetch": self._fetch}
+        if self._pins:
+            functions["pin"] = steps.Pin.of(situation)
         if has_pygs_iterator(type(loader)) and not loader.filter_per_worker:
-            function = steps.Transform(loader.filter_fn)
-            stages.append(Stage("filter", function, Place.CALLER, FILTERS_LATE, is_user_code=True))
-        unsupervised = tuple(
-            Unsupervised(_USER_CODE[stage.name], stage.reason, is_known=True)
-            for stage in stages
-            if stage.is_user_code and stage.place is Place.CALLER
-        )
+            functions["filter"] = steps.Transform(loader.filter_fn)
+            obstacles.append(FILTERS_LATE)
         return Plan(
             functools.partial(to_index, is_batched=self._fetch.is_batched),
-            tuple(stages),
+            plan(functions, situation),
             list if self._fetch.is_batched else lambda index: [index],
             frozenset([Preload(__name__)]).union(*map(_kernels_of, _loaders_in(loader))),
-            unsupervised=unsupervised,
             result_format=ResultFormat(reducers=GRAPH_REDUCERS),
             state=self._stamp,
             prepare_fork=lambda: spans_of(self._stamp().tensors),

@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader
 
-from steadyloader._engine.indices import ENCODED, to_index
+from steadyloader._engine.epoch.indices import ENCODED, to_index
+from steadyloader._engine.epoch.order import DatasetOrderConfig, length_of
 from steadyloader._engine.iterator import EpochIterator
-from steadyloader._engine.order import DatasetOrderConfig, length_of
-from steadyloader._engine.stages import BatchSource, Plan, PoolConfig
+from steadyloader._engine.stages import BatchSource, Plan
 from steadyloader._engine.tickets import Task
 from steadyloader._loaders.base import SteadyBase
 from steadyloader._loaders.client import EngineClient, uses_workers
 from steadyloader._loaders.dataset_source import DatasetSource, follow_edits_in
 from steadyloader._loaders.identity import describe_order
 from steadyloader._loaders.source import GraphSource
+from steadyloader._pool.config import PoolConfig
 from steadyloader._pool.headroom import naming_limits
 from steadyloader._settings import Watchdog
 
@@ -133,8 +134,8 @@ class _Reordered:
     def close(self) -> None:
         self.source.close()
 
-    def plan(self, fallback: str | None = None) -> Plan:
-        plan, dataset = self.source.plan(fallback), self.loader.dataset
+    def plan(self, without_workers: bool = False) -> Plan:
+        plan, dataset = self.source.plan(without_workers), self.loader.dataset
         select_seeds = plan.select
 
         def select(positions: np.ndarray) -> object:

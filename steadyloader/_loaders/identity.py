@@ -7,13 +7,13 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import LinkLoader, NodeLoader
 from torch_geometric.sampler import BaseSampler
 
-from steadyloader._engine.shard import ShardSampler
+from steadyloader._engine.epoch.shard import ShardSampler
 from steadyloader._graph.reading import read_edges
 from steadyloader._graph.schema import Schema
-from steadyloader._keys import derive
-from steadyloader._samplers.neighbors import KernelSampler
+from steadyloader._kernels.vectors import fingerprint
+from steadyloader._random.keys import derive
+from steadyloader._samplers.kernel_sampler import KernelSampler
 from steadyloader._samplers.seeds import MixedSeeds, TypeSeeds, summary_of
-from steadyloader._sampling.vectors import fingerprint
 
 
 def describe_setup(

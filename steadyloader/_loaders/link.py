@@ -13,10 +13,11 @@ from torch_geometric.sampler import BaseSampler
 from torch_geometric.typing import EdgeType
 
 from steadyloader._compat.pyg import full_edge_type
-from steadyloader._engine.shard import with_shard
+from steadyloader._engine.epoch.shard import with_shard
 from steadyloader._features.assemble import Labels
 from steadyloader._graph.reading import MATRIX_NAMES, read_edge_lists
 from steadyloader._graph.schema import Schema, read_schema
+from steadyloader._kernels.checks import check_ids
 from steadyloader._loaders.arguments import (
     check_arguments,
     checked_sampler,
@@ -25,15 +26,14 @@ from steadyloader._loaders.arguments import (
 )
 from steadyloader._loaders.base import SteadyBase
 from steadyloader._memory.tensors import as_ids, is_sequence
+from steadyloader._samplers.kernel_sampler import is_native
 from steadyloader._samplers.link_options import (
     LinkOptions,
     given_options,
     read_link_options,
     read_neg_sampling,
 )
-from steadyloader._samplers.neighbors import is_native
 from steadyloader._samplers.seeds import read_per_seed, read_seed_times
-from steadyloader._sampling.checks import check_ids
 from steadyloader._settings import Watchdog
 
 
@@ -154,6 +154,8 @@ class SteadyLinkLoader(SteadyEdgeLoader, LinkNeighborLoader):
         negative_nodes: the only nodes to draw negatives from: ids or a mask of the destination
             type, or a dict of those by node type.
     """
+
+    __module__ = "steadyloader"
 
     def __init__(
         self,

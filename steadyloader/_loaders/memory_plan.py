@@ -7,21 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steadyloader._engine.order import OrderConfig, length_of
-from steadyloader._engine.stages import (
-    MAX_BUNDLE_BATCHES,
-    MIN_THREAD_BYTES,
-    PoolConfig,
-    batches_per_job,
-)
+from steadyloader._engine.epoch.order import OrderConfig, length_of
+from steadyloader._engine.stages import MAX_BUNDLE_BATCHES, MIN_THREAD_BYTES, batches_per_job
+from steadyloader._kernels.neighbors.sampler import DENSE_LIMIT
 from steadyloader._loaders.source import GraphSource
 from steadyloader._loaders.steps import Select
 from steadyloader._log.text import size_text
 from steadyloader._memory.buffers import HELD_BY_THE_USER
 from steadyloader._memory.files import MappedFiles
 from steadyloader._memory.limits import memory_limit, room, warn_unless_it_fits
-from steadyloader._sampling.sampler import DENSE_LIMIT
-from steadyloader._worker.user_code import BUNDLE_BYTES
+from steadyloader._pool.config import PoolConfig
+from steadyloader._pool.worker.user_program import BUNDLE_BYTES
 
 MB = 10**6
 # Proportional set sizes, as `python -m stress memory` measures them. The template's

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_geometric.loader import NeighborLoader, NodeLoader
 from torch_geometric.sampler import BaseSampler
 
-from steadyloader._engine.shard import with_shard
+from steadyloader._engine.epoch.shard import with_shard
 from steadyloader._features.assemble import Labels
 from steadyloader._graph.schema import Schema, read_schema
 from steadyloader._loaders.arguments import (
@@ -19,7 +19,7 @@ from steadyloader._loaders.arguments import (
 )
 from steadyloader._loaders.base import SteadyBase
 from steadyloader._memory.limits import check_fits
-from steadyloader._samplers.neighbors import KernelSampler, is_native
+from steadyloader._samplers.kernel_sampler import KernelSampler, is_native
 from steadyloader._samplers.seeds import MixedSeeds, TypeSeeds, split_node_type
 from steadyloader._settings import Watchdog
 
@@ -119,6 +119,8 @@ class SteadyLoader(SteadyNodeLoader, NeighborLoader):
 
     `input_nodes` may also be a dict by node type; `input_time` and `input_id` are then dicts too.
     """
+
+    __module__ = "steadyloader"
 
     def __init__(
         self,

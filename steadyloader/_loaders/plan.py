@@ -1,113 +1,107 @@
-"""Decides where each stage of a batch runs. docs/architecture.md has the same rules as a table."""
+"""Decides where each stage of a batch runs: in a worker, on a thread, or on the calling thread.
 
-from steadyloader._compat.torch_versions import current_device
+`TABLE` gives each stage its usual place, and the obstacles that keep the stage on the calling
+thread instead. A loader's source says which stages it has, and which obstacles hold right now.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
 from steadyloader._engine.stages import Place, Stage
-from steadyloader._features.assemble import has_late_columns
-from steadyloader._features.live_graph import LiveGraph
-from steadyloader._loaders import steps
-from steadyloader._loaders.config import LoaderConfig
-from steadyloader._samplers.kernel_step import ReadFiles
-
-BYTES_PER_SAMPLED_NODE = 32  # its id, and the edge that found it
-NO_WORKERS, FILTERS_LATE = "there are no workers", "filter_per_worker is False"
-ON_A_DEVICE = "the graph has GPU tensors or gradients"
-STORE_ON_A_DEVICE = "the store holds GPU tensors or gradients"
-EDITED = "the script edits the graph or its store in mid-epoch"
-
-Where = tuple[Place, str]  # with the reason
-SUPERVISED: Where = Place.WORKER, "a worker can be timed and replaced"
+from steadyloader._pool.worker.context import StageFunction
+from steadyloader._watch.notices import Unsupervised
 
 
-def _unless(usual: Where, *objections: str | None) -> Where:
-    """A stage runs in its usual place, unless a reason keeps it on the calling thread."""
-    return next(((Place.CALLER, reason) for reason in objections if reason), usual)
+@dataclass(frozen=True, eq=False)
+class Obstacle:
+    reason: str  # It completes "... runs in the trainer, because".
+    remedy: str = ""  # An obstacle without a remedy is one that the user asked for.
+    bars_threads: bool = True  # If not, it bars only workers.
 
 
-def _if(condition: object, reason: str) -> str | None:
-    return reason if condition else None
+_INDEX_LATER = (
+    "To have it supervised, keep such tensors apart, and index them in the training step."
+)
+NO_WORKERS = Obstacle("there are no workers")
+FILTERS_LATE = Obstacle("filter_per_worker is False")
+STORE_ON_A_DEVICE = Obstacle("the store holds GPU tensors or gradients", _INDEX_LATER, False)
+GRAPH_ON_A_DEVICE = Obstacle("the graph has GPU tensors or gradients", _INDEX_LATER, False)
+EDITED = Obstacle(
+    "the script edits the graph or its store in mid-epoch",
+    "The next iter() is supervised again; to keep it so, edit only between epochs.",
+)
+# After an edit, workers that made whole batches have the old graph, and are given up altogether.
+FORKS_ARE_STALE = Obstacle(EDITED.reason, EDITED.remedy)
+
+NO_POOL = frozenset([NO_WORKERS, FORKS_ARE_STALE])
+# With these, the script must get a batch's features from its own process.
+FEATURES_STAY = frozenset([FILTERS_LATE, STORE_ON_A_DEVICE, GRAPH_ON_A_DEVICE])
+ANY = NO_POOL | FEATURES_STAY | {EDITED}
 
 
-def why_features_stay(config: LoaderConfig, graph: LiveGraph) -> str | None:
-    """Say why workers may not read features or see a whole batch, if that is so."""
-    return (
-        _if(not config.has_workers, NO_WORKERS)
-        or _if(not config.filter_per_worker, FILTERS_LATE)
-        or _if(graph.store_needs_trainer, STORE_ON_A_DEVICE)
-        or _if(has_late_columns(graph.data), ON_A_DEVICE)
-    )
+class Row(NamedTuple):
+    name: str  # of the stage, in the log
+    # The usual place, if the loader's workers are clean ones, and if they have the script's code.
+    # Clean workers lack the seeds and the features, so those stages stay in the trainer.
+    with_clean_workers: Place
+    with_user_workers: Place
+    obstacles: frozenset[Obstacle]
+    user_code: str = ""  # What a warning calls the stage, if the stage is the user's code.
 
 
-def workers_have_features(config: LoaderConfig, graph: LiveGraph) -> bool:
-    """Workers with user code have the script's memory, so they make whole batches if they may."""
-    reads_stores = isinstance(graph.data, tuple | list)
-    hooks = config.transform is not None or config.collate is not None or config.has_worker_init_fn
-    has_user_code = hooks or reads_stores or config.sampler.is_user_code
-    return has_user_code and not why_features_stay(config, graph)
+WORKER, THREAD, CALLER = Place.WORKER, Place.THREAD, Place.CALLER
+_SAMPLER = "the sampler or collate_fn"
+
+# In the order in which a batch passes through the stages. No loader has all of them.
+TABLE = {
+    # A dataset under `supervise()`
+    "fetch": Row("fetch", WORKER, WORKER, NO_POOL, "the dataset"),
+    # A loader's own `collate_fn`, which makes the whole batch, or with a "filter" only samples
+    "collate_fn": Row("sample", WORKER, WORKER, ANY, _SAMPLER),
+    "sampling collate_fn": Row("sample", WORKER, WORKER, NO_POOL, _SAMPLER),
+    # The usual way
+    "seeds": Row("seeds", CALLER, WORKER, NO_POOL),
+    "sample": Row("sample", WORKER, WORKER, NO_POOL),
+    "user's sample": Row("sample", WORKER, WORKER, NO_POOL, _SAMPLER),
+    "read files": Row("read files", WORKER, WORKER, NO_POOL),
+    "gather": Row("gather", THREAD, WORKER, ANY),
+    "build": Row("build", CALLER, WORKER, ANY),
+    "read stores": Row("read stores", WORKER, WORKER, ANY, "the feature store"),
+    "transform": Row("transform", WORKER, WORKER, ANY, "the transform"),
+    # It may need what `worker_init_fn` has set up, so it stays with its worker after an edit.
+    "transform after init": Row("transform", WORKER, WORKER, ANY - {EDITED}, "the transform"),
+    # As in PyG, what a late `filter_fn` returns is not pinned, since it may be on a GPU already.
+    "pin": Row("pin", CALLER, THREAD, NO_POOL | {EDITED}),
+    "filter": Row("filter", WORKER, WORKER, frozenset([FILTERS_LATE]), "filter_fn"),
+}
 
 
-def plan(config: LoaderConfig, graph: LiveGraph, fallback: str | None = None) -> list[Stage]:
-    """Return a batch's stages, in order. `fallback` is a reason to do without workers."""
-    stages = _stages(config, graph, fallback)
-    # PyG does not pin what `filter_fn` makes in the trainer, since that may be on a GPU already.
-    is_on_cpu = config.filter_per_worker and not (
-        graph.store_needs_trainer or has_late_columns(graph.data)
-    )
-    return [*stages, pin_stage(stages[-1])] if config.pins and is_on_cpu else stages
+class Situation(NamedTuple):
+    has_user_workers: bool
+    obstacles: list[Obstacle]  # Those that hold now. A warning names the first that applies.
+
+    def place_of(self, row: Row) -> tuple[Place, Obstacle | None]:
+        usual = row.with_user_workers if self.has_user_workers else row.with_clean_workers
+        for obstacle in self.obstacles:
+            if obstacle in row.obstacles and (usual is WORKER or obstacle.bars_threads):
+                return CALLER, obstacle
+        return usual, None
+
+    @property
+    def pins_on_a_thread(self) -> bool:
+        return self.place_of(TABLE["pin"]) == (THREAD, None)
 
 
-def pin_stage(previous: Stage) -> Stage:
-    if previous.place is Place.WORKER:
-        return Stage("pin", steps.Pin(current_device()), Place.THREAD, "the batch is made ahead")
-    return Stage("pin", steps.Pin(None), Place.CALLER, "the batch is made at next()")
-
-
-def _stages(config: LoaderConfig, graph: LiveGraph, fallback: str | None) -> list[Stage]:
-    no_workers = _if(not config.has_workers, NO_WORKERS) or fallback
-    features_stay, edited = why_features_stay(config, graph), _if(graph.edits, EDITED)
-    sample = _unless(SUPERVISED, no_workers)
-
-    if config.collate is not None:
-        # The batch passes through the loader's own methods. The transform is a part of `filter_fn`,
-        # which is the second stage if there is one, and else a part of `collate_fn`.
-        if config.filter_fn is None:
-            collate = _unless(sample, no_workers, features_stay, edited)
-            return [Stage("sample", config.collate, *collate, is_user_code=True)]
-        filter_fn = steps.Transform(config.filter_fn)
-        return [
-            Stage("sample", config.collate, *sample, is_user_code=True),
-            Stage("filter", filter_fn, Place.CALLER, FILTERS_LATE, is_user_code=True),
-        ]
-
-    sampler, assembler = config.sampler, graph.assembler
-    if sampler.is_user_code or config.has_worker_init_fn or workers_have_features(config, graph):
-        seeds = sample
-        gather = build = _unless(SUPERVISED, no_workers, features_stay, edited)
-    else:
-        seeds, build = (
-            (Place.CALLER, "the seeds are in the trainer"),
-            (Place.CALLER, "it needs the GIL"),
-        )
-        on_a_thread = Place.THREAD, "the features are in the trainer, and gathering needs no GIL"
-        late = _if(not config.filter_per_worker, FILTERS_LATE)
-        gather = _unless(on_a_thread, no_workers, late, edited)
-    read_stores = _unless(SUPERVISED, no_workers, features_stay, edited)
-    # A transform may need what `worker_init_fn` has set up, so it then stays with its worker.
-    stays_after_edit = config.has_worker_init_fn and seeds[0] is Place.WORKER
-    transform = _unless(SUPERVISED, no_workers, features_stay, None if stays_after_edit else edited)
-
-    expansion = assembler.widest_row / BYTES_PER_SAMPLED_NODE
-    stages = [
-        Stage("seeds", sampler.seeds, *seeds),
-        Stage("sample", sampler.sample, *sample, is_user_code=sampler.is_user_code),
-    ]
-    if graph.file_columns:
-        stages.append(Stage("read files", ReadFiles(graph.file_columns), *sample))
-    stages.append(Stage("gather", steps.Gather(config, graph), *gather, expansion=expansion))
-    if assembler.stores is not None:
-        stages.append(Stage("read stores", steps.Build(graph), *read_stores, is_user_code=True))
-    else:
-        stages.append(Stage("build", steps.Build(graph), *build))
-    if config.transform is not None:
-        function = steps.Transform(config.transform)
-        stages.append(Stage("transform", function, *transform, is_user_code=True))
-    return stages
+def plan(functions: Mapping[str, StageFunction], situation: Situation) -> tuple[Stage, ...]:
+    """Return a batch's stages, in order. `functions` are by the keys of `TABLE`."""
+    stages = []
+    for key, row in TABLE.items():
+        if key in functions:
+            place, obstacle = situation.place_of(row)
+            notice = None
+            if row.user_code and obstacle:
+                is_requested = not obstacle.remedy
+                notice = Unsupervised(row.user_code, obstacle.reason, is_requested, obstacle.remedy)
+            stages.append(Stage(row.name, functions[key], place, bool(row.user_code), notice))
+    return tuple(stages)

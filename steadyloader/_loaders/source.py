@@ -9,41 +9,33 @@ from torch.utils.data import DataLoader
 from torch_geometric.loader import LinkLoader, NodeLoader
 
 from steadyloader._compat.pyg import GRAPH_REDUCERS
-from steadyloader._engine.stages import Place, Plan, Stage, Unsupervised
+from steadyloader._engine.stages import Plan, Stage
+from steadyloader._features.assemble import has_late_columns
 from steadyloader._features.live_graph import LiveGraph
 from steadyloader._features.stamp import Stamp
 from steadyloader._loaders import steps
 from steadyloader._loaders.config import LoaderConfig
 from steadyloader._loaders.plan import (
     EDITED,
+    FEATURES_STAY,
     FILTERS_LATE,
+    FORKS_ARE_STALE,
+    GRAPH_ON_A_DEVICE,
     NO_WORKERS,
-    ON_A_DEVICE,
     STORE_ON_A_DEVICE,
+    Obstacle,
+    Situation,
     plan,
-    workers_have_features,
 )
 from steadyloader._memory.files import MappedFiles
 from steadyloader._memory.parcel import INLINE_BYTES
 from steadyloader._memory.tensors import is_plain
-from steadyloader._samplers.neighbors import KernelSampler
-from steadyloader._worker.preload import Preload
-from steadyloader._worker.results import ResultFormat
+from steadyloader._pool.worker.preload import Preload
+from steadyloader._pool.worker.results import ResultFormat
+from steadyloader._samplers.kernel_sampler import KernelSampler
+from steadyloader._watch.notices import Unsupervised
 
-_USER_CODE = {
-    "sample": "the sampler or collate_fn",
-    "filter": "filter_fn",
-    "read stores": "the feature store",
-    "transform": "the transform",
-}
-_MOVE_TO_THE_STEP = (
-    "To have it supervised, keep such tensors apart, and index them in the training step."
-)
-_REMEDIES = {
-    EDITED: "The next iter() is supervised again; to keep it so, edit only between epochs.",
-    ON_A_DEVICE: _MOVE_TO_THE_STEP,
-    STORE_ON_A_DEVICE: _MOVE_TO_THE_STEP,
-}
+BYTES_PER_SAMPLED_NODE = 32  # in a worker's reply: the node's id, and the edge that found it
 # Only the trainer reads these, so persistent workers outlast a change of them.
 _OF_THE_ORDER = "sampler", "batch_sampler", "generator", "name", "seed"
 
@@ -53,12 +45,21 @@ class GraphSource:
 
     def __init__(self, loader: NodeLoader | LinkLoader, config: LoaderConfig) -> None:
         self._loader, self.config = loader, config
-        graph = self.graph = LiveGraph(
+        self.graph = LiveGraph(
             loader.data, config.schema, config.custom_cls, is_read_ahead=config.has_workers
         )
-        self._workers_had_features = workers_have_features(config, graph)
-        if config.has_workers and not self._workers_had_features:
-            graph.files = MappedFiles()
+        # Workers with user code have the script's memory, so they make whole batches if they may.
+        needs_user_workers = (
+            config.sampler.is_user_code or config.collate is not None or config.has_worker_init_fn
+        )
+        has_stores = isinstance(loader.data, tuple | list)
+        has_user_code = needs_user_workers or has_stores or config.transform is not None
+        self._workers_have_features = (
+            has_user_code and config.has_workers and not self._why_features_stay()
+        )
+        self._has_user_workers = needs_user_workers or self._workers_have_features
+        if config.has_workers and not self._workers_have_features:
+            self.graph.files = MappedFiles()
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -70,27 +71,42 @@ class GraphSource:
     def close(self) -> None:
         self.graph.store_state = self.graph.silent_edits = None
 
-    def plan(self, fallback: str | None = None) -> Plan:
-        config, stages = self.config, self._stages(fallback)
-        select = steps.Select(config.seeds)
+    def plan(self, without_workers: bool = False) -> Plan:
+        config, stages = self.config, self._stages(without_workers)
+        select, is_ours = steps.Select(config.seeds), config.collate is None
         return Plan(
-            select if config.collate is None else np.ndarray.tolist,
-            tuple(stages),
-            select.seeds,
-            config.sampler.preloads | self._preloads(),
-            self.graph.files,
-            self.graph.edits,
-            tuple(self._unsupervised(stages)),
-            ResultFormat(self._constants(), GRAPH_REDUCERS),
-            self._state,
-            self._prepare_fork,
+            select=select if is_ours else np.ndarray.tolist,
+            stages=stages,
+            seeds=select.seeds,
+            preloads=config.sampler.preloads | self._preloads(),
+            files=self.graph.files,
+            revision=self.graph.edits,
+            unsupervised_reads=self._unsupervised_reads() if is_ours else None,
+            expansion=self.graph.assembler.widest_row / BYTES_PER_SAMPLED_NODE if is_ours else 0.0,
+            result_format=ResultFormat(self._constants(), GRAPH_REDUCERS),
+            state=self._state,
+            prepare_fork=self._prepare_fork,
         )
 
-    def _stages(self, fallback: str | None = None) -> list[Stage]:
-        """Workers have the graph as it was at `iter()`, so after an edit they cannot go on."""
-        if self.graph.edits and self._workers_had_features and not self.config.has_worker_init_fn:
-            fallback = fallback or EDITED
-        return plan(self.config, self.graph, fallback)
+    def _stages(self, without_workers: bool = False) -> tuple[Stage, ...]:
+        config, is_edited = self.config, bool(self.graph.edits)
+        obstacles = [NO_WORKERS] if without_workers or not config.has_workers else []
+        if is_edited and self._workers_have_features and not config.has_worker_init_fn:
+            obstacles.append(FORKS_ARE_STALE)
+        obstacles += self._why_features_stay() + [EDITED] * is_edited
+        situation = Situation(self._has_user_workers, obstacles)
+        functions = steps.functions_for(config, self.graph)
+        if config.pins and FEATURES_STAY.isdisjoint(obstacles):
+            functions["pin"] = steps.Pin.of(situation)
+        return plan(functions, situation)
+
+    def _why_features_stay(self) -> list[Obstacle]:
+        holds = {
+            FILTERS_LATE: not self.config.filter_per_worker,
+            STORE_ON_A_DEVICE: self.graph.store_needs_trainer,
+            GRAPH_ON_A_DEVICE: has_late_columns(self.graph.data),
+        }
+        return [obstacle for obstacle in holds if holds[obstacle]]
 
     def is_current(self, running: Plan) -> bool:
         """After an edit, only a plan that reads the graph at `next()`, as it now must, can stay."""
@@ -99,29 +115,25 @@ class GraphSource:
             return True
         return [s.place for s in self._stages()] == [s.place for s in running.stages]
 
-    def _unsupervised(self, stages: list[Stage]) -> Iterator[Unsupervised]:
-        for stage in stages:
-            if stage.is_user_code and stage.place is not Place.WORKER:
-                is_requested = stage.reason in (NO_WORKERS, FILTERS_LATE)
-                remedy = _REMEDIES.get(stage.reason, "")
-                yield Unsupervised(_USER_CODE[stage.name], stage.reason, is_requested, remedy)
-        if self.config.collate is None and (names := self.graph.assembler.files_read_here):
-            reason = (
-                "its file's mapping has been edited (under gVisor, it may have been), or the file "
-                "cannot be opened again within `ulimit -n`"
-            )
-            yield Unsupervised(f"reading {names[0]!r} from disk", reason, is_known=False)
+    def _unsupervised_reads(self) -> Unsupervised | None:
+        if not (names := self.graph.assembler.files_read_here):
+            return None
+        reason = (
+            "its file's mapping has been edited (under gVisor, it may have been), or the file "
+            "cannot be opened again within `ulimit -n`"
+        )
+        return Unsupervised(f"reading {names[0]!r} from disk", reason, is_known=False)
 
     # For workers that make whole batches
 
     @property
     def _workers_gather(self) -> bool:
-        return self._workers_had_features and self.config.collate is None and not self.graph.edits
+        return self._workers_have_features and self.config.collate is None and not self.graph.edits
 
     def _preloads(self) -> set[Preload]:
-        if not self._workers_had_features:
+        if not self._workers_have_features:
             return set()
-        return {Preload(__name__), Preload("steadyloader._sampling.gather", "load")}
+        return {Preload(__name__), Preload("steadyloader._kernels.gather", "load")}
 
     def _constants(self) -> list[Tensor]:
         """Return the graph-level tensors, which would otherwise be sent with every batch."""

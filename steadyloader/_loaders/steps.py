@@ -13,18 +13,40 @@ from torch_geometric.sampler import NodeSamplerInput
 
 from steadyloader._compat.pyg import Fields, build
 from steadyloader._compat.torch import pinned
-from steadyloader._compat.torch_versions import set_device
+from steadyloader._compat.torch_versions import current_device, set_device
 from steadyloader._features.assemble import Allocate
 from steadyloader._features.live_graph import LiveGraph
-from steadyloader._keys import derive
+from steadyloader._kernels.neighbors.sampler import Sample
 from steadyloader._loaders.config import LoaderConfig, SeedTable
+from steadyloader._loaders.plan import Situation
 from steadyloader._memory import tensors
-from steadyloader._samplers.kernel_step import Sampled
+from steadyloader._pool.worker.context import BatchContext, StageFunction
+from steadyloader._random.global_generators import keyed
+from steadyloader._random.keys import derive
+from steadyloader._samplers.kernel_step import ReadFiles, Sampled
 from steadyloader._samplers.protocol import CallSampler, SamplerInput
 from steadyloader._samplers.seeds import MixedInput
-from steadyloader._sampling.sampler import Sample
-from steadyloader._worker.context import BatchContext
-from steadyloader._worker.randomness import keyed
+
+
+def functions_for(config: LoaderConfig, graph: LiveGraph) -> dict[str, StageFunction]:
+    """Return the stages that a graph loader's batches need, by the keys of `plan.TABLE`."""
+    if config.collate is not None:  # The loader's own `filter_fn` then calls the transform.
+        if config.filter_fn is None:
+            return {"collate_fn": config.collate}
+        return {"sampling collate_fn": config.collate, "filter": Transform(config.filter_fn)}
+    sampler, has_stores = config.sampler, graph.assembler.stores is not None
+    functions: dict[str, StageFunction] = {
+        "seeds": sampler.seeds,
+        "user's sample" if sampler.is_user_code else "sample": sampler.sample,
+        "gather": Gather(config, graph),
+        "read stores" if has_stores else "build": Build(graph),
+    }
+    if graph.file_columns:
+        functions["read files"] = ReadFiles(graph.file_columns)
+    if config.transform is not None:
+        key = "transform after init" if config.has_worker_init_fn else "transform"
+        functions[key] = Transform(config.transform)
+    return functions
 
 
 @dataclass(frozen=True)
@@ -108,6 +130,10 @@ class Transform:
 @dataclass(frozen=True)
 class Pin:
     device: int | None  # For another thread than the calling one, which would have device 0
+
+    @classmethod
+    def of(cls, situation: Situation) -> "Pin":
+        return cls(current_device() if situation.pins_on_a_thread else None)
 
     def __call__(self, batch: object, _context: BatchContext) -> object:
         if self.device is not None:

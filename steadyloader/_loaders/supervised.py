@@ -6,7 +6,6 @@ original's methods and closures, such as a bound `collate_fn`, see whatever is a
 
 import copy
 import functools
-import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,13 +13,13 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from steadyloader._compat import accelerate
 from steadyloader._compat.lightning import loader_being_rebuilt
-from steadyloader._engine.counters import Stats
-from steadyloader._loaders.arguments import number_of_workers
+from steadyloader._loaders.arguments import check_seed_and_name, number_of_workers
 from steadyloader._loaders.base import SteadyBase
 from steadyloader._loaders.dataset_source import has_pygs_iterator
 from steadyloader._loaders.driver import Driver, steady_loader_in
 from steadyloader._loaders.origin import building_line
 from steadyloader._settings import Watchdog, as_watchdog, check_count, check_seconds
+from steadyloader._watch.counters import Stats
 
 _SETTINGS = "seed", "watchdog", "name"
 
@@ -81,10 +80,7 @@ def _check(loader: object, seed: object, name: object) -> None:
             "own. Supervise a plain DataLoader, and in accelerate drop use_stateful_dataloader: "
             "what supervise() returns has state_dict() and load_state_dict() too."
         )
-    if seed is not None and not isinstance(seed, numbers.Integral):
-        raise TypeError(f"seed must be an integer or None, got {seed!r}")
-    if not isinstance(name, str | None):
-        raise TypeError(f"name must be a string or None, got {name!r:.80}")
+    check_seed_and_name(seed, name)
     check_count("num_workers", loader.num_workers or 0, least=0)
     if loader.timeout != 0:
         check_seconds("timeout", loader.timeout)

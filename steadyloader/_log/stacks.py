@@ -14,14 +14,15 @@ from collections.abc import Iterable
 from types import FrameType, ModuleType
 from typing import Any
 
+from steadyloader._errors import PACKAGE
+
 MAX_FRAMES = 100
 _FRAME = re.compile(r'^ *File "(.+)", line (\d+),? in (.+)$', re.MULTILINE)
 _C_STACK = "Current thread's C stack trace"  # From Python 3.14, it follows the threads.
 _WHERE = re.compile(r"(.+):(\d+) in .+")
-_BELOW_THE_WORKER = re.compile(r'(_pool/worker\.py", line \d+ in serve\n)(?:  .*\n)+')
-_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARY = (_OWN, sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<string>")
-_INJECTED = os.path.join(_OWN, "_soak", "faults.py")  # The soak's faults stand in for user code.
+_BELOW_THE_WORKER = re.compile(r'(_pool/worker/loop\.py", line \d+ in serve\n)(?:  .*\n)+')
+_LIBRARY = (PACKAGE, sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<string>")
+_INJECTED = os.path.join(PACKAGE, "_soak", "faults.py")  # The soak's faults stand in for user code.
 
 _sources: dict[str, list[str]] = {}  # by file
 
@@ -46,7 +47,7 @@ def user_line(stacks: str) -> str | None:
         frames = _FRAME.findall(stacks.partition(_C_STACK)[0].split("most recent call first")[-1])
     else:
         frames = _FRAME.findall(stacks)[::-1]
-    frames = [f for f in frames if f[0] == _INJECTED or not f[0].startswith(_OWN)] or frames
+    frames = [f for f in frames if f[0] == _INJECTED or not f[0].startswith(PACKAGE)] or frames
     mine = [frame for frame in frames if is_users_file(frame[0])]
     return "{}:{} in {}".format(*(mine or frames)[0]) if frames else None
 

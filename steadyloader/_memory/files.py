@@ -17,8 +17,9 @@ import numpy as np
 
 from steadyloader._memory.libc import libc
 from steadyloader._memory.limits import memory_limit
+from steadyloader._memory.pages import equals_its_file
 from steadyloader._memory.parcel import ConstantExtent, Extent
-from steadyloader._memory.shared import PAGE, File, address_of, is_unwritten
+from steadyloader._memory.shared import PAGE, File, address_of
 
 _MAPPING = re.compile(rb"^(\w+)-(\w+) r(.).([sp]) (\w+) \S+ (\d+) +(/.*)$", re.MULTILINE)
 _SHARED_MEMORY = re.compile(rb"/(memfd:|SYSV|dev/zero|dev/shm/).* \(deleted\)")
@@ -30,7 +31,7 @@ class MappedFiles:
     """This process's mapped files, as they were when it was first asked."""
 
     def __init__(self) -> None:
-        self._unwritten = functools.cache(_is_unwritten)
+        self._unwritten = functools.cache(equals_its_file)
         self._located: set[File] = set()  # They stay open, so a second answer is the same.
 
     @functools.cached_property
@@ -82,14 +83,6 @@ def _descriptors(path: bytes) -> Iterator[bytes]:
         with contextlib.suppress(OSError):
             if os.readlink(name) == path:
                 yield name
-
-
-def _is_unwritten(address: int, size: int) -> bool:
-    try:
-        pagemap = File(os.open("/proc/self/pagemap", os.O_RDONLY))
-    except OSError:
-        return False
-    return is_unwritten(address, size, pagemap.fd)
 
 
 def spare_readahead(arrays: list[np.ndarray]) -> None:

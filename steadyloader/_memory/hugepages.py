@@ -11,11 +11,10 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
-
 from steadyloader._log.private_memory import private_bytes
 from steadyloader._memory.libc import libc
-from steadyloader._memory.shared import PAGE, File
+from steadyloader._memory.pages import is_resident_and_private
+from steadyloader._memory.shared import PAGE
 
 MIN_ARRAY = 1 << 23  # The TLB covers smaller ones well enough.
 MAX_STRETCH = 1 << 26  # at a time, unless the batch itself is larger
@@ -23,7 +22,6 @@ SECONDS_FOR_OTHERS = 0.05  # Unlike features, these speed up only the forks of l
 SECONDS_BEFORE_FORK = 1.0
 _ANONYMOUS = re.compile(rb"^(\w+)-(\w+) rw-p 0+ 00:00 0 *$", re.MULTILINE)
 _MADV_COLLAPSE = 25
-_PRESENT, _OF_A_FILE, _EXCLUSIVE = (np.uint64(1 << bit) for bit in (63, 61, 56))
 
 
 @functools.cache
@@ -38,25 +36,34 @@ def _huge_page() -> int:
 
 
 class Collapser:
-    """Works through one array a range at a time, and gives up at the first refusal."""
+    """Works through one array, a stretch at a time."""
 
     def __init__(self, size: int) -> None:
         self._size, self._done = size, 0 if size >= MIN_ARRAY and _huge_page() else size
 
     def advance(self, address: int, rows: int, row_bytes: int) -> None:
-        """Do as many more pages as a batch reads, which spreads the cost over the first ones."""
+        """Do as many more pages as a batch reads, which spreads the cost over the first ones.
+
+        It gives up at the first refusal.
+        """
         amount = max(rows * row_bytes, min(rows * PAGE, MAX_STRETCH))
-        if self._done >= self._size or amount < (huge := _huge_page()):
-            return
-        start = -(-(address + self._done) // huge) * huge
-        length = min(amount, address + self._size - start) // huge * huge
-        self._done = start + length - address
-        if (
-            length <= 0
-            or not _is_private(start, length)
-            or libc().madvise(start, length, _MADV_COLLAPSE)
-        ):
+        if self._done < self._size and amount >= _huge_page() and not self._next(address, amount):
             self._done = self._size
+
+    def advance_until(self, address: int, deadline: float) -> None:
+        """Go on for as long as there is time, and pass over the stretches that are refused."""
+        while self._done < self._size and time.monotonic() < deadline:
+            if not self._next(address, max(MIN_ARRAY, _huge_page())):
+                self._done += MAX_STRETCH
+
+    def _next(self, address: int, most: int) -> bool:
+        """Collapse the next stretch. Pages that are absent or shared would take new memory."""
+        huge = _huge_page()
+        start = -(-(address + self._done) // huge) * huge
+        length = min(most, address + self._size - start) // huge * huge
+        self._done = start + length - address
+        is_free = length > 0 and is_resident_and_private(start, length)
+        return is_free and libc().madvise(start, length, _MADV_COLLAPSE) == 0
 
 
 def collapse_before_fork(features: Iterable[tuple[int, int]]) -> None:
@@ -70,16 +77,9 @@ def collapse_before_fork(features: Iterable[tuple[int, int]]) -> None:
 
 
 def _collapse(arrays: Iterable[tuple[int, int]], seconds: float) -> None:
-    huge, until = _huge_page(), time.monotonic() + seconds
-    for address, size in arrays if huge else ():
-        done = _progress_in(address, size)
-        while size >= MIN_ARRAY and done[0] < size and time.monotonic() < until:
-            start = -(-(address + done[0]) // huge) * huge
-            length = min(MIN_ARRAY, address + size - start) // huge * huge
-            is_absent = length <= 0 or not _is_private(start, length)
-            if not is_absent:
-                libc().madvise(start, length, _MADV_COLLAPSE)
-            done[0] = size if length <= 0 else start + length - address + is_absent * MAX_STRETCH
+    deadline = time.monotonic() + seconds
+    for address, size in arrays:
+        _collapser_of(address, size).advance_until(address, deadline)
 
 
 @functools.lru_cache(maxsize=1)
@@ -91,16 +91,5 @@ def _large_mappings(_memory_level: int) -> list[tuple[int, int]]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _progress_in(_address: int, _size: int) -> list[int]:
-    return [0]
-
-
-def _is_private(start: int, length: int) -> bool:
-    """Whether all pages are present and unshared. Collapsing any others would take new memory."""
-    try:
-        pagemap = File(os.open("/proc/self/pagemap", os.O_RDONLY))
-        entries = os.pread(pagemap.fd, 8 * (length // PAGE), 8 * (start // PAGE))
-    except OSError:
-        return False
-    flags = np.frombuffer(entries, np.uint64) & (_PRESENT | _OF_A_FILE | _EXCLUSIVE)
-    return len(flags) == length // PAGE and bool((flags == _PRESENT | _EXCLUSIVE).all())
+def _collapser_of(_address: int, size: int) -> Collapser:
+    return Collapser(size)

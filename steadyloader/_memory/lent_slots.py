@@ -6,12 +6,11 @@ trainer has released it. A batch's large tensors can therefore stay where the wo
 
 import mmap
 import os
-import select
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from steadyloader._memory.libc import punch_hole
+from steadyloader._memory.libc import is_ready, punch_hole
 from steadyloader._memory.parcel import Extent
 from steadyloader._memory.shared import File, Mapping
 from steadyloader._signals import when_dropped
@@ -49,9 +48,7 @@ class LentSlots:
 
     def release_what_children_left(self) -> None:
         for pipe in list(self._in_children):
-            poller = select.poll()
-            poller.register(pipe.fd, 0)
-            if poller.poll(0) and (release := self._in_children.pop(pipe, None)):
+            if is_ready(pipe.fd, 0, 0) and (release := self._in_children.pop(pipe, None)):
                 release()
 
     def free_the_rest(self) -> None:

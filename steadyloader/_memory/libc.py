@@ -4,6 +4,7 @@ import ctypes
 import errno
 import functools
 import os
+import select
 import tempfile
 
 from steadyloader._descriptors import fill_standard_descriptors
@@ -55,6 +56,13 @@ def punch_hole(fd: int, offset: int, size: int) -> None:
 def eventfd() -> int:
     """Open a counter that is readable once 8 bytes have been written to it."""
     return _descriptor(libc().eventfd(0, os.O_NONBLOCK | os.O_CLOEXEC))
+
+
+def is_ready(fd: int, events: int, seconds: float | None) -> bool:
+    """Wait for `select.poll`'s events or a hang-up. `select.select` fails on high descriptors."""
+    poller = select.poll()
+    poller.register(fd, events)
+    return bool(poller.poll(None if seconds is None else 1000 * seconds))
 
 
 def _descriptor(result: int) -> int:

@@ -24,7 +24,6 @@ from steadyloader._memory.parcel import ConstantExtent, Extent
 PAGE = mmap.PAGESIZE
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 _MAP_POPULATE, _MADV_REMOVE = 0x8000, 9
-_PAGES_AT_A_TIME = 1 << 16
 
 
 def shortage(size: int, purpose: str, cause: object) -> MemoryError:
@@ -87,21 +86,6 @@ class Part:
 
 def _bytes_at(address: int, size: int) -> dict[str, object]:
     return {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
-
-
-def is_unwritten(address: int, size: int, pagemap: int) -> bool:
-    """Whether a stretch of a private mapping still equals its file. In doubt, the answer is no.
-
-    A write gives the process a page of its own, and /proc/self/pagemap tells those apart.
-    """
-    end = -(-(address + size) // PAGE)
-    for first in range(address // PAGE, end, _PAGES_AT_A_TIME):
-        pages = min(_PAGES_AT_A_TIME, end - first)
-        entries = np.frombuffer(os.pread(pagemap, 8 * pages, 8 * first), np.uint64)
-        flags = entries >> np.uint64(61)  # Present or swapped (4, 2), and backed by a file (1).
-        if len(entries) < pages or not ((flags == 0) | (flags & np.uint64(1) == 1)).all():
-            return False
-    return True
 
 
 def _unmap(start: int, length: int, offset: int, holes: dict[int, int] | None, pid: int) -> None:
@@ -185,6 +169,11 @@ def locate(buffer: Any) -> tuple[Extent, Mapping] | None:
     if mapping is None or buffer.nbytes > mapping.extent.size:
         return None
     return mapping.extent._replace(size=buffer.nbytes), mapping
+
+
+def extent_of(allocation: np.ndarray) -> Extent:
+    """Say where an array from `Arena.allocate` is."""
+    return _allocations[address_of(allocation)].extent._replace(size=allocation.nbytes)
 
 
 def read_into(target: np.ndarray, extent: Extent) -> np.ndarray:

@@ -106,3 +106,14 @@ def spans_of(tensors: Iterable[Tensor]) -> list[tuple[int, int]]:
 def is_plain(tensor: Tensor) -> bool:
     special = tensor.is_quantized or tensor.is_nested
     return tensor.is_cpu and tensor.layout == torch.strided and not special
+
+
+def view_of(
+    owner: Tensor,
+    dtype: torch.dtype,
+    geometry: tuple[int, tuple[int, ...], tuple[int, ...]],
+    requires_grad: bool = False,
+) -> Tensor:
+    """Return a tensor over the storage of `owner`, with this offset, shape and strides."""
+    tensor = torch.empty(0, dtype=dtype, device="cpu").set_(owner.untyped_storage(), *geometry)
+    return tensor.requires_grad_(requires_grad)

@@ -5,11 +5,11 @@ safe in a signal handler or a finalizer and leaves nothing half done on Ctrl-C.
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import queue
 import signal
-import socket
 import sys
 import threading
 import time
@@ -26,12 +26,14 @@ from steadyloader._memory.lent_slots import LentSlots
 from steadyloader._memory.libc import eventfd
 from steadyloader._memory.parcel import Parcel
 from steadyloader._memory.shared import File
+from steadyloader._pool import linux
 from steadyloader._pool import messages as m
-from steadyloader._pool.health import AwakeClock
-from steadyloader._pool.link import SupervisorLink
-from steadyloader._pool.policy import REAP_GRACE, backoff
-from steadyloader._pool.processes import SECONDS_TO_LEAVE
+from steadyloader._pool.policy.liveness import AwakeClock
+from steadyloader._pool.policy.processes import SECONDS_TO_LEAVE
+from steadyloader._pool.policy.rules import REAP_GRACE, backoff
+from steadyloader._pool.supervisor_link import SupervisorLink
 from steadyloader._pool.threads import SECONDS_TO_END, Threads
+from steadyloader._pool.timeouts import JobTimes
 from steadyloader._pool.wiring import WarmUp, slot_size
 
 CHECK_INTERVAL = 0.2
@@ -52,7 +54,7 @@ class Reply(NamedTuple):
 class Job:
     program: m.Program | None  # None for user code, whose program is in `StartWorkers`
     kind: str
-    label: object  # Quoted in incidents.
+    label: m.JobLabel
     payload: Parcel
     # Called on the pool's thread, so it must be quick. Never called if the pool ends first.
     done: Callable[[Reply | m.Failed], None]
@@ -60,7 +62,7 @@ class Job:
     is_bundle: bool = False
     failed: tuple[m.Incident, ...] = ()
     worker_id: int | None = None
-    later_labels: tuple[object, ...] = ()
+    later_labels: tuple[m.JobLabel, ...] = ()
     id: int = field(default_factory=itertools.count().__next__)
 
 
@@ -74,7 +76,7 @@ class Pool:
         files: frozenset[File],
         report: Callable[[m.Incident], None],
         thread: Threads,
-        job_times: dict[str, Any],
+        job_times: dict[str, JobTimes],
     ) -> None:
         self.job_times = job_times  # Kept up to date with what the supervisor learns of user code.
         self.limits, self._warm_up, self.files, self._report = limits, warm_up, files, report
@@ -86,12 +88,13 @@ class Pool:
         # A fork of the trainer writes to the first to report to the supervisor, who has the second.
         self.door: tuple[File, File] | None = None
         if limits.forks_the_trainer:
-            ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            ours.setblocking(True)
+            ours, theirs = linux.message_pair()
             theirs.setblocking(False)
             self.door = File(ours.detach()), File(theirs.detach())
         self._owner = os.getpid()
-        self._inbox: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = (
+            queue.SimpleQueue()
+        )  # None closes.
         self._wakeup = File(eventfd())
         self._link: SupervisorLink | None = None
         self._waiting: dict[int, Job] = {}
@@ -132,25 +135,26 @@ class Pool:
         return used if used < max(status.st_size, slot_size(self.limits)) else 0
 
     def submit(self, job: Job) -> None:
-        self._post("submit", job)
+        self.call(lambda: self._submit(job))
 
     def cancel(self, job: Job) -> None:
-        self._post("cancel", job)
+        self.call(lambda: self._cancel(job))
 
     def call(self, function: Callable[[], None]) -> None:
         """Have the pool's thread call a quick function, in turn with the jobs' `done`."""
-        self._post("call", function)
+        self._post(function)
 
     def start_workers(self, program: m.Program, *, may_fork_again: bool) -> None:
         self.suspicion, seconds = None, 5.0 + FORK_SECONDS_A_BYTE * private_bytes(os.getpid())
-        self._post("start", m.StartWorkers(program, may_fork_again, {}, seconds))
+        self.call(lambda: self._start_workers(m.StartWorkers(program, may_fork_again, {}, seconds)))
 
     def give_up(self, detail: str) -> None:
         self.call(lambda: self._give_up(detail, None))
 
     def end_workers(self) -> None:
         """Return when they have exited or been killed. The pool's own thread must not call this."""
-        self._post("end", ended := threading.Event())
+        ended = threading.Event()
+        self.call(lambda: self._end_workers(ended))
         give_up_at = time.monotonic() + SECONDS_TO_LEAVE + REAP_GRACE
         while self.running and not ended.wait(CHECK_INTERVAL) and time.monotonic() < give_up_at:
             pass
@@ -160,7 +164,7 @@ class Pool:
         return threading.current_thread() in self._thread.members
 
     def close(self) -> None:
-        self._post("close", None)
+        self._post(None)
         self._closed = True
         if self._owner == os.getpid() and not self.is_on_own_thread:
             self._ended.wait(SECONDS_TO_END)
@@ -169,9 +173,9 @@ class Pool:
         """Whether its thread is free again. A pool that is ending gets a moment to do so."""
         return not self.running and self._ended.wait(SECONDS_TO_END)
 
-    def _post(self, request: str, subject: object) -> None:
+    def _post(self, request: Callable[[], None] | None) -> None:
         if self.running:
-            self._inbox.put((request, subject))
+            self._inbox.put(request)
             os.write(self._wakeup.fd, _WAKE)
 
     def _run(self) -> None:
@@ -214,7 +218,7 @@ class Pool:
             if self._wakeup.fd in ready:
                 os.read(self._wakeup.fd, 8)
             while not self._inbox.empty():
-                if not self._handle(*self._inbox.get()):
+                if not self._handle(self._inbox.get()):
                     return
             if self._link is not None and now >= check_at:
                 check_at = now + CHECK_INTERVAL / 2
@@ -222,34 +226,42 @@ class Pool:
                 if self._link is not None and (fault := self._link.check(now)):
                     self._lose_link(*fault, now)
 
-    def _handle(self, request: str, subject: Any) -> bool:
-        if request == "submit":
-            self._waiting[subject.id] = subject
-            self._send_job(subject)
-        elif request == "cancel" and subject.id in self._waiting:
-            del self._waiting[subject.id]
-            if self._link is not None:
-                self._unsettled[subject.id] = subject
-                self._link.send(m.Cancel(subject.id))
-        elif request == "release" and self._link is not None and subject[0] is self._link:
-            self._link.slots.lent.discard(subject[1])
-            self._link.send(m.Release(subject[1]))
-        elif request == "call":
-            subject()
-        elif request == "start":
-            self._start = subject
-            if self._link is not None:
-                self._link.send(subject._replace(job_times=self.job_times))
-        elif request == "end":
-            self._start = self.suspicion = None
-            self._endings.append(subject)
-            if self._link is None:
-                self._workers_ended()
-            else:
-                self._link.send(m.EndWorkers())
-        if request in ("start", "end", "close"):
-            self._tell_hook(dismisses=request == "end", is_closed=request == "close")
-        return request != "close"
+    def _handle(self, request: Callable[[], None] | None) -> bool:
+        """Return whether the pool goes on."""
+        if request is None:
+            self._tell_hook(dismisses=False, is_closed=True)
+        else:
+            request()
+        return request is not None
+
+    def _submit(self, job: Job) -> None:
+        self._waiting[job.id] = job
+        self._send_job(job)
+
+    def _cancel(self, job: Job) -> None:
+        if self._waiting.pop(job.id, None) and self._link is not None:
+            self._unsettled[job.id] = job
+            self._link.send(m.Cancel(job.id))
+
+    def _release(self, link: SupervisorLink, slot: int) -> None:
+        if link is self._link:
+            link.slots.lent.discard(slot)
+            link.send(m.Release(slot))
+
+    def _start_workers(self, start: m.StartWorkers) -> None:
+        self._start = start
+        if self._link is not None:
+            self._link.send(start._replace(job_times=self.job_times))
+        self._tell_hook(dismisses=False)
+
+    def _end_workers(self, ended: threading.Event) -> None:
+        self._start = self.suspicion = None
+        self._endings.append(ended)
+        if self._link is None:
+            self._workers_ended()
+        else:
+            self._link.send(m.EndWorkers())
+        self._tell_hook(dismisses=True)
 
     def _workers_ended(self) -> None:
         while self._endings:
@@ -305,7 +317,7 @@ class Pool:
         # A reply may point into the job's payload, so the default argument keeps that alive.
         def release(_payload: object = job and job.holds) -> None:
             if result.slot is not None:
-                self._post("release", (link, result.slot))
+                self.call(functools.partial(self._release, link, result.slot))
 
         if result.slot is not None:
             link.slots.lent.add(result.slot)

@@ -11,6 +11,7 @@ import sys
 import time
 import weakref
 
+from steadyloader._memory.libc import is_ready
 from steadyloader._pool import linux
 from steadyloader._pool import messages as m
 from steadyloader._pool.fork_server import FDS_AT_A_TIME, Start
@@ -106,10 +107,9 @@ class ForkedSupervisor:
         return self.returncode
 
     def wait(self, seconds: float) -> None:
-        until, poller = time.monotonic() + seconds, select.poll()
-        poller.register(self.socket, select.POLLIN)
+        until = time.monotonic() + seconds
         while self.poll() is None and self.pid and (left := until - time.monotonic()) > 0:
-            poller.poll(1000 * left)
+            is_ready(self.socket.fileno(), select.POLLIN, left)
 
     def kill(self) -> None:
         if self.poll() is None and self.pid:

@@ -21,8 +21,8 @@ import psutil
 
 from steadyloader._log.private_memory import private_bytes
 from steadyloader._memory.libc import libc
-from steadyloader._pool.events import Vitals
 from steadyloader._pool.messages import Usage, encode
+from steadyloader._pool.policy.events import Vitals
 from steadyloader._startup import variables_for_children
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
@@ -120,6 +120,14 @@ def _remove_socket_folder(folder: str) -> None:
     with contextlib.suppress(OSError):
         os.rmdir(folder)
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def message_pair() -> tuple[socket.socket, socket.socket]:
+    """Return two connected sockets that keep messages apart, and block."""
+    pair = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    for end in pair:
+        end.setblocking(True)  # The script may have set a default timeout.
+    return pair
 
 
 def address(handle: int) -> str:

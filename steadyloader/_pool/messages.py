@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from steadyloader._memory.parcel import Parcel
+from steadyloader._pool.timeouts import JobTimes
 
 TRAINER = b"trainer"  # Its socket's identity. A worker's is `identity(serial)`.
 
@@ -68,6 +69,14 @@ class Usage(NamedTuple):
     descriptors: int
 
 
+class JobLabel(NamedTuple):
+    """What incidents say of a job. The pool itself does not look inside."""
+
+    epoch: int
+    batch: int
+    step: str
+
+
 class Program(NamedTuple):
     """Unpickles to an object with `load(worker_id)`, which returns the function that runs jobs.
 
@@ -92,7 +101,7 @@ class StartWorkers(NamedTuple):
 
     program: Program
     may_fork_again: bool  # whether the trainer wants to hear of a `ForkSuspected`
-    job_times: dict[str, Any]  # from the latest `Learned` of this loader's pools
+    job_times: dict[str, JobTimes]  # from the latest `Learned` of this loader's pools
     seconds_to_report: float = 5.0  # for a fork of the trainer to report as the template
 
 
@@ -103,12 +112,12 @@ class EndWorkers(NamedTuple):
 class Submit(NamedTuple):
     job: int
     kind: str  # Jobs of a kind take similar times.
-    label: object  # Quoted in incidents.
+    label: JobLabel
     payload: Parcel
     is_bundle: bool = False  # It fails at its first fault, and its batches come again one by one.
     failed: "tuple[Incident, ...]" = ()  # that fault, for each of them
     worker_id: int | None = None  # the worker whose turn it is, or None for any
-    later_labels: tuple[object, ...] = ()  # of a bundle's other batches
+    later_labels: tuple[JobLabel, ...] = ()  # of a bundle's other batches
 
 
 class Cancel(NamedTuple):
@@ -153,7 +162,7 @@ class Incident:
     cost: float = 0.0
     worker: int | None = None
     pid: int | None = None
-    label: Any = None
+    label: JobLabel | None = None
     attempt: int | None = None
     retried: bool = False
     stacks: str | None = None
@@ -182,7 +191,7 @@ class WorkersEnded(NamedTuple):
 
 
 class Learned(NamedTuple):
-    job_times: dict[str, Any]  # a `health.JobTimes` for each kind of job
+    job_times: dict[str, JobTimes]  # by the kind of job
 
 
 class Status(NamedTuple):

@@ -21,11 +21,11 @@ from steadyloader._log.stacks import without_the_trainers_frames
 from steadyloader._memory.libc import memfd, punch_hole
 from steadyloader._memory.limits import fullest_cgroup
 from steadyloader._pool import activity, linux, template
-from steadyloader._pool import events as e
 from steadyloader._pool import messages as m
-from steadyloader._pool.health import AwakeClock
-from steadyloader._pool.policy import DUMP_GRACE, FromWorker, Policy
-from steadyloader._pool.pressure import COUNT_COPIES_FROM
+from steadyloader._pool.policy import events as e
+from steadyloader._pool.policy.liveness import AwakeClock
+from steadyloader._pool.policy.pressure import COUNT_COPIES_FROM
+from steadyloader._pool.policy.rules import DUMP_GRACE, FromWorker, Policy
 from steadyloader._pool.wiring import ONE_THREAD, Wiring
 
 TICK = 0.1
@@ -40,6 +40,19 @@ SERIALS = 1 << 32  # more than one supervisor ever uses
 class _Forked:
     pid: int
     returncode: int | None = None
+
+
+@dataclasses.dataclass
+class _Child:
+    """The template or a worker, from when it is asked for until it has been reaped."""
+
+    seat: int  # It also says which file of `_dumps` gets the process's stacks.
+    pid: int | None = None
+    hello: m.Hello | None = None
+    beat: m.Beat | None = None  # the latest
+    is_orphan: bool = False  # Its template is gone, and so will not report its exit.
+    was_asked_to_leave: bool = False
+    open_files: tuple[str, ...] | None = None  # that it was writing when it was first killed
 
 
 def main(config: tuple[Wiring, int, int], to_fork_server: int | None = None) -> NoReturn:
@@ -74,19 +87,18 @@ class _Supervisor:
 
         self._template: subprocess.Popen[bytes] | _Forked | None = None
         self._channel: socket.socket | None = None
-        self._pids: dict[int, int] = {}  # by serial
-        self._seats: dict[int, int] = {}  # by serial, until the process is reaped
-        self._orphans: set[int] = set()  # serials of workers whose template is gone
-        self._hellos: dict[int, m.Hello] = {}  # by serial
-        self._beats: dict[int, m.Beat] = {}  # by serial: the latest
-        self._asked_to_leave: set[int] = set()  # serials
+        self._children: dict[int, _Child] = {}  # by serial
         self._lingering: dict[int, float] = {}  # by tag: when those subprocesses are killed
-        self._open_files: dict[int, tuple[str, ...]] = {}  # by serial, of those being killed
         self._awaited: int | None = None  # the program whose template is to report at the door
         self._door = None if wiring.door is None else socket.socket(fileno=wiring.door)
         # A worker's tag is this plus its serial. It is random, so that no other pool has it.
         self._first_tag = (1 + secrets.randbits(29)) * SERIALS
         self._count_copies_at = 0.0
+
+    @property
+    def _pids(self) -> dict[int, int]:
+        """By serial, for the processes that have told theirs."""
+        return {serial: child.pid for serial, child in self._children.items() if child.pid}
 
     def run(self) -> NoReturn:
         # Nothing can be sent to the trainer until it has been heard from.
@@ -201,45 +213,46 @@ class _Supervisor:
                 self._disown_template()
                 self._handle(m.Exited(m.TEMPLATE, linux.describe_exit(code)))
         # No template will report these: they were reaped above or before, or never forked.
-        for serial in [serial for serial in self._orphans if not self._exists(serial)]:
-            self._orphans.remove(serial)
-            self._handle(m.Exited(serial, "was lost with the template"))
-
-    def _exists(self, serial: int) -> bool:
-        return serial in self._pids and not linux.has_ended(self._pids[serial])
+        for serial, child in list(self._children.items()):
+            if child.is_orphan and (child.pid is None or linux.has_ended(child.pid)):
+                self._handle(m.Exited(serial, "was lost with the template"))
 
     def _handle(self, event: object) -> None:
         events = deque([event])
         while events:
             event = events.popleft()
-            if isinstance(event, m.Forked | m.Hello) and event.serial in self._seats:
-                self._pids[event.serial] = event.pid
-                if isinstance(event, m.Hello):
-                    self._hellos[event.serial] = event
-            elif isinstance(event, m.Beat) and event.serial in self._hellos:
-                self._beats[event.serial] = event
+            if isinstance(event, m.Forked | m.Hello | m.Beat):
+                self._note(event)
             elif isinstance(event, m.Exited):
                 event = self._clean_up_after(event)
             for command in self._policy.handle(event, self._clock.read(time.monotonic())):
                 if (outcome := self._execute(command)) is not None:
                     events.append(outcome)
 
+    def _note(self, report: m.Forked | m.Hello | m.Beat) -> None:
+        if (child := self._children.get(report.serial)) is None:
+            return
+        if isinstance(report, m.Beat):
+            child.beat = report
+        else:
+            child.pid, child.hello = (
+                report.pid,
+                report if isinstance(report, m.Hello) else child.hello,
+            )
+
     def _clean_up_after(self, exited: m.Exited) -> m.Exited:
-        self._hellos.pop(exited.serial, None)
-        self._beats.pop(exited.serial, None)
-        exited = exited._replace(files=self._open_files.pop(exited.serial, ()))
-        if self._pids.pop(exited.serial, None) is not None and exited.serial != m.TEMPLATE:
+        if (child := self._children.pop(exited.serial, None)) is None:
+            return exited
+        if child.pid is not None and exited.serial != m.TEMPLATE:
             tag = self._first_tag + exited.serial
-            if exited.serial in self._asked_to_leave and exited.how == linux.describe_exit(0):
+            if child.was_asked_to_leave and exited.how == linux.describe_exit(0):
                 self._lingering[tag] = time.monotonic() + SECONDS_FOR_SUBPROCESSES
             else:
                 linux.kill_tagged([tag])
-        self._asked_to_leave.discard(exited.serial)
-        if (seat := self._seats.pop(exited.serial, None)) is None:
-            return exited
         attempt = self._policy.attempt_of(exited.serial)
         begun, position = not attempt or self._wiring.has_begun(*attempt), self._position(attempt)
-        return exited._replace(stacks=self._stacks(seat), begun=begun, position=position)
+        stacks, files = self._stacks(child.seat), child.open_files or ()
+        return exited._replace(stacks=stacks, begun=begun, position=position, files=files)
 
     def _position(self, attempt: tuple[int, int] | None) -> int:
         has_begun = attempt and self._wiring.has_begun(*attempt)
@@ -254,10 +267,10 @@ class _Supervisor:
         match command:
             case e.Send(serial, message):
                 self._send(m.identity(serial), message)
-                if isinstance(message, m.Leave):
-                    self._asked_to_leave.add(serial)
+                if isinstance(message, m.Leave) and serial in self._children:
+                    self._children[serial].was_asked_to_leave = True
             case e.Examine(serial):
-                return self._examine(serial) if serial in self._pids else None
+                return self._examine(serial)
             case e.Dump(serial):
                 if serial in self._pids:
                     linux.ask_for_stacks(self._pids[serial])
@@ -282,15 +295,16 @@ class _Supervisor:
         return None
 
     def _examine(self, serial: int) -> e.Vitals | None:
-        pid, hello = self._pids[serial], self._hellos.get(serial)
-        vitals = linux.examine(serial, pid)
+        if (child := self._children.get(serial)) is None or (pid := child.pid) is None:
+            return None
+        vitals, hello = linux.examine(serial, pid), child.hello
         if vitals is not None and hello is None and self._wiring.limits.forks_the_trainer:
             # Until a fork has said hello, all of its memory is inherited.
             return vitals._replace(usage=vitals.usage._replace(memory=0))
         if vitals is None or hello is None or not self._wiring.limits.runs_user_code:
             return vitals
         usage = vitals.usage._replace(memory=vitals.usage.memory - hello.inherited)
-        beat = self._beats.get(serial, m.Beat(serial))
+        beat = child.beat or m.Beat(serial)
         transfers, lock_waits = activity.of_user_threads(pid, hello.own_threads + beat.bystanders)
         lock_waits = None if beat.has_alarm else lock_waits
         position = self._position(self._policy.attempt_of(serial))
@@ -312,20 +326,21 @@ class _Supervisor:
         self._router.send(m.encode(message))
 
     def _kill(self, serial: int) -> None:
-        with contextlib.suppress(KeyError, ProcessLookupError):
-            if self._wiring.limits.runs_user_code and serial != m.TEMPLATE:
-                self._open_files.setdefault(
-                    serial, activity.files_being_written(self._pids[serial])
-                )
-            os.kill(self._pids[serial], signal.SIGKILL)
+        if (child := self._children.get(serial)) is None or child.pid is None:
+            return
+        if self._wiring.limits.runs_user_code and serial != m.TEMPLATE and child.open_files is None:
+            child.open_files = activity.files_being_written(child.pid)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(child.pid, signal.SIGKILL)
 
     def _register(self, serial: int, seat: int) -> None:
-        self._seats[serial] = seat
+        self._children[serial] = _Child(seat)
         os.ftruncate(self._dumps[seat], 0)
 
     def _disown_template(self) -> None:
         self._close_channel()
-        self._orphans.update(serial for serial in self._seats if serial != m.TEMPLATE)
+        for serial, child in self._children.items():
+            child.is_orphan = serial != m.TEMPLATE
 
     def _fork_template(self, own_fds: list[int]) -> tuple[_Forked, socket.socket]:
         (ours, theirs), parent = socket.socketpair(type=socket.SOCK_SEQPACKET), os.getpid()
@@ -366,8 +381,8 @@ class _Supervisor:
             self._execute(e.Dump(serial))
         time.sleep(DUMP_GRACE)
         for serial, incident in incidents.items():
-            stacks = self._stacks(self._seats[serial])
-            os.ftruncate(self._dumps[self._seats[serial]], 0)
+            stacks = self._stacks(seat := self._children[serial].seat)
+            os.ftruncate(self._dumps[seat], 0)
             self._send(m.TRAINER, dataclasses.replace(incident, stacks=stacks or None))
 
     def _stop(self) -> NoReturn:

@@ -23,7 +23,7 @@ from steadyloader._pool import messages as m
 from steadyloader._pool.wiring import WarmUp, Wiring
 
 if TYPE_CHECKING:
-    from steadyloader._pool.worker import Inheritance
+    from steadyloader._pool.worker.loop import Inheritance
 
 BEAT_INTERVAL = 0.5
 
@@ -93,7 +93,9 @@ def _serve(
 def _fork_worker(
     channel: socket.socket, inheritance: "Inheritance | None", own_fds: list[int]
 ) -> m.Forked | m.Exited:
-    from steadyloader._pool import worker  # It imports NumPy, which the supervisor does without.
+    from steadyloader._pool.worker import (
+        loop,  # It imports NumPy, which the supervisor does without.
+    )
 
     frame, fds = b"", list[int]()
     with contextlib.suppress(ConnectionError):
@@ -111,7 +113,7 @@ def _fork_worker(
                     os.close(fd)
                 linux.die_with(parent)
                 linux.let_inspect(supervisor)
-                worker.main(wiring, request, dump, inheritance)
+                loop.main(wiring, request, dump, inheritance)
             finally:
                 os._exit(1)
     except (OSError, ValueError) as error:
@@ -130,7 +132,7 @@ def import_all(warm_up: WarmUp) -> str | None:
     # the filters that they install.
     show, warnings.showwarning = warnings.showwarning, lambda *_, **__: None
     try:
-        importlib.import_module("steadyloader._pool.worker")
+        importlib.import_module("steadyloader._pool.worker.loop")
         module, function, arguments = warm_up
         getattr(importlib.import_module(module), function)(*arguments)
     except BaseException:

@@ -19,18 +19,17 @@ from typing import NoReturn
 
 from steadyloader._compat.cpython import WorkerProcess
 from steadyloader._log.private_memory import private_bytes
-from steadyloader._memory.libc import libc
+from steadyloader._memory.libc import is_ready, libc
 from steadyloader._memory.shared import PAGE
 from steadyloader._pool import linux, template
 from steadyloader._pool import messages as m
 from steadyloader._pool.inherited import locks
 from steadyloader._pool.inherited.descriptors import OpenDescriptors
-from steadyloader._pool.worker import Inheritance
+from steadyloader._pool.worker.loop import Inheritance
 from steadyloader._signals import finalize
 
-SECONDS_TO_ANSWER = (
-    30.0  # The template walks its heap for that, which may hold millions of objects.
-)
+# To list the held locks, the template walks its heap, which may have millions of objects.
+SECONDS_TO_ANSWER = 30.0
 SECONDS_TO_EXIT, SECONDS_TO_DIE = 1.0, 5.0
 # The script's handlers for these save checkpoints or requeue the job, which no worker may do. Its
 # other handlers stay, such as one for SIGALRM that times out a read.
@@ -61,7 +60,7 @@ class TrainerFork:
             warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning, __name__)
         with linux.no_fork, locks.held_across_fork() as release_in_child:
             descriptors, lifeline = OpenDescriptors(), linux.Lifeline()
-            self._channel, theirs = _socket_pair()
+            self._channel, theirs = linux.message_pair()
             self.end = finalize(
                 self, _end, os.getpid(), lifeline, self._channel, self._children, is_supervised
             )
@@ -69,7 +68,7 @@ class TrainerFork:
             with theirs, contextlib.ExitStack() as undo:
                 undo.callback(os.close, sentinel := os.dup(lifeline.far_end))
                 inheritance = Inheritance(program, descriptors, WorkerProcess(), sentinel)
-                pair = [undo.enter_context(end) for end in _socket_pair()]
+                pair = [undo.enter_context(end) for end in linux.message_pair()]
                 for partner, other in pair, pair[::-1]:
                     child = _Child(program_id, inheritance, door, theirs, partner)
 
@@ -102,19 +101,11 @@ class TrainerFork:
             self._channel.send(_END_TWIN)
 
     def _receive(self, seconds: float) -> bytes | None:
-        poller = select.poll()
-        poller.register(self._channel, select.POLLIN)
+        has_message = is_ready(self._channel.fileno(), select.POLLIN, seconds)
         try:
-            return self._channel.recv(1 << 16) if poller.poll(1000 * seconds) else None
+            return self._channel.recv(1 << 16) if has_message else None
         except ConnectionError:
             return b""
-
-
-def _socket_pair() -> tuple[socket.socket, socket.socket]:
-    pair = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    for end in pair:
-        end.setblocking(True)  # The script may have set a default timeout.
-    return pair
 
 
 def _fork_into(
@@ -172,17 +163,15 @@ def _end(
     if owner != os.getpid():
         return
     with channel:  # It hangs up when no process has its other end any more.
-        poller = select.poll()
-        poller.register(channel, 0)
         with contextlib.suppress(OSError):
             channel.send(_EXIT)
-        if poller.poll(1000 * SECONDS_TO_EXIT) and is_supervised():
+        if is_ready(channel.fileno(), 0, SECONDS_TO_EXIT) and is_supervised():
             lifeline.disarm()  # The supervisor gives the workers' subprocesses time to finish.
         elif pids:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(pids[0], signal.SIGKILL)
         lifeline.cut()
-        poller.poll(1000 * SECONDS_TO_DIE)
+        is_ready(channel.fileno(), 0, SECONDS_TO_DIE)
     try:
         threading.Thread(
             target=_reap, args=[pids, 0], name="steadyloader-reap", daemon=True
@@ -245,7 +234,7 @@ class _Child:
         linux.adopt_orphans()
         # A worker could fill the free parts of the trainer's heap, and never seem to grow.
         libc().malloc_trim(0)
-        self._supervisor, theirs = _socket_pair()
+        self._supervisor, theirs = linux.message_pair()
         hello = m.Hello(m.TEMPLATE, os.getpid(), private_bytes(os.getpid()))
         with theirs, socket.socket(fileno=os.dup(self._door)) as door:
             socket.send_fds(door, [m.encode((self._program_id, hello))], [theirs.fileno()])
@@ -263,7 +252,7 @@ class _Child:
     def _fork_twin(self) -> None:
         assert self._partner is not None
         self._partner.close()
-        ours, theirs = _socket_pair()
+        ours, theirs = linux.message_pair()
         try:
             pid = os.fork()
         except OSError:

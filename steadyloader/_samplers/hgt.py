@@ -8,14 +8,14 @@ from typing import Any
 from torch_geometric.sampler import EdgeSamplerInput
 
 from steadyloader._graph.schema import Schema, read_schema
+from steadyloader._kernels.estimate import BatchSize
+from steadyloader._kernels.hgt import BudgetSampler
+from steadyloader._kernels.neighbors.sampler import Seeds
 from steadyloader._memory.tensors import is_sequence
+from steadyloader._samplers.kernel_sampler import KernelSampler
 from steadyloader._samplers.kernel_step import KernelStep
-from steadyloader._samplers.neighbors import KernelSampler
 from steadyloader._samplers.options import MAX_FANOUT
 from steadyloader._samplers.same_graph import check_same_graph
-from steadyloader._sampling.budget import BudgetSampler
-from steadyloader._sampling.estimate import BatchSize
-from steadyloader._sampling.sampler import Seeds
 
 # Options of neighbor sampling that budget sampling lacks, each with the value that leaves it off.
 _LACKS = {

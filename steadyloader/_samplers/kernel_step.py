@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steadyloader._features.file_columns import FileColumn
+from steadyloader._kernels.gather import gather
+from steadyloader._kernels.graph import Graph, Tables
+from steadyloader._kernels.hgt import BudgetSampler
+from steadyloader._kernels.links import LinkSampler
+from steadyloader._kernels.negatives import load_kernels
+from steadyloader._kernels.neighbors.sampler import Sample, Sampler, Seeds
+from steadyloader._kernels.pagerank import PageRank
 from steadyloader._memory.buffers import Allocator
 from steadyloader._memory.files import spare_readahead
-from steadyloader._sampling.budget import BudgetSampler
-from steadyloader._sampling.gather import gather
-from steadyloader._sampling.graph import Graph, Tables
-from steadyloader._sampling.links import LinkSampler
-from steadyloader._sampling.negatives import load_kernels
-from steadyloader._sampling.pagerank import PageRank
-from steadyloader._sampling.sampler import Sample, Sampler, Seeds
-from steadyloader._worker.context import BatchContext
+from steadyloader._pool.worker.context import BatchContext
 
 # (sources, targets, times) for links, else (type, nodes, times) for each type
 KernelSeeds = tuple[Any, ...]

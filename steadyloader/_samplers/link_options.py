@@ -11,10 +11,10 @@ from torch_geometric.sampler import EdgeSamplerInput, NegativeSampling
 
 from steadyloader._graph.schema import Schema
 from steadyloader._graph.topology import shareable_zeros
+from steadyloader._kernels.graph import Graph
+from steadyloader._kernels.negatives import RealEdges
 from steadyloader._memory.tensors import as_numpy, is_sequence
 from steadyloader._samplers.seeds import read_nodes, split_node_type, summary_of
-from steadyloader._sampling.graph import Graph
-from steadyloader._sampling.negatives import RealEdges
 
 NAMES = "exclude_target_edges", "true_negatives", "negative_nodes"
 

@@ -6,8 +6,8 @@ import torch
 from torch_geometric.sampler import HeteroSamplerOutput, SamplerOutput
 
 from steadyloader._graph.schema import Schema
+from steadyloader._kernels.neighbors.sampler import Sample
 from steadyloader._samplers.kernel_step import Sampled
-from steadyloader._sampling.sampler import Sample
 
 
 def to_output(sample: Sample, schema: Schema, metadata: tuple[Any, ...]) -> Any:

@@ -7,10 +7,10 @@ import numpy as np
 
 from steadyloader._graph.schema import read_schema
 from steadyloader._graph.topology import Topology, shareable_zeros
-from steadyloader._samplers.neighbors import KernelSampler
+from steadyloader._kernels.neighbors.sampler import Sampler
+from steadyloader._kernels.pagerank import PageRank, degree_table
+from steadyloader._samplers.kernel_sampler import KernelSampler
 from steadyloader._samplers.same_graph import check_same_graph
-from steadyloader._sampling.pagerank import PageRank, degree_table
-from steadyloader._sampling.sampler import Sampler
 from steadyloader._settings import check_count
 
 

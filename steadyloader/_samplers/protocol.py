@@ -16,16 +16,16 @@ from torch_geometric.sampler import (
 )
 
 from steadyloader._graph.schema import Schema
-from steadyloader._keys import derive
+from steadyloader._kernels.estimate import BatchSize
+from steadyloader._kernels.links import LinkSampler
+from steadyloader._pool.worker.context import BatchContext, StageFunction
+from steadyloader._pool.worker.preload import Preload
+from steadyloader._random.global_generators import keyed
+from steadyloader._random.keys import derive
+from steadyloader._samplers.kernel_sampler import KernelSampler, is_native, metadata_of, narrowed
 from steadyloader._samplers.kernel_step import KernelSeeds, Sampled, convert_arrays
-from steadyloader._samplers.neighbors import KernelSampler, is_native, metadata_of, narrowed
 from steadyloader._samplers.outputs import from_output
 from steadyloader._samplers.seeds import MixedInput
-from steadyloader._sampling.estimate import BatchSize
-from steadyloader._sampling.links import LinkSampler
-from steadyloader._worker.context import BatchContext, StageFunction
-from steadyloader._worker.preload import Preload
-from steadyloader._worker.randomness import keyed
 
 SamplerInput: TypeAlias = NodeSamplerInput | EdgeSamplerInput | MixedInput
 Output: TypeAlias = SamplerOutput | HeteroSamplerOutput

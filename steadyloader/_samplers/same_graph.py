@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from steadyloader._samplers.neighbors import KernelSampler
+from steadyloader._samplers.kernel_sampler import KernelSampler
 
 
 def check_same_graph(sampler: KernelSampler, data: Any) -> None:

@@ -13,11 +13,11 @@ from torch import Tensor
 from torch_geometric.sampler import NodeSamplerInput
 
 from steadyloader._graph.schema import Schema
-from steadyloader._keys import derive
+from steadyloader._kernels.checks import check_ids, check_times
+from steadyloader._kernels.permutation import MaskIndex
+from steadyloader._kernels.vectors import fingerprint
 from steadyloader._memory.tensors import as_ids, as_numpy, as_tensor, as_vector, is_sequence
-from steadyloader._sampling.checks import check_ids, check_times
-from steadyloader._sampling.shards import MaskIndex
-from steadyloader._sampling.vectors import fingerprint
+from steadyloader._random.keys import derive
 
 _KEPT_DTYPES = torch.bool, torch.int32, torch.int64
 

@@ -12,10 +12,10 @@ from torch_geometric.sampler.base import DataType, SubgraphType
 
 from steadyloader._errors import warn
 from steadyloader._graph.schema import Schema, read_schema
-from steadyloader._samplers.neighbors import KernelSampler
+from steadyloader._kernels.graph import TIMES_AT, WEIGHTS_AT
+from steadyloader._kernels.vectors import MAX_INT64
+from steadyloader._samplers.kernel_sampler import KernelSampler
 from steadyloader._samplers.seeds import MixedInput
-from steadyloader._sampling.graph import TIMES_AT, WEIGHTS_AT
-from steadyloader._sampling.vectors import MAX_INT64
 
 # The only value that each of these can have
 _UNSUPPORTED = {

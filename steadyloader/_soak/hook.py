@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from steadyloader import _hook
-from steadyloader._pool.growth import GrowthWatch
+from steadyloader._leaks.growth_watch import GrowthWatch
 from steadyloader._soak import channel, faults
 from steadyloader._soak.orders import Orders
 

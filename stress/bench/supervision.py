@@ -10,11 +10,11 @@ from typing import Any
 import psutil
 
 from steadyloader import SteadyLoader, Watchdog
-from steadyloader._engine.pool_handle import limits_for
-from steadyloader._engine.stages import PoolConfig
+from steadyloader._engine.executors.pool_limits import limits_for
 from steadyloader._memory.parcel import Parcel
 from steadyloader._pool.client import Job, Pool
-from steadyloader._pool.messages import Program
+from steadyloader._pool.config import PoolConfig
+from steadyloader._pool.messages import JobLabel, Program
 from steadyloader._pool.threads import Threads
 from stress.bench.empty import Empty
 from stress.bench.rows import Row
@@ -67,6 +67,6 @@ def _run_jobs(pool: Pool, count: int) -> None:
     answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
     for number in range(count + JOBS_AT_ONCE):
         if number < count:
-            pool.submit(Job(program, "empty", None, Parcel(b""), answers.put))
+            pool.submit(Job(program, "empty", JobLabel(0, 0, "empty"), Parcel(b""), answers.put))
         if number >= JOBS_AT_ONCE:
             answers.get(timeout=60).release()

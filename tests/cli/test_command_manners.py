@@ -14,7 +14,7 @@ def test_the_commands_run_without_the_heavy_libraries():
 import sys
 from steadyloader._cli.main import main
 assert [main([name, {str(FIXTURE)!r}]) for name in ("logs", "report", "top")] == [0, 0, 0]
-print(sorted({{"torch", "numba", "numpy", "matplotlib"}} & set(sys.modules)))
+print(sorted({{"torch", "numba", "numpy"}} & set(sys.modules)))
 """
     out = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
     assert out.splitlines()[-1] == "[]"

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from steadyloader._cli.analysis.trend import Shape, judge
+from steadyloader._leaks.trend import Shape, judge
 from tests.log.logbook import MIB, Logbook, process
 
 BATCHES = range(10, 2001, 10)
@@ -12,7 +12,7 @@ BATCHES = range(10, 2001, 10)
 def trend(mebibytes, noise=1.0, seed=0):
     jitter = random.Random(seed)
     amounts = [(500 + mebibytes(batch) + jitter.gauss(0, noise)) * MIB for batch in BATCHES]
-    return judge(BATCHES, amounts, 16 * MIB)
+    return judge(list(zip(BATCHES, amounts, strict=True)), 16 * MIB)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
 import base64
-import sys
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
+import pytest
+
+from steadyloader._cli.analysis.causes import kind_of
+from steadyloader._log.schema import CAUSES, IncidentRecord
 from tests.log.logbook import FIXTURE, MIB, Logbook, process, run
 from tests.log.test_damaged_logs import hostile_log
 
@@ -65,11 +68,10 @@ def test_a_log_without_samples_still_makes_a_page(tmp_path):
     assert "The run was killed." in page.text
 
 
-def test_without_matplotlib_the_message_says_what_to_install(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
-    output = run("report", FIXTURE, "--html", tmp_path / "report.html")
-    assert output.status == 1
-    assert "pip install matplotlib" in output.err
+@pytest.mark.parametrize("cause", CAUSES)
+def test_every_cause_is_plotted(tmp_path, cause):
+    page = Page(Logbook().incident(cause).save(tmp_path), tmp_path)
+    assert page.plots["Incidents"].endswith(kind_of(IncidentRecord(cause=cause)).value)
 
 
 def test_the_page_never_overwrites_a_log(tmp_path):

@@ -21,8 +21,8 @@ from steadyloader._compat import cpython, pyg
 from steadyloader._compat import torch as private_torch
 from steadyloader._compat.cpython import allocation_of, interpreter_flags
 from steadyloader._compat.numba_cache import KernelCache
-from steadyloader._sampling import jit, streams
-from steadyloader._worker import randomness
+from steadyloader._kernels import jit, streams
+from steadyloader._random import global_generators
 from tests.datasets import Collated, molecules
 from tests.graphs import CITES, assert_same, papers, ring
 from tests.support import ROOT, wait_for
@@ -42,7 +42,7 @@ def test_no_other_module_reads_a_private_attribute_of_these_libraries():
         "_compat/numba_cache.py",
         "_compat/pyg.py",
         "_compat/torch.py",
-        "_sampling/jit.py",
+        "_kernels/jit.py",
     }
 
 
@@ -129,7 +129,7 @@ def test_torch_pin_memory():
 
 def test_torch_worker_info(monkeypatch):
     monkeypatch.setattr("torch.utils.data._utils.worker._worker_info", None)
-    with randomness.undisturbed():
+    with global_generators.undisturbed():
         private_torch.become_worker(1, 2, 2, range(4))
         assert torch.initial_seed() == 3
     info = torch.utils.data.get_worker_info()

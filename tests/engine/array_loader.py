@@ -3,12 +3,13 @@
 from torch.utils.data import BatchSampler, SequentialSampler
 
 from steadyloader import Watchdog
+from steadyloader._engine.epoch.order import OrderConfig
+from steadyloader._engine.epoch.progress import Epochs
 from steadyloader._engine.iterator import EpochIterator
-from steadyloader._engine.order import OrderConfig
-from steadyloader._engine.progress import Epochs
 from steadyloader._engine.runtime import Runtime
-from steadyloader._engine.stages import Place, Plan, PoolConfig, Stage
-from steadyloader._worker.preload import Preload
+from steadyloader._engine.stages import Place, Plan, Stage
+from steadyloader._pool.config import PoolConfig
+from steadyloader._pool.worker.preload import Preload
 from tests.engine import array_stages
 
 
@@ -36,13 +37,13 @@ class ArrayLoader:
         pool = PoolConfig(self.num_workers, self.watchdog or Watchdog(), "", dataset, **options)
         return EpochIterator(_Source(self), order, pool, self._runtime, self._epochs)
 
-    def plan(self, fallback=None):
-        worker = Place.WORKER if self.num_workers and not fallback else Place.CALLER
+    def plan(self, without_workers=None):
+        worker = Place.WORKER if self.num_workers and not without_workers else Place.CALLER
         gathers = worker if self.forks or worker is Place.CALLER else Place.THREAD
         stages = (
-            Stage("sample", array_stages.sample, worker, ""),
-            Stage("transform", array_stages.Transform(self.transform), worker, "", self.forks),
-            Stage("gather", array_stages.gather, gathers, ""),
+            Stage("sample", array_stages.sample, worker),
+            Stage("transform", array_stages.Transform(self.transform), worker, self.forks),
+            Stage("gather", array_stages.gather, gathers),
         )
         preloads = frozenset(map(Preload, [array_stages.__name__, "numpy.random", "stress.faults"]))
         return Plan(lambda positions: positions, stages, preloads=preloads)

@@ -9,7 +9,9 @@ import psutil
 import pytest
 
 from steadyloader import SteadyLoader, Watchdog
-from steadyloader._engine import inline_executor, iterator, order, pool_executor, state
+from steadyloader._engine import iterator
+from steadyloader._engine.epoch import order, state
+from steadyloader._engine.executors import clean_workers, inline
 from tests.graphs import assert_same, ring
 from tests.support import alive, finish, run_script, start_script, wait_for
 
@@ -111,7 +113,7 @@ def test_a_handler_for_a_signal_to_the_group_can_fetch_a_batch(tmp_path, forks):
 class AtLine:
     """Calls `act` before the nth line that the iterator's own code runs on this thread."""
 
-    FILES = frozenset(m.__file__ for m in (inline_executor, iterator, order, pool_executor, state))
+    FILES = frozenset(m.__file__ for m in (inline, iterator, order, clean_workers, state))
 
     def __init__(self, line, act):
         self.left, self.act = line, act

@@ -174,7 +174,7 @@ def test_a_worker_that_hangs_while_starting_has_its_own_deadline(tmp_path):
     ids=["template-dies", "template-hangs", "supervisor-dies"],
 )
 def test_imports_that_fail_or_hang_fail_the_pool(tmp_path, monkeypatch, module, source, cause):
-    import steadyloader._engine.pool_handle  # noqa: F401  The trainer has the real modules already.
+    import steadyloader._engine.executors.pool_keeper  # noqa: F401  The trainer has the real modules already.
 
     (tmp_path / f"{module}.py").write_text(source)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from steadyloader import SteadyLoader, Watchdog, supervise
 from steadyloader._engine import outages
-from steadyloader._worker import user_code
+from steadyloader._pool.worker import user_program
 from tests.graphs import assert_same, ring
 from tests.log.logbook import run
 from tests.support import incidents as all_incidents
@@ -112,7 +112,7 @@ def test_a_worker_whose_connection_has_died_is_replaced(pooled, monkeypatch):
         return os.getpid()
 
     own = []
-    monkeypatch.setattr(user_code, "RETIRE_AFTER", 0.1)
+    monkeypatch.setattr(user_program, "RETIRE_AFTER", 0.1)
     with socketserver.TCPServer(("127.0.0.1", 0), Once) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:

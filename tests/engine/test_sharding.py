@@ -10,8 +10,8 @@ from torch.utils.data import SequentialSampler
 from torch_geometric.data import Data
 
 from steadyloader import SteadyLinkLoader, SteadyLoader
-from steadyloader._engine import shard
-from steadyloader._sampling.shards import MaskIndex, permute
+from steadyloader._engine.epoch import shard
+from steadyloader._kernels.permutation import MaskIndex, permute
 from tests.graphs import WRITES, assert_same, papers, ring
 
 
@@ -224,8 +224,8 @@ def test_epochs_count_on_from_one_set_epoch(monkeypatch):
 
 def test_a_rank_that_is_out_of_step_is_told(monkeypatch):
     store = torch.distributed.HashStore()
-    monkeypatch.setattr("steadyloader._engine.shard.has_process_group", lambda: True)
-    monkeypatch.setattr("steadyloader._engine.shard.process_group_store", lambda: store)
+    monkeypatch.setattr("steadyloader._engine.epoch.shard.has_process_group", lambda: True)
+    monkeypatch.setattr("steadyloader._engine.epoch.shard.process_group_store", lambda: store)
 
     def script(loader, rank, epoch):
         shard._alike.clear()  # As in a process of its own.

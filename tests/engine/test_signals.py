@@ -12,7 +12,7 @@ import weakref
 import pytest
 
 from steadyloader import SteadyLoader, Watchdog, _signals
-from steadyloader._engine.inline_executor import InlineExecutor
+from steadyloader._engine.executors.inline import InlineExecutor
 from steadyloader._memory.buffers import BufferPool
 from tests.graphs import ring
 from tests.support import incidents, wait_for

@@ -13,8 +13,8 @@ from torch_geometric.loader import DataLoader as GraphLoader
 from torch_geometric.loader import DynamicBatchSampler
 
 from steadyloader import SteadyLoader, supervise
-from steadyloader._engine import generators
-from steadyloader._worker import randomness
+from steadyloader._engine.epoch import sampler_draws
+from steadyloader._random import global_generators
 from tests.engine.test_sharding import on_each_rank
 from tests.graphs import ring
 from tests.releases.samplers import Drawing, seeds_in
@@ -80,7 +80,7 @@ def train(batches, steps=None):
 )
 def test_the_sampler_and_the_training_draw_what_they_draw_in_stock(sampler, kind, options):
     def run(loader):
-        randomness.seed_all(2**40)
+        global_generators.seed_all(2**40)
         return [train(loader), train(loader)]
 
     expected = run(DataLoader(range(40), **SAMPLERS[sampler](), **options))
@@ -91,13 +91,13 @@ def test_the_sampler_and_the_training_draw_what_they_draw_in_stock(sampler, kind
 @pytest.mark.parametrize("sampler", SAMPLERS)
 @pytest.mark.parametrize("most_records", [256, 4])
 def test_a_run_that_restores_its_generators_resumes_exactly(sampler, most_records, monkeypatch):
-    monkeypatch.setattr(generators, "MAX_RECORDED_STEPS", most_records)
+    monkeypatch.setattr(sampler_draws, "MAX_RECORDED_STEPS", most_records)
     first, second = (graph_loader(**SAMPLERS[sampler]()) for _ in "ab")
     train(batches := iter(first), 6)
-    state, random_state = first.state_dict(), randomness.get_state()
+    state, random_state = first.state_dict(), global_generators.get_state()
     expected = train(batches), train(first)
     second.load_state_dict(state)
-    randomness.set_state(random_state)
+    global_generators.set_state(random_state)
     assert (train(second), train(second)) == expected
     assert len(state["draws"]["states"]) <= most_records + 1
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from steadyloader import SteadyLoader
+from steadyloader._kernels import gather
 from steadyloader._memory import buffers, tensors
-from steadyloader._sampling import gather
 from tests.graphs import assert_faithful, papers
 from tests.versions import fake_accelerator
 

@@ -15,8 +15,8 @@ from torch_geometric import EdgeIndex
 from torch_geometric.data import Data
 
 from steadyloader import SteadyLoader, open_graph, save_graph
+from steadyloader._kernels import graph
 from steadyloader._memory import files, folder, limits
-from steadyloader._sampling import graph
 from tests.graphs import CITES, assert_faithful, assert_same, papers, ring
 from tests.support import ROOT, STARTED, wait_for
 

@@ -14,9 +14,10 @@ import torch
 from torch_geometric.loader import LinkLoader, NodeLoader
 
 from steadyloader import HGTSampler, SteadyLinkLoader, SteadyLoader, open_graph, save_graph
+from steadyloader._kernels import hgt, hgt_steps
+from steadyloader._kernels.neighbors import sampler
 from steadyloader._memory import limits
 from steadyloader._samplers import kernel_step
-from steadyloader._sampling import budget, budget_kernels, sampler
 from stress.digest import digest
 from stress.graphs import mag
 from tests.graphs import CITES, WRITES, assert_faithful, assert_same, papers, ring
@@ -63,7 +64,7 @@ def test_its_workers_need_no_torch():
     script = """
 import pickle, sys
 import numpy as np
-from steadyloader._worker.context import BatchContext
+from steadyloader._pool.worker.context import BatchContext
 step = pickle.load(sys.stdin.buffer)
 sampled = step(((0, np.arange(20), None),), BatchContext(0, None, None))
 print([len(nodes) for nodes in sampled.sample.nodes], "torch" in sys.modules)
@@ -77,9 +78,9 @@ def test_loading_it_compiles_all_of_its_kernels_and_not_the_neighbor_samplers(mo
     called = set()
     names = {"list_edges", "add_shares", "draw", "forget", "enter_rows", "keep_inside"}
     for name in names:
-        kernel = getattr(budget_kernels, name)
+        kernel = getattr(hgt_steps, name)
         monkeypatch.setattr(
-            budget_kernels, name, lambda *args, n=name, k=kernel: called.add(n) or k(*args)
+            hgt_steps, name, lambda *args, n=name, k=kernel: called.add(n) or k(*args)
         )
     kernel_step.load("int32", ())
     assert not called
@@ -182,7 +183,7 @@ def test_the_memory_plan_is_near_what_batches_take(num_samples):
 
 def test_a_budget_that_does_not_fit_is_refused(monkeypatch):
     loader = loader_of(papers())
-    monkeypatch.setattr(budget, "BUDGET_BYTES", limits.memory_limit().size * 100)
+    monkeypatch.setattr(hgt, "BUDGET_BYTES", limits.memory_limit().size * 100)
     with pytest.raises(MemoryError, match="Lower num_samples or batch_size"):
         loader([0])
 

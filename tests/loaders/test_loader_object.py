@@ -21,7 +21,7 @@ from torch_geometric.nn import GraphSAGE
 
 import steadyloader
 from steadyloader import SteadyLinkLoader, SteadyLoader
-from steadyloader._engine import pool_keeper
+from steadyloader._engine.executors import pool_keeper
 from steadyloader._graph import topology
 from steadyloader._memory import libc
 from stress.digest import digest
@@ -57,7 +57,7 @@ def test_the_package_exports_few_names_and_imports_torch_only_for_a_loader(tmp_p
         import sys, steadyloader, steadyloader._pool.supervisor
         print([name for name in ("torch", "numpy") if name in sys.modules])
         import steadyloader._samplers.kernel_step
-        import steadyloader._worker.program, steadyloader._pool.template
+        import steadyloader._pool.worker.sampling_program, steadyloader._pool.template
         print("torch" in sys.modules)
     """
     assert run_script(tmp_path, source)[0].split() == ["[]", "False"]

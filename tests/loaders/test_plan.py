@@ -26,13 +26,13 @@ def places(data=None, kind=SteadyLoader, fallback=None, edited=False, **options)
     if edited:
         source.graph.refresh(ring())
     stages = source.plan(fallback).stages
-    assert all(stage.reason for stage in stages) and loader.stats().supervisor_pid is None
+    assert loader.stats().supervisor_pid is None
     shown = {"WORKER": str.upper, "THREAD": "[{}]".format, "CALLER": str}
     return " ".join(shown[stage.place.name](stage.name) for stage in stages)
 
 
 HOOK, TRANSFORM = {"transform_sampler_output": code}, {"transform": code}
-INIT, EDITED, NO_FORK = {"worker_init_fn": code}, {"edited": True}, {"fallback": "no fork works"}
+INIT, EDITED, NO_FORK = {"worker_init_fn": code}, {"edited": True}, {"fallback": True}
 LATE, STORES = {"filter_per_worker": False}, {"data": ring_in_stores()}
 
 

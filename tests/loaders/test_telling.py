@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from steadyloader import SteadyLinkLoader, SteadyLoader, Watchdog
-from steadyloader._sampling.sampler import Sampler
+from steadyloader._kernels.neighbors.sampler import Sampler
 from tests.graphs import ring, star
 from tests.log.logbook import run
 from tests.support import incidents, records

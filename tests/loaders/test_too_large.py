@@ -12,9 +12,10 @@ import torch
 from torch_geometric.data import Data, HeteroData
 
 from steadyloader import PPRSampler, SteadyLinkLoader, SteadyLoader, save_graph
+from steadyloader._kernels import graph
+from steadyloader._kernels.neighbors import sampler
 from steadyloader._memory import limits
 from steadyloader._memory.shared import Arena
-from steadyloader._sampling import graph, sampler
 from tests.graphs import assert_same, papers, ring
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unable to accurately infer 'num_nodes'")

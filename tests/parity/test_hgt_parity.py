@@ -10,10 +10,10 @@ from torch_geometric.loader import HGTLoader, NodeLoader
 from torch_geometric.utils import lexsort
 
 from steadyloader import HGTSampler, SteadyLoader
-from steadyloader._sampling import budget_kernels
+from steadyloader._kernels import hgt_steps
 from stress.graphs import mag
 from tests.graphs import WRITES, assert_faithful, assert_same, papers
-from tests.sampling.hgt_reference import (
+from tests.kernels.hgt_reference import (
     FAULTS,
     NUM_SAMPLES,
     SEEDS,
@@ -95,13 +95,13 @@ def test_among_hubs_batches_have_as_many_edges_and_as_popular_nodes(monkeypatch)
     expected, ours = measure(peer.node_sampler), HGTSampler(data, [8, 8, 8])
     assert ttest_ind(measure(ours), expected).pvalue.min() > 1e-4
 
-    def without_squares(budgets, *others, draw=budget_kernels.draw):
+    def without_squares(budgets, *others, draw=hgt_steps.draw):
         budgets[budgets > 0] **= 0.5
         count = draw(budgets, *others)
         budgets[budgets > 0] **= 2
         return count
 
-    monkeypatch.setattr(budget_kernels, "draw", without_squares)
+    monkeypatch.setattr(hgt_steps, "draw", without_squares)
     assert ttest_ind(measure(ours), expected).pvalue.min() < 1e-4
 
 

@@ -18,8 +18,8 @@ from torch_geometric.utils import lexsort, sort_edge_index
 
 from steadyloader import SteadyLinkLoader, SteadyLoader
 from tests.graphs import CITES, WRITES, assert_faithful, assert_same, papers, ring
+from tests.kernels.reference import cases
 from tests.loaders.test_stores_and_samplers import stores
-from tests.sampling.reference import cases
 
 pytestmark = pytest.mark.skipif(
     not (pyg.WITH_PYG_LIB and pyg.WITH_TORCH_SPARSE), reason="needs the peers: make parity"

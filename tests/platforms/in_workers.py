@@ -6,24 +6,25 @@ import subprocess
 
 import numpy as np
 
-from steadyloader._pool import linux, worker
+from steadyloader._pool import linux
+from steadyloader._pool.worker import loop
 
 MIB = 1 << 20
 
 
 def spike_without_vm_hwm():
-    real, edits = worker.status_bytes, []
+    real, edits = loop.status_bytes, []
 
     def status_bytes(status, field):
         edits.append(field)
         return 0 if field == b"VmHWM" else real(status, field)
 
-    worker.status_bytes = status_bytes
+    loop.status_bytes = status_bytes
     np.ones(64 * MIB, np.uint8)
-    loop = object.__new__(worker._WorkerLoop)
-    loop._status, loop._descriptors = (os.open(f"/proc/self/{n}", 0) for n in ("status", "fd"))
-    loop._inherited, loop._shared = 0, worker.KeptSharedMemory(MIB)
-    _, spike = loop._measure()
+    worker = object.__new__(loop._WorkerLoop)
+    worker._status, worker._descriptors = (os.open(f"/proc/self/{n}", 0) for n in ("status", "fd"))
+    worker._inherited, worker._shared = 0, worker.KeptSharedMemory(MIB)
+    _, spike = worker._measure()
     return b"VmHWM" in edits, spike
 
 

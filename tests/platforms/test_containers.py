@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from steadyloader import SteadyLoader, Watchdog, open_graph, save_graph
-from steadyloader._engine.pool_handle import limits_for
-from steadyloader._engine.stages import PoolConfig
+from steadyloader._engine.executors.pool_limits import limits_for
 from steadyloader._memory import limits
-from steadyloader._pool import events as e
 from steadyloader._pool import messages as m
+from steadyloader._pool.config import PoolConfig
+from steadyloader._pool.policy import events as e
 from tests.engine.rig import Rig
 from tests.graphs import assert_same, papers
 from tests.pool.simulation.test_rules import warm_pair

@@ -7,7 +7,7 @@ import sys
 import numba
 import pytest
 
-from steadyloader._sampling import jit
+from steadyloader._kernels import jit
 
 SOURCE = "def answer():\n    return {}\n"
 

@@ -10,7 +10,7 @@ from tests.graphs import assert_same, ring
 DUMP_OF_PYTHON_3_14 = """Fatal Python error: Segmentation fault
 
 Thread 0x00007f5a [Thread-1 (_beat)] (most recent call first):
-  File "/env/site-packages/steadyloader/_pool/worker.py", line 89 in _beat
+  File "/env/site-packages/steadyloader/_pool/worker/loop.py", line 89 in _beat
 
 Current thread 0x00007f5b [steady-worker0] (most recent call first):
   File "/project/train.py", line 7 in add_features

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from steadyloader._soak import channel, command, faults
-from steadyloader._soak.observer import growth, observer, resources, subject, summary
+from steadyloader._soak.observer import flatness, observer, resources, subject, summary
 from steadyloader._soak.observer.resources import Reading
 from steadyloader._soak.observer.tree import ProcessTree, TreeUsage
 from steadyloader._soak.orders import Orders
@@ -29,9 +29,9 @@ def readings(hours, measure, value):
 
 def is_flat(hours, value, measure="trainer_memory"):
     noise = random.Random(0)
-    spread = growth.is_memory(measure)
+    spread = flatness.is_memory(measure)
     noisy = readings(hours, measure, lambda hour: value(hour) + noise.gauss(0, spread))
-    return growth.judge(noisy, measure)[0]
+    return flatness.judge(noisy, measure)[0]
 
 
 @pytest.mark.parametrize("hours", [0.75, 2, 24])

@@ -10,14 +10,14 @@ from typing import NamedTuple
 from steadyloader._cli.analysis.faults import source_line
 from steadyloader._cli.analysis.findings import Finding, Level, on_ranks, whose
 from steadyloader._cli.analysis.history import History, Trace
-from steadyloader._cli.analysis.trend import MIN_BATCHES, MIN_SAMPLES, Shape, Trend, judge
 from steadyloader._cli.words import clipped, count, figure, listing, sentence
+from steadyloader._leaks.trend import MIN_SAMPLES, Shape, Trend, judge, settling
 from steadyloader._log.schema import IncidentRecord
 from steadyloader._log.text import at_line, size_text
 
 MAX_STEP_BATCHES = 3  # Growth within this many batches is a step, and gives no rate.
-# A new trainer may gain this share of a heap up to this size. That falls to 0 by these seconds.
-SETTLING, MAX_SETTLING_HEAP, SETTLED = 0.1, 1 << 30, 1800.0
+MIN_BATCHES = 50  # that a process must have seen, for a verdict on it
+MAX_SETTLING_HEAP = 1 << 30  # What a trainer holds beyond this is its data, which does not settle.
 MANY_LIVES = 5  # processes that have had one worker's number
 _SHORT_LIVES = (
     "Workers with user code end with their epoch, and so does whatever they leak. They last with "
@@ -68,12 +68,17 @@ class RoleTrends:
         return f"the {role} of {whose([(self.loader, rank) for rank in ranks], distributed)}"
 
 
-def _least(trace: Trace, resource: Resource) -> float:
-    """The heap of a training step settles for minutes, by a share of its size."""
-    if (trace.role, resource.name) != ("trainer", "memory") or not trace.times:
-        return resource.min_growth
-    unsettled = max(0.0, 1 - (trace.times[-1] - trace.times[0]) / SETTLED)
-    return resource.min_growth + SETTLING * unsettled * min(min(trace.memory), MAX_SETTLING_HEAP)
+def _trend(trace: Trace, resource: Resource) -> Trend:
+    """Judge growth by a process's batches. Of the samples between two batches the last counts."""
+    amounts = dict(zip(trace.batches, getattr(trace, resource.name), strict=True))
+    points = sorted(point for point in amounts.items() if point[0] > 0)
+    if not points or points[-1][0] - points[0][0] < MIN_BATCHES:
+        return Trend(Shape.UNKNOWN)
+    least = resource.min_growth
+    if (trace.role, resource.name) == ("trainer", "memory"):
+        heap = min(min(trace.memory), MAX_SETTLING_HEAP)
+        least += settling(heap, trace.times[-1] - trace.times[0])
+    return judge(points, least)
 
 
 def find_leaks(history: History) -> list[Finding]:
@@ -134,10 +139,7 @@ def _by_role(history: History, resource: Resource) -> dict[Key, RoleTrends]:
     return {
         key: RoleTrends(
             *key,
-            {
-                trace: judge(trace.batches, getattr(trace, resource.name), _least(trace, resource))
-                for trace in traces[key]
-            },
+            {trace: _trend(trace, resource) for trace in traces[key]},
             recycled[key],
         )
         for key in dict.fromkeys([*traces, *recycled])
@@ -200,7 +202,7 @@ def _finding(group: RoleTrends, resource: Resource, history: History) -> Finding
             Level.NOTE,
             sentence(f"{who} gained {resource.text(trend.growth)} after warm-up, but not steadily"),
             [
-                f"Over {count(trend.batches, 'batch')} it came in steps or slowed down, as when a "
+                f"Over {count(trend.span, 'batch')} it came in steps or slowed down, as when a "
                 "cache fills. The plots of --html show its shape."
             ],
         )
@@ -220,14 +222,14 @@ def _recycling(incidents: list[IncidentRecord]) -> str:
 
 def _evidence(leaking: dict[Trace, Trend], resource: Resource) -> str:
     trace, trend = max(leaking.items(), key=lambda pair: pair[1].growth)
-    began = bisect.bisect_left(trace.batches, trace.batches[-1] - trend.batches)
+    began = bisect.bisect_left(trace.batches, trace.batches[-1] - trend.span)
     seconds = trace.times[-1] - trace.times[min(began, len(trace.times) - 1)]
     hourly = f", or {resource.text(trend.growth * 3600 / seconds)} an hour" if seconds > 0 else ""
     who = trace.role if trace.worker is None else f"worker {trace.worker}"
     others = f" {len(leaking) - 1:,} more grew likewise." if len(leaking) > 1 else ""
     return (
         f"After warm-up, pid {trace.pid} ({who}) steadily gained {resource.text(trend.growth)} "
-        f"over {count(trend.batches, 'batch')}{hourly}, and reached "
+        f"over {count(trend.span, 'batch')}{hourly}, and reached "
         f"{resource.text(getattr(trace, resource.name)[-1])}.{others}"
     )
 

@@ -1,6 +1,5 @@
 """Runs `steadyloader report`, and prints the diagnosis on the terminal."""
 
-import importlib.util
 import textwrap
 import time
 from collections import Counter
@@ -14,6 +13,7 @@ from steadyloader._cli.analysis.findings import Diagnosis, Level
 from steadyloader._cli.analysis.history import History
 from steadyloader._cli.errors import CommandError, tell, tell_of_skipped_lines
 from steadyloader._cli.report.document import document
+from steadyloader._cli.report.page import page
 from steadyloader._log.parts import PART
 from steadyloader._log.reader import LogReader
 from steadyloader._log.text import printable
@@ -40,8 +40,6 @@ def show_report(reader: LogReader, console: Console, html: Path | None, *, as_js
         directory = reader.path if reader.path.is_dir() else None
         diagnoses.append(diagnose(history, reader.files, time.time(), directory))
     if html is not None:  # First, so that a pager that quits early does not cost the page.
-        from steadyloader._cli.report.page import page  # matplotlib is optional, and imports numpy.
-
         html.write_text(page(diagnoses[-1], history), encoding="utf-8")
     if as_json:
         console.file.write(document(diagnoses) + "\n")
@@ -62,8 +60,6 @@ def _check_page(html: Path, logs: list[Path]) -> None:
             f"--html names the page to write, and {html} looks like a log. "
             "Try: steadyloader report LOG --html report.html"
         )
-    if importlib.util.find_spec("matplotlib") is None:
-        raise CommandError("--html draws its plots with matplotlib: pip install matplotlib")
 
 
 def _print(diagnosis: Diagnosis, console: Console) -> None:

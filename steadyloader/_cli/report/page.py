@@ -1,12 +1,11 @@
 """The report as one HTML page that loads nothing and runs nothing."""
 
-import base64
 from html import escape
 
 from steadyloader._cli.analysis.findings import Diagnosis, Finding
 from steadyloader._cli.analysis.history import History
-from steadyloader._cli.report.plots import Plot, draw_plots
-from steadyloader._cli.report.style import CSS, POLICY
+from steadyloader._cli.report.html import row, whole_page
+from steadyloader._cli.report.log_plots import draw_plots
 from steadyloader._cli.stacks import essential_lines, is_at
 from steadyloader._cli.words import clipped, duration, moment
 from steadyloader._log.text import printable
@@ -22,7 +21,7 @@ def page(diagnosis: Diagnosis, history: History) -> str:
     for name, findings in diagnosis.sections.items():
         body.append(_section(name, "".join(map(_finding, findings))))
     if plots := draw_plots(history):
-        body += ["<h2>Over time</h2>", *map(_figure, plots)]
+        body += ["<h2>Over time</h2>", *plots]
     if diagnosis.loaders:
         body.append("<h2>Loaders</h2>")
     for name, description, counts in diagnosis.loaders:
@@ -30,15 +29,7 @@ def page(diagnosis: Diagnosis, history: History) -> str:
     if history.incidents:
         body += ["<h2>Incidents</h2>", _incidents(history)]
     body.append(f"<footer>Written by steadyloader {__version__}.</footer>")
-    head = [
-        '<meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">',
-        f"<title>SteadyLoader: {escape(diagnosis.title)}</title>",
-        f"<style>{CSS}</style>",
-    ]
-    parts = ["<!doctype html>", '<html lang="en"><head>', *head, "</head><body>", *body]
-    return "\n".join([*parts, "</body></html>\n"])
+    return whole_page(f"SteadyLoader: {diagnosis.title}", body)
 
 
 def _section(name: str, content: str) -> str:
@@ -65,18 +56,6 @@ def _finding(finding: Finding) -> str:
     return f'<div class="finding {finding.level.value}">{"".join(parts)}</div>'
 
 
-def _figure(plot: Plot) -> str:
-    keys = "".join(
-        f'<small><i style="background:{color}"></i>{escape(clipped(label, 40))}</small>'
-        for label, color in plot.legend.items()
-    )
-    source = f"data:image/svg+xml;base64,{base64.b64encode(plot.svg).decode()}"
-    return (
-        f"<figure><figcaption><h3>{plot.title}</h3><small>{escape(plot.caption)}</small>{keys}"
-        f'</figcaption><img alt="{plot.title} over the run" src="{source}"></figure>'
-    )
-
-
 def _incidents(history: History) -> str:
     incidents, half = history.incidents, MAX_INCIDENTS // 2
     left_out = len(incidents) - MAX_INCIDENTS
@@ -90,9 +69,9 @@ def _incidents(history: History) -> str:
             clipped(incident.cause, 24),
             clipped(incident.describe(), 400),
         ]
-        rows.append("".join(f"<td>{escape(cell)}</td>" for cell in cells))
+        rows.append(row(cells))
     if left_out > 0:
-        rows.insert(half, f'<td colspan="5">{left_out:,} more, which steadyloader logs lists</td>')
+        more = f"{left_out:,} more, which steadyloader logs lists"
+        rows.insert(half, f'<tr><td colspan="5">{more}</td></tr>')
     names = "Time", "Into the run", "Loader", "Cause", "What happened"
-    rows.insert(0, "".join(f"<th>{name}</th>" for name in names))
-    return "<table>{}</table>".format("\n".join(f"<tr>{row}</tr>" for row in rows))
+    return f"<table>{row(names, 'th')}{''.join(rows)}</table>"

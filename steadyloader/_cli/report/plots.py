@@ -1,209 +1,131 @@
-"""The page's plots, as SVG of a bounded size.
+"""Plots over time, for the pages of `report --html` and of the soak.
 
-No text from the log reaches matplotlib, which would read `$` as mathematics. Titles and legends
-are the page's.
+They are written as plain SVG, so that a day's soak does not depend on an optional library for its
+report. An SVG has only numbers and our own words: the user's text stays in the page's captions.
 """
 
-import io
+import base64
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from html import escape
 from typing import NamedTuple
 
-import matplotlib
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from steadyloader._cli.words import clipped
 
-from steadyloader._cli.analysis.causes import Kind, kind_of
-from steadyloader._cli.analysis.history import History, Trace
-
-COLUMNS = 400  # A line has at most one point in each.
-MAX_LINES = 16  # in a plot; those that reach highest are drawn
-MAX_RULES = 40  # With more incidents, a line through the plots for each would hide the data.
-WIDTH, LEFT, RIGHT = 9.6, 0.085, 0.985  # The same in all plots, so that their times line up.
-
-LOADER_COLORS = "#0072b2", "#009e73", "#8b5fbf", "#56b4e9", "#a6761d", "#cc79a7"
-TRAINER_COLOR, HELPER_COLOR = "#24292f", "#a8b1bb"
-MARKERS = {
-    Kind.HANG: ("v", "#cf222e"),
-    Kind.CRASH: ("X", "#82071e"),
-    Kind.FAILURE: ("s", "#d55e00"),
-    Kind.LEAK: ("^", "#bf8700"),
-    Kind.SLOW: ("o", "#8c959f"),
-    Kind.OTHER: ("D", "#57606a"),
-}
-STYLE = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "steadyloader",
-    "font.sans-serif": ["Helvetica", "Arial", "Liberation Sans", "DejaVu Sans"],
-    "font.size": 9.5,
-    "axes.edgecolor": "#d0d7de",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.spines.left": False,
-    "xtick.color": "#57606a",
-    "ytick.color": "#57606a",
-    "ytick.left": False,
-}
-
-Points = Iterable[tuple[float, float]]  # time, value
+BLUE = "#0072b2"
+# In pixels. All plots of a page have the same left and right edge, so that their times line up.
+WIDTH, LEFT, RIGHT, TOP, LINES_HEIGHT, ROW_HEIGHT, AXIS_HEIGHT = 920, 86, 890, 8, 120, 20, 26
 
 
 class Line(NamedTuple):
-    label: str
+    points: Sequence[tuple[float, float]]  # time, value
+    color: str = BLUE
+    label: str = ""  # for the legend
+
+
+class Events(NamedTuple):
+    """The moments at which one kind of thing happened."""
+
+    name: str
     color: str
-    points: list[tuple[float, float]]
+    times: Sequence[float]
 
 
-class Plot(NamedTuple):
-    title: str
-    caption: str
-    legend: dict[str, str]  # label: color
-    svg: bytes
+@dataclass(frozen=True)
+class Timeline:
+    """The time axis that a page's plots share. Its methods return a plot as an HTML figure."""
 
+    start: float
+    end: float
+    origin: float = 0.0  # the time that is labelled 0
+    shaded_until: float | None = None  # the end of a warm-up
+    rules: Sequence[Events] = ()  # Each event gets a dashed line through every plot of lines.
 
-def draw_plots(history: History) -> list[Plot]:
-    with matplotlib.rc_context():
-        matplotlib.rcdefaults()  # Not the user's own style.
-        matplotlib.rcParams.update(STYLE)  # type: ignore[arg-type]
-        return [plot for plot in _Plotter(history).plots() if plot is not None]
+    def lines(
+        self, title: str, unit: str, lines: Sequence[Line], include: Iterable[float] = (0,)
+    ) -> str:
+        """The vertical axis covers all the lines' values, and those in `include`."""
+        values = [*include, *(value for line in lines for _, value in line.points)]
+        step = _round_step(max(max(values) - min(values), 0.1) / 4)
+        lowest = math.floor(min(values) / step)
+        highest = max(math.ceil(max(values) / step), lowest + 1)
 
+        def y(value: float) -> float:
+            return round(TOP + LINES_HEIGHT * (highest - value / step) / (highest - lowest), 1)
 
-class _Plotter:
-    def __init__(self, history: History) -> None:
-        self._history = history
-        firsts = [trainer.first.time for trainer in history.trainers.values() if trainer.first]
-        self._left = min(firsts, default=history.start)
-        self._span = max(history.end - self._left, 1.0)
-        names = dict.fromkeys(loader.name for loader in history.loaders)
-        self._colors = {name: LOADER_COLORS[n % len(LOADER_COLORS)] for n, name in enumerate(names)}
-        self._marks: dict[Kind, dict[int, float]] = defaultdict(dict)
-        for incident in history.incidents:
-            self._marks[kind_of(incident)].setdefault(self._column(incident.time), incident.time)
+        shapes = [_row(y(n * step), f"{n * step:,.8g}") for n in range(lowest, highest + 1)]
+        for _, color, times in self.rules:
+            path = "".join(f"M{self._x(time)} {TOP}v{LINES_HEIGHT}" for time in times)
+            shapes.append(f'<path d="{path}" stroke="{color}" stroke-dasharray="2" opacity=".5"/>')
+        for points, color, _ in lines:
+            path = " ".join(f"{self._x(time)},{y(value)}" for time, value in points)
+            shapes.append(_stroke(f"M{path}h0", color, 1.4 if len(points) > 1 else 5))
+        legend = {line.label: line.color for line in lines if line.label}
+        return self._figure(title, unit, legend, shapes, LINES_HEIGHT)
 
-    def plots(self) -> Iterator[Plot | None]:
-        yield self._incidents()
-        rates, waits = [], []
-        for loader in self._history.loaders:
-            style, intervals = (loader.name, self._colors[loader.name]), loader.intervals
-            rate = self._thinned(((i.end, i.batches / i.seconds) for i in intervals), _mean)
-            wait = self._thinned(((i.end, 100 * i.wait / i.seconds) for i in intervals), _mean)
-            rates.append(Line(*style, rate))
-            waits.append(Line(*style, wait))
-        yield self._plot("Throughput", "batches a second", rates)
-        yield self._plot("Waiting", "% of the trainer's time spent in next()", waits, top=100)
-        yield self._plot(
-            "Worker memory",
-            "MiB gained by each process since its start",
-            self._processes(("worker", "supervisor"), _gained),
+    def events(self, title: str, caption: str, rows: Sequence[Events]) -> str:
+        shapes = []
+        for number, (name, color, times) in enumerate(rows):
+            y = TOP + (number + 0.5) * ROW_HEIGHT
+            dots = "".join(f"M{self._x(time)} {y}h0" for time in times)
+            shapes += [_row(y, name), _stroke(dots, color, 8)]
+        return self._figure(title, caption, {}, shapes, ROW_HEIGHT * len(rows))
+
+    def _x(self, time: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * (time - self.start) / (self.end - self.start), 1)
+
+    def _time_labels(self, y: int) -> list[str]:
+        length = self.end - self.start
+        seconds, unit = (
+            (3600, "h") if length > 18_000 else (60, "min") if length > 300 else (1, "s")
         )
-        yield self._plot("Trainer memory", "MiB", self._processes(("trainer",), _mebibytes))
-        yield self._plot(
-            "Descriptors",
-            "open files and sockets",
-            self._processes(("trainer", "worker", "supervisor"), lambda trace: trace.descriptors),
-        )
-
-    def _processes(
-        self, roles: tuple[str, ...], values: Callable[[Trace], Iterable[float]]
-    ) -> list[Line]:
-        """A worker and the processes that replace it share one line."""
-        workers = defaultdict(list)
-        for trace in self._history.traces.values():
-            if trace.role in roles:
-                workers[trace.rank, trace.loader, trace.role, trace.worker].append(trace)
-        lines = []
-        for (_, loader, role, _), traces in workers.items():
-            label, color = role, TRAINER_COLOR if role == "trainer" else HELPER_COLOR
-            if role == "worker" and loader is not None:
-                label, color = f"workers of {loader}", self._colors[loader]
-            points = (p for trace in traces for p in zip(trace.times, values(trace), strict=True))
-            lines.append(Line(label, color, self._thinned(points, max)))
-        return lines
-
-    def _column(self, time: float) -> int:
-        return min(int((time - self._left) / self._span * COLUMNS), COLUMNS - 1)
-
-    def _thinned(
-        self, points: Points, combine: Callable[[list[float]], float]
-    ) -> list[tuple[float, float]]:
-        times, values = {}, defaultdict(list)
-        for time, value in points:
-            times[column := self._column(time)] = time
-            values[column].append(value)
-        return [(times[column], combine(values[column])) for column in sorted(values)]
-
-    def _incidents(self) -> Plot | None:
-        if not (kinds := [kind for kind in Kind if kind in self._marks]):
-            return None
-        figure, axes = self._figure(0.45 + 0.24 * len(kinds))
-        for row, kind in enumerate(kinds):
-            times, (marker, color) = list(self._marks[kind].values()), MARKERS[kind]
-            axes.plot(times, [row] * len(times), marker, color=color, ms=6.5, mew=0, clip_on=False)
-        axes.set_yticks(range(len(kinds)), [kind.value for kind in kinds])
-        axes.set_ylim(len(kinds) - 0.4, -0.6)
-        return Plot("Incidents", "by time into the run", {}, _svg(figure))
-
-    def _plot(self, title: str, unit: str, lines: list[Line], top: float = 0) -> Plot | None:
-        if not (lines := [line for line in lines if line.points]):
-            return None
-        legend = {line.label: line.color for line in lines}
-        if len(lines) > MAX_LINES:
-            unit += f"; the highest {MAX_LINES} of {len(lines):,} lines"
-            lines.sort(key=lambda line: -max(value for _, value in line.points))
-            lines = lines[:MAX_LINES]
-            legend = {line.label: line.color for line in lines}
-        figure, axes = self._figure(1.9)
-        rules = [
-            (time, MARKERS[kind][1])
-            for kind, marks in self._marks.items()
-            if kind is not Kind.SLOW
-            for time in marks.values()
+        step = seconds * _round_step(length / seconds / 9)
+        first, last = ((time - self.origin) / step for time in (self.start, self.end))
+        return [
+            f'<text x="{self._x(self.origin + n * step)}" y="{y}" text-anchor="middle">'
+            f"{n * step / seconds:,.8g} {unit}</text>"
+            for n in range(math.ceil(first - 0.1), math.floor(last) + 1)
         ]
-        for time, color in rules if len(rules) <= MAX_RULES else ():
-            axes.axvline(time, color=color, lw=0.8, ls=(0, (2, 2)), alpha=0.55)
-        for line in lines:
-            marker = "." if len(line.points) == 1 else ""
-            times, values = zip(*line.points, strict=True)
-            axes.plot(times, values, color=line.color, lw=1.4, marker=marker, clip_on=False)
-        everything = [value for line in lines for _, value in line.points]
-        axes.set_ylim(min(0, *everything), top or 1.08 * max(1, *everything))
-        axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10], integer=True))
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.8g}"))
-        return Plot(title, unit, legend, _svg(figure))
 
-    def _figure(self, height: float) -> tuple[Figure, Axes]:
-        figure = Figure(figsize=(WIDTH, height))
-        axes = figure.subplots()
-        figure.subplots_adjust(LEFT, 0.3 / height, RIGHT, 1 - 0.1 / height)
-        start = self._history.start
-        unit, seconds = ("s", 1) if self._span < 300 else ("min", 60)
-        if self._span >= 5 * 3600:
-            unit, seconds = "h", 3600
-        low, high = (self._left - start) / seconds, (self._left + self._span - start) / seconds
-        ticks = MaxNLocator(9, steps=[1, 2, 5, 10]).tick_values(low, high)
-        ticks = [tick for tick in ticks if math.floor(low * 10) / 10 <= tick <= high]
-        axes.set_xticks([start + t * seconds for t in ticks], [f"{t:,.8g} {unit}" for t in ticks])
-        axes.set_xlim(self._left - 0.005 * self._span, self._left + 1.005 * self._span)
-        axes.grid(axis="y", color="#eaeef2")
-        axes.set_axisbelow(True)
-        return figure, axes
+    def _figure(
+        self, title: str, caption: str, legend: dict[str, str], shapes: list[str], height: int
+    ) -> str:
+        behind = self._time_labels(TOP + height + AXIS_HEIGHT - 6)
+        if self.shaded_until is not None:
+            shade = f"M{LEFT} {TOP}H{self._x(self.shaded_until)}v{height}H{LEFT}z"
+            behind.append(f'<path d="{shade}" fill="#f0f3f6"/>')
+        svg = (
+            '<svg xmlns="http://www.w3.org/2000/svg" fill="#57606a" font-size="12" '
+            f'font-family="Helvetica, Arial, sans-serif" viewBox="0 0 {WIDTH} '
+            f'{TOP + height + AXIS_HEIGHT}">{"".join(behind + shapes)}</svg>'
+        )
+        keys = "".join(
+            f'<small><i style="background:{color}"></i>{escape(clipped(label, 40))}</small>'
+            for label, color in legend.items()
+        )
+        source = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
+        return (
+            f"<figure><figcaption><h3>{title}</h3><small>{escape(caption)}</small>{keys}"
+            f'</figcaption><img alt="{title} over the run" src="{source}"></figure>'
+        )
 
 
-def _mean(values: list[float]) -> float:
-    return sum(values) / len(values)
+def _row(y: float, label: str) -> str:
+    """A horizontal line of the grid, with its label on the left."""
+    return (
+        f'<path d="M{LEFT} {y}H{RIGHT}" stroke="#e1e6eb"/>'
+        f'<text x="{LEFT - 10}" y="{y + 4}" text-anchor="end">{label}</text>'
+    )
 
 
-def _mebibytes(trace: Trace) -> Iterator[float]:
-    return (memory / 2**20 for memory in trace.memory)
+def _stroke(path: str, color: str, width: float) -> str:
+    """With round ends, a stroke of no length is a dot."""
+    ends = 'stroke-linecap="round" stroke-linejoin="round"'
+    return f'<path d="{path}" fill="none" stroke="{color}" stroke-width="{width}" {ends}/>'
 
 
-def _gained(trace: Trace) -> Iterator[float]:
-    return ((memory - trace.memory[0]) / 2**20 for memory in trace.memory)
-
-
-def _svg(figure: Figure) -> bytes:
-    file = io.BytesIO()
-    figure.savefig(file, format="svg", metadata={"Date": None})
-    return file.getvalue()
+def _round_step(least: float) -> float:
+    """Return the smallest of 1, 2, 5, 10, 20 and so on, or their fractions, from `least` up."""
+    power = 10.0 ** math.floor(math.log10(least))
+    return next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= least)

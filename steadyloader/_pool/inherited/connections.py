@@ -22,7 +22,7 @@ import termios
 import threading
 from dataclasses import dataclass, field
 
-from steadyloader._memory.libc import libc
+from steadyloader._memory.libc import is_ready, libc
 
 
 def peer_of(fd: int) -> str | None:
@@ -69,9 +69,7 @@ class _Cut:
     def relay(self) -> None:
         with contextlib.suppress(OSError):  # The other end has gone, which a writer cannot mend.
             while self.written:
-                poller = select.poll()
-                poller.register(self.real, select.POLLOUT)
-                poller.poll()
+                is_ready(self.real, select.POLLOUT, None)
                 with contextlib.suppress(BlockingIOError):
                     del self.written[: os.write(self.real, self.written)]
         self.written.clear()

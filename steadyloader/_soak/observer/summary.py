@@ -9,7 +9,7 @@ from typing import Any
 
 from steadyloader._cli.words import count, duration, listing
 from steadyloader._soak.channel import THE_LOOP
-from steadyloader._soak.observer import growth
+from steadyloader._soak.observer import flatness
 from steadyloader._soak.observer.observer import NO_WORKERS, Observer
 from steadyloader._soak.observer.resources import LOG_BOUND, Reading
 from steadyloader._version import __version__
@@ -43,7 +43,7 @@ def summarize(observer: Observer) -> dict[str, Any]:
         verdict = "interrupted"
     else:
         verdict = "inconclusive" if gap else "passed"
-    fits = {measure: growth.fit(readings, measure) for measure in MEASURES}
+    fits = {measure: flatness.fit(readings, measure) for measure in MEASURES}
     return {
         "version": VERSION,
         "verdict": verdict,
@@ -163,7 +163,7 @@ def _flatness(observer: Observer, measure: str) -> Check:
         most = max((reading.log_size for reading in readings), default=None)
         detail = f"up to {most or 0:,.1f} {unit}; bound {LOG_BOUND:.0f} MB"
         return f"{title} is bounded", None if most is None else most <= LOG_BOUND, detail
-    flat, line = growth.judge(readings, measure)
+    flat, line = flatness.judge(readings, measure)
     if line is None:
         return f"{title}: flat", None, "the run is too short to tell"
     level = f"{line.level:,.{int(unit == 'MB')}f} {unit}"
@@ -171,12 +171,12 @@ def _flatness(observer: Observer, measure: str) -> Check:
     if flat is None:
         detail = f"{level}; the run is too short to tell"
     elif not flat:
-        daily = line.slope * growth.DAY / growth.HOUR
+        daily = line.slope * flatness.DAY / flatness.HOUR
         detail = f"{level}, {slope}, which is {daily:,.0f} {unit} in a day"
         detail += observer.workers.line_of(THE_LOOP) * (measure == "trainer_memory")
     else:  # A count moves by whole steps, so a line through it means nothing.
         detail = (
-            f"{level}, {slope}" if growth.is_memory(measure) else f"{level}, with no steady rise"
+            f"{level}, {slope}" if flatness.is_memory(measure) else f"{level}, with no steady rise"
         )
     return f"{title}: flat", flat, detail
 

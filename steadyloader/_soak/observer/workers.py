@@ -9,10 +9,10 @@ from collections import defaultdict
 
 from steadyloader._cli.words import clipped, count, figure
 from steadyloader._hook import Growth
+from steadyloader._leaks.growth_watch import MIN_BYTES
 from steadyloader._log.recorder import who
 from steadyloader._log.schema import IncidentRecord
 from steadyloader._log.text import at_line, size_text
-from steadyloader._pool.growth import MIN_BYTES
 from steadyloader._soak.channel import THE_LOOP
 
 LIVES_KEPT = 500  # of each loader

@@ -12,15 +12,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
+from steadyloader._engine.executors.pool_user import PoolUser
 from steadyloader._engine.iterator import EpochIterator, EpochView
-from steadyloader._engine.monitor import Monitor
-from steadyloader._engine.pool_handle import PoolUser
 from steadyloader._engine.tickets import Task
 from steadyloader._log.recorder import who
 from steadyloader._log.schema import Record
 from steadyloader._pool.client import Pool
 from steadyloader._soak import channel
 from steadyloader._soak.orders import Orders
+from steadyloader._watch.monitor import Monitor
 
 DISMISSED_KEPT = 256
 _numbers = itertools.count()

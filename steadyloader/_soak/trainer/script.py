@@ -12,18 +12,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from steadyloader._cli.words import clipped, listing
-from steadyloader._engine.inline_executor import InlineExecutor
+from steadyloader._engine.executors.inline import InlineExecutor
 from steadyloader._engine.iterator import EpochIterator, EpochView
-from steadyloader._engine.monitor import Monitor
 from steadyloader._engine.outages import is_outage
 from steadyloader._engine.stages import RunInTrainerError
 from steadyloader._engine.tickets import FROM_THE_START, Task
-from steadyloader._engine.trainer_leaks import TrainerLeakSearch
 from steadyloader._errors import PoolFailedError, raise_if_interrupt, summary
 from steadyloader._memory.buffers import BufferPool
 from steadyloader._soak import channel
 from steadyloader._soak.digests import Digests, differences, digests_of
 from steadyloader._soak.trainer.probe import Line, Probe, name_of, pool_of
+from steadyloader._watch.monitor import Monitor
+from steadyloader._watch.trainer_leaks import TrainerLeakSearch
 
 # Of the batches that no fault touched, a pool's first ones and then one in so many are compared.
 FIRST_COMPARED, ONE_IN = 4, 17

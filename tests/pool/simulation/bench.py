@@ -4,9 +4,9 @@ import itertools
 from dataclasses import replace
 
 from steadyloader._memory.parcel import Parcel
-from steadyloader._pool import events as e
 from steadyloader._pool import messages as m
-from steadyloader._pool.policy import Policy
+from steadyloader._pool.policy import events as e
+from steadyloader._pool.policy.rules import Policy
 from tests.pool.simulation.scenario import DEFAULTS
 
 EMPTY = Parcel(b"")

@@ -7,8 +7,8 @@ import math
 from collections import Counter
 
 from steadyloader._memory.parcel import Extent, Parcel
-from steadyloader._pool import events as e
 from steadyloader._pool import messages as m
+from steadyloader._pool.policy import events as e
 from steadyloader._pool.template import BEAT_INTERVAL
 from tests.pool.simulation.trainer import answer_to
 

@@ -2,10 +2,10 @@
 
 from collections import Counter, deque
 
-from steadyloader._pool import events as e
 from steadyloader._pool import messages as m
-from steadyloader._pool.jobs import Attempt, JobState
-from steadyloader._pool.processes import Worker
+from steadyloader._pool.policy import events as e
+from steadyloader._pool.policy.jobs import Attempt, JobState
+from steadyloader._pool.policy.processes import Worker
 from tests.pool.simulation.processes import UNRESPONSIVE
 
 FAILED_STARTS, FRUITLESS_LOSSES = 5, 10  # the least that justify giving up

@@ -2,10 +2,10 @@
 
 from collections import deque
 
-from steadyloader._pool import events as e
 from steadyloader._pool import messages as m
-from steadyloader._pool.health import AwakeClock
-from steadyloader._pool.policy import Policy
+from steadyloader._pool.policy import events as e
+from steadyloader._pool.policy.liveness import AwakeClock
+from steadyloader._pool.policy.rules import Policy
 from steadyloader._pool.supervisor import TICK
 from tests.pool.simulation.processes import Template
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from steadyloader._pool import events as e
 from steadyloader._pool import messages as m
+from steadyloader._pool.policy import events as e
 from tests.pool.simulation.bench import Bench
 
 

@@ -7,9 +7,10 @@ import textwrap
 
 import pytest
 
-from steadyloader._pool.health import AwakeClock, LivenessCheck, UsageHistory
-from steadyloader._pool.jobs import JobTable
-from steadyloader._pool.policy import Policy
+from steadyloader._pool.policy.jobs import JobTable
+from steadyloader._pool.policy.liveness import AwakeClock, LivenessCheck
+from steadyloader._pool.policy.rules import Policy
+from steadyloader._pool.policy.usage import UsageHistory
 from tests.pool.simulation.run import SimulationError, simulate
 from tests.pool.simulation.test_seeds import SEEDS
 

@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from steadyloader._pool import events as e
 from steadyloader._pool import messages as m
-from steadyloader._pool.health import AwakeClock
+from steadyloader._pool.policy import events as e
+from steadyloader._pool.policy.liveness import AwakeClock
 from tests.pool.simulation.bench import Bench
 from tests.pool.simulation.scenario import GIB
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from steadyloader._pool.jobs import JobTable
+from steadyloader._pool.policy.jobs import JobTable
 from tests.pool.simulation.__main__ import main
 from tests.pool.simulation.run import format_trace, simulate
 from tests.pool.simulation.scenario import KINDS

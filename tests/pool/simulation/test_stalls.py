@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from steadyloader._pool.health import JobTimes
+from steadyloader._pool.timeouts import JobTimes
 from tests.pool.simulation import faults, trainer
 from tests.pool.simulation.run import recover
 from tests.pool.simulation.scenario import DEFAULTS, GIB, HARMLESS, STRIKES, Scenario

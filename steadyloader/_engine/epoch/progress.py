@@ -1,0 +1,189 @@
+"""How far each iterator has come, and which of them `state_dict()` speaks of.
+
+Scripts call `next(iter(loader))` to initialise lazy layers or to show a batch. Such a peek cannot
+be told from an epoch when it begins. So an iterator counts as an epoch only once its caller asks
+for a second batch. Until then it moves neither the count of epochs nor a loaded place.
+"""
+
+import copy
+import dataclasses
+import zlib
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from steadyloader._engine.epoch.call_sites import Loop
+from steadyloader._engine.epoch.sampler_draws import Draws
+
+# After `load_state_dict()`, so many peeks all show the batch at the loaded place. Further iterators
+# begin with a new batch. Otherwise a script whose epochs have one step would repeat it for ever.
+MAX_PEEKS_AT_A_PLACE = 8
+MAX_READ_AHEAD = 4  # batches that `without_latest` can take back
+
+
+def checksum(number: int, positions: np.ndarray) -> int:
+    return zlib.crc32(positions.data, number % 2**32)
+
+
+@dataclass(eq=False)
+class Progress:
+    epoch: int
+    iteration: int  # how many `iter()` calls came before, peeks included. It decides a seeded key.
+    peeks: int = 0  # how many of those came since the previous epoch's last batch
+    key: int | None = None  # None until the epoch has begun
+    rank: int = 0
+    rank_seed: int | None = None  # Ranks that differ in this shuffle differently.
+    done: int = 0  # The batches below this number are done,
+    done_early: set[int] = field(default_factory=set)  # and with `in_order=False`, these too.
+    finished: bool = False
+
+    # For a user's own sampler
+    sampler_epoch: int | None = None
+    draws: Draws = field(default_factory=Draws)
+    checksum: int | None = None  # of the first `done` batches
+    first_checksum: int | None = None  # of batch 0
+
+    # These are not stored.
+    is_resumed: bool = False
+    is_foreign: bool = False  # It was saved by a rank that shuffles differently from this one.
+    has_iterator: bool = False
+    loop: Loop | None = None  # that takes the iterator's batches, if a `for` statement does
+    held_back: int = 0  # delivered batches that a prefetching wrapper has not passed on yet
+    _early_checksums: dict[int, int] = field(default_factory=dict)
+    _latest: tuple[tuple[int, int], ...] = ()  # the number and checksum of the last few batches
+
+    @property
+    def is_touched(self) -> bool:
+        return bool(self.done or self.done_early)
+
+    @property
+    def is_under_way(self) -> bool:
+        return self.has_iterator and not self.finished
+
+    def has(self, number: int) -> bool:
+        return number < self.done or number in self.done_early
+
+    def note(self, number: int, positions: np.ndarray) -> None:
+        own = self._early_checksums[number] = checksum(number, positions)
+        self._latest = (*self._latest[1 - MAX_READ_AHEAD :], (number, own))
+        self.done_early.add(number)
+        while (reached := self.done) in self.done_early:
+            # One that was done before resuming has left no checksum, which ends the check.
+            part = self._early_checksums.pop(reached, None)
+            total = None if part is None or self.checksum is None else self.checksum ^ part
+            self.done, self.checksum = reached + 1, total
+            self.done_early.discard(reached)
+
+    def without_latest(self, count: int) -> "Progress":
+        """Return the progress as it was before the last `count` batches."""
+        past = dataclasses.replace(self, done_early=set(self.done_early))
+        for number, part in self._latest[::-1][:count]:
+            past.finished = False
+            past.done_early.discard(number)
+            if number < past.done:
+                later = range(number + 1, past.done)
+                past.done_early.update(later)
+                past.checksum = None if later or past.checksum is None else past.checksum ^ part
+                past.done = number
+        return past
+
+
+@dataclass
+class Epochs:
+    """A loader's place in its run."""
+
+    next_epoch: int = 0
+    iterations: int = 0  # calls of `iter()`
+    peeks: int = 0  # iterators begun since an epoch last delivered a batch
+    loads: int = 0  # calls of `load_state_dict()`
+    loaded: Progress | None = None  # It waits for an epoch to go on from it.
+    _iterations_loaded: int = 0
+    _resumptions: int = 0  # iterators that have begun at `loaded`
+    _latest_epoch: Progress | None = None
+    _interrupted: Progress | None = None  # was under way when `_latest_epoch` began
+    _undecided: list[Progress] = field(default_factory=list)  # Each may be a peek.
+    _live: list[Progress] = field(default_factory=list)  # of all iterators, the oldest first
+
+    def __deepcopy__(self, _memo: object) -> "Epochs":
+        """A copy of a loader has none of its iterators."""
+        latest = copy.deepcopy(self._latest_epoch)
+        if latest is not None:
+            latest.has_iterator, latest.loop = False, None
+        return dataclasses.replace(
+            self, _latest_epoch=latest, _interrupted=None, _undecided=[], _live=[]
+        )
+
+    def load(self, progress: Progress, iterations: int) -> None:
+        is_a_place = progress.key is not None or progress.epoch > 0
+        self.loaded = dataclasses.replace(progress, is_resumed=True) if is_a_place else None
+        self.next_epoch, self.peeks, self._resumptions = progress.epoch, progress.peeks, 0
+        self.iterations = self._iterations_loaded = iterations
+        self._latest_epoch, self._interrupted, self._undecided, self._live = None, None, [], []
+        self.loads += 1
+
+    @property
+    def has_shown_loaded(self) -> bool:
+        return self.loaded is not None and self._resumptions > 0
+
+    def upcoming(self, *, is_peek: bool = False) -> Progress:
+        """Return where a new iterator starts.
+
+        One that is taken for a peek starts beside `loaded`, and jumps there if it proves a loop.
+        """
+        if self.loaded is None or is_peek or self._resumptions >= MAX_PEEKS_AT_A_PLACE:
+            self._return_to_interrupted()
+            return Progress(self.next_epoch, self.iterations, self.peeks)
+        self._resumptions += 1
+        return copy.deepcopy(self.loaded)
+
+    def begin(self, progress: Progress) -> None:
+        progress.has_iterator = True
+        self._live = [*(each for each in self._live if each.is_under_way), progress]
+        self._undecided = [*(each for each in self._undecided if each.has_iterator), progress]
+        if progress.is_resumed:
+            self.iterations = max(self.iterations, progress.iteration + 1)
+        else:
+            self.iterations, self.peeks = progress.iteration + 1, progress.peeks + 1
+
+    def advance(self, progress: Progress) -> None:
+        """An iterator that is no peek has been asked for a batch."""
+        if self.loaded is not None:
+            if not progress.is_resumed:  # It is from before `load_state_dict()`.
+                return
+            self.loaded = None
+            self.iterations = max(self._iterations_loaded, progress.iteration + 1)
+        if (latest := self._latest_epoch) is not progress:
+            self._interrupted = latest if latest and latest.is_under_way else None
+        self._latest_epoch, self.next_epoch, self.peeks = progress, progress.epoch + 1, 0
+        self._undecided.clear()
+
+    def _return_to_interrupted(self) -> None:
+        """A few batches from a second iterator, which is then dropped, are a peek too."""
+        inner, outer = self._latest_epoch, self._interrupted
+        is_dropped = inner and not (inner.has_iterator or inner.finished)
+        if inner and is_dropped and outer and outer.is_under_way and inner.done < outer.done:
+            self._latest_epoch, self._interrupted, self.next_epoch = outer, None, outer.epoch + 1
+
+    def current(self) -> Progress:
+        """Return the progress that a checkpoint should hold."""
+        self._return_to_interrupted()
+        # A loop's own iterator wins over any other that the script uses in the loop's body.
+        for each in self._live if self._live != [self._latest_epoch] else ():
+            if each.is_under_way and each.loop is not None and each.loop.is_running:
+                return each
+        if self._latest_epoch is not None and self._latest_epoch.is_under_way:
+            return self._latest_epoch
+        if live := [each for each in self._undecided if each.has_iterator]:
+            return live[-1]
+        return self.loaded or self._latest_epoch or self.upcoming()
+
+    def to_save(self, untrained: int, *, ends_epoch: bool) -> tuple[Progress, int]:
+        """Return the arguments for `load`. A finished epoch is saved as the start of the next."""
+        current = self.current()
+        progress = current.without_latest(current.held_back + untrained)
+        is_waiting = self.loaded is not None and progress.is_resumed
+        iterations = self._iterations_loaded if is_waiting else self.iterations
+        iterations = max(iterations, progress.iteration + (progress.key is not None))
+        if progress.finished or (ends_epoch and progress.is_touched):
+            progress = Progress(progress.epoch + 1, iterations, self.peeks)
+        return progress, iterations

@@ -1,0 +1,128 @@
+"""`shard=`: each rank's share of the seeds, worked out a batch at a time."""
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import DistributedSampler, SequentialSampler
+
+from steadyloader._compat.torch import process_group_store
+from steadyloader._engine.epoch.progress import Progress
+from steadyloader._errors import warn
+from steadyloader._kernels.permutation import permute
+from steadyloader._kernels.vectors import chunks
+from steadyloader._random.keys import derive
+from steadyloader._ranks import has_process_group, rank_and_world
+
+MIN_PEEKS_FOR_NEW_SHARES = 32
+# Tells samplers with the same count and seed apart, by the order of their first passes.
+_alike: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+
+
+class Deal(NamedTuple):
+    """One pass over the seeds."""
+
+    number: int  # It decides the order, and so which rank gets which seeds.
+    shift: int = 0  # This rank begins so many seeds into its share, and takes those last.
+
+
+class ShardSampler(DistributedSampler[int]):
+    """Deals one order of the seeds, the same on every rank, round the ranks.
+
+    It is a `DistributedSampler` so that Lightning does not add one. The rank is asked for when it
+    is needed, because a loader may be made before the process group.
+    """
+
+    is_announced = False  # whether `epoch` is from a `set_epoch()` that no pass has used up
+    _passes = 0
+    _name = ""
+
+    def __init__(self, count: int, *, shuffle: bool, padded: bool, seed: int | None) -> None:
+        self.count, self.shuffle, self.padded = count, shuffle, padded
+        self.seed, self.epoch = seed or 0, 0
+        self.deal: Deal | None = None  # The loader's own, once it has asked.
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch, self.is_announced = int(epoch), True
+
+    def deal_for(self, progress: Progress, batch_size: int) -> Deal:
+        """One rank may peek while the others do not, so a peek must not change the shares."""
+        if self.num_replicas == 1:
+            return Deal(progress.iteration)
+        # A script that trains on nothing but peeks gets new shares after each pass over its own.
+        laps = progress.peeks // max(-(-len(self) // batch_size), MIN_PEEKS_FOR_NEW_SHARES)
+        number = derive(progress.epoch, laps) if laps else progress.epoch
+        return Deal(number, progress.peeks * batch_size * self.shuffle)
+
+    def epoch_is_under_way(self, epoch: int) -> None:
+        """Later epochs count on from here. Warn if another rank's same pass is another epoch."""
+        self.is_announced = self.is_announced and epoch != self.epoch
+        self._passes += 1
+        if not (self.shuffle and has_process_group()):
+            return
+        setup = f"{self.count}/{self.seed}"
+        self._name = self._name or f"steadyloader/{setup}/{next(_alike[setup])}"
+        # The first rank to get here leaves its epoch in the group's store. None waits for another.
+        with contextlib.suppress(RuntimeError):
+            store = process_group_store()
+            first = int(store.compare_set(f"{self._name}/{self._passes}", "", str(epoch)))
+            store.delete_key(f"{self._name}/{self._passes - 2}")
+            if first != epoch:
+                warn(
+                    f"With shard=, rank {self.rank} is in epoch {epoch} where another rank is in "
+                    f"epoch {first}, so some seeds come twice and others not at all. Each iterator "
+                    "that gives a second batch counts as an epoch. Call "
+                    "loader.sampler.set_epoch(epoch) on every rank."
+                )
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        return rank_and_world()[0]
+
+    @property
+    def num_replicas(self) -> int:  # type: ignore[override]
+        return rank_and_world()[1]
+
+    def share(self) -> range:
+        """This rank's places in the order. Those past its end start again from its beginning."""
+        rank, world = rank_and_world()
+        return range(rank, -(-self.count // world) * world if self.padded else self.count, world)
+
+    def positions(self, share: range, part: slice, deal: Deal) -> np.ndarray:
+        turns = (np.arange(*part.indices(len(share)), dtype=np.int64) + deal.shift) % len(share)
+        positions = (share.start + share.step * turns) % self.count
+        if self.shuffle:
+            permute(positions, self.count, derive(self.seed, deal.number, "shard"))
+        return positions
+
+    def __len__(self) -> int:
+        return len(self.share())
+
+    def __iter__(self) -> Iterator[int]:
+        share, deal = self.share(), self.deal or Deal(self.epoch)
+        return (
+            p for part in chunks(len(share)) for p in self.positions(share, part, deal).tolist()
+        )
+
+
+def with_shard(
+    kwargs: dict[str, Any], shard: object, count: int, seed: int | None
+) -> dict[str, Any]:
+    """Return DataLoader's arguments, with the sampler that `shard` stands for."""
+    if shard is False:
+        return kwargs
+    if shard is not True and shard != "unpadded":
+        raise ValueError(f"shard must be False, True or 'unpadded', got {shard!r}")
+    if type(kwargs.get("sampler")) is SequentialSampler and len(kwargs["sampler"]) == count:
+        kwargs = {**kwargs, "sampler": None}  # Lightning's way to turn shuffling off.
+    for name in "sampler", "batch_sampler":
+        if (given := kwargs.get(name)) is not None:
+            if isinstance(getattr(given, "sampler", given), ShardSampler):
+                return kwargs  # Lightning is rebuilding the loader.
+            raise ValueError(f"shard={shard!r} and {name} both choose the seeds; give one of them")
+    shuffle = bool(kwargs.get("shuffle"))
+    sampler = ShardSampler(count, shuffle=shuffle, padded=shard is True, seed=seed)
+    return {**kwargs, "shuffle": False, "sampler": sampler}

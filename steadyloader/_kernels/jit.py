@@ -1,0 +1,154 @@
+"""How kernels are compiled and cached, and the machine operations that numba lacks."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.registry import CPUDispatcher
+from numba.extending import intrinsic
+
+from steadyloader._kernels.kernel_files import KernelFiles
+from steadyloader._log.progress import announce_compiling
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# How many items ahead of a random read its address is prefetched. The figure covers one trip to
+# memory with a miss of the TLB.
+AHEAD = 48
+CACHE_LINE = 64
+# numba tests each signed index for being negative, which slows a tight loop.
+unsigned: Any = np.uint64
+ZERO: Any = np.int64(0)  # numba would compile a step once more for a literal 0.
+
+_SOURCES = hashlib.sha256(
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+).hexdigest()
+
+
+class _Kernel(CPUDispatcher):
+    """numba runs a little Python when a kernel returns, and Python runs signal handlers there."""
+
+    cache_advice = ""  # if it cannot be cached
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        try:
+            return super().__call__(*arguments, **named)
+        except SystemError as error:  # What Ctrl-C or a handler raised is its innermost cause.
+            cause: BaseException = error
+            while isinstance(cause, SystemError) and cause.__cause__ is not None:
+                cause = cause.__cause__
+        raise cause
+
+    def compile(self, signature: Any) -> Any:
+        if self.cache_advice:
+            announce_compiling(self.cache_advice)
+        return super().compile(signature)
+
+
+def step(function: F, **options: Any) -> F:
+    """Compile a function that only kernels call."""
+    options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    return cast(F, numba.njit(function, **options))
+
+
+def inner_step(function: F) -> F:
+    """For a step that runs for each edge. It allocates nothing, and so counts no references."""
+    return step(function, forceinline=True, _nrt=False)
+
+
+def allocating_step(function: F) -> F:
+    """For a step that allocates though an `inner_step` calls it, whose options it would inherit."""
+    return step(function, _nrt=True)
+
+
+def kernel(function: F) -> F:
+    """Compile a function that Python calls. It runs without the GIL and checks no bounds."""
+    compiled = numba.njit(function, nogil=True, no_cfunc_wrapper=True, error_model="numpy")
+    if type(compiled) is not CPUDispatcher:  # NUMBA_DISABLE_JIT is set.
+        return function
+    compiled.__class__ = _Kernel
+    try:
+        from steadyloader._compat.numba_cache import KernelCache
+
+        on_miss = functools.partial(announce_compiling, "they are then cached")
+        KernelCache(function, KernelFiles, _SOURCES, on_miss).serve(compiled)
+    except (ImportError, AttributeError, TypeError, NotImplementedError):
+        compiled.cache_advice = f"they cannot be cached with numba {numba.__version__}"
+    except (RuntimeError, OSError):
+        compiled.cache_advice = "set NUMBA_CACHE_DIR to a writable directory to have them cached"
+    return cast(F, compiled)
+
+
+_BYTES = ir.IntType(8).as_pointer()
+
+
+def _prefetch(_context: Any, address: Any) -> Any:
+    def build(_target: Any, builder: Any, _signature: Any, args: Any) -> None:
+        i32 = ir.IntType(32)
+        signature = ir.FunctionType(ir.VoidType(), [_BYTES, i32, i32, i32])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [_BYTES], signature)
+        for_reading, every_level, as_data = i32(0), i32(3), i32(1)
+        pointer = builder.inttoptr(args[0], _BYTES)
+        builder.call(function, [pointer, for_reading, every_level, as_data])
+
+    return types.void(types.int64), build
+
+
+def _copy_bytes(_context: Any, target: Any, source: Any, size: Any) -> Any:
+    def build(_target: Any, builder: Any, _signature: Any, args: Any) -> None:
+        to, from_ = (builder.inttoptr(address, _BYTES) for address in args[:2])
+        cgutils.raw_memcpy(builder, to, from_, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), build
+
+
+def _stream_line(_context: Any, target: Any, source: Any) -> Any:
+    def build(_target: Any, builder: Any, _signature: Any, args: Any) -> None:
+        line = ir.VectorType(ir.IntType(64), CACHE_LINE // 8).as_pointer()
+        to, from_ = (builder.inttoptr(address, line) for address in args)
+        store = builder.store(builder.load(from_, align=1), to, align=CACHE_LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return types.void(types.int64, types.int64), build
+
+
+def _fence(_context: Any) -> Any:
+    def build(_target: Any, builder: Any, _signature: Any, _args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), build
+
+
+def _int64_at(_context: Any, address: Any) -> Any:
+    def build(_target: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], ir.IntType(64).as_pointer()))
+
+    return types.int64(types.int64), build
+
+
+def _high_product(_context: Any, a: Any, b: Any) -> Any:
+    def build(_target: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        wide = ir.IntType(128)
+        product = builder.mul(*(builder.zext(factor, wide) for factor in args))
+        return builder.trunc(builder.lshr(product, wide(64)), ir.IntType(64))
+
+    return types.uint64(types.uint64, types.uint64), build
+
+
+prefetch = intrinsic(_prefetch)  # (address): start loading it. Any address is harmless.
+copy_bytes = intrinsic(_copy_bytes)  # (target, source, size): memcpy.
+stream_line = intrinsic(_stream_line)  # (aligned target, source): copy a line, past the caches.
+fence = intrinsic(_fence)  # (): let other cores see what was streamed.
+int64_at = intrinsic(_int64_at)  # (address): read it.
+high_product = intrinsic(_high_product)  # (a, b): the upper 64 bits of a * b.
+
+
+@step
+def prefetch_row(array: Any, row: int) -> None:
+    prefetch(numba.int64(array.ctypes.data) + row * array.strides[0])

@@ -1,0 +1,354 @@
+"""The one sampling loop, for every type and every variant.
+
+Nodes and edges are appended to two logs in the order they are found. A run is a stretch of the
+node log with one type: the seeds of a type, or what one relation found in one hop. A hop's
+frontier is the runs of the hop before. At the end the logs are regrouped by type.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from steadyloader._kernels.graph import (
+    EDGES_AT,
+    INDPTR_AT,
+    SOURCE,
+    TARGET,
+    TIMES_AT,
+    WEIGHTS_AT,
+    Tables,
+)
+from steadyloader._kernels.jit import AHEAD, ZERO, copy_bytes, kernel, prefetch_row, step, unsigned
+from steadyloader._kernels.neighbors.choose import (
+    choose,
+    keep_newest,
+    limit_by_time,
+    open_windows,
+    quota,
+)
+from steadyloader._kernels.neighbors.label import label_dense, label_hashed, remember, row_of
+from steadyloader._kernels.neighbors.narrow import (
+    Narrowing,
+    choose_again_by_weight,
+    close_gaps,
+    drop_old,
+    reopen_gaps,
+)
+
+ID, ROOT = range(2)  # Rows of the node log.
+ROW, COL, EDGE_ID, EDGE_ROOT = range(4)  # Rows of the edge log.
+TYPE, HOP, START, STOP, FIRST_ROW = range(5)  # Columns of the runs.
+MAX_COUNTED = 1 << 56  # More edges than any memory holds. Counting on could overflow.
+
+
+@kernel
+def expand(
+    graph: Tables,
+    fanouts: np.ndarray,
+    replace: bool,
+    disjoint: bool,
+    newest_only: bool,
+    induced: bool,
+    seeds: np.ndarray,
+    seed_groups: np.ndarray,
+    seed_times: np.ndarray,
+    seed_roots: np.ndarray,
+    narrowing: Narrowing | None,
+    key: int,
+    max_edges: int,
+    dense: np.ndarray,
+    marks: np.ndarray,
+    scratch: tuple[np.ndarray, ...],
+    node_counts: np.ndarray,
+    edge_counts: np.ndarray,
+) -> tuple[tuple[np.ndarray, ...], int]:
+    """Sample one batch. Return `scratch`, grown as needed; its last array holds the result.
+
+    Also return the number of edges. If that exceeds `max_edges`, the batch was abandoned at that
+    point, before memory was claimed for them, and `dense` is left dirty.
+
+    `fanouts` is [relations, hops], and `seed_groups` has a (type, count) for each stretch of
+    `seeds`. The counts, zero on entry, are [types, hops + 1] and [relations, hops + 1]; the last
+    column of `edge_counts` is for induced edges. `dense` is empty to ask for the hashed table.
+    Each seed is its own root, unless there are `seed_roots`. Without a `narrowing`, its steps are
+    not even compiled.
+    """
+    nodes, edges, windows, space, result = scratch
+    hops, num_relations = fanouts.shape[1], len(graph.relations)
+    stride = graph.node_offsets[-1] if disjoint else 0
+    state = np.uint64(key)
+    runs = np.empty((len(seed_groups) + hops * num_relations, 5), np.int64)
+    num_runs = num_nodes = num_edges = ZERO
+
+    nodes = _grown(nodes, len(seeds), num_nodes)
+    for i in range(len(seeds)):
+        nodes[ID, i], nodes[ROOT, i] = seeds[i], seed_roots[i] if len(seed_roots) else i
+    for group in seed_groups:
+        num_nodes = _add_run(runs[num_runs], group[0], ZERO, num_nodes, group[1], node_counts)
+        num_runs += 1
+    space, hashed = _enter_all(graph, dense, space, num_nodes, nodes, runs[:num_runs], stride)
+
+    for hop in range(hops + int(induced)):
+        inducing = hop == hops  # One more pass, over all nodes, keeps the edges among them.
+        if inducing:
+            num_edges = ZERO
+        for r in range(num_relations):
+            relation, first_edge = graph.relations[r], num_edges
+            fanout = -1 if inducing else fanouts[r, hop]
+            if inducing:
+                for earlier in range(hops):
+                    edge_counts[r, earlier] = 0
+            if fanout == 0:
+                continue
+            for run in runs[:num_runs]:
+                if run[TYPE] == relation[TARGET] and (inducing or run[HOP] == hop):
+                    count = run[STOP] - run[START]
+                    windows = _grown(windows, count, ZERO)
+                    _find_windows(graph, r, nodes, run, seed_times, narrowing, windows)
+                    if newest_only and fanout > 0 and relation[TIMES_AT] >= 0:
+                        keep_newest(windows, count, fanout)
+                    wanted = 0
+                    for i in range(count):
+                        wanted += quota(windows[1, i] - windows[0, i], fanout, replace)
+                        if num_edges + wanted > MAX_COUNTED:
+                            break
+                    if num_edges + wanted > max_edges:
+                        return scratch, num_edges + wanted
+                    edges = _grown(edges, num_edges + wanted, num_edges)
+                    at = relation[WEIGHTS_AT]
+                    weights = graph.weights[at:] if at >= 0 else graph.weights[:0]
+                    out = edges[ROW][num_edges : num_edges + wanted]
+                    state = _choose(
+                        windows, count, fanout, replace, weights, narrowing, r, marks, state, out
+                    )
+                    _note_targets(windows, nodes, run, fanout, replace, edges, num_edges)
+                    num_edges += wanted
+
+            sources = edges[ROW][first_edge:num_edges]
+            _fetch(graph.edges[relation[EDGES_AT] :], sources, edges[EDGE_ID][first_edge:])
+            kind = relation[SOURCE]
+            offset = graph.node_offsets[kind]
+            if inducing:
+                num_edges = _keep_known(dense, hashed, edges, first_edge, num_edges, offset, stride)
+            elif len(sources):
+                most = num_nodes + len(sources)
+                nodes = _grown(nodes, most, num_nodes)
+                first_row, new_ids = _total(node_counts[kind]), nodes[ID][num_nodes:]
+                if len(dense):
+                    found = label_dense(dense[offset:], sources, first_row, new_ids)
+                else:
+                    if 2 * most > len(hashed):
+                        known = runs[:num_runs]
+                        space, hashed = _enter_all(graph, dense, space, most, nodes, known, stride)
+                    roots, new_roots = edges[EDGE_ROOT][first_edge:], nodes[ROOT][num_nodes:]
+                    found = label_hashed(
+                        hashed, sources, roots, offset, stride, first_row, new_ids, new_roots
+                    )
+                num_nodes = _add_run(runs[num_runs], kind, hop + 1, num_nodes, found, node_counts)
+                num_runs += 1
+            edge_counts[r, hop] = num_edges - first_edge
+
+    _forget(graph, dense, nodes, runs[:num_runs], num_nodes)
+    result = _grown(result, 2 * num_nodes + 3 * num_edges, ZERO)
+    at = _regroup_nodes(nodes, runs[:num_runs], len(node_counts), 1 + disjoint, result[0])
+    _regroup_edges(edges, edge_counts, result[0][at:])
+    return (nodes, edges, windows, space, result), num_edges
+
+
+@step
+def _total(counts: np.ndarray) -> int:
+    total = 0
+    for count in counts:
+        total += count
+    return total
+
+
+@step
+def _copy(target: np.ndarray, at: Any, source: np.ndarray, start: Any, count: Any) -> None:
+    to, from_ = np.int64(target.ctypes.data), np.int64(source.ctypes.data)
+    copy_bytes(to + 8 * at, from_ + 8 * start, 8 * count)
+
+
+@step
+def _grown(log: np.ndarray, needed: Any, used: Any) -> np.ndarray:
+    """Return `log` with room for `needed` columns, and its first `used` intact."""
+    if needed <= log.shape[1]:
+        return log
+    larger = np.empty((len(log), 2 * needed), np.int64)
+    for row in range(len(log)):
+        _copy(larger[row], ZERO, log[row], ZERO, used)
+    return larger
+
+
+@step
+def _add_run(
+    run: np.ndarray, kind: Any, hop: Any, start: Any, count: Any, node_counts: np.ndarray
+) -> Any:
+    run[TYPE], run[HOP], run[START], run[STOP] = kind, hop, start, start + count
+    run[FIRST_ROW] = _total(node_counts[kind])
+    node_counts[kind, hop] += count
+    return start + count
+
+
+@step
+def _enter_all(
+    graph: Tables,
+    dense: np.ndarray,
+    space: np.ndarray,
+    most: Any,
+    nodes: np.ndarray,
+    runs: np.ndarray,
+    stride: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Enter all nodes so far. A hashed table is made anew, with room for twice `most` nodes."""
+    size = 0 if len(dense) else 4 * most + 1
+    if size > len(space):
+        space = np.empty((2 * size, 2), np.int64)
+    hashed = space[:size]
+    for i in range(size):
+        hashed[i, 1] = 0
+    for run in runs:
+        ids, roots = nodes[ID][run[START] : run[STOP]], nodes[ROOT][run[START] :]
+        remember(dense, hashed, ids, roots, graph.node_offsets[run[TYPE]], stride, run[FIRST_ROW])
+    return space, hashed
+
+
+@step
+def _forget(
+    graph: Tables, dense: np.ndarray, nodes: np.ndarray, runs: np.ndarray, num_nodes: Any
+) -> None:
+    """Leave the dense table zero again, at a cost that follows the batch."""
+    if len(dense) <= 32 * num_nodes:  # Sweeping it all is then faster than seeking.
+        for i in range(len(dense)):
+            dense[i] = 0
+    else:
+        for run in runs:
+            offset = graph.node_offsets[run[TYPE]]
+            for node in nodes[ID][run[START] : run[STOP]]:
+                dense[offset + node] = 0
+
+
+@step
+def _find_windows(
+    graph: Tables,
+    r: int,
+    nodes: np.ndarray,
+    run: np.ndarray,
+    seed_times: np.ndarray,
+    narrowing: Narrowing | None,
+    windows: np.ndarray,
+) -> None:
+    relation, roots = graph.relations[r], nodes[ROOT][run[START] : run[STOP]]
+    open_windows(graph.indptr[relation[INDPTR_AT] :], nodes[ID][run[START] : run[STOP]], windows)
+    if relation[TIMES_AT] >= 0:
+        limit_by_time(graph.times[relation[TIMES_AT] :], roots, seed_times, windows)
+        if narrowing is not None:
+            drop_old(graph.times[relation[TIMES_AT] :], roots, narrowing.earliest, windows)
+    if narrowing is not None:
+        banned = narrowing.banned[narrowing.starts[r] : narrowing.starts[r + 1]]
+        close_gaps(banned, windows, len(roots))
+
+
+@step
+def _choose(
+    windows: np.ndarray,
+    count: int,
+    fanout: int,
+    replace: bool,
+    weights: np.ndarray,
+    narrowing: Narrowing | None,
+    r: int,
+    marks: np.ndarray,
+    state: Any,
+    out: np.ndarray,
+) -> Any:
+    plain = weights if narrowing is None else weights[:0]
+    state = choose(windows, count, fanout, replace, plain, marks, state, out)
+    if narrowing is not None:
+        start, stop = narrowing.starts[r], narrowing.starts[r + 1]
+        banned, gaps = narrowing.banned[start:stop], narrowing.gaps[start:stop]
+        reopen_gaps(gaps, out)
+        if len(weights):
+            state = choose_again_by_weight(
+                windows, count, fanout, replace, weights, banned, gaps, marks, state, out
+            )
+    return state
+
+
+@step
+def _note_targets(
+    windows: np.ndarray,
+    nodes: np.ndarray,
+    run: np.ndarray,
+    fanout: int,
+    replace: bool,
+    edges: np.ndarray,
+    at: Any,
+) -> None:
+    """Give each edge just chosen the row and the root of the node that chose it."""
+    cols, roots = edges[COL], edges[EDGE_ROOT]
+    for i in range(run[STOP] - run[START]):
+        row, root = run[FIRST_ROW] + i, nodes[ROOT, run[START] + i]
+        for _ in range(quota(windows[1, i] - windows[0, i], fanout, replace)):
+            cols[unsigned(at)], roots[unsigned(at)] = row, root
+            at += 1
+
+
+@step
+def _fetch(table: np.ndarray, positions: np.ndarray, edge_ids: np.ndarray) -> None:
+    """Replace each position by its edge's source node, and note the edge's id."""
+    for i in range(len(positions)):
+        if i + 3 * AHEAD < len(positions):  # Further than elsewhere: a node's edges share a page.
+            prefetch_row(table, positions[unsigned(i + 3 * AHEAD)])
+        row = unsigned(positions[i])
+        positions[i], edge_ids[i] = table[row, 0], table[row, 1]
+
+
+@step
+def _keep_known(
+    dense: np.ndarray,
+    hashed: np.ndarray,
+    edges: np.ndarray,
+    start: Any,
+    stop: Any,
+    offset: int,
+    stride: int,
+) -> Any:
+    """Drop the edges whose source is not in the batch, and return the log's new end."""
+    kept = start
+    for i in range(start, stop):
+        row = row_of(dense, hashed, edges[EDGE_ROOT, i] * stride + offset + edges[ROW, i])
+        if row >= 0:
+            edges[ROW, kept], edges[COL, kept] = row, edges[COL, i]
+            edges[EDGE_ID, kept] = edges[EDGE_ID, i]
+            kept += 1
+    return kept
+
+
+@step
+def _regroup_nodes(
+    nodes: np.ndarray, runs: np.ndarray, num_types: int, num_rows: int, out: np.ndarray
+) -> int:
+    """Write each type's ids, then its roots if `num_rows` is 2. Return the length written."""
+    at = 0
+    for kind in range(num_types):
+        for row in range(num_rows):
+            for run in runs:
+                if run[TYPE] == kind:
+                    _copy(out, np.int64(at), nodes[row], run[START], run[STOP] - run[START])
+                    at += run[STOP] - run[START]
+    return at
+
+
+@step
+def _regroup_edges(edges: np.ndarray, counts: np.ndarray, out: np.ndarray) -> None:
+    """Write each relation's sources, targets and edge ids."""
+    start = ZERO
+    for hop in range(counts.shape[1]):
+        base = 0
+        for r in range(len(counts)):
+            size, before = _total(counts[r]), _total(counts[r][:hop])
+            for row in range(3):
+                _copy(out, base + row * size + before, edges[row], start, counts[r, hop])
+            start += counts[r, hop]
+            base += 3 * size

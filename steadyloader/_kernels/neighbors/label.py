@@ -1,0 +1,108 @@
+"""The step that labels nodes: it gives each its row in the batch, by first appearance.
+
+A node's key is its id across all types; in a disjoint batch, `root * all nodes` is added. A table
+maps a key to its row plus one, with zero for a node not seen yet. It has two forms:
+
+- dense, indexed by key: the fastest, but as large as the graph, and only for plain ids;
+- hashed, with linear probing: as large as the batch. Each entry is (key, row plus one).
+"""
+
+import numpy as np
+
+from steadyloader._kernels.jit import AHEAD, high_product, prefetch_row, step, unsigned
+from steadyloader._kernels.streams import GOLDEN
+
+
+@step
+def home_of(hashed: np.ndarray, key: int) -> int:
+    return int(np.int64(high_product(np.uint64(key) * GOLDEN, np.uint64(len(hashed)))))
+
+
+@step
+def entry_of(hashed: np.ndarray, key: int) -> int:
+    """Return where `key` is, or the empty entry where it belongs. The table is never full."""
+    at = home_of(hashed, key)
+    while (hashed[unsigned(at), 1] != 0) & (hashed[unsigned(at), 0] != key):
+        at = at + 1 if at + 1 < len(hashed) else 0
+    return at
+
+
+@step
+def remember(
+    dense: np.ndarray,
+    hashed: np.ndarray,
+    ids: np.ndarray,
+    roots: np.ndarray,
+    offset: int,
+    stride: int,
+    first_row: int,
+) -> None:
+    """Enter nodes that have their rows already. A repeated node is known by its first row."""
+    for i in range(len(ids)):
+        if len(dense):
+            if dense[offset + ids[i]] == 0:
+                dense[offset + ids[i]] = first_row + i + 1
+            continue
+        if i + AHEAD < len(ids):
+            prefetch_row(
+                hashed, home_of(hashed, roots[i + AHEAD] * stride + offset + ids[i + AHEAD])
+            )
+        key = roots[i] * stride + offset + ids[i]
+        at = entry_of(hashed, key)
+        if hashed[at, 1] == 0:
+            hashed[at, 0], hashed[at, 1] = key, first_row + i + 1
+
+
+@step
+def label_dense(dense: np.ndarray, ids: np.ndarray, first_row: int, new_ids: np.ndarray) -> int:
+    """Replace ids by rows, list the nodes that are new, and return how many are.
+
+    Whether a node is new cannot be predicted, so the loop does not branch on it.
+    """
+    found = 0
+    for i in range(len(ids)):
+        if i + AHEAD < len(ids):
+            prefetch_row(dense, ids[unsigned(i + AHEAD)])
+        node = unsigned(ids[i])
+        known = np.int64(dense[node])
+        is_new = np.int64(known == 0)
+        known += is_new * (first_row + found + 1)
+        dense[node] = known
+        new_ids[unsigned(found)] = node
+        found += is_new  # type: ignore[assignment]
+        ids[i] = known - 1
+    return found
+
+
+@step
+def label_hashed(
+    hashed: np.ndarray,
+    ids: np.ndarray,
+    roots: np.ndarray,
+    offset: int,
+    stride: int,
+    first_row: int,
+    new_ids: np.ndarray,
+    new_roots: np.ndarray,
+) -> int:
+    """As `label_dense`, through the hashed table."""
+    found = 0
+    for i in range(len(ids)):
+        if i + AHEAD < len(ids):
+            prefetch_row(
+                hashed, home_of(hashed, roots[i + AHEAD] * stride + offset + ids[i + AHEAD])
+            )
+        key = roots[i] * stride + offset + ids[i]
+        at = unsigned(entry_of(hashed, key))
+        if hashed[at, 1] == 0:
+            new_ids[unsigned(found)], new_roots[unsigned(found)] = ids[i], roots[i]
+            found += 1
+            hashed[at, 0], hashed[at, 1] = key, first_row + found
+        ids[i] = hashed[at, 1] - 1
+    return found
+
+
+@step
+def row_of(dense: np.ndarray, hashed: np.ndarray, key: int) -> int:
+    """Return a node's row, or -1 if it is not in the batch."""
+    return (dense[key] if len(dense) else hashed[entry_of(hashed, key), 1]) - 1

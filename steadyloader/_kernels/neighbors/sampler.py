@@ -1,0 +1,210 @@
+"""Sampling as Python sees it: seeds and a key in, a `Sample` out."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from steadyloader._kernels.checks import RENUMBER, check_ids
+from steadyloader._kernels.graph import SOURCE, Graph
+from steadyloader._kernels.neighbors.expand import expand
+from steadyloader._kernels.neighbors.narrow import Narrowing, Pairs, narrowing_of
+from steadyloader._kernels.vectors import as_int64, earliest_keys, time_keys
+from steadyloader._memory.limits import check_fits
+
+# The dense label table costs every worker 4 bytes a node. Past this, the hashed one is used.
+DENSE_LIMIT = 1 << 22
+_NONE = np.empty(0, np.int64)
+# A batch with more edges is interrupted, and sampled again once it is known that they fit.
+UNCHECKED_EDGES = 1 << 21
+# The least that an edge takes: in the kernel's log, in its result and the batch's copy of that, and
+# in the hashed label table.
+LOG_BYTES, RESULT_BYTES, HASHED_BYTES = 32, 48, 64
+
+
+class Sample(NamedTuple):
+    """One subgraph. Every list has an entry for each node type or each relation."""
+
+    nodes: list[Any]
+    roots: list[Any] | None  # For each node, the position of its seed. Only when disjoint.
+    edge_index: list[Any]  # [2, edges], in rows of `nodes`
+    edge_ids: list[Any]  # None for a relation that `bidirectional` merged with its reverse
+    node_counts: list[Any] | None  # By hop; None for induced and bidirectional subgraphs
+    edge_counts: list[Any] | None
+    labels: tuple[Any, ...] = ()  # For links: where the seed edges' ends are in `nodes`
+    attributes: tuple[tuple[str, list[Any]], ...] = ()  # More values for each node, by name
+
+
+class Seeds(NamedTuple):
+    """Seed nodes of one type, with a time each if the graph has times."""
+
+    node_type: int
+    nodes: np.ndarray
+    times: np.ndarray | None = None
+
+
+class _Workspace:
+    """What one call of the kernel writes to. Kept between calls, since fresh pages are slow."""
+
+    def __init__(self, graph: Graph, hashed: bool, max_edges: int) -> None:
+        self.max_edges = max_edges
+        self.dense = np.zeros(0 if hashed else sum(graph.num_nodes), np.int32)
+        self.marks = np.zeros(graph.largest_degree, np.uint8)
+        shapes = (2, 0), (4, 0), (2, 0), (0, 2), (1, 0)
+        self.scratch = tuple(np.empty(shape, np.int64) for shape in shapes)
+
+
+@dataclass(eq=False)
+class Sampler:
+    """A graph with the options for sampling it. Any number of threads may use one at once."""
+
+    graph: Graph
+    fanouts: np.ndarray  # int64 [relations, hops]
+    replace: bool = False
+    disjoint: bool = False
+    newest_only: bool = False
+    induced: bool = False
+    time_window: float | None = None
+    # For a bidirectional subgraph: (relation, its reverse, whether the reverse mirrors the result)
+    reverses: Sequence[tuple[int, int, bool]] | None = None
+    keep_edge_ids: bool = False  # Whether bidirectional edges keep an id
+    _idle: list[_Workspace] = field(default_factory=list, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.fanouts = as_int64(self.fanouts)
+        if self.fanouts.ndim != 2 or len(self.fanouts) != len(self.graph.num_edges):
+            raise ValueError(f"need a row of fan-outs for each relation, got {self.fanouts!r}")
+        self.disjoint = self.disjoint or len(self.graph.tables.times) > 0
+        if self.replace:  # Then a single node gives as many edges as its fan-out.
+            most = int(self.fanouts[np.array(self.graph.num_edges) > 0].max(initial=0))
+            self._check_fits(most, f"drawing {most:,} neighbours of one node with replace=True")
+
+    @property
+    def _hashed(self) -> bool:
+        return self.disjoint or sum(self.graph.num_nodes) > DENSE_LIMIT
+
+    def _check_fits(self, edges: int, purpose: str) -> None:
+        # Induced edges are counted before those that leave the batch are dropped.
+        more = 0 if self.induced else RESULT_BYTES + HASHED_BYTES * self._hashed
+        check_fits(edges * (LOG_BYTES + more), purpose, "Lower num_neighbors or batch_size.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_idle": []}
+
+    def sample(
+        self, groups: Sequence[Seeds], key: int, bans: list[Pairs] | None = None
+    ) -> AbstractContextManager[Sample]:
+        """Sample around the seeds. The arrays are only valid inside the `with` block."""
+        graph = self.graph
+        for group in groups:
+            check_ids(group.nodes, graph.num_nodes[group.node_type], "seed nodes")
+        given = [group.times for group in groups if group.times is not None]
+        times = earliest = _NONE
+        if len(graph.tables.times):
+            if (count := sum(len(group.nodes) for group in groups)) != sum(map(len, given)):
+                raise ValueError(f"{count} seeds need as many times, got {sum(map(len, given))}")
+            times = np.concatenate([time_keys(t, graph.float_times) for t in given])
+            if (span := self.time_window) is not None:
+                earliest = np.concatenate(
+                    [earliest_keys(t, span, graph.float_times) for t in given]
+                )
+        narrows = bans is not None or self.time_window is not None
+        narrowing = narrowing_of(graph, bans or [], earliest) if narrows else None
+        return self._expand(groups, times, _NONE, narrowing, key)
+
+    def induce(
+        self, groups: Sequence[Seeds], roots: np.ndarray, narrowing: Narrowing
+    ) -> AbstractContextManager[Sample]:
+        """Take nodes that are already chosen and checked, each with its root."""
+        return self._expand(groups, _NONE, roots, narrowing, 0)
+
+    @contextmanager
+    def _expand(
+        self,
+        groups: Sequence[Seeds],
+        times: np.ndarray,
+        roots: np.ndarray,
+        narrowing: Narrowing | None,
+        key: int,
+    ) -> Iterator[Sample]:
+        graph = self.graph
+        seeds = np.concatenate([as_int64(group.nodes) for group in groups])
+        if self.disjoint and len(seeds) * (total := sum(graph.num_nodes)) > 2**64:
+            raise ValueError(f"{total} nodes are too many for disjoint batches. {RENUMBER}")
+        try:
+            work = self._idle.pop()
+        except IndexError:
+            work = _Workspace(graph, self._hashed, UNCHECKED_EDGES)
+        while True:
+            node_counts = np.zeros((len(graph.num_nodes), self.fanouts.shape[1] + 1), np.int64)
+            edge_counts = np.zeros((len(graph.num_edges), self.fanouts.shape[1] + 1), np.int64)
+            work.scratch, edges = expand(
+                graph.tables,
+                self.fanouts,
+                self.replace,
+                self.disjoint,
+                self.newest_only,
+                self.induced,
+                seeds,
+                np.array([(group.node_type, len(group.nodes)) for group in groups], np.int64),
+                times,
+                roots,
+                narrowing,
+                key,
+                work.max_edges,
+                work.dense,
+                work.marks,
+                work.scratch,
+                node_counts,
+                edge_counts,
+            )
+            if edges <= work.max_edges:
+                break
+            # With a quarter to spare, so that the next batches are not all sampled twice.
+            work = _Workspace(graph, self._hashed, edges + edges // 4)
+            self._check_fits(edges, f"a batch with {edges:,} edges or more")
+        sample = self._split(work.scratch[-1][0], node_counts.tolist(), edge_counts.tolist())
+        yield sample if self.reverses is None else self._both_ways(sample, self.reverses)
+        self._idle.append(work)
+
+    def _split(self, flat: np.ndarray, node_counts: list[Any], edge_counts: list[Any]) -> Sample:
+        nodes, roots, edge_index, edge_ids = [], [], [], []
+        at = 0
+        for size in map(sum, node_counts):
+            nodes.append(flat[at : at + size])
+            at += size
+            if self.disjoint:
+                roots.append(flat[at : at + size])
+                at += size
+        for size in map(sum, edge_counts):
+            edge_index.append(flat[at : at + 2 * size].reshape(2, size))
+            edge_ids.append(flat[at + 2 * size : at + 3 * size])
+            at += 3 * size
+        by_hop = (None, None) if self.induced else (node_counts, [c[:-1] for c in edge_counts])
+        return Sample(nodes, roots if self.disjoint else None, edge_index, edge_ids, *by_hop)
+
+    def _both_ways(self, sample: Sample, reverses: Sequence[tuple[int, int, bool]]) -> Sample:
+        """Join each relation with its reverse, sorted by target and source, without repeats."""
+        edge_index, edge_ids = list(sample.edge_index), list(sample.edge_ids)
+        for r, reverse, mirror in reverses:
+            rows, cols = np.hstack([sample.edge_index[r], sample.edge_index[reverse][::-1]])
+            width = len(sample.nodes[self.graph.tables.relations[r, SOURCE]]).bit_length()
+            keys, first = _distinct(cols << width | rows, self.keep_edge_ids)
+            edge_index[r] = np.stack([keys & ((1 << width) - 1), keys >> width])
+            edge_ids[r] = None if first is None else np.tile(sample.edge_ids[r], 2)[first]
+            if mirror:
+                edge_index[reverse], edge_ids[reverse] = edge_index[r][::-1].copy(), None
+        return Sample(sample.nodes, sample.roots, edge_index, edge_ids, None, None)
+
+
+def _distinct(keys: np.ndarray, with_positions: bool) -> tuple[np.ndarray, np.ndarray | None]:
+    """As `np.unique`, and where each key first occurs. A plain sort is many times faster."""
+    shift = len(keys).bit_length() if with_positions else 0
+    if int(keys.max(initial=0)).bit_length() + shift > 63:
+        return np.unique(keys, return_index=True)
+    packed = np.sort(keys << shift | np.arange(len(keys)) if with_positions else keys)
+    keys, is_first = packed >> shift, np.ones(len(keys), bool)
+    is_first[1:] = keys[1:] != keys[:-1]
+    return keys[is_first], packed[is_first] & ((1 << shift) - 1) if with_positions else None

@@ -1,0 +1,37 @@
+"""What the template loads, or the trainer before it forks, so that no worker has to."""
+
+import importlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from steadyloader._log import progress
+
+
+class Preload(NamedTuple):
+    """A module to import, and perhaps a function of it to call.
+
+    It goes by name, because the supervisor passes it on and must import nothing heavy.
+    """
+
+    module: str
+    function: str | None = None
+    arguments: tuple[object, ...] = ()
+
+
+FOR_JOBS = Preload("steadyloader._pool.worker.sampling_program")
+FOR_USER_CODE = Preload("steadyloader._engine.executors.user_workers")
+
+_called: set[tuple[object, ...]] = set()  # A template that was forked has most of it already.
+
+
+def warm_up(preloads: Iterable[Preload], has_announced: bool) -> None:
+    progress.has_announced |= has_announced
+    load(preloads)
+
+
+def load(preloads: Iterable[Preload]) -> None:
+    for name, function, arguments in preloads:
+        module = importlib.import_module(name)
+        if function is not None and (name, function, arguments) not in _called:
+            getattr(module, function)(*arguments)
+            _called.add((name, function, arguments))

@@ -1,0 +1,274 @@
+"""How a result of user code gets from a worker to the trainer: as tensors and a pickle in a slot.
+
+As in torch's own workers, a tensor keeps its strides, and views of one storage stay views.
+"""
+
+import ctypes
+import gc
+import io
+import pickle
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import Tensor
+
+from steadyloader._memory import tensors
+from steadyloader._memory.buffers import ALIGNMENT, MIN_POOLED_BYTES, BatchAllocator
+from steadyloader._memory.lent_slots import Loan
+from steadyloader._memory.shared import Part
+from steadyloader._memory.slots import MIN_DIRECT_BYTES, SlotMemory
+from steadyloader._pool.worker.constants import Constant
+
+# A tensor stays in its slot only if it is this share of what the slot holds. Otherwise a script
+# that keeps a batch's labels would keep its features too.
+MIN_ADOPTED_SHARE = 1 / 64
+# A view takes its whole storage along, unless that is over both this many times its size and bytes.
+MAX_STORAGE_TIMES, SMALL_STORAGE = 4, 1 << 16
+
+_CPU = torch.device("cpu")
+_DTYPES = sorted({each for each in vars(torch).values() if type(each) is torch.dtype}, key=str)
+_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
+_IN_BOTH = {
+    getattr(torch, name): np.dtype(name)
+    for name in ("bool", "uint8", "int32", "int64", "float16", "float32", "float64")
+}
+_NUMPY_DTYPES = [_IN_BOTH.get(dtype) for dtype in _DTYPES]
+# Unlike `ctypes.memmove` it keeps the GIL, which a busy thread would be slow to give back.
+_copy = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memcpy", ctypes.CDLL(None))
+)
+
+Reduced = tuple[Any, ...]
+
+
+class NeedsGradientsError(pickle.PicklingError):
+    pass
+
+
+@dataclass(frozen=True)
+class ResultFormat:
+    """What the trainer and its workers agree on, since they both have it."""
+
+    constants: Sequence[Tensor] = ()  # Large tensors that every batch has. They are never sent.
+    reducers: Mapping[type, Callable[[Any], Reduced]] = field(default_factory=dict)  # quicker ones
+    # For workers that are no forks: the classes that they got by value, with the trainer's ids
+    copied_classes: list[tuple[type, int]] | None = None
+
+
+def _in_the_trainer(name: str) -> Callable[..., object]:
+    """Return a stand-in for an attribute of `ResultReader`, for pickles to name."""
+
+    def refuse(*_arguments: object) -> object:
+        raise pickle.UnpicklingError("only a ResultReader can load this")
+
+    refuse.__name__ = refuse.__qualname__ = name
+    return refuse
+
+
+_block, _constant, _class = map(_in_the_trainer, ("_block", "_constant", "_class"))
+
+
+def _small(address: int, size: int, dtype: int, shape: tuple[int, ...]) -> Tensor:
+    """Copy through NumPy, which keeps the GIL where each of torch's factories would release it."""
+    if size and (numpy_dtype := _NUMPY_DTYPES[dtype]) is not None:
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+        skip = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % ALIGNMENT
+        tensor = torch.from_numpy(np.ndarray(shape, numpy_dtype, memory, skip))
+    else:
+        tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=_CPU)
+    _copy(tensor.data_ptr(), address, size)
+    return tensor
+
+
+def _array(block: Tensor, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    return block.view(-1).view(torch.uint8).numpy().view(dtype).reshape(shape)
+
+
+@dataclass
+class _Block:
+    number: int
+
+    def __reduce__(self) -> Reduced:
+        return _block, (self.number,)
+
+
+class ResultWriter:
+    """In a worker. A result's pickle refers by number to blocks: the storages of its tensors."""
+
+    def __init__(self, result_format: ResultFormat, memory: SlotMemory) -> None:
+        self._format, self._memory = result_format, memory
+        constants = enumerate(result_format.constants)
+        self._constants = {id(tensor): Constant(at, tensor) for at, tensor in constants}
+        self._code: dict[int, tuple[Any, object]] = {}  # by id: classes and functions met so far
+        # By address and size: each block's number, dtype and shape, and what keeps it alive
+        self._blocks: dict[tuple[int, int], tuple[int, int, tuple[int, ...], object]] = {}
+
+    def dumps(self, result: object) -> bytes:
+        pickler = _Pickler(stream := io.BytesIO(), protocol=4)  # 5 would keep arrays read-only.
+        pickler.reduce = self._reduce
+        pickler.dump(result)
+        return stream.getvalue()
+
+    def write(self, pickled: bytes) -> tuple[int, int]:
+        """Put the pickle and its blocks into the slot. Return where their index is."""
+        blocks, self._blocks, memory, table = self._blocks, {}, self._memory, []
+        large = (place for place in blocks if place[1] >= MIN_DIRECT_BYTES)
+        in_slot = {place: at for place in large if (at := memory.offset_of(*place)) is not None}
+        sizes = (-(-place[1] // ALIGNMENT) for place in blocks if place not in in_slot)
+        address, offset = memory.reserve(ALIGNMENT * sum(sizes))
+        for place, (_, dtype, shape, _) in blocks.items():
+            if place in in_slot:
+                table.append((in_slot[place], place[1], dtype, shape))
+            else:
+                table.append((offset, size := place[1], dtype, shape))
+                _copy(address, place[0], size)
+                size += -size % ALIGNMENT
+                address, offset = address + size, offset + size
+        index = pickle.dumps((table, pickled))
+        address, offset = memory.reserve(len(index))
+        _copy(address, index, len(index))
+        return offset, len(index)
+
+    def _reduce(self, value: Any) -> Any:
+        """Return None to leave the value to cloudpickle."""
+        kind = type(value)
+        if issubclass(kind, Tensor):
+            return self._reduce_tensor(value)
+        if (reducer := self._format.reducers.get(kind)) is not None:
+            return reducer(value)
+        if kind is FunctionType or issubclass(kind, type):
+            if (known := self._code.get(id(value))) is not None:
+                return known[0]
+            if (reduced := self._name(value)) is not None:
+                self._code[id(value)] = reduced, value
+            return reduced
+        if kind is np.memmap:
+            value, kind = np.asarray(value), np.ndarray
+        is_large_array = kind is np.ndarray and value.nbytes >= MIN_DIRECT_BYTES
+        if is_large_array and value.flags.c_contiguous and not value.dtype.hasobject:
+            block = self._bytes(value.ctypes.data, value.nbytes, value)
+            return _array, (block, value.dtype, value.shape)
+        return value.__reduce_ex__(4) if kind is np.ndarray else None
+
+    def _reduce_tensor(self, tensor: Tensor) -> Reduced | None:
+        if (constant := self._constants.get(id(tensor))) and constant.is_unchanged():
+            return _constant, (constant.number,)
+        has_grad = tensor.requires_grad
+        if has_grad and (tensor.grad_fn or isinstance(tensor, torch.nn.Parameter)):
+            raise NeedsGradientsError
+        if type(tensor) is not Tensor or tensor.__dict__ or not tensors.is_plain(tensor):
+            if not (tensor.is_cpu or tensor.is_meta):
+                raise pickle.PicklingError(f"it holds a tensor on {tensor.device}")
+            return None
+        dtype = tensor.dtype
+        if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
+            tensor = tensor.resolve_conj().resolve_neg()
+        storage, own_size, shape = tensor.untyped_storage(), tensor.nbytes, tuple(tensor.shape)
+        address, size = place = storage.data_ptr(), storage.nbytes()
+        if place not in self._blocks:
+            # With 4 dimensions, a tensor may count as contiguous and yet be channels-last.
+            if size == own_size and len(shape) < 4 and not has_grad and tensor.is_contiguous():
+                number = len(self._blocks)
+                self._blocks[place if size else (number, 0)] = (
+                    number,
+                    _NUMBERS[dtype],
+                    shape,
+                    storage,
+                )
+                return _block, (number,)
+            if size > SMALL_STORAGE and size > MAX_STORAGE_TIMES * own_size:
+                return self._reduce_tensor(tensor.detach().clone().requires_grad_(has_grad))
+        geometry = tensor.storage_offset(), shape, tensor.stride()
+        return tensors.view_of, (self._bytes(address, size, storage), dtype, geometry, has_grad)
+
+    def _bytes(self, address: int, size: int, owner: object) -> _Block:
+        new = len(self._blocks), _NUMBERS[torch.uint8], (size,), owner
+        return _Block(self._blocks.setdefault((address, size), new)[0])
+
+    def _name(self, code: Any) -> Any:
+        """An instance of the script's class must come back with that class, and not with a copy."""
+        found, copied = sys.modules.get(code.__module__), self._format.copied_classes
+        for part in code.__qualname__.split("."):
+            found = getattr(found, part, None)
+        if found is code and (copied is None or code.__module__ != "__main__"):
+            return NotImplemented  # pickle itself then writes the name.
+        if not isinstance(code, type):
+            return None
+        if copied is not None:
+            return next(((_class, (at, code.__name__)) for cls, at in copied if cls is code), None)
+        # The collector lists only what was made since the fork: the rest is frozen.
+        is_new = any(each is code for each in gc.get_objects())
+        return None if is_new else (_class, (id(code), code.__name__))
+
+
+class _Pickler(cloudpickle.Pickler):
+    reduce: Callable[[Any], Any]
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = self.reduce(value)
+        return super().reducer_override(value) if reduced is None else reduced
+
+
+class _Unpickler(pickle.Unpickler):
+    reader: "ResultReader"
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == __name__ and (own := getattr(self.reader, name, None)):
+            return own
+        return super().find_class(module, name)
+
+
+@dataclass
+class ResultReader:
+    """In the trainer, for one batch."""
+
+    loan: Loan
+    result_format: ResultFormat
+    allocator: BatchAllocator
+    classes: dict[int, type]  # by id: those that were looked up before
+    may_adopt: bool  # whether large tensors may stay in the slot
+
+    def read(self, offset: int, size: int) -> Any:
+        start, blocks = self.loan.address, list[Tensor]()
+        table, pickled = pickle.loads(ctypes.string_at(start + offset, size))
+        for offset, size, dtype, shape in table:
+            if size < MIN_POOLED_BYTES:
+                blocks.append(_small(start + offset, size, dtype, shape))
+            else:
+                blocks.append(self._large(start + offset, size, _DTYPES[dtype], shape))
+        self._block = blocks.__getitem__
+        return self.loads(pickled)
+
+    def loads(self, pickled: bytes) -> Any:
+        unpickler = _Unpickler(io.BytesIO(pickled))
+        unpickler.reader = self
+        return unpickler.load()
+
+    def _large(self, address: int, size: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+        if self.may_adopt and size >= MIN_ADOPTED_SHARE * self.loan.size:
+            self.loan.adopt()
+            return tensors.over(np.asarray(Part(self.loan, address, size)), shape, dtype)
+        tensor = tensors.empty(self.allocator, shape, dtype)
+        ctypes.memmove(tensor.data_ptr(), address, size)
+        return tensor
+
+    def _constant(self, position: int) -> Tensor:
+        return self.result_format.constants[position]
+
+    def _class(self, class_id: int, name: str) -> type:
+        pending, seen = [object], set()
+        while pending and class_id not in self.classes:
+            if id(cls := pending.pop()) == class_id and cls.__name__ == name:
+                self.classes[class_id] = cls
+            elif id(cls) not in seen:
+                seen.add(id(cls))
+                pending += type.__subclasses__(cls)
+        if class_id not in self.classes:
+            raise pickle.UnpicklingError(f"the class {name} no longer exists in the trainer")
+        return self.classes[class_id]

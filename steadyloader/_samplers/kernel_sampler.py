@@ -1,0 +1,308 @@
+"""The kernels behind PyG's sampler interface: the base of all our samplers."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch_geometric.sampler import BaseSampler, EdgeSamplerInput
+from torch_geometric.sampler.base import SubgraphType
+
+from steadyloader._compat.torch import version_of
+from steadyloader._errors import warn
+from steadyloader._graph.schema import Schema, name_of
+from steadyloader._graph.sources import Sources
+from steadyloader._graph.topology import Topology, read_topology, shareable_zeros
+from steadyloader._kernels.checks import check_weights
+from steadyloader._kernels.estimate import BatchSize, estimate
+from steadyloader._kernels.links import LinkSampler
+from steadyloader._kernels.negatives import Candidates, Negatives
+from steadyloader._kernels.neighbors.sampler import Sample, Sampler
+from steadyloader._kernels.pagerank import PageRank
+from steadyloader._memory.buffers import HELD_BY_THE_USER, BatchAllocator, private_buffers
+from steadyloader._memory.tensors import as_numpy
+from steadyloader._pool.worker.context import BatchContext
+from steadyloader._random.global_generators import draw_key
+from steadyloader._samplers.kernel_step import KernelSeeds, KernelStep, convert_arrays
+from steadyloader._samplers.link_options import LinkOptions
+from steadyloader._samplers.options import (
+    as_num_neighbors,
+    find_reverses,
+    read_fanouts,
+    read_time_window,
+)
+from steadyloader._samplers.outputs import to_output
+from steadyloader._samplers.seeds import MixedInput
+
+
+class KernelSampler(BaseSampler):
+    """The public attributes may be changed between epochs, and the graph edited in place."""
+
+    _runs_in_the_kernels = True  # A user's subclass may override anything, so does not inherit it.
+
+    def __init__(
+        self,
+        data: Any,
+        schema: Schema,
+        *,
+        num_neighbors: Any,
+        replace: bool = False,
+        subgraph_type: Any = "directional",
+        disjoint: bool = False,
+        temporal_strategy: str = "uniform",
+        time_attr: str | None = None,
+        weight_attr: str | None = None,
+        is_sorted: bool = False,
+        time_window: float | None = None,
+    ) -> None:
+        self.schema, self.time_attr, self.weight_attr = schema, time_attr, weight_attr
+        self.num_neighbors, self.time_window = num_neighbors, time_window
+        self.links = LinkOptions()
+        self.replace, self.temporal_strategy = replace, temporal_strategy
+        self.disjoint = disjoint or time_attr is not None
+        self.subgraph_type = _subgraph_type(subgraph_type)
+        self.options()  # Bad options should not wait for a large graph to be sorted.
+        self.topology = read_topology(data, schema, time_attr, weight_attr, is_sorted)
+        self._sources = Sources(data, (time_attr, weight_attr))
+        self.fingerprint_as_built = self.topology.graph.fingerprint
+        self._cached: dict[str, tuple[Any, Any]] = {}
+
+    def follow_edits(self, data: object) -> None:
+        """Make the tables again if the script has edited the edges, times or weights."""
+        if not (edits := self._sources.edits_in(data)).any:
+            return
+        attributes = self.time_attr, self.weight_attr
+        if edits.is_whole:
+            topology = read_topology(data, self.schema, *attributes, False)
+            if edits.has_same_edges or topology.graph.edges_key == self.topology.graph.edges_key:
+                self._adopt(topology)
+                self._sources = Sources(data, attributes)
+                return
+        warn(
+            "The graph's times, weights or edges have been edited, but others of them were "
+            "deleted or replaced, so sampling still follows the old ones. Build a new loader."
+        )
+
+    def _adopt(self, topology: Topology) -> None:
+        self.links = self.links.for_graph(topology.graph, self.schema)
+        self.topology, self._cached = topology, {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_cached": {}}
+
+    @property
+    def num_neighbors(self) -> Any:
+        return self._num_neighbors
+
+    @num_neighbors.setter
+    def num_neighbors(self, value: Any) -> None:
+        value = as_num_neighbors(value)
+        read_fanouts(value, self.schema)
+        self._num_neighbors = value
+
+    @property
+    def num_nodes(self) -> Any:
+        counts = dict(zip(self.schema.node_types, self.schema.num_nodes, strict=True))
+        return counts if self.schema.hetero else counts[None]
+
+    @property
+    def is_temporal(self) -> bool:
+        return self.time_attr is not None
+
+    def options(self) -> dict[str, Any]:
+        """Check the options, and return them as plain values."""
+        if self.temporal_strategy not in ("uniform", "last"):
+            raise ValueError(
+                f"temporal_strategy must be 'uniform' or 'last', got {self.temporal_strategy!r}"
+            )
+        newest_only = self.temporal_strategy == "last" and self.is_temporal
+        if newest_only and self.weight_attr is not None:
+            raise ValueError(
+                f"weight_attr={self.weight_attr!r} cannot be used with temporal_strategy='last', "
+                "which takes the newest edges whatever they weigh"
+            )
+        return {
+            "num_neighbors": read_fanouts(self.num_neighbors, self.schema).tolist(),
+            "replace": bool(self.replace),
+            "disjoint": bool(self.disjoint or self.is_temporal),
+            "temporal_strategy": "last" if newest_only else "uniform",
+            "subgraph_type": _subgraph_type(self.subgraph_type).value,
+            "time_attr": self.time_attr,
+            "weight_attr": self.weight_attr,
+            "time_window": read_time_window(self.time_window, self.time_attr),
+        }
+
+    @property
+    def variants(self) -> frozenset[str]:
+        """The optional kernels that it needs."""
+        narrows = self.time_window is not None or self.links.hidden is not None
+        return frozenset(["narrowing"] if narrows else [])
+
+    def tables(self, inputs: Any, neg_sampling: Any) -> list[np.ndarray]:
+        """Return all that was derived from the graph for these seeds."""
+        sampler = self.kernel_step(inputs, neg_sampling).sampler
+        tables = [
+            *self.topology.graph.tables,
+            *(t for t in self.topology.node_times if t is not None),
+        ]
+        if isinstance(sampler, LinkSampler):
+            tables += sampler.negatives.tables if sampler.negatives else []
+            sampler = sampler.sampler
+        return [*tables, sampler.degrees] if isinstance(sampler, PageRank) else tables
+
+    def kernel_step(self, inputs: Any, neg_sampling: Any) -> KernelStep:
+        """Freeze the options as they are now, for seeds of the kind of `inputs`."""
+        options = self.options()
+        known, sampler = self._cached.get("sampler", (None, None))
+        if options != known:  # A sampler keeps its warm workspace.
+            sampler = self._frozen(options)
+            self._cached["sampler"] = options, sampler
+        if not isinstance(inputs, EdgeSamplerInput):
+            return KernelStep(sampler)
+        if self.links.edge_type not in (None, inputs.input_type):
+            raise ValueError(
+                f"this sampler has link options for {self.links.edge_type}, "
+                f"but the seeds are of {inputs.input_type}"
+            )
+        ends = self.schema.ends(inputs.input_type)
+        negatives = self._negatives(neg_sampling, *ends)
+        return KernelStep(LinkSampler(sampler, *ends, negatives, self.links.hidden))
+
+    def _frozen(self, options: dict[str, Any]) -> Sampler | PageRank:
+        both_ways = options["subgraph_type"] == "bidirectional"
+        return Sampler(
+            self.topology.graph,
+            read_fanouts(self.num_neighbors, self.schema),
+            replace=options["replace"],
+            disjoint=options["disjoint"],
+            newest_only=options["temporal_strategy"] == "last",
+            induced=options["subgraph_type"] == "induced",
+            time_window=options["time_window"],
+            reverses=find_reverses(self.schema) if both_ways else None,
+            keep_edge_ids=not self.schema.hetero,
+        )
+
+    def _negatives(self, neg_sampling: Any, source_type: int, target_type: int) -> Negatives | None:
+        if neg_sampling is None:
+            return None
+        targets = self._candidates(target_type, "dst_weight", neg_sampling.dst_weight)
+        if neg_sampling.is_triplet():
+            return Negatives(neg_sampling.amount, None, targets, self.links.real)
+        sources = self._candidates(source_type, "src_weight", neg_sampling.src_weight)
+        return Negatives(neg_sampling.amount, sources, targets, self.links.real)
+
+    def _candidates(self, kind: int, argument: str, given: Any) -> Candidates:
+        version = kind, id(given), version_of(given)
+        known, (candidates, _) = self._cached.get(argument, (None, (None, None)))
+        if version != known:
+            count, what = self.schema.num_nodes[kind], f"neg_sampling.{argument}"
+            nodes = self.links.negative_nodes.get(kind)
+            weights = None if given is None else as_numpy(given, what)
+            if weights is not None:
+                check_weights(weights, count, what)
+                if not (weights if nodes is None else weights[nodes]).any():
+                    among = "" if nodes is None else " among negative_nodes"
+                    raise ValueError(f"{what} must have a positive entry{among}, got only zeros")
+            times = self.topology.node_times[kind]
+            candidates = Candidates(count, weights, times, nodes, shareable_zeros)
+            self._cached[argument] = version, (candidates, given)  # Held, so its id stays its own.
+        return candidates
+
+    def kernel_seeds(self, inputs: Any) -> KernelSeeds:
+        """Return what a `KernelStep` takes for PyG's sampler input."""
+        if isinstance(inputs, MixedInput):
+            return tuple(self.kernel_seeds(part)[0] for part in inputs.parts)
+        timed = self.is_temporal and inputs.time is not None
+        times = as_numpy(inputs.time, "the seed times") if timed else None
+        if isinstance(inputs, EdgeSamplerInput):
+            if self.is_temporal and times is None:
+                raise ValueError(f"time_attr={self.time_attr!r} needs edge_label_time")
+            return inputs.row.numpy(), inputs.col.numpy(), times
+        nodes = inputs.node.numpy()
+        if self.is_temporal and times is None:
+            times = self.own_times(inputs.input_type)[nodes]
+        return ((self.schema.node_number(inputs.input_type, "input_nodes"), nodes, times),)
+
+    def estimate(self, inputs: Any, neg_sampling: Any) -> BatchSize:
+        sampler, seeds = self.kernel_step(inputs, neg_sampling).sampler, self.kernel_seeds(inputs)
+        groups, weight = [group[:2] for group in seeds if isinstance(group, tuple)], 1.0
+        if isinstance(sampler, LinkSampler):
+            groups = list(zip(self.schema.ends(inputs.input_type), seeds[:2], strict=True))
+            if neg_sampling is not None:
+                weight += neg_sampling.amount * (0.5 if neg_sampling.is_triplet() else 1)
+            sampler = sampler.sampler
+        if isinstance(sampler, Sampler):
+            return estimate(sampler, groups, weight)
+        graph = self.topology.graph  # PageRank takes all that it may, and about two edges a node.
+        count = weight * sum(len(nodes) for _, nodes in groups) * (1 + self.options()["ppr"][0])
+        nodes = [count * n / sum(graph.num_nodes) for n in graph.num_nodes]
+        return BatchSize(
+            nodes, [2 * count * n / max(sum(graph.num_edges), 1) for n in graph.num_edges]
+        )
+
+    def own_times(self, node_type: Any) -> np.ndarray:
+        times = self.topology.node_times[self.schema.node_number(node_type, "input_nodes")]
+        if times is None:
+            raise ValueError(
+                f"time_attr={self.time_attr!r} needs input_time, "
+                f"because the nodes of {name_of(node_type)} have no time of their own"
+            )
+        return times
+
+    def sample_from_nodes(self, index: Any, *, key: int | None = None) -> Any:
+        return self._output(index, None, key)
+
+    def sample_from_edges(
+        self, index: Any, neg_sampling: Any = None, *, key: int | None = None
+    ) -> Any:
+        return self._output(index, neg_sampling, key)
+
+    def _output(self, inputs: Any, neg_sampling: Any, key: int | None) -> Any:
+        step, buffers = self.kernel_step(inputs, neg_sampling), private_buffers()
+        self._cached["buffers"] = None, buffers  # Held, so that the next call can reuse them.
+        allocator = BatchAllocator(buffers, HELD_BY_THE_USER)
+        context = BatchContext(draw_key() if key is None else key, inputs, allocator)
+        sample = convert_arrays(step(self.kernel_seeds(inputs), context).sample, torch.from_numpy)
+        sample = narrowed(sample, self.topology.index_dtype)
+        return to_output(sample, self.schema, metadata_of(inputs, sample, neg_sampling))
+
+
+def is_native(sampler: Any) -> bool:
+    return bool(vars(type(sampler)).get("_runs_in_the_kernels"))
+
+
+def _subgraph_type(value: Any) -> Any:
+    try:
+        return SubgraphType(value)
+    except ValueError:
+        names = [kind.value for kind in SubgraphType]
+        raise ValueError(f"subgraph_type must be one of {names}, got {value!r}") from None
+
+
+def narrowed(sample: Sample, dtype: torch.dtype) -> Sample:
+    if dtype == torch.int64:
+        return sample
+    narrow = convert_arrays(sample, lambda tensor: tensor.to(dtype))
+    return narrow._replace(
+        edge_ids=sample.edge_ids, labels=sample.labels, attributes=sample.attributes
+    )
+
+
+def metadata_of(inputs: Any, sample: Sample, neg_sampling: Any) -> tuple[Any, ...]:
+    """What PyG's own sampler would put in `metadata`."""
+    if isinstance(inputs, MixedInput):
+        return tuple(
+            {p.input_type: getattr(p, n) for p in inputs.parts} for n in ("input_id", "time")
+        )
+    if not isinstance(inputs, EdgeSamplerInput):
+        return inputs.input_id, inputs.time
+    if neg_sampling is not None and neg_sampling.is_triplet():
+        return inputs.input_id, *sample.labels, inputs.time
+    label, time = inputs.label, inputs.time
+    if neg_sampling is not None:
+        positives, total = len(inputs.row), sample.labels[0].size(1)
+        label = torch.ones(positives, device="cpu") if label is None else label
+        label = torch.cat([label, label.new_zeros((total - positives, *label.shape[1:]))])
+        if time is not None:
+            time = time.repeat(1 + math.ceil(neg_sampling.amount))[:total]
+    return inputs.input_id, sample.labels[0], label, time

@@ -1,0 +1,71 @@
+"""Names the line that leaks when user code runs in the trainer, where no worker can be recycled.
+
+Tracing there slows the training step too, and a loop that collects its outputs grows just as
+steadily. So it traces only once a container that the user's code can reach is seen to grow.
+"""
+
+import os
+import threading
+
+from steadyloader._hook import Growth
+from steadyloader._leaks.finder import LeakFinder, grown_containers, lengths_in
+from steadyloader._leaks.growth_watch import GrowthWatch
+from steadyloader._log.schema import IncidentRecord
+from steadyloader._watch.monitor import Monitor
+
+MIN_BYTES, MIN_DESCRIPTORS, MAX_SEARCHES = 8 << 20, 16, 3
+SHARE_OF_TIME = 0.005
+BATCHES_TO_COMPARE = 4
+MAX_TRACED_SECONDS = 20.0  # The script may stop taking batches at any time.
+
+
+class TrainerLeakSearch:
+    """One for each loader. With `suspects_all`, any steady growth is traced, the loop's too."""
+
+    def __init__(self, monitor: Monitor, *, suspects_all: bool = False) -> None:
+        self._monitor, self._watch, self._suspects_all = (
+            monitor,
+            GrowthWatch(SHARE_OF_TIME),
+            suspects_all,
+        )
+        self._searches_left, self._batches_left = MAX_SEARCHES, 0
+        self._lengths: dict[str, int] = {}
+        self._least = 0  # bytes that a container must gain to explain the growth
+        self._tracing: tuple[LeakFinder, threading.Timer] | None = None
+        self.growth: Growth | None = None  # the latest verdict
+
+    def after_batch(self, code: object) -> None:
+        if (tracing := self._tracing) is not None:
+            self._trace(tracing[0], code)
+        elif self._batches_left:
+            self._batches_left -= 1
+            if not self._batches_left and (
+                self._suspects_all or grown_containers(code, self._lengths, self._least)
+            ):
+                (timer := threading.Timer(MAX_TRACED_SECONDS, self.stop)).daemon = True
+                self._tracing = LeakFinder(), timer
+                timer.start()
+        elif growth := self._watch.after_batch():
+            self.growth, least = growth, MIN_BYTES << 2 * (MAX_SEARCHES - self._searches_left)
+            if self._searches_left and (
+                growth.memory >= least or growth.descriptors >= MIN_DESCRIPTORS
+            ):
+                self._searches_left -= 1
+                self._batches_left, self._lengths = BATCHES_TO_COMPARE, lengths_in(code)
+                self._least = max(BATCHES_TO_COMPARE * growth.memory // growth.batches // 10, 1)
+
+    def _trace(self, finder: LeakFinder, code: object) -> None:
+        if (found := finder.after_batch(code)) is None:
+            return
+        self.stop()
+        if found.what:
+            self._searches_left = 0
+            incident = IncidentRecord(cause="leak_found", action="noted", pid=os.getpid())
+            incident.detail, incident.stacks = f"memory {found.what}", found.stacks or None
+            self._monitor.record(incident)
+
+    def stop(self) -> None:
+        tracing, self._tracing = self._tracing, None
+        if tracing is not None:
+            tracing[0].stop()
+            tracing[1].cancel()

@@ -1,0 +1,149 @@
+"""What is done for speed alone gives what the plain way gives."""
+
+import copy
+import mmap
+import os
+import pickle
+import subprocess
+import time
+from types import SimpleNamespace
+from unittest.mock import Mock, patch
+
+import numpy as np
+import pytest
+import torch
+from torch_geometric.data import HeteroData
+
+from steadyloader import SteadyLoader
+from steadyloader._kernels import gather as gathering
+from steadyloader._memory import hugepages
+from steadyloader._memory.parcel import Contents
+from steadyloader._pool.worker import sampling_program
+from stress.faults import signal_pool
+from tests.graphs import assert_same, papers, ring, star
+
+
+@pytest.mark.parametrize("size", [64, 256, 257, 400, 5732])
+@pytest.mark.parametrize("skew", [0, 4])
+def test_streamed_rows_of_any_size_and_alignment_are_exact(size, skew):
+    rng = np.random.default_rng(size)
+    rows = rng.integers(256, size=(50, size), dtype=np.uint8)
+    index = rng.integers(50, size=gathering.STREAM_FROM_BYTES // size + 1)
+    space = np.zeros(len(index) * size + 256, np.uint8)
+    start = 64 + -space.ctypes.data % 64 + skew
+    task = (
+        rows.ctypes.data,
+        50,
+        size,
+        size,
+        index.ctypes.data,
+        len(index),
+        space[start:].ctypes.data,
+    )
+    assert gathering.gather([task]) is None
+    assert np.array_equal(space[start:][: len(index) * size], rows[index].ravel())
+    assert not space[:start].any() and not space[start + len(index) * size :].any()
+
+
+@pytest.mark.parametrize("nodes", [40, 40_000], ids=["swept", "cleared-node-by-node"])
+def test_a_batch_leaves_no_labels_for_the_next(nodes):
+    batches = SteadyLoader(ring(nodes), [-1], [5, 0, 5, 4])
+    assert [batch.n_id.tolist() for batch in batches] == [
+        [seed, seed + 1, seed + 2, seed + 3] for seed in (5, 0, 5, 4)
+    ]
+
+
+def test_a_hubs_edges_are_sorted_by_time_and_then_by_id():
+    times = torch.randint(300, (5000,), generator=torch.Generator().manual_seed(0))
+    loader = SteadyLoader(star(5000, edge_time=times), [-1], [0], [300], time_attr="edge_time")
+    assert torch.equal(next(iter(loader)).e_id, times.argsort(stable=True))
+
+
+def test_only_pages_that_are_present_and_this_processs_own_are_made_huge(monkeypatch):
+    calls, huge = [], 1 << 21
+    monkeypatch.setattr(hugepages, "_huge_page", lambda: huge)
+    monkeypatch.setattr(hugepages, "libc", lambda: Mock(madvise=lambda *call: calls.append(call)))
+
+    def advised(array):
+        calls.clear()
+        collapser = hugepages.Collapser(len(array))
+        for _ in range(20):
+            collapser.advance(array.ctypes.data, 3, huge)
+        assert all(0 <= at - array.ctypes.data <= len(array) - size for at, size, _ in calls)
+        return sum(size for _, size, _ in calls)
+
+    private, shared = (
+        np.frombuffer(mmap.mmap(-1, 20 * huge, flags), np.uint8)[1:]
+        for flags in (mmap.MAP_PRIVATE, mmap.MAP_SHARED)
+    )
+    assert advised(private) == 0
+    private[:] = shared[:] = 1
+    assert advised(private) == 19 * huge and advised(shared) == 0
+    with subprocess.Popen(["true"], preexec_fn=lambda: os._exit(int(advised(private) > 0))) as fork:
+        assert fork.wait() == 0
+
+
+class CopiesItself(HeteroData):
+    def __copy__(self):
+        out = super().__copy__()
+        out.__dict__["_copies"] = self.__dict__.get("_copies", 0) + 1
+        return out
+
+
+def test_a_batch_is_built_as_a_copy_would_be():
+    plain, custom = papers(), CopiesItself().update(papers())
+    one, other = (next(iter(SteadyLoader(d, [2], "paper", seed=0))) for d in (plain, custom))
+    assert type(other) is CopiesItself and other._copies == 2
+    assert_same(one, HeteroData().update(other))
+    for batch in one, other, next(iter(SteadyLoader(ring(), [2]))):
+        assert all(store._parent() is batch for store in batch.stores)
+        assert [vars(s).keys() for s in batch.stores] == [
+            vars(s).keys() for s in copy.copy(batch).stores
+        ]
+
+
+def test_small_batches_share_jobs_within_a_bound_and_survive_their_worker():
+    options = {"input_nodes": "paper", "batch_size": 2, "shuffle": True, "seed": 0}
+    loader = SteadyLoader(papers(1000), [2, 2], num_workers=2, **options)
+    batches, seen, ahead = iter(loader), [], []
+    for number, batch in enumerate(batches):
+        seen.append(batch)
+        ahead.append(len(batches._tickets))
+        if number == 100:
+            assert signal_pool("kill_all_workers", loader.stats())
+    assert 2 * 2 + 1 < max(ahead) <= 2 * 2 * 16 + 1 and loader.stats().restarts == 2
+    assert_same(seen, list(SteadyLoader(papers(1000), [2, 2], **options)))
+
+
+def test_a_shared_job_ends_early_so_that_slow_batches_keep_their_own_timeout():
+    def slow(_seeds, _context):
+        time.sleep(1.5 * sampling_program.BUNDLE_SECONDS)
+
+    run = sampling_program.SamplingProgram((slow,), None)._run
+    context = SimpleNamespace(put=None, after_batch=lambda: None)
+    reply = run(Contents(pickle.dumps([(0, ())] * 16), []), context)
+    assert len(pickle.loads(reply.head)) == reply.batches == 1
+
+
+@pytest.mark.parametrize("step", ["OrderConfig.begin", "EpochIterator._fill"])
+def test_ctrl_c_while_catching_up_with_set_epoch_loses_no_batch(step):
+    loaders = [
+        SteadyLoader(ring(), [2], batch_size=5, shuffle=True, shard=True, seed=0) for _ in "ab"
+    ]
+    one, other = map(iter, loaders)
+    for loader in loaders:
+        loader.sampler.set_epoch(3)
+    interrupt = patch(f"steadyloader._engine.iterator.{step}", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        next(one)
+    assert_same([next(one) for _ in range(8)], list(other))
+
+
+def test_an_error_in_a_shared_job_is_raised_for_its_own_batch_alone():
+    nodes = torch.arange(200) % 40
+    batches = iter(SteadyLoader(ring(), [2], nodes, num_workers=1))
+    nodes[150] = 40
+    assert [next(batches).n_id[0] for _ in range(150)] == nodes[:150].tolist()
+    with pytest.raises(ValueError, match="got 40"):
+        next(batches)
+    assert [batch.n_id[0] for batch in batches] == nodes[151:].tolist()
