@@ -72,6 +72,8 @@ unexport PYTHONDONTWRITEBYTECODE
 	touch $@
 
 .peer/installed: pyproject.toml
+	@test -x $(PEER)/python || command -v micromamba >/dev/null || \
+		{ echo "The comparison with pyg-lib needs micromamba, which is not on the PATH." >&2; exit 1; }
 	test -x $(PEER)/python || micromamba create -y -q -p ./.peer -c conda-forge python=3.11 \
 		'pyg-lib=0.4.0=cpu*' 'pytorch=2.7.1=cpu*' pytorch_sparse pip scipy
 	$(PEER)/python -m pip install -q --no-compile torch_geometric==2.8.1 pytorch-frame==0.3.0 pytest pytest-timeout hypothesis -e .

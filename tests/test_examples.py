@@ -69,7 +69,6 @@ def test_lightning_resumes_to_the_same_weights(tmp_path, run):
     assert run("lightning_resume.py", tmp_path) == whole and "step 128:" in whole
 
 
-@pytest.mark.slow
 def test_the_demo_replaces_two_workers_and_changes_no_batch(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["stress", "demo"])
     monkeypatch.setattr("stress.demo.EPOCHS", 2)

@@ -63,7 +63,7 @@ class Collapser:
         length = min(most, address + self._size - start) // huge * huge
         self._done = start + length - address
         is_free = length > 0 and is_resident_and_private(start, length)
-        return is_free and libc().madvise(start, length, _MADV_COLLAPSE) == 0
+        return is_free and not libc().madvise(start, length, _MADV_COLLAPSE)
 
 
 def collapse_before_fork(features: Iterable[tuple[int, int]]) -> None:

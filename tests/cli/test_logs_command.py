@@ -79,7 +79,7 @@ def test_stacks_show_the_users_frames_without_the_machinery():
 
 def test_stacks_keep_the_users_threads_and_our_frames_when_there_are_no_others(tmp_path):
     theirs = '  File "/app/prefetch.py", line 3 in fill'
-    ours = '  File "/lib/steadyloader/_kernels/neighbors/expand.py", line 9 in hop'
+    ours = '  File "/lib/steadyloader/_sampling/expand.py", line 9 in hop'  # as in release 0.2
     launch = '  File "/lib/multiprocess/process.py", line 108 in run'
     head = "Thread 0x7f (most recent call first):"
     log = Logbook().incident("hang", stacks=f"{head}\n{theirs}\n\n{head}\n{ours}\n{launch}\n")

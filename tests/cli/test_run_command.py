@@ -130,7 +130,6 @@ def test_the_script_may_import_steadyloader_first(tmp_path, first):
     assert finish(start(tmp_path, *RUN, "train.py", train=train))[0] == "SteadyNodeLoader\n"
 
 
-@pytest.mark.slow
 def test_only_the_call_installs_and_a_spawned_child_inherits_it(tmp_path):
     train = """
         import multiprocessing

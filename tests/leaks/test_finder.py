@@ -45,9 +45,9 @@ class Remember:
 @pytest.mark.parametrize(
     ("code", "holder", "source"),
     [
-        (tensors, "test_leak_finder.BANK (a list of 3)", "BANK.append(batch.clone())"),
-        (arrays, "test_leak_finder.BANK (a list of 3)", "BANK.append(scratch"),
-        (strings, "test_leak_finder.NAMES (a dict of 3,000)", "NAMES.update("),
+        (tensors, "test_finder.BANK (a list of 3)", "BANK.append(batch.clone())"),
+        (arrays, "test_finder.BANK (a list of 3)", "BANK.append(scratch"),
+        (strings, "test_finder.NAMES (a dict of 3,000)", "NAMES.update("),
         (Remember(), "Remember.seen (a list of 3)", ""),
     ],
 )
@@ -142,7 +142,7 @@ def test_a_transforms_leak_without_workers_is_not_blamed_on_the_loop():
     wait_for(lambda: list(loader) and incidents(loader, "leak_found"))
     BANK.clear(), loader.close()
     report = run("report").prose
-    assert "test_leak_finder.BANK (a list of" in report and "`BANK.append(scratch" in report
+    assert "test_finder.BANK (a list of" in report and "`BANK.append(scratch" in report
     assert "training loop" not in report and not tracemalloc.is_tracing()
 
 

@@ -249,3 +249,12 @@ def test_without_linux_the_same_batches_come_with_one_warning(monkeypatch):
         assert_same([list(loader), list(loader)], [list(expected), list(expected)])
     assert len(warned) == 1 and warned[0].filename == __file__
     assert loader.stats().supervisor_pid is None
+
+
+def test_a_pickle_from_another_version_is_refused_before_its_private_classes_are_looked_up():
+    pickled = pickle.dumps(SteadyLoader(ring(), [1]), protocol=2)
+    assert b"csteadyloader\nSteadyLoader\n" in pickled
+    version = steadyloader.__version__.encode()
+    other = pickled.replace(version, b"9" * len(version)).replace(b"._engine.", b"._motors.")
+    with pytest.raises(pickle.UnpicklingError, match=r"pickled by steadyloader 9+, .*state_dict"):
+        pickle.loads(other)

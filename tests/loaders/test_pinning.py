@@ -32,7 +32,7 @@ def pins(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
     monkeypatch.setattr("steadyloader._loaders.client.can_pin", lambda: True)
     monkeypatch.setattr("steadyloader._loaders.steps.set_device", set_device)
-    for module in "base", "plan":
+    for module in "base", "steps":
         monkeypatch.setattr(f"steadyloader._loaders.{module}.current_device", lambda: 3)
     monkeypatch.setattr(
         "steadyloader._memory.tensors.empty_pinned", lambda _, *a: torch.empty(a[0], dtype=a[1])

@@ -23,7 +23,7 @@ def spike_without_vm_hwm():
     np.ones(64 * MIB, np.uint8)
     worker = object.__new__(loop._WorkerLoop)
     worker._status, worker._descriptors = (os.open(f"/proc/self/{n}", 0) for n in ("status", "fd"))
-    worker._inherited, worker._shared = 0, worker.KeptSharedMemory(MIB)
+    worker._inherited, worker._shared = 0, loop.KeptSharedMemory(MIB)
     _, spike = worker._measure()
     return b"VmHWM" in edits, spike
 

@@ -86,16 +86,17 @@ def test_a_short_soak_passes(tmp_path, capsys, seconds, faults):
     assert soak(plan, tmp_path) == 2 and results(tmp_path)[0] == summary
 
 
-@SLOW
 @pytest.mark.parametrize(
     ("bug", "check", "detail"),
     [
-        ("drop", "seeds", "batch 50 of train epoch 1 has the wrong seeds"),
+        pytest.param("drop", "seeds", "batch 50 of train epoch 1 has the wrong seeds", marks=SLOW),
         ("corrupt", "digests", "batch 50 of train epoch 1 differs"),
-        ("stall", "stalls", "and the limit is 2 s"),
-        ("freeze", "stalls", "the trainer froze"),
-        ("crash", "trainer", "exited with status 1: RuntimeError: a planted <crash>"),
-        ("leak", "trainer_memory", "an hour"),
+        pytest.param("stall", "stalls", "and the limit is 2 s", marks=SLOW),
+        pytest.param("freeze", "stalls", "the trainer froze", marks=SLOW),
+        pytest.param(
+            "crash", "trainer", "exited with status 1: RuntimeError: a planted <crash>", marks=SLOW
+        ),
+        pytest.param("leak", "trainer_memory", "an hour", marks=SLOW),
     ],
 )
 def test_a_planted_bug_fails_the_soak(tmp_path, capsys, monkeypatch, bug, check, detail):

@@ -41,7 +41,7 @@ def the_stall(loader, caplog):
     assert stall["source"] == "event.wait(60)  # stuck here"
     assert "[MainThread]" in stall["stacks"] and "in wait_for" in stall["stacks"]
     (warning,) = caplog.records
-    assert "test_trainer_watch.py:" in warning.getMessage() and warning.incident == stall
+    assert "test_stalls.py:" in warning.getMessage() and warning.incident == stall
     return stall
 
 
@@ -141,7 +141,7 @@ def test_a_call_that_holds_the_gil_is_located_even_after_all_handlers_were_reset
     time.sleep(0.5)
     assert ctypes.PyDLL(None).sleep(2) == 0
     (stall,) = run("logs", "--cause=trainer_stall").out.splitlines()
-    assert "held the GIL for 1 s at test_trainer_watch.py:" in stall and "even_after" in stall
+    assert "held the GIL for 1 s at test_stalls.py:" in stall and "even_after" in stall
     assert "has held the GIL" in capfd.readouterr().err
     assert len(list(batches)) == 3 and len(incidents(loader)) == 1
 

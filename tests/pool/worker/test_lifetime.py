@@ -258,7 +258,6 @@ def test_an_unguarded_script_runs_once_and_its_classes_come_back_as_themselves(t
     assert errors == ""
 
 
-@pytest.mark.slow
 def test_a_jupyter_kernel_runs_lambdas_and_survives_an_interrupt(tmp_path):
     cells = [
         "import os, time; from steadyloader import SteadyLoader; from tests.graphs import ring",
