@@ -6,7 +6,7 @@ PEER := .peer/bin
 # OpenMP's threads would otherwise spin while they wait for a core.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 3 --dist loadfile --ignore tests/parity
 
-.PHONY: demo test test-full lint docs soak soak-pyg parity bench memory stalls gpu
+.PHONY: demo test test-full lint docs reference soak soak-pyg parity bench memory stalls gpu
 
 demo: .venv/installed
 	$(BIN)/python -m stress demo
@@ -25,6 +25,10 @@ lint: .venv/installed
 
 docs: .venv/installed
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
+# Writes docs/reference.md and docs/commands.md. A test fails when they are stale.
+reference: .venv/installed
+	$(BIN)/python docs/site/generate.py
 
 # Such as: make soak ARGS="--duration 2h --data graph.pt"
 soak: .venv/installed

@@ -20,29 +20,13 @@ markdown_extensions:
   - toc:
       permalink: true
 
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.]
-          options:
-            heading_level: 3
-            members: false
-            merge_init_into_class: true
-            separate_signature: true
-            show_bases: false
-            show_root_full_path: false
-            show_root_heading: true
-            show_source: false
-            docstring_options:
-              warn_missing_types: false
-
 nav:
   - index.md
-  - Swap the loader: [migration.md, forks.md, compatibility.md, libraries.md, sampling.md]
-  - Soak my script: [soak.md]
-  - Read a log: [reading-the-log.md, supervision.md, troubleshooting.md]
-  - Resume: [resuming.md]
-  - Scale out: [memory.md, platforms.md, performance.md]
-  - Reference: [reference.md, commands.md, log.md, architecture.md, CHANGELOG.md, CONTRIBUTING.md]
+  - Swap the loader:
+      [migration.md, compatibility.md, transforms.md, forks.md, randomness.md, editing.md, libraries.md, sampling.md]
+  - Run the soak: [soak.md, soak-checks.md, soak-output.md]
+  - Read the watchdog log: [reading-the-log.md, findings.md, log-commands.md, log.md, troubleshooting.md]
+  - Run for days: [supervision.md, stalls.md, resuming.md, metrics.md]
+  - Scale out: [memory.md, disk.md, distributed.md, platforms.md, performance.md]
+  - Reference: [reference.md, commands.md, CHANGELOG.md]
+  - Change SteadyLoader: [CONTRIBUTING.md, architecture.md]

@@ -2,7 +2,9 @@
 
 import ast
 import re
+import runpy
 import shlex
+import sys
 import time
 
 import pytest
@@ -15,6 +17,8 @@ from tests.log.logbook import run
 from tests.support import ROOT, run_script
 
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+GENERATOR = runpy.run_path(str(ROOT / "docs/site/generate.py"))
+STALE = "is out of date: run `make reference`, and commit the result"
 
 
 def blocks(page, language):
@@ -38,7 +42,7 @@ def test_a_pages_examples_run_from_top_to_bottom(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "block", [block for block in blocks("reading-the-log.md", "console") if "fixtures" in block]
+    "block", [block for page in PAGES for block in blocks(page, "console") if "fixtures" in block]
 )
 def test_the_output_that_is_shown_is_the_real_one(block, monkeypatch):
     line, shown = block.split("\n", 1)
@@ -62,10 +66,21 @@ def test_every_command_line_is_understood(tmp_path, monkeypatch):
 
 
 def test_the_reference_has_every_public_name_and_command():
-    listed = re.findall(r"(?m)^::: steadyloader\.(\w+)", PAGES["reference.md"])
+    listed = re.findall(r"(?m)^### `(\w+)`", PAGES["reference.md"])
     assert sorted(listed) == sorted(steadyloader.__all__)
     commands = re.findall(r"(?m)^    (\w+) ", build_parser().format_help())
     assert sorted(re.findall(r"(\w+) --help\n", PAGES["commands.md"])) == sorted(commands)
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    assert PAGES["reference.md"] == GENERATOR["reference"](), f"docs/reference.md {STALE}"
+
+
+@pytest.mark.skipif(
+    sys.version_info[:2] != GENERATOR["HELP_PYTHON"], reason="argparse's layout differs by version"
+)
+def test_the_commands_page_is_their_help():
+    assert PAGES["commands.md"] == GENERATOR["commands"](), f"docs/commands.md {STALE}"
 
 
 def text_of(node):

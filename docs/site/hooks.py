@@ -1,9 +1,6 @@
 """Lets the pages stay plain Markdown whose links also work in the repository."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 from mkdocs.config.defaults import MkDocsConfig
@@ -28,10 +25,4 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 
 def on_page_markdown(markdown: str, **_: object) -> str:
     markdown = re.sub(r"\]\((?:\.\./)?(examples/\w+\.py)\)", r"](\1.md)", markdown)
-    markdown = markdown.replace("](docs/", "](")
-    return re.sub(r"^\$ steadyloader (\w+) --help\n", _with_help, markdown, flags=re.MULTILINE)
-
-
-def _with_help(line: re.Match[str]) -> str:
-    command = [sys.executable, "-m", "steadyloader", line[1], "--help"]
-    return line[0] + subprocess.check_output(command, text=True, env=os.environ | {"COLUMNS": "88"})
+    return markdown.replace("](docs/", "](")
