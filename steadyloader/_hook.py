@@ -8,7 +8,13 @@ import functools
 import os
 import pkgutil
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from steadyloader._engine.iterator import EpochIterator
+    from steadyloader._engine.tickets import Task
+    from steadyloader._pool.client import Pool
+    from steadyloader._watch.monitor import Monitor
 
 VARIABLE = "STEADYLOADER_HOOK"
 
@@ -39,25 +45,25 @@ worker: Worker | None = None  # Set in every worker, with or without a hook.
 
 
 class Hook:
-    """The engine calls these. `Any` stands for its classes, which this module cannot import."""
+    """The engine calls these."""
 
     # In the trainer
 
     def loader_built(self, num_workers: int) -> None:
         pass
 
-    def begin_epoch(self, monitor: Any, begin: Callable[[], None]) -> None:
+    def begin_epoch(self, monitor: "Monitor", begin: Callable[[], None]) -> None:
         """Stands around each `iter()`."""
         begin()
 
-    def next_batch(self, iterator: Any, take: Callable[[], object]) -> object:
+    def next_batch(self, iterator: "EpochIterator", take: Callable[[], object]) -> object:
         """Stands around each `next()`. It may read `iterator.view`."""
         return take()
 
-    def batch_done(self, iterator: Any, task: Any) -> None:
+    def batch_done(self, iterator: "EpochIterator", task: "Task") -> None:
         """The iterator is about to count a batch as delivered, skipped or passed over."""
 
-    def pool_changed(self, pool: Any, *, dismisses: bool, is_closed: bool) -> None:
+    def pool_changed(self, pool: "Pool", *, dismisses: bool, is_closed: bool) -> None:
         """On the pool's thread. With `dismisses`, it is ending its workers on purpose."""
 
     # In a worker

@@ -13,10 +13,11 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from types import FrameType
 
 from steadyloader._errors import INTERRUPT_MARK, is_interrupt
 
+_Handler = Callable[[int, FrameType | None], object]
 DELAY = 0.02  # seconds, for the main thread to leave the finalizer in which it was interrupted
 
 
@@ -90,7 +91,7 @@ class KeepsInterrupts:
         if sys.unraisablehook == self._on_unraisable:
             sys.unraisablehook = self._hook
 
-    def _on_unraisable(self, unraisable: Any) -> None:
+    def _on_unraisable(self, unraisable: "sys.UnraisableHookArgs") -> None:
         error = unraisable.exc_value
         if error is not None and _is_main_thread() and is_interrupt(error):
             raise_later(error)
@@ -106,7 +107,7 @@ def postponed() -> Iterator[Callable[[], None]]:
     """
     arrived: list[int] = []
     numbers = signal.valid_signals() if _is_main_thread() else ()
-    handlers: dict[int, Any] = {n: h for n in numbers if callable(h := signal.getsignal(n))}
+    handlers: dict[int, _Handler] = {n: h for n in numbers if callable(h := signal.getsignal(n))}
 
     def restore() -> None:
         for number, handler in handlers.items():
@@ -122,7 +123,7 @@ def postponed() -> Iterator[Callable[[], None]]:
             handlers[number](number, sys._getframe())
 
 
-def _set_python_handler(number: int, handler: Callable[[int, Any], object]) -> None:
+def _set_python_handler(number: int, handler: _Handler) -> None:
     """`signal.signal` alone would also drop the flags, and a C handler such as faulthandler's."""
     sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(512)
     sigaction(number, None, action)

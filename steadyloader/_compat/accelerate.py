@@ -71,10 +71,10 @@ class _SupervisedAdapter:
     def __exit__(self, *exception: object) -> None:
         self.base_dataloader.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _blank, (self._adapter,), vars(self)
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
+    def __setstate__(self, attributes: dict[str, object]) -> None:
         vars(self).update(attributes)
 
 

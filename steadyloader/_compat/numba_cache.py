@@ -12,14 +12,18 @@ from numba.core.caching import FunctionCache
 from steadyloader._errors import raise_if_interrupt
 
 # From a folder, a kernel's name, the tools' versions and a pickler, to what loads and saves it
-Files = Callable[[str, str, str, Callable[[Any], bytes]], object]
+Files = Callable[[str, str, str, Callable[[object], bytes]], object]
 
 
 class KernelCache(FunctionCache):
     """numba's disk cache, made optional: a full disk or a damaged file only costs a compile."""
 
     def __init__(
-        self, function: Callable[..., Any], files: Files, sources: str, on_miss: Callable[[], None]
+        self,
+        function: Callable[..., object],
+        files: Files,
+        sources: str,
+        on_miss: Callable[[], None],
     ) -> None:
         super().__init__(function)
         if not (hasattr(self, "_cache_file") and hasattr(FunctionCache, "_index_key")):
@@ -29,11 +33,11 @@ class KernelCache(FunctionCache):
         self._cache_file = files(self.cache_path, name, tools, serialize.dumps)
         self._sources, self._on_miss = sources, on_miss
 
-    def _index_key(self, sig: Any, codegen: Any) -> Any:
+    def _index_key(self, sig: object, codegen: object) -> tuple[object, ...]:
         # numba watches a kernel's own file only, but kernels inline steps from their neighbours.
         return (*super()._index_key(sig, codegen), self._sources)
 
-    def load_overload(self, *arguments: Any) -> Any:
+    def load_overload(self, *arguments: object) -> object:
         try:
             found = super().load_overload(*arguments)
         except Exception as error:
@@ -43,7 +47,7 @@ class KernelCache(FunctionCache):
             self._on_miss()
         return found
 
-    def save_overload(self, *arguments: Any) -> None:
+    def save_overload(self, *arguments: object) -> None:
         try:
             super().save_overload(*arguments)
         except Exception as error:

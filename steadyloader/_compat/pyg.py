@@ -2,17 +2,18 @@
 
 import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import BaseStorage, EdgeStorage, GlobalStorage, NodeStorage
+from torch_geometric.typing import EdgeType, TensorFrame
 
 Fields = dict[Any, dict[str, Any]]  # A value of None removes the attribute.
 
 # Attributes that reading a graph or a dataset assigns
 CACHES = "_cached_attr", "_data_list"
-_NOTHING: dict[str, Any] = {}
+_NOTHING: dict[str, object] = {}
 _STORES = NodeStorage, EdgeStorage, GlobalStorage, BaseStorage
 _HOLD_STORES = "_store", "_global_store", "_node_store_dict", "_edge_store_dict"
 
@@ -34,12 +35,12 @@ def _stores_of(data: Data | HeteroData) -> tuple[BaseStorage, ...]:
     return data._global_store, *data._node_store_dict.values(), *data._edge_store_dict.values()
 
 
-def full_edge_type(data: HeteroData, parts: Sequence[str]) -> Any:
+def full_edge_type(data: HeteroData, parts: Sequence[str]) -> EdgeType:
     """Expand a short name, such as "cites", as indexing the graph would, but add no store."""
     return data._to_canonical(*parts)
 
 
-def build(skeleton: Any, fields: Fields) -> Any:
+def build(skeleton: Data | HeteroData, fields: Fields) -> Data | HeteroData:
     """Put a batch's fields into a copy of the skeleton, which is the user's graph without them.
 
     For a small batch, `copy.copy` and PyG's setters would take longer than sampling does. So where
@@ -78,7 +79,9 @@ def build(skeleton: Any, fields: Fields) -> Any:
     return batch
 
 
-def _filled(store: Any, values: dict[str, Any], parent: Any) -> Any:
+def _filled(
+    store: BaseStorage, values: dict[str, object], parent: weakref.ref[object]
+) -> BaseStorage:
     kind = type(store)
     if kind.__copy__ is BaseStorage.__copy__:
         out = object.__new__(kind)
@@ -97,7 +100,7 @@ def _filled(store: Any, values: dict[str, Any], parent: Any) -> Any:
     return out
 
 
-def _reduce_graph(data: Data | HeteroData) -> tuple[Any, ...]:
+def _reduce_graph(data: Data | HeteroData) -> tuple[object, ...]:
     """A store's own pickle costs more than a small batch's tensors do, so send only its dict."""
     try:
         stores = [
@@ -114,7 +117,10 @@ def _blank(kind: type) -> object:
     return object.__new__(kind)
 
 
-def _fill_graph(data: Any, state: tuple[dict[str, Any], list[tuple[int, Any]], int]) -> None:
+def _fill_graph(
+    data: Data | HeteroData,
+    state: tuple[dict[str, object], list[tuple[int, dict[str, object]]], int],
+) -> None:
     (own, flat, node_types), parent, stores = state, weakref.ref(data), []
     for kind, attributes in flat:
         stores.append(store := object.__new__(_STORES[kind]))
@@ -129,10 +135,13 @@ def _fill_graph(data: Any, state: tuple[dict[str, Any], list[tuple[int, Any]], i
     data.__dict__.update(own)
 
 
-GRAPH_REDUCERS: dict[type, Any] = {Data: _reduce_graph, HeteroData: _reduce_graph}
+GRAPH_REDUCERS: dict[type, Callable[[Data | HeteroData], tuple[object, ...]]] = {
+    Data: _reduce_graph,
+    HeteroData: _reduce_graph,
+}
 
 
-def set_frame_length(frame: Any, count: int) -> None:
+def set_frame_length(frame: TensorFrame, count: int) -> None:
     """pytorch-frame stores a frame's length only if it was given one."""
     if getattr(frame, "_num_rows", None) is not None:
         frame._num_rows = count

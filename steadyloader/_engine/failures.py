@@ -44,7 +44,7 @@ class WorkerTraceback(Exception):
 
 def rebuilt(raised: Raised, load: Callable[[bytes], Any]) -> BaseException:
     """Return the user's exception with its own type, even if that does not survive pickling."""
-    error: Any = RuntimeError(raised.summary)
+    error: BaseException = RuntimeError(raised.summary)
     for form in raised.forms:
         with contextlib.suppress(Exception):
             value = load(form)
@@ -82,7 +82,7 @@ def _summarize(incidents: tuple[Incident, ...]) -> str:
 def batch_failed(
     incidents: tuple[Incident, ...],
     record: dict[str, Any],
-    seeds: list[Any],
+    seeds: list[object],
     log: Path,
     is_fork: bool,
 ) -> BatchFailedError:

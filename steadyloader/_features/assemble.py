@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import BaseStorage
+from torch_geometric.typing import SparseTensor
 
 from steadyloader._compat.pyg import Fields, build, key_of
 from steadyloader._features import columns
@@ -23,14 +24,15 @@ from steadyloader._features.file_columns import FileColumn
 from steadyloader._features.frames import FrameParts, Ragged, is_plain_frame
 from steadyloader._features.stores import StoreReader
 from steadyloader._graph.reading import MATRIX_NAMES
-from steadyloader._graph.schema import Schema, name_of
+from steadyloader._graph.schema import Schema, TypeKey, name_of
 from steadyloader._kernels.estimate import BatchSize
 from steadyloader._kernels.gather import gather
 from steadyloader._kernels.neighbors.sampler import Sample
 from steadyloader._memory.files import MappedFiles, spare_readahead
 from steadyloader._memory.limits import memory_limit
 
-Labels = Iterable[tuple[Any, str, Any]]  # type, name, value
+Labels = Iterable[tuple[TypeKey, str, object]]  # type, name, value
+_Step = Callable[..., Any]  # from the sample, a part's index and its edge order to an attribute
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 PART_OF = "\0"  # In a column's name, it follows the name of the frame that the column is a part of.
 ADDED_LATER = -1  # The number of a type that the sampler does not know. It is empty in a batch.
@@ -53,8 +55,8 @@ class _Part:
     on_disk: list[tuple[str, OnDisk | Ragged, int]] = field(default_factory=list)
     in_memory: list[tuple[object, int]] = field(default_factory=list)  # all others, with their dim
     # (name, function of sample, index and edge order): `gather` runs `other`, `complete` `late`.
-    other: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
-    late: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)
+    other: list[tuple[str, _Step]] = field(default_factory=list)
+    late: list[tuple[str, _Step]] = field(default_factory=list)
     frames: list[tuple[str, FrameParts, list[str]]] = field(default_factory=list)  # parts' names
 
     def index(self, sample: Sample) -> Tensor | None:
@@ -75,16 +77,18 @@ class Assembler:
         self,
         data: Any,
         schema: Schema,
-        custom_cls: Any,
+        custom_cls: type | None,
         files: MappedFiles | None = None,
-        still_on_disk: Mapping[tuple[Any, str], int] | None = None,
+        still_on_disk: Mapping[tuple[TypeKey, str], int] | None = None,
     ) -> None:
         self._schema, self._files = schema, files
         self.file_columns: list[FileColumn] = []
         self.files_read_here: list[str] = []  # attributes on disk that workers cannot map
         self.on_disk = dict(still_on_disk or {})
         self.stores: StoreReader | None = None
-        self.skeleton: Any = copy.copy(data) if isinstance(data, Data | HeteroData) else None
+        self.skeleton: Data | HeteroData = (
+            copy.copy(data) if isinstance(data, Data | HeteroData) else None
+        )
         self.has_late_columns = False  # which only the calling thread may read
         if self.skeleton is None:
             self.stores = StoreReader(data[0], data[1].get_all_edge_attrs(), schema, custom_cls)
@@ -184,7 +188,7 @@ class Assembler:
         part.on_disk.append((name, mapped, self.on_disk[part.kind, name]))
         return True
 
-    def _adjacency_step(self, part: _Part, name: str, matrix: Any) -> Callable[..., Any]:
+    def _adjacency_step(self, part: _Part, name: str, matrix: Tensor | SparseTensor) -> _Step:
         build = columns.adjacency_builder(matrix, name)
         source, target = self._schema.ends(part.kind)
         edges_of = _edges_step(part, "cpu")
@@ -315,7 +319,7 @@ class Assembler:
         )
         return Sample._make([*lists, *sample[len(ends) :]])
 
-    def complete(self, sample: Sample, fields: Fields) -> Any:
+    def complete(self, sample: Sample, fields: Fields) -> Data | HeteroData:
         """Finish a batch on the calling thread."""
         if self.stores is not None:
             return self.stores.read(sample, fields)
@@ -337,10 +341,10 @@ def has_late_columns(data: object) -> bool:
     return any(columns.needs_calling_thread(value) for store in stores for value in store.values())
 
 
-def _rows_step(select: Callable[[Tensor], Any]) -> Callable[..., Any]:
+def _rows_step(select: Callable[[Tensor], object]) -> _Step:
     return lambda _sample, index, _order: None if index is None else select(index)
 
 
-def _edges_step(part: _Part, device: torch.device | str) -> Callable[..., Any]:
+def _edges_step(part: _Part, device: torch.device | str) -> _Step:
     number = part.number  # `part` holds this function, so capturing it would make a cycle.
     return lambda sample, _index, _order: sample.edge_index[number].to(device)

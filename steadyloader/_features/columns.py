@@ -20,7 +20,7 @@ from steadyloader._memory.tensors import is_plain, over
 class Dense(NamedTuple):
     """CPU rows, each contiguous in itself: the case that the gather kernel takes."""
 
-    value: Any
+    value: Tensor | np.ndarray
     address: Callable[[], int]  # Asked each time, since `share_memory_()` moves a tensor.
     num_rows: int
     stride: int
@@ -34,7 +34,7 @@ class OnDisk(NamedTuple):
     """An attribute that may be a view of a file, and how its rows' bytes become a batch's value."""
 
     rows: Strided
-    dtype: "torch.dtype | np.dtype[Any]"
+    dtype: "torch.dtype | np.dtype[np.generic]"
     dim: int
 
     @classmethod
@@ -54,7 +54,7 @@ class OnDisk(NamedTuple):
             return over(read, shape, self.dtype).movedim(0, self.dim).contiguous()
         return _as_attribute(np.moveaxis(read.view(self.dtype).reshape(shape), 0, self.dim))
 
-    def reordered(self, value: Any, positions: Tensor) -> Tensor | np.ndarray:
+    def reordered(self, value: Tensor | np.ndarray, positions: Tensor) -> Tensor | np.ndarray:
         return selector(value, self.dim)(positions)
 
 
@@ -97,7 +97,7 @@ def bytes_per_row(value: Any, dim: int) -> float:
     return size / max(value.size(dim) if isinstance(value, Tensor) else len(value), 1)
 
 
-def as_dense(value: Any, dim: int) -> Dense | None:
+def as_dense(value: object, dim: int) -> Dense | None:
     if isinstance(value, np.ndarray):
         dtype = _torch_dtype(value.dtype)
         if dtype is None or dim % value.ndim or not value[:1].flags.c_contiguous:
@@ -116,14 +116,14 @@ def as_dense(value: Any, dim: int) -> Dense | None:
     return Dense(value, address, len(value), stride, row_bytes, shape, dtype, pages)
 
 
-def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype | None:
+def _torch_dtype(dtype: np.dtype[np.generic]) -> torch.dtype | None:
     try:
         return torch.from_numpy(np.empty(0, dtype)).dtype
     except (TypeError, ValueError):
         return None
 
 
-def needs_calling_thread(value: Any) -> bool:
+def needs_calling_thread(value: object) -> bool:
     """Whether a value is on a device or takes gradients, and so must be read at `next()`."""
     if isinstance(value, Tensor):
         return value.requires_grad or not value.is_cpu

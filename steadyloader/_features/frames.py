@@ -5,7 +5,7 @@ The library is optional, so its classes are only ever reached through a frame.
 
 import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
@@ -16,6 +16,12 @@ from steadyloader._compat.pyg import set_frame_length
 from steadyloader._features.file_columns import RaggedRows
 from steadyloader._memory.tensors import bytes_of, over
 
+if TYPE_CHECKING:
+    from torch_frame import TensorFrame
+    from torch_frame.data import MultiEmbeddingTensor, MultiNestedTensor
+
+    Column: TypeAlias = Tensor | MultiEmbeddingTensor | MultiNestedTensor
+
 Path = tuple[object, ...]  # a column's stype, and for tokens a key too; () is the target
 
 
@@ -23,7 +29,7 @@ Path = tuple[object, ...]  # a column's stype, and for tokens a key too; () is t
 class Ragged:
     """A `MultiNestedTensor`: its `offset` has an entry for each cell."""
 
-    whole: Any
+    whole: "MultiNestedTensor"
 
     @property
     def rows(self) -> RaggedRows:
@@ -31,10 +37,10 @@ class Ragged:
         values, offsets = self.whole.values, self.whole.offset.numpy()
         return RaggedRows(bytes_of(values), values.itemsize, offsets, self.whole.num_cols)
 
-    def __call__(self, index: Tensor) -> Any:
+    def __call__(self, index: Tensor) -> "MultiNestedTensor":
         return self.value(self.rows.take(index.numpy()), len(index))
 
-    def value(self, read: np.ndarray, count: int) -> Any:
+    def value(self, read: np.ndarray, count: int) -> "MultiNestedTensor":
         """Return the column of a batch, from what `RaggedRows.take` gave."""
         rows = copy.copy(self.whole)
         offsets, items = np.split(read, [8 * (count * rows.num_cols + 1)])
@@ -42,7 +48,7 @@ class Ragged:
         rows.values = over(items, (len(items) // rows.dtype.itemsize,), rows.dtype).clone()
         return rows
 
-    def reordered(self, value: Any, positions: Tensor) -> Any:
+    def reordered(self, value: "MultiNestedTensor", positions: Tensor) -> "MultiNestedTensor":
         return Ragged(value)(positions)
 
 
@@ -63,8 +69,8 @@ def _kind(column: object) -> str:
     return type(column).__name__
 
 
-def _columns(frame: Any) -> list[tuple[Path, Any]]:
-    found: list[tuple[Path, Any]] = [] if frame.y is None else [((), frame.y)]
+def _columns(frame: "TensorFrame") -> list[tuple[Path, "Column"]]:
+    found: list[tuple[Path, Column]] = [] if frame.y is None else [((), frame.y)]
     for stype, column in frame.feat_dict.items():
         parts = column.items() if isinstance(column, dict) else ()
         found += [((stype, key), part) for key, part in parts] or [((stype,), column)]
@@ -74,7 +80,7 @@ def _columns(frame: Any) -> list[tuple[Path, Any]]:
 class FrameParts:
     """`parts` are tensors with a row for each of the frame's, or ragged ones."""
 
-    def __init__(self, frame: Any) -> None:
+    def __init__(self, frame: "TensorFrame") -> None:
         self._frame, self._columns = frame, _columns(frame)
         self.parts: list[Tensor | Ragged] = [
             column
@@ -85,7 +91,7 @@ class FrameParts:
             for _, column in self._columns
         ]
 
-    def join(self, rows: list[Any], count: int) -> Any:
+    def join(self, rows: list[object], count: int) -> "TensorFrame":
         """Return what indexing the frame gives, from the rows of each part."""
         frame = copy.copy(self._frame)
         frame.feat_dict = {}

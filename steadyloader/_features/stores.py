@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +34,7 @@ class StoreReader:
     def read(self, sample: Sample, fields: Fields) -> Data | HeteroData:
         schema, stores = self.schema, (self.features, self)
         rows, columns = ([index[end] for index in sample.edge_index] for end in (0, 1))
-        groups = (
+        groups: tuple[Mapping[Any, object], ...] = (
             dict(zip(schema.node_types, sample.nodes, strict=True)),
             *(
                 dict(zip(schema.edge_types, v, strict=True))
@@ -82,7 +82,7 @@ class _WriteCounter:
     def __init__(self, store: FeatureStore) -> None:
         self.writes, _counters[id(store)] = 0, self
         if not isinstance(store, Data | HeteroData):  # Their writes all show in a `Stamp`.
-            kind: Any = type(store)
+            kind: type = type(store)
             _set_class(store, _counting(kind))
             weakref.finalize(self, _set_class, store, kind)
 

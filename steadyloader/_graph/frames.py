@@ -1,14 +1,17 @@
 """A `TensorFrame` as an entry of a saved graph's manifest, and back. pytorch-frame is optional."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch_frame import TensorFrame
 
 Entry = dict[str, Any]
 
 
-def describe_frame(frame: Any, describe: Callable[[Tensor], Entry]) -> Entry:
+def describe_frame(frame: "TensorFrame", describe: Callable[[Tensor], Entry]) -> Entry:
     """`describe` gives the entry of one tensor."""
 
     def part(column: Any) -> Entry:
@@ -26,7 +29,7 @@ def describe_frame(frame: Any, describe: Callable[[Tensor], Entry]) -> Entry:
     return {"rows": len(frame), "groups": groups, "y": None if frame.y is None else part(frame.y)}
 
 
-def read_frame(entry: Entry, read: Callable[[Entry], Tensor]) -> Any:
+def read_frame(entry: Entry, read: Callable[[Entry], Tensor]) -> "TensorFrame":
     try:
         from torch_frame import TensorFrame, data, stype
     except ImportError as error:

@@ -1,7 +1,7 @@
 """Reads the edges, times and weights out of whatever the user's graph is."""
 
 import copy
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch_geometric.data.storage import EdgeStorage
 from torch_geometric.typing import SparseTensor
 
 from steadyloader._compat.torch import stored_entries
-from steadyloader._graph.schema import Schema, name_of
+from steadyloader._graph.schema import GraphData, Schema, TypeKey, name_of
 from steadyloader._memory.tensors import as_numpy, as_vector
 
 MATRIX_NAMES = "adj", "adj_t"  # As in PyG, the first that a store has wins over `edge_index`.
@@ -25,7 +25,7 @@ class EdgeList(NamedTuple):
     ids: np.ndarray | None = None  # None if they are the positions in this list
 
 
-def read_edge_lists(data: Any, schema: Schema) -> list[EdgeList]:
+def read_edge_lists(data: GraphData, schema: Schema) -> list[EdgeList]:
     if not isinstance(data, Data | HeteroData):
         return [EdgeList(*_stored_edges(data[1], kind)) for kind in schema.edge_types]
     pairs = zip(data.edge_stores, schema.edge_types, strict=True)
@@ -109,11 +109,11 @@ def _stored_edges(graph_store: GraphStore, kind: object) -> tuple[np.ndarray, np
 
 
 def read_attribute(
-    data: Any, schema: Schema, argument: str, name: str | None
+    data: GraphData, schema: Schema, argument: str, name: str | None
 ) -> tuple[list[np.ndarray | None], list[np.ndarray | None]]:
     """Return an attribute's value, or None, for each node type and for each edge type."""
-    on_nodes: dict[Any, Any] = {}
-    on_edges: dict[Any, Any] = {}
+    on_nodes: dict[TypeKey, object] = {}
+    on_edges: dict[TypeKey, object] = {}
     if name is None:
         pass
     elif isinstance(data, HeteroData):
@@ -135,7 +135,9 @@ def read_attribute(
     if name is not None and all(v is None for v in (*on_nodes.values(), *on_edges.values())):
         raise ValueError(f"{argument}={name!r} is not an attribute of any node or edge")
 
-    def in_order(values: dict[Any, Any], kinds: tuple[Any, ...]) -> list[Any]:
+    def in_order(
+        values: dict[TypeKey, object], kinds: tuple[TypeKey, ...]
+    ) -> list[np.ndarray | None]:
         found = (values.get(kind) for kind in kinds)
         return [None if v is None else as_vector(v, f"{argument}={name!r}") for v in found]
 

@@ -23,8 +23,8 @@ from torch_geometric.typing import TensorFrame
 
 from steadyloader._compat.pyg import key_of
 from steadyloader._graph import opened
-from steadyloader._graph.frames import describe_frame, read_frame
-from steadyloader._graph.schema import name_of, read_schema
+from steadyloader._graph.frames import Entry, describe_frame, read_frame
+from steadyloader._graph.schema import TypeKey, name_of, read_schema
 from steadyloader._graph.topology import advice_on_size, read_graph
 from steadyloader._log.progress import progress
 from steadyloader._log.text import size_text
@@ -37,7 +37,11 @@ AnyPath = str | os.PathLike[str]
 
 
 def save_graph(
-    data: Any, path: AnyPath, *, time_attr: str | None = None, weight_attr: str | None = None
+    data: Data | HeteroData,
+    path: AnyPath,
+    *,
+    time_attr: str | None = None,
+    weight_attr: str | None = None,
 ) -> None:
     """Write a `Data` or `HeteroData`, with its sorted edges, to a new folder for `open_graph`.
 
@@ -58,7 +62,7 @@ def save_graph(
 def open_graph(
     path: AnyPath,
     *,
-    build: Callable[[], Any] | None = None,
+    build: Callable[[], Data | HeteroData] | None = None,
     time_attr: str | None = None,
     weight_attr: str | None = None,
 ) -> Any:
@@ -95,8 +99,8 @@ def _resolved(path: AnyPath) -> Path:
 def _write(data: object, folder: Path, time_attr: str | None, weight_attr: str | None) -> None:
     if not isinstance(data, Data | HeteroData):
         raise TypeError(f"only a Data or a HeteroData can be saved, got {type(data).__name__}")
-    arrays: dict[str, Any] = {}
-    stores: list[dict[str, Any]] = [
+    arrays: dict[str, Tensor | np.ndarray] = {}
+    stores: list[Entry] = [
         {
             "type": key_of(store),
             "attributes": [
@@ -130,7 +134,7 @@ def _write(data: object, folder: Path, time_attr: str | None, weight_attr: str |
         draft.publish(2 if has_frames else 1, content)
 
 
-def _plain_items(data: Data | HeteroData, store: BaseStorage) -> Iterator[tuple[str, Any]]:
+def _plain_items(data: Data | HeteroData, store: BaseStorage) -> Iterator[tuple[str, object]]:
     """Yield what a plain `Data` or `HeteroData` needs to give the same batches."""
     plain = HeteroData() if isinstance(data, HeteroData) else Data()
     twin = plain.stores[0] if key_of(store) is None else plain[key_of(store)]
@@ -156,7 +160,7 @@ def _plain_items(data: Data | HeteroData, store: BaseStorage) -> Iterator[tuple[
             yield "num_nodes", known
 
 
-def _entry(kind: Any, name: str, value: Any, arrays: dict[str, Any]) -> dict[str, Any]:
+def _entry(kind: TypeKey, name: str, value: Any, arrays: dict[str, Tensor | np.ndarray]) -> Entry:
     """Describe an attribute for the manifest. One that needs a file is added to `arrays`."""
     if type(value) is TensorFrame:
         frame = describe_frame(value, lambda tensor: _entry(kind, name, tensor, arrays))
@@ -186,7 +190,7 @@ def _entry(kind: Any, name: str, value: Any, arrays: dict[str, Any]) -> dict[str
     return {"name": name, "value": plain}
 
 
-def _numpy_dtype(array: Any) -> Any:
+def _numpy_dtype(array: Tensor | np.ndarray) -> np.dtype[np.generic]:
     """A type that NumPy lacks, such as bfloat16, is stored as unsigned integers of its size."""
     if isinstance(array, np.ndarray):
         return array.dtype
@@ -196,7 +200,7 @@ def _numpy_dtype(array: Any) -> Any:
         return np.dtype(f"u{array.itemsize}")
 
 
-def _pieces(array: Any, advance: Advance) -> Iterator[np.ndarray]:
+def _pieces(array: Tensor | np.ndarray, advance: Advance) -> Iterator[np.ndarray]:
     """Yield an array's bytes in order, copying at most `PIECE` of them at a time."""
     size = math.prod(array.shape) * array.itemsize
     if size <= PIECE or not array.ndim:
@@ -211,12 +215,12 @@ def _pieces(array: Any, advance: Advance) -> Iterator[np.ndarray]:
             yield from _pieces(array[row, ...], advance)
 
 
-def _read(folder: Folder) -> Any:
+def _read(folder: Folder) -> Data | HeteroData:
     manifest = folder.manifest
     data = HeteroData() if manifest["heterogeneous"] else Data()
     edges = []
 
-    def read(attribute: dict[str, Any]) -> Any:
+    def read(attribute: Entry) -> Any:
         if "frame" in attribute:
             return read_frame(attribute["frame"], read)
         if "file" not in attribute:

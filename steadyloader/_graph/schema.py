@@ -1,24 +1,33 @@
 """The types of a graph, and how a user's way of naming one is resolved."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 from torch_geometric.data import Data, FeatureStore, GraphStore, HeteroData, remote_backend_utils
 
 from steadyloader._kernels.checks import RENUMBER
+
+GraphData: TypeAlias = Data | HeteroData | tuple[FeatureStore, GraphStore]
+NodeKey = str | None  # A node type. None is the one type of a homogeneous graph.
+EdgeKey = tuple[str, str, str] | None  # An edge type, with the same meaning of None.
+TypeKey = NodeKey | EdgeKey
 
 
 @dataclass(frozen=True)
 class Schema:
     """A homogeneous graph has one node type and one edge type, both None."""
 
-    node_types: tuple[Any, ...]
-    edge_types: tuple[Any, ...]
+    node_types: tuple[NodeKey, ...]
+    edge_types: tuple[EdgeKey, ...]
     num_nodes: tuple[int, ...]
 
     @property
     def hetero(self) -> bool:
         return self.node_types != (None,)
+
+    @property
+    def named_edge_types(self) -> list[tuple[str, str, str]]:
+        return [kind for kind in self.edge_types if kind is not None]
 
     def largest_id(self) -> str:
         """A sentence for an error about a size that grows with the number of nodes."""
@@ -30,13 +39,13 @@ class Schema:
         if sum(self.num_nodes) >= 2**63:
             raise ValueError(f"a graph must have fewer than 2**63 nodes. {self.largest_id()}")
 
-    def ends(self, edge_type: Any) -> tuple[int, int]:
+    def ends(self, edge_type: EdgeKey) -> tuple[int, int]:
         """Return the numbers of an edge type's source and destination types."""
         if edge_type is None:
             return 0, 0
         return self.node_types.index(edge_type[0]), self.node_types.index(edge_type[-1])
 
-    def node_number(self, node_type: Any, argument: str) -> int:
+    def node_number(self, node_type: NodeKey, argument: str) -> int:
         if node_type not in self.node_types:
             have = f"has {list(self.node_types)}" if self.hetero else "is homogeneous"
             raise ValueError(f"{argument} names the node type {node_type!r}, but the graph {have}")

@@ -7,10 +7,13 @@ assign the test edges to the same object for their next loader, and training mus
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import xxhash
+from torch import Tensor
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.typing import SparseTensor
 
 from steadyloader._compat.pyg import key_of
 from steadyloader._compat.torch import version_of
@@ -26,13 +29,13 @@ _EDGES = "edge_index", *MATRIX_NAMES
 
 @dataclass
 class _Source:
-    value: "weakref.ref[Any] | None"  # None after pickling, until the graph is seen again
+    value: "weakref.ref[object] | None"  # None after pickling, until the graph is seen again
     version: int | None
     shape: tuple[int, ...]
     content: int
 
     @classmethod
-    def of(cls, value: Any, files: MappedFiles) -> "_Source":
+    def of(cls, value: Tensor | SparseTensor | np.ndarray, files: MappedFiles) -> "_Source":
         digest = xxhash.xxh3_64()
         for probe in probes_of([value]):
             if probe.maps_a_file(files):  # Only workers may wait for a disk.
@@ -42,7 +45,7 @@ class _Source:
                 digest.update(stretch)
         return cls(weakref.ref(value), version_of(value), tuple(value.shape), digest.intdigest())
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _Source, (None, None, self.shape, self.content)
 
 
@@ -60,7 +63,7 @@ class Sources:
         self._graph = weakref.ref(data) if isinstance(data, Data | HeteroData) else None
         self._sources = dict(self._read(data))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_graph": None}
 
     def _read(self, data: object) -> Iterator[tuple[tuple[object, str], _Source]]:

@@ -8,7 +8,6 @@ is not drawn keeps its budget for the next hop. A last pass finds the edges amon
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -118,7 +117,7 @@ class BudgetSampler:
     num_samples: list[list[int]]  # for each node type, a count for each hop
     _idle: list[_Workspace] = field(default_factory=list, init=False, repr=False)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_idle": []}
 
     @property

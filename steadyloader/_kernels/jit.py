@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -11,12 +11,13 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.registry import CPUDispatcher
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from steadyloader._kernels.kernel_files import KernelFiles
 from steadyloader._log.progress import announce_compiling
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 # How many items ahead of a random read its address is prefetched. The figure covers one trip to
 # memory with a miss of the TLB.
@@ -36,7 +37,7 @@ class _Kernel(CPUDispatcher):
 
     cache_advice = ""  # if it cannot be cached
 
-    def __call__(self, *arguments: Any, **named: Any) -> Any:
+    def __call__(self, *arguments: object, **named: object) -> object:
         try:
             return super().__call__(*arguments, **named)
         except SystemError as error:  # What Ctrl-C or a handler raised is its innermost cause.
@@ -45,13 +46,13 @@ class _Kernel(CPUDispatcher):
                 cause = cause.__cause__
         raise cause
 
-    def compile(self, signature: Any) -> Any:
+    def compile(self, signature: object) -> object:
         if self.cache_advice:
             announce_compiling(self.cache_advice)
         return super().compile(signature)
 
 
-def step(function: F, **options: Any) -> F:
+def step(function: F, **options: object) -> F:
     """Compile a function that only kernels call."""
     options |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
     return cast(F, numba.njit(function, **options))
@@ -85,11 +86,14 @@ def kernel(function: F) -> F:
     return cast(F, compiled)
 
 
+_Intrinsic = tuple[Signature, Callable[..., object]]  # its types, and what emits its code
 _BYTES = ir.IntType(8).as_pointer()
 
 
-def _prefetch(_context: Any, address: Any) -> Any:
-    def build(_target: Any, builder: Any, _signature: Any, args: Any) -> None:
+def _prefetch(_context: object, address: types.Type) -> _Intrinsic:
+    def build(
+        _target: object, builder: ir.IRBuilder, _signature: object, args: Sequence[ir.Value]
+    ) -> None:
         i32 = ir.IntType(32)
         signature = ir.FunctionType(ir.VoidType(), [_BYTES, i32, i32, i32])
         function = builder.module.declare_intrinsic("llvm.prefetch", [_BYTES], signature)
@@ -100,16 +104,22 @@ def _prefetch(_context: Any, address: Any) -> Any:
     return types.void(types.int64), build
 
 
-def _copy_bytes(_context: Any, target: Any, source: Any, size: Any) -> Any:
-    def build(_target: Any, builder: Any, _signature: Any, args: Any) -> None:
+def _copy_bytes(
+    _context: object, target: types.Type, source: types.Type, size: types.Type
+) -> _Intrinsic:
+    def build(
+        _target: object, builder: ir.IRBuilder, _signature: object, args: Sequence[ir.Value]
+    ) -> None:
         to, from_ = (builder.inttoptr(address, _BYTES) for address in args[:2])
         cgutils.raw_memcpy(builder, to, from_, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), build
 
 
-def _stream_line(_context: Any, target: Any, source: Any) -> Any:
-    def build(_target: Any, builder: Any, _signature: Any, args: Any) -> None:
+def _stream_line(_context: object, target: types.Type, source: types.Type) -> _Intrinsic:
+    def build(
+        _target: object, builder: ir.IRBuilder, _signature: object, args: Sequence[ir.Value]
+    ) -> None:
         line = ir.VectorType(ir.IntType(64), CACHE_LINE // 8).as_pointer()
         to, from_ = (builder.inttoptr(address, line) for address in args)
         store = builder.store(builder.load(from_, align=1), to, align=CACHE_LINE)
@@ -118,22 +128,26 @@ def _stream_line(_context: Any, target: Any, source: Any) -> Any:
     return types.void(types.int64, types.int64), build
 
 
-def _fence(_context: Any) -> Any:
-    def build(_target: Any, builder: Any, _signature: Any, _args: Any) -> None:
+def _fence(_context: object) -> _Intrinsic:
+    def build(_target: object, builder: ir.IRBuilder, _signature: object, _args: object) -> None:
         builder.fence("seq_cst")
 
     return types.void(), build
 
 
-def _int64_at(_context: Any, address: Any) -> Any:
-    def build(_target: Any, builder: Any, _signature: Any, args: Any) -> Any:
+def _int64_at(_context: object, address: types.Type) -> _Intrinsic:
+    def build(
+        _target: object, builder: ir.IRBuilder, _signature: object, args: Sequence[ir.Value]
+    ) -> ir.Value:
         return builder.load(builder.inttoptr(args[0], ir.IntType(64).as_pointer()))
 
     return types.int64(types.int64), build
 
 
-def _high_product(_context: Any, a: Any, b: Any) -> Any:
-    def build(_target: Any, builder: Any, _signature: Any, args: Any) -> Any:
+def _high_product(_context: object, a: types.Type, b: types.Type) -> _Intrinsic:
+    def build(
+        _target: object, builder: ir.IRBuilder, _signature: object, args: Sequence[ir.Value]
+    ) -> ir.Value:
         wide = ir.IntType(128)
         product = builder.mul(*(builder.zext(factor, wide) for factor in args))
         return builder.trunc(builder.lshr(product, wide(64)), ir.IntType(64))
@@ -150,5 +164,5 @@ high_product = intrinsic(_high_product)  # (a, b): the upper 64 bits of a * b.
 
 
 @step
-def prefetch_row(array: Any, row: int) -> None:
+def prefetch_row(array: np.ndarray, row: int) -> None:
     prefetch(numba.int64(array.ctypes.data) + row * array.strides[0])

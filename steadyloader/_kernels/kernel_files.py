@@ -12,7 +12,8 @@ import pickle
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+
+_Key = tuple[object, object, object, str]  # numba's own three parts, and the hash of the sources
 
 
 def _digest(content: bytes) -> bytes:
@@ -22,14 +23,16 @@ def _digest(content: bytes) -> bytes:
 class KernelFiles:
     """One kernel's files. A key ends with the hash of the sources."""
 
-    def __init__(self, folder: str, name: str, tools: str, dumps: Callable[[Any], bytes]) -> None:
+    def __init__(
+        self, folder: str, name: str, tools: str, dumps: Callable[[object], bytes]
+    ) -> None:
         self._folder, self._name, self._tools, self._dumps = Path(folder), name, tools, dumps
 
-    def _path(self, key: tuple[Any, ...]) -> Path:
+    def _path(self, key: _Key) -> Path:
         digest = _digest(repr((self._tools, key)).encode()).decode()
         return self._folder / f"{self._name}-{key[-1][:16]}-{digest}.nbc"
 
-    def load(self, key: tuple[Any, ...]) -> Any:
+    def load(self, key: _Key) -> object:
         """Return None unless the file is there and whole: damaged machine code would crash."""
         try:
             digest, _, content = self._path(key).read_bytes().partition(b"\n")
@@ -37,7 +40,7 @@ class KernelFiles:
             return None
         return pickle.loads(content) if digest == _digest(content) else None
 
-    def save(self, key: tuple[Any, ...], data: Any) -> None:
+    def save(self, key: _Key, data: object) -> None:
         path, content = self._path(key), self._dumps(data)
         for other in self._folder.glob(f"{glob.escape(self._name)}-*.nb[ci]"):
             if not other.name.startswith(path.name.rpartition("-")[0]):

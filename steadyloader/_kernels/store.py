@@ -6,13 +6,13 @@ anything uses it, and nothing writes to it once it is made.
 
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from steadyloader._memory.limits import check_fits
 
-Allocate = Callable[[tuple[int, ...], Any], np.ndarray]  # Like np.zeros.
+Allocate = Callable[[tuple[int, ...], DTypeLike], np.ndarray]  # Like np.zeros.
 
 tables: "weakref.WeakValueDictionary[str, np.ndarray]" = weakref.WeakValueDictionary()
 

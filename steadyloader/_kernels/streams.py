@@ -10,13 +10,13 @@ import numpy as np
 
 from steadyloader._kernels.jit import high_product, kernel, step
 
-State = Any  # np.uint64
+State = np.uint64
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 @step
-def mix(word: Any) -> Any:
+def mix(word: State) -> State:
     """Scramble a uint64, one to one."""
     word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

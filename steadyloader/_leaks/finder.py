@@ -12,6 +12,7 @@ import threading
 import time
 import tracemalloc
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from steadyloader._compat.cpython import allocation_of
@@ -126,7 +127,7 @@ def _compare(first: _Look, code: object, batches: int) -> Finding:
     return Finding(f"{what}, from what is allocated", traceback_of(now.examples[line]))
 
 
-def _item_size(container: Any) -> int:
+def _item_size(container: Iterable[object]) -> int:
     if isinstance(container, str | bytearray):
         return 1
     items = container.values() if isinstance(container, dict) else container

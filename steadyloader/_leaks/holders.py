@@ -8,7 +8,7 @@ import functools
 import itertools
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -18,7 +18,7 @@ MAX_ITEMS, MAX_VALUES = 200, 20_000  # of one container, and in all
 _ATOMS = str, bytes, int, float, bool, type(None)
 _CONTAINERS = list, dict, set, deque, bytearray, str
 
-Named = tuple[str, Any]
+Named = tuple[str, object]
 
 
 def containers_in(code: object) -> dict[str, Any]:
@@ -75,7 +75,9 @@ def _names_in(code: CodeType) -> list[str]:
     return list(dict.fromkeys(itertools.chain(code.co_names, *inner)))
 
 
-def _entries(owner: str, namespace: Any, names: Iterable[str] | None = None) -> Iterator[Named]:
+def _entries(
+    owner: str, namespace: Mapping[str, object], names: Iterable[str] | None = None
+) -> Iterator[Named]:
     prefix = "" if owner == "__main__" else f"{owner}."
     for name in list(namespace if names is None else names):
         if name in namespace and (name == "__call__" or not str(name).startswith("__")):

@@ -1,6 +1,7 @@
 """The arguments that all loaders take: at construction, and when one is assigned later."""
 
 import numbers
+from collections.abc import Mapping
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -71,7 +72,7 @@ def number_of_workers(given: int) -> int:
     return workers
 
 
-def make_sampler(data: object, schema: Schema, arguments: dict[str, Any]) -> BaseSampler:
+def make_sampler(data: object, schema: Schema, arguments: Mapping[str, object]) -> BaseSampler:
     if (sampler := arguments["neighbor_sampler"]) is not None:
         if arguments["time_window"] is not None:
             raise ValueError("time_window cannot be used with neighbor_sampler")
@@ -81,7 +82,7 @@ def make_sampler(data: object, schema: Schema, arguments: dict[str, Any]) -> Bas
 
 
 def checked_sampler(
-    sampler: Any, name: str, schema: Schema, arguments: dict[str, Any]
+    sampler: BaseSampler, name: str, schema: Schema, arguments: Mapping[str, object]
 ) -> BaseSampler:
     if type(sampler).__module__.startswith("torch_geometric.distributed."):
         raise NotImplementedError(
@@ -106,7 +107,7 @@ def filters_early(data: object, given: bool | None) -> bool:
 
 
 def follow_assignment(
-    sampler: BaseSampler, arguments: dict[str, Any], name: str, value: object
+    sampler: BaseSampler, arguments: Mapping[str, object], name: str, value: object
 ) -> None:
     """Have `loader.name = value` take effect at the next `iter()`, or warn that it will not."""
     if name in _SAMPLING_OPTIONS and "neighbor_sampler" not in arguments:

@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.sampler import BaseSampler, NegativeSampling
 
@@ -14,12 +15,12 @@ from steadyloader._compat.torch_versions import current_device
 from steadyloader._engine.epoch.order import EpochListener, OrderConfig
 from steadyloader._engine.iterator import EpochIterator
 from steadyloader._engine.tickets import Task
-from steadyloader._features.assemble import Assembler, Labels
+from steadyloader._features.assemble import Assembler
 from steadyloader._graph.schema import Schema
 from steadyloader._kernels.checks import check_ids
 from steadyloader._loaders.arguments import follow_assignment
 from steadyloader._loaders.client import EngineClient, pins_memory, uses_workers
-from steadyloader._loaders.config import LoaderConfig
+from steadyloader._loaders.config import Labeller, LoaderConfig
 from steadyloader._loaders.identity import describe_setup
 from steadyloader._loaders.memory_plan import MemoryPlan, MemoryPlanner
 from steadyloader._loaders.origin import building_line
@@ -30,7 +31,7 @@ from steadyloader._memory.buffers import BatchAllocator
 from steadyloader._pool.config import PoolConfig
 from steadyloader._pool.headroom import naming_limits
 from steadyloader._samplers.kernel_sampler import KernelSampler, is_native
-from steadyloader._samplers.outputs import from_output
+from steadyloader._samplers.outputs import Output, from_output
 from steadyloader._samplers.protocol import CallSampler, epoch_sampler
 from steadyloader._settings import check_count
 
@@ -57,12 +58,12 @@ class SteadyBase(EngineClient, _PyGLoader):
     def _neg_sampling(self) -> NegativeSampling | None:
         return self.neg_sampling if self._is_link else None
 
-    def _labeller(self) -> Callable[[tuple[Any, ...]], Labels]:
+    def _labeller(self) -> Labeller:
         """Return a function from a sampler's metadata to the attributes that it stands for."""
         raise NotImplementedError
 
     def _finish_init(
-        self, schema: Schema, arguments: dict[str, Any], kwargs: dict[str, Any]
+        self, schema: Schema, arguments: Mapping[str, object], kwargs: Mapping[str, object]
     ) -> None:
         # Lightning rebuilds a loader from the attributes that are named like its arguments.
         inferred = "filter_per_worker", "neg_sampling", "name"
@@ -79,7 +80,7 @@ class SteadyBase(EngineClient, _PyGLoader):
         if is_native(sampler := self._graph_sampler):  # Bad negatives should not wait for `iter()`.
             sampler.kernel_step(self.input_data, self._neg_sampling)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if "_epochs" in self.__dict__:
             follow_assignment(self._graph_sampler, self.__dict__, name, value)
         super().__setattr__(name, value)
@@ -97,12 +98,12 @@ class SteadyBase(EngineClient, _PyGLoader):
     def _get_iterator(self) -> EpochIterator:
         return SteadyBase.__iter__(self)
 
-    def collate_fn(self, index: Any) -> Any:
+    def collate_fn(self, index: Tensor | list[int]) -> Any:
         """Sample around the seeds at these positions, in this process."""
         self._warn_if_bypassed()
         return super().collate_fn(index)
 
-    def filter_fn(self, out: Any) -> Any:
+    def filter_fn(self, out: Output) -> Any:
         """Turn a sampler's output into a batch, in this process."""
         self._warn_if_bypassed()  # RelBench's loader calls this alone.
         if self.transform_sampler_output is not None:
@@ -195,7 +196,7 @@ class SteadyBase(EngineClient, _PyGLoader):
     def _check_record(self, task: Task) -> None:
         check_ids(task.positions, len(self.dataset), "the record's positions")
 
-    def _setup(self, *, follows_edits: bool) -> dict[str, Any]:
+    def _setup(self, *, follows_edits: bool) -> dict[str, object]:
         if follows_edits:
             self._follow_edits()
         return describe_setup(self, self._graph_sampler, self._schema)
@@ -204,7 +205,9 @@ class SteadyBase(EngineClient, _PyGLoader):
     # code, and have the trainer forked.
 
     @contextlib.contextmanager
-    def enable_cpu_affinity(self, loader_cores: Any = None) -> Iterator[None]:
+    def enable_cpu_affinity(
+        self, loader_cores: list[list[int]] | list[int] | None = None
+    ) -> Iterator[None]:
         """Pin each worker to a core, or to a list of cores."""
         original = self.worker_init_fn
         with super().enable_cpu_affinity(loader_cores):
@@ -229,7 +232,7 @@ class SteadyBase(EngineClient, _PyGLoader):
         yield
 
     @contextlib.contextmanager
-    def _workers_have(self, **settings: Any) -> Iterator[None]:
+    def _workers_have(self, **settings: object) -> Iterator[None]:
         before = {name: getattr(self, name) for name in settings}
         self.__dict__.update(settings)
         try:

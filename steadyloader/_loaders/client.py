@@ -57,7 +57,7 @@ class EngineClient:
     def _pool_config(self) -> PoolConfig:
         raise NotImplementedError
 
-    def _setup(self, *, follows_edits: bool) -> dict[str, Any]:
+    def _setup(self, *, follows_edits: bool) -> dict[str, object]:
         """Return all that must be equal for a saved state to mean the same batches.
 
         With `follows_edits` it describes the graph that the next `iter()` would sample.
@@ -85,11 +85,11 @@ class EngineClient:
             )
         return object.__new__(cls)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         afresh = {"_maybe_runtime": None, "_has_warned": None}
         return {**self.__dict__, **afresh, "_epochs": copy.deepcopy(self._epochs)}
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
+    def __setstate__(self, attributes: dict[str, object]) -> None:
         self.__dict__.update(attributes, _has_warned=mmap.mmap(-1, 1))
 
     @property
@@ -102,7 +102,7 @@ class EngineClient:
 
     # Iteration
 
-    def _places(self, loader: DataLoader[Any]) -> dict[str, bool]:
+    def _places(self, loader: DataLoader[object]) -> dict[str, bool]:
         """Return the arguments of `_source`, and warn of options that cannot be followed."""
         has_workers, pins = uses_workers(loader), pins_memory(loader)
         if loader.num_workers and not has_workers:
@@ -118,7 +118,7 @@ class EngineClient:
         order, pool = self._order(), self._pool_config()
         return EpochIterator(source, order, pool, self._runtime, self._epochs)
 
-    def _pool_config_of(self, loader: DataLoader[Any], contents: str) -> PoolConfig:
+    def _pool_config_of(self, loader: DataLoader[object], contents: str) -> PoolConfig:
         dataset: Any = loader.dataset
         context = loader.multiprocessing_context
         return PoolConfig(
@@ -173,7 +173,7 @@ class EngineClient:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def replay(self, record: Mapping[str, Any]) -> Any:
+    def replay(self, record: Mapping[str, object]) -> Any:
         """Compute a batch again in this process, where a debugger can reach it.
 
         Args:
@@ -192,7 +192,7 @@ class EngineClient:
         progress, iterations = self._epochs.to_save(untrained, ends_epoch=ends_epoch)
         return state.dump(progress, iterations, self._setup(follows_edits=progress.key is None))
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, object]) -> None:
         """Make the next `iter()` go on from where `state_dict()` was called."""
         order = self._order()
         setup = self._setup(follows_edits=True)
@@ -201,9 +201,9 @@ class EngineClient:
             order.sampler.is_announced = False
 
 
-def uses_workers(loader: DataLoader[Any]) -> bool:
+def uses_workers(loader: DataLoader[object]) -> bool:
     return loader.num_workers > 0 and sys.platform == "linux"
 
 
-def pins_memory(loader: DataLoader[Any]) -> bool:
+def pins_memory(loader: DataLoader[object]) -> bool:
     return bool(loader.pin_memory) and can_pin()

@@ -4,16 +4,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from torch import Tensor
+
 from steadyloader._features.assemble import Labels
 from steadyloader._graph.schema import Schema
 from steadyloader._pool.worker.context import StageFunction
-from steadyloader._samplers.protocol import EpochSampler, SamplerInput
+from steadyloader._samplers.kernel_step import Metadata
+from steadyloader._samplers.protocol import EpochSampler
+from steadyloader._samplers.seeds import SamplerInput
+
+Labeller = Callable[[Metadata], Labels]  # from a sampler's metadata to a batch's attributes
+UserFunction = Callable[[Any], object]  # Only the user knows which class of batch it takes.
 
 
 class SeedTable(Protocol):
     """A loader's `input_data`."""
 
-    def __getitem__(self, positions: Any) -> SamplerInput: ...
+    def __getitem__(self, positions: Tensor | list[int]) -> SamplerInput: ...
 
 
 @dataclass(frozen=True)
@@ -21,9 +28,9 @@ class LoaderConfig:
     schema: Schema
     seeds: SeedTable
     sampler: EpochSampler
-    labels: Callable[[tuple[Any, ...]], Labels]  # from a sampler's metadata to attributes
+    labels: Labeller
     custom_cls: type | None
-    transform: Callable[[Any], object] | None
+    transform: UserFunction | None
     filter_per_worker: bool
     has_workers: bool
     has_worker_init_fn: bool
@@ -31,4 +38,4 @@ class LoaderConfig:
     device: int  # the accelerator that memory is pinned for
     # Where batches must pass through the loader's own methods, as they do in PyG:
     collate: StageFunction | None  # from a batch's positions
-    filter_fn: Callable[[Any], object] | None  # after it, with `filter_per_worker=False`
+    filter_fn: UserFunction | None  # after it, with `filter_per_worker=False`

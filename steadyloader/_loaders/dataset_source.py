@@ -1,13 +1,14 @@
 """Any DataLoader as the engine sees it during one epoch."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import DataLoader, default_collate
 from torch_geometric.loader import ZipLoader
 from torch_geometric.loader.dataloader import Collater
+from torch_geometric.sampler import BaseSampler
 
 from steadyloader._compat.pyg import GRAPH_REDUCERS
 from steadyloader._compat.torch import without_worker_info
@@ -15,6 +16,7 @@ from steadyloader._engine.epoch.indices import to_index
 from steadyloader._engine.stages import Plan
 from steadyloader._features.stamp import Stamp
 from steadyloader._loaders import steps
+from steadyloader._loaders.config import UserFunction
 from steadyloader._loaders.plan import FILTERS_LATE, NO_WORKERS, Situation, plan
 from steadyloader._loaders.source import public_attributes
 from steadyloader._memory.tensors import spans_of
@@ -32,7 +34,7 @@ class Fetch:
     """Reads a batch's items from the dataset, and collates them."""
 
     dataset: Any
-    collate_fn: Callable[[Any], object]
+    collate_fn: UserFunction
     is_batched: bool
 
     def __call__(self, index: Any, context: BatchContext) -> object:
@@ -52,7 +54,7 @@ class Fetch:
 class DatasetSource:
     """Workers have the dataset as it is at `iter()`."""
 
-    def __init__(self, loader: DataLoader[Any], *, has_workers: bool, pins: bool) -> None:
+    def __init__(self, loader: DataLoader[object], *, has_workers: bool, pins: bool) -> None:
         self._loader, self._has_workers, self._pins = loader, has_workers, pins
         self._fetch = Fetch(loader.dataset, loader.collate_fn, loader.batch_sampler is not None)
 
@@ -101,7 +103,7 @@ def has_pygs_iterator(kind: type) -> bool:
     return owner.__module__.startswith("torch_geometric.") and hasattr(kind, "filter_fn")
 
 
-def _loaders_in(loader: DataLoader[Any]) -> Iterator[DataLoader[Any]]:
+def _loaders_in(loader: DataLoader[object]) -> Iterator[DataLoader[object]]:
     """Yield this loader, and those whose methods make its batches."""
     owner = getattr(loader.collate_fn, "__self__", loader.collate_fn)
     for found in [loader] if owner is loader else [loader, owner]:
@@ -112,17 +114,17 @@ def _loaders_in(loader: DataLoader[Any]) -> Iterator[DataLoader[Any]]:
                 yield from _loaders_in(part) if isinstance(part, DataLoader) else ()
 
 
-def follow_edits_in(loader: DataLoader[Any]) -> None:
+def follow_edits_in(loader: DataLoader[object]) -> None:
     """Have any sampler of ours that the loader uses read the edits of its graph."""
     for each in _loaders_in(loader):
         if isinstance(sampler := _sampler_of(each), KernelSampler):
             sampler.follow_edits(getattr(each, "data", None))
 
 
-def _sampler_of(loader: object) -> Any:
+def _sampler_of(loader: object) -> BaseSampler:
     return getattr(loader, "node_sampler", None) or getattr(loader, "link_sampler", None)
 
 
-def _kernels_of(loader: DataLoader[Any]) -> frozenset[Preload]:
+def _kernels_of(loader: DataLoader[object]) -> frozenset[Preload]:
     """They are loaded once, and not by each worker."""
     return preloads_for(_sampler_of(loader), getattr(loader, "neg_sampling", None))

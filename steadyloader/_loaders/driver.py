@@ -28,7 +28,7 @@ class Driver(EngineClient):
 
     def __init__(
         self,
-        loader: DataLoader[Any],
+        loader: DataLoader[object],
         built_at: str | None,
         *,
         seed: int | None = None,
@@ -85,7 +85,7 @@ class Driver(EngineClient):
     def _pool_config(self) -> PoolConfig:
         return self._pool_config_of(self.loader, self._contents())
 
-    def _setup(self, *, follows_edits: bool) -> dict[str, Any]:
+    def _setup(self, *, follows_edits: bool) -> dict[str, object]:
         # accelerate asks at every batch, so this looks at no item.
         layers = self._order().layers
         sizes = [
@@ -107,7 +107,7 @@ class Driver(EngineClient):
             raise ValueError(f"the record's positions are damaged: {positions.tolist()!r:.80}")
 
 
-def steady_loader_in(loader: DataLoader[Any]) -> SteadyBase | None:
+def steady_loader_in(loader: DataLoader[object]) -> SteadyBase | None:
     """Return the loader of ours whose `collate_fn` this one calls."""
     owner = getattr(loader.collate_fn, "__self__", None)
     return (
@@ -120,7 +120,7 @@ class _Reordered:
     """The batches of one of our loaders, for the seeds that another loader picks."""
 
     source: GraphSource
-    loader: DataLoader[Any]
+    loader: DataLoader[object]
 
     def __len__(self) -> int:
         return len(self.loader)

@@ -18,9 +18,9 @@ from steadyloader._samplers.seeds import MixedSeeds, TypeSeeds, summary_of
 
 def describe_setup(
     loader: NodeLoader | LinkLoader, sampler: BaseSampler, schema: Schema
-) -> dict[str, Any]:
+) -> dict[str, object]:
     inputs = loader.input_data
-    setup: dict[str, Any] = {}
+    setup: dict[str, object] = {}
     content = 0
     if isinstance(sampler, KernelSampler):
         content = sampler.topology.graph.fingerprint
@@ -57,7 +57,7 @@ def describe_setup(
     return {name: setup.get(name) for name in (*setup, "neg_sampling", "neighbor_sampler", "ppr")}
 
 
-def describe_order(loader: DataLoader[Any], seed: int | None) -> dict[str, Any]:
+def describe_order(loader: DataLoader[object], seed: int | None) -> dict[str, object]:
     batches: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     plain = type(loader.batch_sampler) is BatchSampler
     order = batches.sampler if plain else batches

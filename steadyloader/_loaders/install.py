@@ -5,7 +5,6 @@ import sys
 import traceback
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
 
 from torch_geometric.loader import (
     HGTLoader,
@@ -82,7 +81,7 @@ def _missed() -> Iterator[str]:
             yield f"a {type(value).__name__} that was built already"
 
 
-def _namespaces() -> Iterator[tuple[str, dict[str, Any]]]:
+def _namespaces() -> Iterator[tuple[str, dict[str, object]]]:
     for name, module in sys.modules.copy().items():
         if issubclass(type(module), ModuleType):
             # Reading any attribute of a lazy module would import it.

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import LinkLoader, LinkNeighborLoader
-from torch_geometric.sampler import BaseSampler
+from torch_geometric.sampler import BaseSampler, NegativeSampling
+from torch_geometric.sampler.base import SubgraphType
 from torch_geometric.typing import EdgeType
 
 from steadyloader._compat.pyg import full_edge_type
 from steadyloader._engine.epoch.shard import with_shard
-from steadyloader._features.assemble import Labels
 from steadyloader._graph.reading import MATRIX_NAMES, read_edge_lists
-from steadyloader._graph.schema import Schema, read_schema
+from steadyloader._graph.schema import GraphData, Schema, read_schema
 from steadyloader._kernels.checks import check_ids
 from steadyloader._loaders.arguments import (
     check_arguments,
@@ -25,6 +25,7 @@ from steadyloader._loaders.arguments import (
     make_sampler,
 )
 from steadyloader._loaders.base import SteadyBase
+from steadyloader._loaders.config import Labeller, UserFunction
 from steadyloader._memory.tensors import as_ids, is_sequence
 from steadyloader._samplers.kernel_sampler import is_native
 from steadyloader._samplers.link_options import (
@@ -44,22 +45,22 @@ class SteadyEdgeLoader(SteadyBase, LinkLoader):
 
     def __init__(
         self,
-        data: Any,
-        link_sampler: Any,
+        data: GraphData,
+        link_sampler: BaseSampler,
         edge_label_index: Any = None,
         edge_label: Tensor | None = None,
         edge_label_time: Tensor | None = None,
-        neg_sampling: Any = None,
+        neg_sampling: NegativeSampling | Mapping[str, object] | str | None = None,
         neg_sampling_ratio: float | None = None,
-        transform: Callable[[Any], Any] | None = None,
-        transform_sampler_output: Callable[[Any], Any] | None = None,
+        transform: UserFunction | None = None,
+        transform_sampler_output: UserFunction | None = None,
         filter_per_worker: bool | None = None,
-        custom_cls: Any = None,
+        custom_cls: type | None = None,
         input_id: Tensor | None = None,
         *,
         name: str | None = None,
         seed: int | None = None,
-        watchdog: Watchdog | Mapping[str, Any] | None = None,
+        watchdog: Watchdog | Mapping[str, object] | None = None,
         shard: bool | Literal["unpadded"] = False,
         **kwargs: Any,
     ) -> None:
@@ -118,7 +119,7 @@ class SteadyEdgeLoader(SteadyBase, LinkLoader):
             )
         self._finish_init(schema, arguments, kwargs)
 
-    def _labeller(self) -> Callable[[tuple[Any, ...]], Labels]:
+    def _labeller(self) -> Labeller:
         kind = self.input_data.input_type
         if self.neg_sampling is None or self.neg_sampling.is_binary():
             names = "input_id", "edge_label_index", "edge_label", "edge_label_time"
@@ -159,35 +160,35 @@ class SteadyLinkLoader(SteadyEdgeLoader, LinkNeighborLoader):
 
     def __init__(
         self,
-        data: Any,
+        data: GraphData,
         num_neighbors: Any = None,
         edge_label_index: Any = None,
         edge_label: Tensor | None = None,
         edge_label_time: Tensor | None = None,
         replace: bool = False,
-        subgraph_type: Any = "directional",
+        subgraph_type: SubgraphType | str = "directional",
         disjoint: bool = False,
         temporal_strategy: str = "uniform",
-        neg_sampling: Any = None,
+        neg_sampling: NegativeSampling | Mapping[str, object] | str | None = None,
         neg_sampling_ratio: float | None = None,
         time_attr: str | None = None,
         weight_attr: str | None = None,
-        transform: Callable[[Any], Any] | None = None,
-        transform_sampler_output: Callable[[Any], Any] | None = None,
+        transform: UserFunction | None = None,
+        transform_sampler_output: UserFunction | None = None,
         is_sorted: bool = False,
         filter_per_worker: bool | None = None,
-        neighbor_sampler: Any = None,
+        neighbor_sampler: BaseSampler | None = None,
         directed: bool = True,
         *,
         name: str | None = None,
         seed: int | None = None,
-        watchdog: Watchdog | Mapping[str, Any] | None = None,
+        watchdog: Watchdog | Mapping[str, object] | None = None,
         shard: bool | Literal["unpadded"] = False,
         time_window: float | None = None,
         exclude_target_edges: bool | tuple[str, str, str] = False,
         true_negatives: bool = False,
         negative_nodes: Any = None,
-        custom_cls: Any = None,
+        custom_cls: type | None = None,
         input_id: Tensor | None = None,
         **kwargs: Any,
     ) -> None:

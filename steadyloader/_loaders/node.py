@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch_geometric.loader import NeighborLoader, NodeLoader
 from torch_geometric.sampler import BaseSampler
+from torch_geometric.sampler.base import SubgraphType
 
 from steadyloader._engine.epoch.shard import with_shard
 from steadyloader._features.assemble import Labels
-from steadyloader._graph.schema import Schema, read_schema
+from steadyloader._graph.schema import GraphData, Schema, read_schema
 from steadyloader._loaders.arguments import (
     check_arguments,
     checked_sampler,
@@ -18,6 +19,7 @@ from steadyloader._loaders.arguments import (
     make_sampler,
 )
 from steadyloader._loaders.base import SteadyBase
+from steadyloader._loaders.config import Labeller, UserFunction
 from steadyloader._memory.limits import check_fits
 from steadyloader._samplers.kernel_sampler import KernelSampler, is_native
 from steadyloader._samplers.seeds import MixedSeeds, TypeSeeds, split_node_type
@@ -31,19 +33,19 @@ class SteadyNodeLoader(SteadyBase, NodeLoader):
 
     def __init__(
         self,
-        data: Any,
-        node_sampler: Any,
+        data: GraphData,
+        node_sampler: BaseSampler,
         input_nodes: Any = None,
         input_time: Any = None,
-        transform: Callable[[Any], Any] | None = None,
-        transform_sampler_output: Callable[[Any], Any] | None = None,
+        transform: UserFunction | None = None,
+        transform_sampler_output: UserFunction | None = None,
         filter_per_worker: bool | None = None,
-        custom_cls: Any = None,
+        custom_cls: type | None = None,
         input_id: Any = None,
         *,
         name: str | None = None,
         seed: int | None = None,
-        watchdog: Watchdog | Mapping[str, Any] | None = None,
+        watchdog: Watchdog | Mapping[str, object] | None = None,
         shard: bool | Literal["unpadded"] = False,
         **kwargs: Any,
     ) -> None:
@@ -95,7 +97,7 @@ class SteadyNodeLoader(SteadyBase, NodeLoader):
             self.__dict__["input_data"] = MixedSeeds(parts) if mixed else parts[0]
         self._finish_init(schema, arguments, kwargs)
 
-    def _labeller(self) -> Callable[[tuple[Any, ...]], Labels]:
+    def _labeller(self) -> Labeller:
         kind = self.input_data.input_type
         if isinstance(self.input_data, MixedSeeds):
             return lambda metadata: [
@@ -124,29 +126,29 @@ class SteadyLoader(SteadyNodeLoader, NeighborLoader):
 
     def __init__(
         self,
-        data: Any,
+        data: GraphData,
         num_neighbors: Any = None,
         input_nodes: Any = None,
         input_time: Any = None,
         replace: bool = False,
-        subgraph_type: Any = "directional",
+        subgraph_type: SubgraphType | str = "directional",
         disjoint: bool = False,
         temporal_strategy: str = "uniform",
         time_attr: str | None = None,
         weight_attr: str | None = None,
-        transform: Callable[[Any], Any] | None = None,
-        transform_sampler_output: Callable[[Any], Any] | None = None,
+        transform: UserFunction | None = None,
+        transform_sampler_output: UserFunction | None = None,
         is_sorted: bool = False,
         filter_per_worker: bool | None = None,
-        neighbor_sampler: Any = None,
+        neighbor_sampler: BaseSampler | None = None,
         directed: bool = True,
         *,
         name: str | None = None,
         seed: int | None = None,
-        watchdog: Watchdog | Mapping[str, Any] | None = None,
+        watchdog: Watchdog | Mapping[str, object] | None = None,
         shard: bool | Literal["unpadded"] = False,
         time_window: float | None = None,
-        custom_cls: Any = None,
+        custom_cls: type | None = None,
         input_id: Any = None,
         **kwargs: Any,
     ) -> None:

@@ -1,7 +1,6 @@
 """A loader as the engine sees it during one epoch."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -149,7 +148,7 @@ class GraphSource:
         return self.graph.assembler.prepare_fork() if self._workers_gather else []
 
 
-def public_attributes(loader: DataLoader[Any], but: str = "") -> Iterator[object]:
+def public_attributes(loader: DataLoader[object], but: str = "") -> Iterator[object]:
     """Yield what a loader's workers may use of it: its dataset, its transform and its options."""
     for name, value in list(vars(loader).items()):
         if not name.startswith("_") and name not in (*_OF_THE_ORDER, but):

@@ -1,7 +1,6 @@
 """The functions of a batch's stages, besides sampling. `plan.py` orders and places them."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,15 +16,15 @@ from steadyloader._compat.torch_versions import current_device, set_device
 from steadyloader._features.assemble import Allocate
 from steadyloader._features.live_graph import LiveGraph
 from steadyloader._kernels.neighbors.sampler import Sample
-from steadyloader._loaders.config import LoaderConfig, SeedTable
+from steadyloader._loaders.config import LoaderConfig, SeedTable, UserFunction
 from steadyloader._loaders.plan import Situation
 from steadyloader._memory import tensors
 from steadyloader._pool.worker.context import BatchContext, StageFunction
 from steadyloader._random.global_generators import keyed
 from steadyloader._random.keys import derive
 from steadyloader._samplers.kernel_step import ReadFiles, Sampled
-from steadyloader._samplers.protocol import CallSampler, SamplerInput
-from steadyloader._samplers.seeds import MixedInput
+from steadyloader._samplers.protocol import CallSampler
+from steadyloader._samplers.seeds import MixedInput, SamplerInput
 
 
 def functions_for(config: LoaderConfig, graph: LiveGraph) -> dict[str, StageFunction]:
@@ -120,7 +119,7 @@ class Build:
 
 @dataclass(frozen=True)
 class Transform:
-    function: Callable[[Any], object]
+    function: UserFunction
 
     def __call__(self, batch: object, context: BatchContext) -> object:
         with keyed(derive(context.key, "transform")):

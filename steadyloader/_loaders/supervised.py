@@ -15,6 +15,7 @@ from steadyloader._compat import accelerate
 from steadyloader._compat.lightning import loader_being_rebuilt
 from steadyloader._loaders.arguments import check_seed_and_name, number_of_workers
 from steadyloader._loaders.base import SteadyBase
+from steadyloader._loaders.config import UserFunction
 from steadyloader._loaders.dataset_source import has_pygs_iterator
 from steadyloader._loaders.driver import Driver, steady_loader_in
 from steadyloader._loaders.origin import building_line
@@ -25,10 +26,10 @@ _SETTINGS = "seed", "watchdog", "name"
 
 
 def supervise(
-    loader: DataLoader[Any],
+    loader: DataLoader[object],
     *,
     seed: int | None = None,
-    watchdog: Watchdog | Mapping[str, Any] | None = None,
+    watchdog: Watchdog | Mapping[str, object] | None = None,
     name: str | None = None,
 ) -> Any:
     """Return a loader that yields the same items as `loader`, from supervised workers.
@@ -52,7 +53,7 @@ def supervise(
         if not given:
             return loader
         twin = copy.copy(loader)
-        holder: Any = twin._driver if isinstance(twin, SupervisedLoader) else twin
+        holder: object = twin._driver if isinstance(twin, SupervisedLoader) else twin
         vars(holder).update(given)
         return twin
     settings = _settings_of(steady_loader_in(loader)) | given
@@ -100,7 +101,7 @@ class _Setting:
         driver = loader._driver
         return driver.loader if hasattr(driver.loader, self._name) else driver
 
-    def __get__(self, loader: "SupervisedLoader | None", _owner: type | None = None) -> Any:
+    def __get__(self, loader: "SupervisedLoader | None", _owner: type | None = None) -> object:
         return self if loader is None else getattr(self._holder(loader), self._name)
 
     def __set__(self, loader: "SupervisedLoader", value: object) -> None:
@@ -115,7 +116,7 @@ class SupervisedLoader:
     _driver: Driver
     seed, watchdog, name = _Setting(), _Setting(), _Setting()
 
-    def __reduce_ex__(self, _protocol: object) -> tuple[Any, ...]:
+    def __reduce_ex__(self, _protocol: object) -> tuple[object, ...]:
         return _blank, (type(self._driver.loader),), self._driver
 
     def __setstate__(self, driver: Driver) -> None:
@@ -130,13 +131,13 @@ class SupervisedLoader:
         twin.__setstate__(driver)
         return twin
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         object.__setattr__(self, "_iterator", None)
-        batches: Iterator[Any] = super().__iter__()  # type: ignore[misc]
+        batches: Iterator[object] = super().__iter__()  # type: ignore[misc]
         return batches if self._driver.has_iterated else _checked(batches, self._driver)
 
     @property
-    def collate_fn(self) -> Any:
+    def collate_fn(self) -> UserFunction:
         """Whoever builds another loader from this one's parts asks for it."""
         if function := accelerate.rebuilding_function():
             call = "accelerator.prepare" if function == "prepare_data_loader" else function
@@ -148,7 +149,7 @@ class SupervisedLoader:
         return self._driver.loader.collate_fn
 
     @collate_fn.setter
-    def collate_fn(self, function: Any) -> None:
+    def collate_fn(self, function: UserFunction) -> None:
         self._driver.loader.collate_fn = function
 
     def stats(self) -> Stats:
@@ -159,15 +160,15 @@ class SupervisedLoader:
         """Return counts, waits and memory as a flat dict, for W&B, TensorBoard or MLflow."""
         return self._driver.metrics()
 
-    def replay(self, record: Mapping[str, Any]) -> Any:
+    def replay(self, record: Mapping[str, object]) -> object:
         """Compute the batch of an error's `record` again in this process."""
         return self._driver.replay(record)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         """Return where the latest epoch is."""
         return self._driver.state_dict()
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, object]) -> None:
         """Make the next `iter()` go on from where `state_dict()` was called."""
         self._driver.load_state_dict(state_dict)
 
@@ -184,7 +185,7 @@ class SupervisedLoader:
         self.close()
 
 
-class _PooledLoader(DataLoader[Any]):
+class _PooledLoader(DataLoader[object]):
     """Comes just before `DataLoader` in the bases, where a subclass's `super()` arrives."""
 
     _driver: Driver
@@ -196,7 +197,7 @@ class _PooledLoader(DataLoader[Any]):
         return self._driver.iterate()
 
 
-def _checked(batches: Iterator[Any], driver: Driver) -> Iterator[Any]:
+def _checked(batches: Iterator[object], driver: Driver) -> Iterator[object]:
     """A subclass's own `__iter__` has to take its batches from `DataLoader`'s."""
     for batch in batches:
         if not driver.has_iterated:
@@ -211,7 +212,7 @@ def _checked(batches: Iterator[Any], driver: Driver) -> Iterator[Any]:
 @functools.cache
 def _subclass(kind: type) -> type:
     @functools.wraps(kind.__init__)  # type: ignore[misc]
-    def rebuild(self: SupervisedLoader, *args: Any, **kwargs: Any) -> None:
+    def rebuild(self: SupervisedLoader, *args: object, **kwargs: Any) -> None:
         """Lightning reads the signature, and calls the class to put its own sampler in."""
         loader, model = kind(*args, **kwargs), loader_being_rebuilt()
         if isinstance(model, SupervisedLoader):
@@ -220,12 +221,12 @@ def _subclass(kind: type) -> type:
             driver = Driver(loader, building_line(loader))
         self.__setstate__(driver)
 
-    namespace: dict[str, Any] = {"__init__": rebuild, "__module__": __name__}
+    namespace: dict[str, object] = {"__init__": rebuild, "__module__": __name__}
     if has_pygs_iterator(kind):  # `filter_fn` is then a stage, so that it is keyed and replayed.
         namespace["_get_iterator"] = _PooledLoader._get_iterator
     bases = SupervisedLoader, *([] if kind is DataLoader else [kind]), _PooledLoader
     return type(f"Supervised{kind.__name__}", bases, namespace)
 
 
-def _blank(kind: type) -> Any:
+def _blank(kind: type) -> SupervisedLoader:
     return object.__new__(_subclass(kind))

@@ -12,9 +12,12 @@ import tokenize
 import traceback
 from collections.abc import Iterable
 from types import FrameType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from steadyloader._errors import PACKAGE
+
+if TYPE_CHECKING:
+    from tracemalloc import Frame
 
 MAX_FRAMES = 100
 _FRAME = re.compile(r'^ *File "(.+)", line (\d+),? in (.+)$', re.MULTILINE)
@@ -82,7 +85,7 @@ def dump_all_threads(last: int) -> str:
     )
 
 
-def traceback_of(frames: Iterable[Any]) -> str:
+def traceback_of(frames: Iterable["Frame"]) -> str:
     """From tracemalloc's frames, which lack the functions' names. The outermost is first."""
     lines = (
         f'  File "{f.filename}", line {f.lineno}, in {_function_at(f.filename, f.lineno)}\n'

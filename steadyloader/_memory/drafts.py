@@ -11,7 +11,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import xxhash
 
@@ -20,7 +19,7 @@ from steadyloader._log.progress import say_once
 ABANDONED_AFTER = 3600  # seconds without a write to a draft
 _NO_LOCKS = errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP  # NFS without lockd, Lustre without `flock`
 # A record lock belongs to the whole process, so threads need a lock of their own.
-_thread_locks: dict[Path, Any] = defaultdict(threading.RLock)
+_thread_locks: dict[Path, contextlib.AbstractContextManager[bool]] = defaultdict(threading.RLock)
 
 
 def is_free(path: Path) -> bool:

@@ -11,14 +11,13 @@ import stat
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from steadyloader._memory.libc import libc
 from steadyloader._memory.limits import memory_limit
 from steadyloader._memory.pages import equals_its_file
-from steadyloader._memory.parcel import ConstantExtent, Extent
+from steadyloader._memory.parcel import Buffer, ConstantExtent, Extent
 from steadyloader._memory.shared import PAGE, File, address_of
 
 _MAPPING = re.compile(rb"^(\w+)-(\w+) r(.).([sp]) (\w+) \S+ (\d+) +(/.*)$", re.MULTILINE)
@@ -41,17 +40,17 @@ class MappedFiles:
         except OSError:
             return []
 
-    def _mapping_of(self, buffer: Any) -> tuple[bytes, ...] | None:
+    def _mapping_of(self, buffer: Buffer) -> tuple[bytes, ...] | None:
         address = address_of(buffer)
         for mapping in self._mappings:
             if int(mapping[0], 16) <= address and address + buffer.nbytes <= int(mapping[1], 16):
                 return None if _SHARED_MEMORY.fullmatch(mapping[-1]) else mapping
         return None
 
-    def maps_a_file(self, buffer: Any) -> bool:
+    def maps_a_file(self, buffer: Buffer) -> bool:
         return self._mapping_of(buffer) is not None
 
-    def locate(self, buffer: Any) -> tuple[Extent, File] | None:
+    def locate(self, buffer: Buffer) -> tuple[Extent, File] | None:
         """Say where a buffer is on disk. The file stays the same one even if its path is reused."""
         if (mapping := self._mapping_of(buffer)) is None:
             return None

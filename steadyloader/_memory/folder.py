@@ -34,7 +34,7 @@ MAX_COMMITTED_SHARE = 1 / 16  # Each of a machine's ranks opens the graph, and t
 Advance = Callable[[int], object]
 
 
-def _checksum(manifest: dict[str, Any]) -> str:
+def _checksum(manifest: dict[str, object]) -> str:
     content = {name: value for name, value in manifest.items() if name != "checksum"}
     return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
 
@@ -44,7 +44,7 @@ class Draft:
 
     def __init__(self, path: Path) -> None:
         self._path, self._draft = path, new_draft(path)
-        self._arrays: dict[str, dict[str, Any]] = {}
+        self._arrays: dict[str, dict[str, object]] = {}
         self._open: dict[str, np.ndarray] = {}
         self._is_published = False
 
@@ -100,7 +100,7 @@ class Draft:
         npy.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": shape})
         return file
 
-    def publish(self, version: int, content: dict[str, Any]) -> None:
+    def publish(self, version: int, content: dict[str, object]) -> None:
         for name, array in self._open.items():
             self._arrays[name]["xxh3"] = xxhash.xxh3_64_hexdigest(
                 array.reshape(-1).view(np.uint8).data
@@ -207,7 +207,9 @@ class Folder:
             self._unverified.pop(name, None)
 
 
-def _saved_pieces(path: Path, status: os.stat_result, mapping: Mapping) -> Iterator[Any]:
+def _saved_pieces(
+    path: Path, status: os.stat_result, mapping: Mapping
+) -> Iterator[bytes | memoryview]:
     """From the file, as the mapping may have been edited, unless that file has left its path."""
     _, offset, size = mapping.extent
     file = None

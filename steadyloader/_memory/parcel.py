@@ -3,10 +3,14 @@
 import io
 import pickle
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+if TYPE_CHECKING:
+    import numpy as np
 
 # Anything smaller is sent inside the message, where a copy is cheaper than a system call.
 INLINE_BYTES = 1 << 16
+Buffer: TypeAlias = "np.ndarray | memoryview"
 
 
 class Extent(NamedTuple):
@@ -37,7 +41,7 @@ class Contents(NamedTuple):
     """A parcel's bytes, readable in this process but not yet unpickled."""
 
     head: Any
-    buffers: list[Any]
+    buffers: list[Buffer]
 
     def load(self, unpickler: Callable[..., pickle.Unpickler] = pickle.Unpickler) -> Any:
         return unpickler(io.BytesIO(self.head), buffers=self.buffers).load()
@@ -65,7 +69,7 @@ def pack(
     return Parcel(head if len(head) <= INLINE_BYTES else put(memoryview(head)), tuple(extents))
 
 
-def fetch(parcel: Parcel, get: Callable[[Extent], Any]) -> Contents:
+def fetch(parcel: Parcel, get: Callable[[Extent], Buffer]) -> Contents:
     head = parcel.head if isinstance(parcel.head, bytes) else get(parcel.head)
     return Contents(head, [get(extent) for extent in parcel.buffers])
 

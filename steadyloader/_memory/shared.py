@@ -19,7 +19,7 @@ from numpy.typing import DTypeLike
 from steadyloader._log.progress import say_once
 from steadyloader._memory.libc import libc, memfd
 from steadyloader._memory.limits import check_fits
-from steadyloader._memory.parcel import ConstantExtent, Extent
+from steadyloader._memory.parcel import Buffer, ConstantExtent, Extent
 
 PAGE = mmap.PAGESIZE
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
@@ -34,7 +34,7 @@ def shortage(size: int, purpose: str, cause: object) -> MemoryError:
     )
 
 
-def address_of(buffer: Any) -> int:
+def address_of(buffer: Buffer) -> int:
     return int(np.frombuffer(buffer, np.uint8).ctypes.data)
 
 
@@ -45,7 +45,7 @@ def span_of(array: np.ndarray) -> tuple[int, int, int]:
     return array.ctypes.data - offset, sum(map(abs, reaches)) + array.itemsize, offset
 
 
-def same_bytes(a: Any, b: Any) -> bool:
+def same_bytes(a: Buffer, b: Buffer) -> bool:
     return a.nbytes == b.nbytes and libc().memcmp(address_of(a), address_of(b), a.nbytes) == 0
 
 
@@ -163,7 +163,7 @@ class Arena(File):
         return self.allocate(size).view(dtype).reshape(shape) if size else np.zeros(shape, dtype)
 
 
-def locate(buffer: Any) -> tuple[Extent, Mapping] | None:
+def locate(buffer: Buffer) -> tuple[Extent, Mapping] | None:
     """Say where a buffer is, if it is the start of an arena's allocation."""
     mapping = _allocations.get(address_of(buffer))
     if mapping is None or buffer.nbytes > mapping.extent.size:

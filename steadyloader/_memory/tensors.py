@@ -10,6 +10,7 @@ from torch import Tensor
 
 from steadyloader._compat.torch_versions import current_device, set_device
 from steadyloader._memory.buffers import Allocator
+from steadyloader._memory.parcel import Buffer
 
 _CPU = torch.device("cpu")
 
@@ -72,7 +73,7 @@ def bytes_of(tensor: Tensor) -> np.ndarray:
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
 
 
-def over(buffer: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def over(buffer: Buffer, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Make a tensor that uses `buffer` and keeps it alive."""
     if not len(buffer):
         return torch.empty(shape, dtype=dtype, device=_CPU)

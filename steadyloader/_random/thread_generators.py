@@ -48,7 +48,7 @@ _lock = threading.RLock()
 
 
 class _ByThread(ModuleType):
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         module = super().__getattribute__("__name__")
         if name in _FUNCTIONS[module]:
             if _thread.active:
@@ -56,12 +56,12 @@ class _ByThread(ModuleType):
             _used_by_others.add(module)
         return super().__getattribute__(name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return importlib.import_module, (self.__name__,)
 
 
 class _TorchByThread:
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         own = _thread.generators["torch"] if _thread.active else torch.default_generator
         return getattr(own, name)
 

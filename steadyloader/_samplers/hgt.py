@@ -3,19 +3,19 @@
 import contextlib
 import operator
 from collections.abc import Mapping
-from typing import Any
 
-from torch_geometric.sampler import EdgeSamplerInput
+from torch_geometric.sampler import EdgeSamplerInput, NegativeSampling
 
-from steadyloader._graph.schema import Schema, read_schema
+from steadyloader._graph.schema import GraphData, NodeKey, Schema, read_schema
 from steadyloader._kernels.estimate import BatchSize
 from steadyloader._kernels.hgt import BudgetSampler
 from steadyloader._kernels.neighbors.sampler import Seeds
 from steadyloader._memory.tensors import is_sequence
 from steadyloader._samplers.kernel_sampler import KernelSampler
 from steadyloader._samplers.kernel_step import KernelStep
-from steadyloader._samplers.options import MAX_FANOUT
+from steadyloader._samplers.options import MAX_FANOUT, Options
 from steadyloader._samplers.same_graph import check_same_graph
+from steadyloader._samplers.seeds import SamplerInput
 
 # Options of neighbor sampling that budget sampling lacks, each with the value that leaves it off.
 _LACKS = {
@@ -49,7 +49,11 @@ class HGTSampler(KernelSampler):
     _runs_in_the_kernels = True
 
     def __init__(
-        self, data: Any, num_samples: Any, is_sorted: bool = False, share_memory: bool = False
+        self,
+        data: GraphData,
+        num_samples: object,
+        is_sorted: bool = False,
+        share_memory: bool = False,
     ) -> None:
         self.schema = schema = read_schema(data)
         if not schema.hetero:
@@ -62,11 +66,11 @@ class HGTSampler(KernelSampler):
         super().__init__(data, schema, num_neighbors=[], is_sorted=is_sorted)
 
     @property
-    def num_samples(self) -> dict[str, list[int]]:
+    def num_samples(self) -> dict[NodeKey, list[int]]:
         return self._num_samples
 
     @num_samples.setter
-    def num_samples(self, value: Any) -> None:
+    def num_samples(self, value: object) -> None:
         self._num_samples = _read_num_samples(value, self.schema)
 
     @property
@@ -77,22 +81,24 @@ class HGTSampler(KernelSampler):
     def variants(self) -> frozenset[str]:
         return frozenset(["hgt"])
 
-    def check_loader(self, data: Any, arguments: Mapping[str, Any]) -> None:
+    def check_loader(self, data: GraphData, arguments: Mapping[str, object]) -> None:
         """Raise unless a loader with these arguments would get the batches that they ask for."""
         check_same_graph(self, data)
         _refuse_options(arguments)
 
-    def options(self) -> dict[str, Any]:
+    def options(self) -> Options:
         _refuse_options(vars(self))
         return {"num_samples": _read_num_samples(self.num_samples, self.schema)}
 
-    def kernel_step(self, inputs: Any, neg_sampling: Any) -> KernelStep:
+    def kernel_step(
+        self, inputs: SamplerInput, neg_sampling: NegativeSampling | None
+    ) -> KernelStep:
         return KernelStep(self._sampler_for(inputs))
 
-    def estimate(self, inputs: Any, neg_sampling: Any) -> BatchSize:
+    def estimate(self, inputs: SamplerInput, neg_sampling: NegativeSampling | None) -> BatchSize:
         return self._sampler_for(inputs).estimate([Seeds(*g) for g in self.kernel_seeds(inputs)])
 
-    def _sampler_for(self, inputs: Any) -> BudgetSampler:
+    def _sampler_for(self, inputs: SamplerInput) -> BudgetSampler:
         if isinstance(inputs, EdgeSamplerInput):
             raise ValueError(
                 "HGTSampler samples around nodes, so a link loader cannot use it; "
@@ -110,14 +116,14 @@ class HGTSampler(KernelSampler):
         return sampler
 
 
-def _refuse_options(given: Mapping[str, Any]) -> None:
+def _refuse_options(given: Mapping[str, object]) -> None:
     for name, off in _LACKS.items():
         value = given.get(name, off)
         if getattr(value, "value", value) != off:  # `subgraph_type` may be PyG's enum.
             raise ValueError(f"{name}={value!r} cannot be used with HGTSampler")
 
 
-def _read_num_samples(value: object, schema: Schema) -> dict[str, list[int]]:
+def _read_num_samples(value: object, schema: Schema) -> dict[NodeKey, list[int]]:
     """Return a list for each node type, in the graph's order."""
     if not isinstance(value, Mapping):
         counts = _counts(value, "num_samples", ", or a dict of such lists by node type")
@@ -125,7 +131,7 @@ def _read_num_samples(value: object, schema: Schema) -> dict[str, list[int]]:
     for kind in value:
         schema.node_number(kind, "num_samples")
     given = {kind: _counts(counts, f"num_samples[{kind!r}]") for kind, counts in value.items()}
-    for source, *_ in schema.edge_types:  # No other type can be drawn.
+    for source, *_ in schema.named_edge_types:  # No other type can be drawn.
         if source not in given:
             raise ValueError(
                 f"num_samples has no entry for the node type {source!r}; "
@@ -137,7 +143,7 @@ def _read_num_samples(value: object, schema: Schema) -> dict[str, list[int]]:
     return {kind: given.get(kind, [0] * max(hops, default=0)) for kind in schema.node_types}
 
 
-def _counts(values: Any, what: str, or_else: str = "") -> list[int]:
+def _counts(values: object, what: str, or_else: str = "") -> list[int]:
     counts = None
     if is_sequence(values):
         with contextlib.suppress(TypeError):

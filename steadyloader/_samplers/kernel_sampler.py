@@ -5,12 +5,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch_geometric.sampler import BaseSampler, EdgeSamplerInput
-from torch_geometric.sampler.base import SubgraphType
+from torch import Tensor
+from torch_geometric.sampler import (
+    BaseSampler,
+    EdgeSamplerInput,
+    NegativeSampling,
+    NodeSamplerInput,
+)
+from torch_geometric.sampler.base import NumNeighbors, SubgraphType
 
 from steadyloader._compat.torch import version_of
 from steadyloader._errors import warn
-from steadyloader._graph.schema import Schema, name_of
+from steadyloader._graph.schema import GraphData, NodeKey, Schema, name_of
 from steadyloader._graph.sources import Sources
 from steadyloader._graph.topology import Topology, read_topology, shareable_zeros
 from steadyloader._kernels.checks import check_weights
@@ -23,16 +29,17 @@ from steadyloader._memory.buffers import HELD_BY_THE_USER, BatchAllocator, priva
 from steadyloader._memory.tensors import as_numpy
 from steadyloader._pool.worker.context import BatchContext
 from steadyloader._random.global_generators import draw_key
-from steadyloader._samplers.kernel_step import KernelSeeds, KernelStep, convert_arrays
+from steadyloader._samplers.kernel_step import KernelSeeds, KernelStep, Metadata, convert_arrays
 from steadyloader._samplers.link_options import LinkOptions
 from steadyloader._samplers.options import (
+    Options,
     as_num_neighbors,
     find_reverses,
     read_fanouts,
     read_time_window,
 )
-from steadyloader._samplers.outputs import to_output
-from steadyloader._samplers.seeds import MixedInput
+from steadyloader._samplers.outputs import Output, to_output
+from steadyloader._samplers.seeds import MixedInput, SamplerInput
 
 
 class KernelSampler(BaseSampler):
@@ -42,12 +49,12 @@ class KernelSampler(BaseSampler):
 
     def __init__(
         self,
-        data: Any,
+        data: GraphData,
         schema: Schema,
         *,
-        num_neighbors: Any,
+        num_neighbors: object,
         replace: bool = False,
-        subgraph_type: Any = "directional",
+        subgraph_type: SubgraphType | str = "directional",
         disjoint: bool = False,
         temporal_strategy: str = "uniform",
         time_attr: str | None = None,
@@ -87,21 +94,21 @@ class KernelSampler(BaseSampler):
         self.links = self.links.for_graph(topology.graph, self.schema)
         self.topology, self._cached = topology, {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_cached": {}}
 
     @property
-    def num_neighbors(self) -> Any:
+    def num_neighbors(self) -> NumNeighbors:
         return self._num_neighbors
 
     @num_neighbors.setter
-    def num_neighbors(self, value: Any) -> None:
+    def num_neighbors(self, value: object) -> None:
         value = as_num_neighbors(value)
         read_fanouts(value, self.schema)
         self._num_neighbors = value
 
     @property
-    def num_nodes(self) -> Any:
+    def num_nodes(self) -> dict[NodeKey, int] | int:
         counts = dict(zip(self.schema.node_types, self.schema.num_nodes, strict=True))
         return counts if self.schema.hetero else counts[None]
 
@@ -109,7 +116,7 @@ class KernelSampler(BaseSampler):
     def is_temporal(self) -> bool:
         return self.time_attr is not None
 
-    def options(self) -> dict[str, Any]:
+    def options(self) -> Options:
         """Check the options, and return them as plain values."""
         if self.temporal_strategy not in ("uniform", "last"):
             raise ValueError(
@@ -138,7 +145,9 @@ class KernelSampler(BaseSampler):
         narrows = self.time_window is not None or self.links.hidden is not None
         return frozenset(["narrowing"] if narrows else [])
 
-    def tables(self, inputs: Any, neg_sampling: Any) -> list[np.ndarray]:
+    def tables(
+        self, inputs: SamplerInput, neg_sampling: NegativeSampling | None
+    ) -> list[np.ndarray]:
         """Return all that was derived from the graph for these seeds."""
         sampler = self.kernel_step(inputs, neg_sampling).sampler
         tables = [
@@ -150,7 +159,9 @@ class KernelSampler(BaseSampler):
             sampler = sampler.sampler
         return [*tables, sampler.degrees] if isinstance(sampler, PageRank) else tables
 
-    def kernel_step(self, inputs: Any, neg_sampling: Any) -> KernelStep:
+    def kernel_step(
+        self, inputs: SamplerInput, neg_sampling: NegativeSampling | None
+    ) -> KernelStep:
         """Freeze the options as they are now, for seeds of the kind of `inputs`."""
         options = self.options()
         known, sampler = self._cached.get("sampler", (None, None))
@@ -168,7 +179,7 @@ class KernelSampler(BaseSampler):
         negatives = self._negatives(neg_sampling, *ends)
         return KernelStep(LinkSampler(sampler, *ends, negatives, self.links.hidden))
 
-    def _frozen(self, options: dict[str, Any]) -> Sampler | PageRank:
+    def _frozen(self, options: Options) -> Sampler | PageRank:
         both_ways = options["subgraph_type"] == "bidirectional"
         return Sampler(
             self.topology.graph,
@@ -182,7 +193,9 @@ class KernelSampler(BaseSampler):
             keep_edge_ids=not self.schema.hetero,
         )
 
-    def _negatives(self, neg_sampling: Any, source_type: int, target_type: int) -> Negatives | None:
+    def _negatives(
+        self, neg_sampling: NegativeSampling | None, source_type: int, target_type: int
+    ) -> Negatives | None:
         if neg_sampling is None:
             return None
         targets = self._candidates(target_type, "dst_weight", neg_sampling.dst_weight)
@@ -191,7 +204,7 @@ class KernelSampler(BaseSampler):
         sources = self._candidates(source_type, "src_weight", neg_sampling.src_weight)
         return Negatives(neg_sampling.amount, sources, targets, self.links.real)
 
-    def _candidates(self, kind: int, argument: str, given: Any) -> Candidates:
+    def _candidates(self, kind: int, argument: str, given: Tensor | None) -> Candidates:
         version = kind, id(given), version_of(given)
         known, (candidates, _) = self._cached.get(argument, (None, (None, None)))
         if version != known:
@@ -208,7 +221,7 @@ class KernelSampler(BaseSampler):
             self._cached[argument] = version, (candidates, given)  # Held, so its id stays its own.
         return candidates
 
-    def kernel_seeds(self, inputs: Any) -> KernelSeeds:
+    def kernel_seeds(self, inputs: SamplerInput) -> KernelSeeds:
         """Return what a `KernelStep` takes for PyG's sampler input."""
         if isinstance(inputs, MixedInput):
             return tuple(self.kernel_seeds(part)[0] for part in inputs.parts)
@@ -223,7 +236,7 @@ class KernelSampler(BaseSampler):
             times = self.own_times(inputs.input_type)[nodes]
         return ((self.schema.node_number(inputs.input_type, "input_nodes"), nodes, times),)
 
-    def estimate(self, inputs: Any, neg_sampling: Any) -> BatchSize:
+    def estimate(self, inputs: Any, neg_sampling: NegativeSampling | None) -> BatchSize:
         sampler, seeds = self.kernel_step(inputs, neg_sampling).sampler, self.kernel_seeds(inputs)
         groups, weight = [group[:2] for group in seeds if isinstance(group, tuple)], 1.0
         if isinstance(sampler, LinkSampler):
@@ -240,7 +253,7 @@ class KernelSampler(BaseSampler):
             nodes, [2 * count * n / max(sum(graph.num_edges), 1) for n in graph.num_edges]
         )
 
-    def own_times(self, node_type: Any) -> np.ndarray:
+    def own_times(self, node_type: NodeKey) -> np.ndarray:
         times = self.topology.node_times[self.schema.node_number(node_type, "input_nodes")]
         if times is None:
             raise ValueError(
@@ -249,15 +262,21 @@ class KernelSampler(BaseSampler):
             )
         return times
 
-    def sample_from_nodes(self, index: Any, *, key: int | None = None) -> Any:
+    def sample_from_nodes(self, index: NodeSamplerInput, *, key: int | None = None) -> Output:
         return self._output(index, None, key)
 
     def sample_from_edges(
-        self, index: Any, neg_sampling: Any = None, *, key: int | None = None
-    ) -> Any:
+        self,
+        index: EdgeSamplerInput,
+        neg_sampling: NegativeSampling | None = None,
+        *,
+        key: int | None = None,
+    ) -> Output:
         return self._output(index, neg_sampling, key)
 
-    def _output(self, inputs: Any, neg_sampling: Any, key: int | None) -> Any:
+    def _output(
+        self, inputs: SamplerInput, neg_sampling: NegativeSampling | None, key: int | None
+    ) -> Output:
         step, buffers = self.kernel_step(inputs, neg_sampling), private_buffers()
         self._cached["buffers"] = None, buffers  # Held, so that the next call can reuse them.
         allocator = BatchAllocator(buffers, HELD_BY_THE_USER)
@@ -267,11 +286,11 @@ class KernelSampler(BaseSampler):
         return to_output(sample, self.schema, metadata_of(inputs, sample, neg_sampling))
 
 
-def is_native(sampler: Any) -> bool:
+def is_native(sampler: object) -> bool:
     return bool(vars(type(sampler)).get("_runs_in_the_kernels"))
 
 
-def _subgraph_type(value: Any) -> Any:
+def _subgraph_type(value: SubgraphType | str) -> SubgraphType:
     try:
         return SubgraphType(value)
     except ValueError:
@@ -288,7 +307,9 @@ def narrowed(sample: Sample, dtype: torch.dtype) -> Sample:
     )
 
 
-def metadata_of(inputs: Any, sample: Sample, neg_sampling: Any) -> tuple[Any, ...]:
+def metadata_of(
+    inputs: SamplerInput, sample: Sample, neg_sampling: NegativeSampling | None
+) -> Metadata:
     """What PyG's own sampler would put in `metadata`."""
     if isinstance(inputs, MixedInput):
         return tuple(

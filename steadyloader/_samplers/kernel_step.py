@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,12 @@ from steadyloader._memory.buffers import Allocator
 from steadyloader._memory.files import spare_readahead
 from steadyloader._pool.worker.context import BatchContext
 
+if TYPE_CHECKING:
+    from steadyloader._graph.schema import TypeKey
+
 # (sources, targets, times) for links, else (type, nodes, times) for each type
 KernelSeeds = tuple[Any, ...]
+Metadata = tuple[Any, ...]  # as in PyG's sampler output. A user's sampler may put anything in it.
 _SIZE = operator.attrgetter("nbytes")
 
 
@@ -31,8 +35,8 @@ class Sampled(NamedTuple):
 
     sample: Sample
     file_rows: list[np.ndarray | None]  # for each `FileColumn`, the batch's rows
-    metadata: tuple[Any, ...] | None = None  # as in PyG's sampler output, if a sampler gave one
-    extras: tuple[tuple[Any, str, object], ...] = ()  # (type, name, value) to set on the batch
+    metadata: Metadata | None = None  # if a sampler gave any
+    extras: tuple[tuple["TypeKey", str, object], ...] = ()  # to set on the batch, by name
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ def _copy_of(allocator: Allocator, array: np.ndarray) -> np.ndarray:
     return copy
 
 
-def convert_arrays(sample: Sample, convert: Callable[[Any], Any]) -> Sample:
+def convert_arrays(sample: Sample, convert: Callable[[Any], object]) -> Sample:
     nodes, roots, edge_index, edge_ids, node_counts, edge_counts, labels, attributes = sample
     return Sample(
         list(map(convert, nodes)),
@@ -82,7 +86,7 @@ class ReadFiles:
     def __call__(self, sampled: Sampled, _context: BatchContext) -> Sampled:
         return sampled._replace(file_rows=[column.read(sampled.sample) for column in self.columns])
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         """A worker has just mapped the files."""
         vars(self).update(state)
         spare_readahead([column.rows.span for column in self.columns])

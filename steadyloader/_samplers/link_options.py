@@ -3,13 +3,12 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch_geometric.sampler import EdgeSamplerInput, NegativeSampling
 
-from steadyloader._graph.schema import Schema
+from steadyloader._graph.schema import EdgeKey, Schema
 from steadyloader._graph.topology import shareable_zeros
 from steadyloader._kernels.graph import Graph
 from steadyloader._kernels.negatives import RealEdges
@@ -24,7 +23,7 @@ class LinkOptions:
     hidden: tuple[tuple[int, bool], ...] | None = None  # as `LinkSampler` takes it
     real: RealEdges | None = None
     negative_nodes: dict[int, np.ndarray] = field(default_factory=dict)  # by the type's number
-    edge_type: Any = None  # The seeds' type. The options are not valid for another.
+    edge_type: EdgeKey = None  # The seeds' type. The options are not valid for another.
     positives: tuple[Tensor, Tensor] | None = field(default=None, compare=False)  # for `real`
 
     def for_graph(self, graph: Graph, schema: Schema) -> "LinkOptions":
@@ -37,14 +36,14 @@ class LinkOptions:
         real = RealEdges(graph, relation, schema.ends(kind), positives, shareable_zeros)
         return replace(self, real=real)
 
-    def described(self) -> dict[str, Any]:
+    def described(self) -> dict[str, object]:
         nodes = [f"type {kind}: {summary_of(ids)}" for kind, ids in self.negative_nodes.items()]
         hidden = self.hidden and [list(pair) for pair in self.hidden]
         values = hidden, self.real is not None, ", ".join(nodes)
         return {name: value or None for name, value in zip(NAMES, values, strict=True)}
 
 
-def given_options(arguments: dict[str, Any]) -> list[str]:
+def given_options(arguments: Mapping[str, object]) -> list[str]:
     values = {name: arguments.get(name) for name in NAMES}
     return [name for name, value in values.items() if value is not None and value is not False]
 
@@ -65,7 +64,7 @@ def read_neg_sampling(value: object, ratio: object) -> NegativeSampling | None:
 
 
 def read_link_options(
-    arguments: dict[str, Any],
+    arguments: Mapping[str, object],
     schema: Schema,
     graph: Graph,
     inputs: EdgeSamplerInput,
@@ -88,23 +87,23 @@ def read_link_options(
     return options.for_graph(graph, schema)
 
 
-def _hidden(value: object, kind: Any, schema: Schema) -> tuple[tuple[int, bool], ...]:
-    kinds = schema.edge_types
-    opposite = [k for k in kinds if kind is not None and k[::2] == kind[::-2]]
+def _hidden(value: object, kind: EdgeKey, schema: Schema) -> tuple[tuple[int, bool], ...]:
+    kinds, named = schema.edge_types, schema.named_edge_types
+    opposite = [k for k in named if kind is not None and k[::2] == kind[::-2]]
     if value is not True:
         if not is_sequence(value) or tuple(value) not in opposite:
             raise ValueError(
                 "exclude_target_edges must be True, False, or the edge type that is the reverse of "
                 f"the seeds'{f', one of {opposite}' if opposite else ''}; got {value!r:.80}"
             )
-        reverses: list[Any] = [tuple(value)]
+        reverses: list[tuple[str, ...] | None] = [tuple(value)]
     elif kind is None:
         reverses = [None]
     else:
         reverses = [k for k in opposite if _are_named_alike(k, kind)]
         if not reverses:
             reverses = [
-                k for k in opposite if not any(_are_named_alike(k, other) for other in kinds)
+                k for k in opposite if not any(_are_named_alike(k, other) for other in named)
             ]
             if len(reverses) > 1:
                 raise ValueError(
@@ -122,7 +121,7 @@ def _are_named_alike(one: tuple[str, ...], other: tuple[str, ...]) -> bool:
 
 
 def _negative_nodes(
-    value: object, kind: Any, schema: Schema, neg_sampling: NegativeSampling
+    value: object, kind: EdgeKey, schema: Schema, neg_sampling: NegativeSampling
 ) -> dict[int, np.ndarray]:
     ends = (None, None) if kind is None else kind[::2]
     drawn = ends[1:] if neg_sampling.is_triplet() else ends

@@ -5,17 +5,32 @@ import math
 import operator
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from torch_geometric.sampler import NumNeighbors
 from torch_geometric.typing import EdgeTypeStr
 
-from steadyloader._graph.schema import Schema
+from steadyloader._graph.schema import NodeKey, Schema
 from steadyloader._memory.tensors import is_sequence
 
 # No node has this many edges, so a larger fan-out, such as `sys.maxsize`, means the same.
 MAX_FANOUT = 1 << 40
+
+
+class Options(TypedDict, total=False):
+    """A sampler's checked options. Saved loader states hold these keys and values."""
+
+    num_neighbors: list[list[int]]
+    replace: bool
+    disjoint: bool
+    temporal_strategy: str
+    subgraph_type: str
+    time_attr: str | None
+    weight_attr: str | None
+    time_window: float | None
+    num_samples: dict[NodeKey, list[int]]  # only for HGTSampler
+    ppr: list[Any]  # only for PPRSampler: top_k, restart_probability and tolerance
 
 
 def as_num_neighbors(value: object) -> NumNeighbors:
@@ -57,7 +72,7 @@ def read_fanouts(num_neighbors: NumNeighbors, schema: Schema) -> np.ndarray:
     return np.array(list(rows.values()), np.int64).reshape(len(rows), max(hops, default=0))
 
 
-def _by_edge_type(values: Mapping[Any, object]) -> dict[EdgeTypeStr, object]:
+def _by_edge_type(values: Mapping[object, object]) -> dict[EdgeTypeStr, object]:
     try:
         return {k if isinstance(k, EdgeTypeStr) else EdgeTypeStr(k): v for k, v in values.items()}
     except ValueError as error:
@@ -94,7 +109,7 @@ def find_reverses(schema: Schema) -> list[tuple[int, int, bool]]:
     """Pair each relation with its reverse by the rules of PyG's `to_bidirectional()`."""
     if not schema.hetero:
         return [(0, 0, False)]
-    kinds, pairs = schema.edge_types, []
+    kinds, pairs = schema.named_edge_types, []
     for r, (source, name, target) in enumerate(kinds):
         if name.startswith("rev_"):
             continue

@@ -1,17 +1,21 @@
 """Converting between a `Sample` and PyG's sampler outputs, for user code that wants those."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 from torch_geometric.sampler import HeteroSamplerOutput, SamplerOutput
 
-from steadyloader._graph.schema import Schema
+from steadyloader._graph.schema import EdgeKey, Schema, TypeKey
 from steadyloader._kernels.neighbors.sampler import Sample
-from steadyloader._samplers.kernel_step import Sampled
+from steadyloader._samplers.kernel_step import Metadata, Sampled
+
+Output: TypeAlias = SamplerOutput | HeteroSamplerOutput
 
 
-def to_output(sample: Sample, schema: Schema, metadata: tuple[Any, ...]) -> Any:
-    def by(kinds: tuple[Any, ...], values: Any) -> Any:
+def to_output(sample: Sample, schema: Schema, metadata: Metadata) -> Output:
+    def by(kinds: tuple[TypeKey, ...], values: Sequence[object] | None) -> object:
         if values is None:
             return None
         return dict(zip(kinds, values, strict=True)) if schema.hetero else values[0]
@@ -32,7 +36,9 @@ def to_output(sample: Sample, schema: Schema, metadata: tuple[Any, ...]) -> Any:
     return out
 
 
-def from_output(out: Any, schema: Schema, permutation: Any) -> Sampled:
+def from_output(
+    out: Output, schema: Schema, permutation: Tensor | Mapping[EdgeKey, Tensor | None] | None
+) -> Sampled:
     """A type that the output leaves out is empty, as in PyG. Edge ids go through `permutation`."""
     expected = HeteroSamplerOutput if schema.hetero else SamplerOutput
     if not isinstance(out, expected):
@@ -40,7 +46,7 @@ def from_output(out: Any, schema: Schema, permutation: Any) -> Sampled:
     if out.metadata is None:
         raise ValueError("the sampler's output has no metadata; it must start with the input ids")
 
-    def listed(kinds: tuple[Any, ...], values: Any, missing: Any = None) -> list[Any]:
+    def listed(kinds: tuple[TypeKey, ...], values: Any, missing: Tensor | None = None) -> list[Any]:
         if not schema.hetero:
             return [values]
         if unknown := [kind for kind in values or () if kind not in kinds]:

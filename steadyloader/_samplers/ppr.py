@@ -1,15 +1,15 @@
 """PPRSampler: each seed's most relevant nodes, in place of its random neighbours."""
 
 import numbers
-from typing import Any
 
 import numpy as np
 
-from steadyloader._graph.schema import read_schema
+from steadyloader._graph.schema import GraphData, read_schema
 from steadyloader._graph.topology import Topology, shareable_zeros
 from steadyloader._kernels.neighbors.sampler import Sampler
 from steadyloader._kernels.pagerank import PageRank, degree_table
 from steadyloader._samplers.kernel_sampler import KernelSampler
+from steadyloader._samplers.options import Options
 from steadyloader._samplers.same_graph import check_same_graph
 from steadyloader._settings import check_count
 
@@ -33,7 +33,12 @@ class PPRSampler(KernelSampler):
     _runs_in_the_kernels = True
 
     def __init__(
-        self, data: Any, top_k: int, *, restart_probability: float = 0.15, tolerance: float = 1e-4
+        self,
+        data: GraphData,
+        top_k: int,
+        *,
+        restart_probability: float = 0.15,
+        tolerance: float = 1e-4,
     ) -> None:
         self.top_k, self.restart_probability, self.tolerance = top_k, restart_probability, tolerance
         super().__init__(data, read_schema(data), num_neighbors=[])
@@ -43,10 +48,10 @@ class PPRSampler(KernelSampler):
         self._degrees = degree_table(topology.graph, shareable_zeros)
         super()._adopt(topology)
 
-    def check_graph(self, data: Any) -> None:
+    def check_graph(self, data: GraphData) -> None:
         check_same_graph(self, data)
 
-    def options(self) -> dict[str, Any]:
+    def options(self) -> Options:
         check_count("top_k", self.top_k, least=1)
         for name in "restart_probability", "tolerance":
             if not isinstance(value := getattr(self, name), numbers.Real):
@@ -56,7 +61,7 @@ class PPRSampler(KernelSampler):
         settings = [int(self.top_k), float(self.restart_probability), float(self.tolerance)]
         return {"ppr": settings}
 
-    def _frozen(self, options: dict[str, Any]) -> PageRank:
+    def _frozen(self, options: Options) -> PageRank:
         graph = self.topology.graph
         no_hops = np.empty((len(graph.num_edges), 0), np.int64)
         inducer = Sampler(graph, no_hops, disjoint=True, induced=True)

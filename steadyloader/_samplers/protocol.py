@@ -2,17 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch_geometric.sampler import (
     BaseSampler,
     EdgeSamplerInput,
-    HeteroSamplerOutput,
     NegativeSampling,
-    NodeSamplerInput,
-    SamplerOutput,
 )
 
 from steadyloader._graph.schema import Schema
@@ -24,11 +21,8 @@ from steadyloader._random.global_generators import keyed
 from steadyloader._random.keys import derive
 from steadyloader._samplers.kernel_sampler import KernelSampler, is_native, metadata_of, narrowed
 from steadyloader._samplers.kernel_step import KernelSeeds, Sampled, convert_arrays
-from steadyloader._samplers.outputs import from_output
-from steadyloader._samplers.seeds import MixedInput
-
-SamplerInput: TypeAlias = NodeSamplerInput | EdgeSamplerInput | MixedInput
-Output: TypeAlias = SamplerOutput | HeteroSamplerOutput
+from steadyloader._samplers.outputs import Output, from_output
+from steadyloader._samplers.seeds import SamplerInput
 
 
 class EpochSampler(Protocol):

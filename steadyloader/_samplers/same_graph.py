@@ -1,11 +1,10 @@
 """A sampler over the whole graph would show a training split its held-out edges."""
 
-from typing import Any
-
+from steadyloader._graph.schema import GraphData
 from steadyloader._samplers.kernel_sampler import KernelSampler
 
 
-def check_same_graph(sampler: KernelSampler, data: Any) -> None:
+def check_same_graph(sampler: KernelSampler, data: GraphData) -> None:
     known = sampler.topology.graph.num_edges
     for store, count in zip(getattr(data, "edge_stores", ()), known, strict=False):
         if "edge_index" in store and store.num_edges != count:

@@ -5,12 +5,12 @@ types, the classes here take its place: indexed by positions, they give a sample
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.sampler import NodeSamplerInput
+from torch_geometric.sampler import EdgeSamplerInput, NodeSamplerInput
 
 from steadyloader._graph.schema import Schema
 from steadyloader._kernels.checks import check_ids, check_times
@@ -157,6 +157,9 @@ class MixedInput:
     """A batch's seeds of several types. A type that has none in the batch is there, and empty."""
 
     parts: tuple[NodeSamplerInput, ...]
+
+
+SamplerInput: TypeAlias = NodeSamplerInput | EdgeSamplerInput | MixedInput
 
 
 class MixedSeeds:

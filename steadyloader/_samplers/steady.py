@@ -7,14 +7,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.sampler import NeighborSampler, NodeSamplerInput
+from torch_geometric.sampler import (
+    EdgeSamplerInput,
+    NegativeSampling,
+    NeighborSampler,
+    NodeSamplerInput,
+)
 from torch_geometric.sampler.base import DataType, SubgraphType
 
 from steadyloader._errors import warn
-from steadyloader._graph.schema import Schema, read_schema
+from steadyloader._graph.schema import EdgeKey, GraphData, NodeKey, Schema, read_schema
 from steadyloader._kernels.graph import TIMES_AT, WEIGHTS_AT
 from steadyloader._kernels.vectors import MAX_INT64
 from steadyloader._samplers.kernel_sampler import KernelSampler
+from steadyloader._samplers.outputs import Output
 from steadyloader._samplers.seeds import MixedInput
 
 # The only value that each of these can have
@@ -24,6 +30,7 @@ _UNSUPPORTED = {
 }
 _READ_ONCE = "time_attr", "weight_attr"
 _PYGS_TABLES = "colptr", "row", "colptr_dict", "row_dict"
+_ByType = dict[str | None, Tensor] | Tensor | None
 
 
 class SteadySampler(KernelSampler, NeighborSampler):
@@ -41,9 +48,9 @@ class SteadySampler(KernelSampler, NeighborSampler):
 
     def __init__(
         self,
-        data: Any,
+        data: GraphData,
         num_neighbors: Any,
-        subgraph_type: Any = "directional",
+        subgraph_type: SubgraphType | str = "directional",
         replace: bool = False,
         disjoint: bool = False,
         temporal_strategy: str = "uniform",
@@ -83,7 +90,7 @@ class SteadySampler(KernelSampler, NeighborSampler):
         self.data_type = DataType.from_data(data)
         KernelSampler.__init__(self, data, schema, **options)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         """Lightning's data modules assign `eval_loader_kwargs` to a copy of the sampler."""
         if name in _UNSUPPORTED and value != _UNSUPPORTED[name][0]:
             raise NotImplementedError(
@@ -109,14 +116,18 @@ class SteadySampler(KernelSampler, NeighborSampler):
 
     # Sampling
 
-    def sample_from_nodes(self, inputs: Any, *, key: int | None = None) -> Any:
+    def sample_from_nodes(self, inputs: NodeSamplerInput, *, key: int | None = None) -> Output:
         if self._has_own_sample:
             return NeighborSampler.sample_from_nodes(self, inputs)
         return self._output(inputs, None, key)
 
     def sample_from_edges(
-        self, inputs: Any, neg_sampling: Any = None, *, key: int | None = None
-    ) -> Any:
+        self,
+        inputs: EdgeSamplerInput,
+        neg_sampling: NegativeSampling | None = None,
+        *,
+        key: int | None = None,
+    ) -> Output:
         if self._has_own_sample:
             return NeighborSampler.sample_from_edges(self, inputs, neg_sampling)
         return self._output(inputs, neg_sampling, key)
@@ -125,7 +136,7 @@ class SteadySampler(KernelSampler, NeighborSampler):
     def _has_own_sample(self) -> bool:
         return type(self)._sample is not SteadySampler._sample
 
-    def _sample(self, seed: Any, seed_time: Any = None) -> Any:
+    def _sample(self, seed: Any, seed_time: Any = None) -> Output:
         """PyG's public methods call this, and so it is what many subclasses override."""
         if isinstance(seed, Mapping):
             times = seed_time or {}
@@ -148,36 +159,36 @@ class SteadySampler(KernelSampler, NeighborSampler):
         return self.schema.hetero
 
     @property
-    def node_types(self) -> list[Any]:
+    def node_types(self) -> list[NodeKey]:
         return list(self.schema.node_types)
 
     @property
-    def edge_types(self) -> list[Any]:
+    def edge_types(self) -> list[EdgeKey]:
         return list(self.schema.edge_types)
 
     @property
-    def to_rel_type(self) -> dict[Any, str]:
-        return {kind: "__".join(kind) for kind in self.schema.edge_types if kind is not None}
+    def to_rel_type(self) -> dict[EdgeKey, str]:
+        return {kind: "__".join(kind) for kind in self.schema.named_edge_types}
 
     @property
-    def to_edge_type(self) -> dict[str, Any]:
+    def to_edge_type(self) -> dict[str, EdgeKey]:
         return {name: kind for kind, name in self.to_rel_type.items()}
 
     @property
-    def perm(self) -> dict[Any, None] | None:
+    def perm(self) -> dict[EdgeKey, None] | None:
         """There is no permutation: a sample's edge ids are those of the user's graph."""
         return dict.fromkeys(self.schema.edge_types) if self.is_hetero else None
 
     edge_permutation = perm
 
     @property
-    def node_time(self) -> Any:
+    def node_time(self) -> _ByType:
         """A copy, since other samplers and the workers share the times."""
         pairs = zip(self.schema.node_types, self.topology.node_times, strict=True)
         return self._by_type({kind: torch.tensor(t) for kind, t in pairs if t is not None})
 
     @property
-    def edge_time(self) -> Any:
+    def edge_time(self) -> _ByType:
         """By edge id, as int64 or float64."""
         graph = self.topology.graph
         if any(times is not None for times in self.topology.node_times):
@@ -185,7 +196,7 @@ class SteadySampler(KernelSampler, NeighborSampler):
         return self._by_edge(graph.tables.times, TIMES_AT, _floats if graph.float_times else None)
 
     @property
-    def edge_weight(self) -> Any:
+    def edge_weight(self) -> _ByType:
         """By edge id, scaled so that the heaviest edge into each node weighs 1."""
         return self._by_edge(self.topology.graph.tables.weights[:, 0], WEIGHTS_AT)
 
@@ -194,7 +205,7 @@ class SteadySampler(KernelSampler, NeighborSampler):
         table: np.ndarray,
         column: int,
         decode: Callable[[np.ndarray], np.ndarray] | None = None,
-    ) -> Any:
+    ) -> _ByType:
         """Read values back from the sorted table, so that workers are sent no second copy."""
         graph, found = self.topology.graph, {}
         for r, kind in enumerate(self.schema.edge_types):
@@ -205,7 +216,7 @@ class SteadySampler(KernelSampler, NeighborSampler):
                 found[self.to_rel_type.get(kind)] = torch.from_numpy(values)
         return self._by_type(found)
 
-    def _by_type(self, values: dict[Any, Tensor]) -> dict[Any, Tensor] | Tensor | None:
+    def _by_type(self, values: dict[str | None, Tensor]) -> _ByType:
         return (values or None) if self.is_hetero else values.get(None)
 
 

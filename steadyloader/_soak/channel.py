@@ -11,7 +11,7 @@ import os
 import signal
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 VARIABLE = "STEADYLOADER_SOAK"  # It holds the scratch folder.
 EVENTS, POOLS = "events", "pools"
@@ -44,7 +44,7 @@ class PoolState(NamedTuple):
     rank: int = 0
 
 
-def say(scratch: Path, **message: Any) -> None:
+def say(scratch: Path, **message: object) -> None:
     """A line of up to 4 KiB is written whole, whoever else writes. Without an observer it is lost.
 
     The pipe is opened for each line, so a script that closes descriptors or forks does no harm.

@@ -246,8 +246,8 @@ def _refuse(error: object) -> int:
     return 2
 
 
-def _positive(kind: type) -> Callable[[str], Any]:
-    def read(text: str) -> Any:
+def _positive(kind: type) -> Callable[[str], float]:
+    def read(text: str) -> float:
         with contextlib.suppress(ValueError):
             if 0 < kind(text) < math.inf:
                 return kind(text)

@@ -6,10 +6,13 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Digests = dict[str, str]  # by a name such as "batch['paper'].x"
 MAX_DEPTH = 12  # An object may refer to much that is no part of the batch.
@@ -24,7 +27,7 @@ def differences(ours: Digests, theirs: Digests) -> list[str]:
     return [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
 
 
-def _parts(name: str, value: Any, above: tuple[int, ...]) -> Iterator[tuple[str, bytes]]:
+def _parts(name: str, value: object, above: tuple[int, ...]) -> Iterator[tuple[str, bytes]]:
     torch = sys.modules.get("torch")  # Without it there are no tensors, and it is slow to import.
     if torch and isinstance(value, torch.Tensor):
         yield name, _of_tensor(value.detach(), torch)
@@ -67,7 +70,7 @@ def _children(value: Any) -> Iterator[tuple[str, object]]:
         yield from ((f".{key}", item) for key, item in state.items())
 
 
-def _of_tensor(tensor: Any, torch: Any) -> bytes:
+def _of_tensor(tensor: "Tensor", torch: ModuleType) -> bytes:
     if tensor.is_nested:
         return b"".join(_of_tensor(part, torch) for part in tensor.unbind())
     if tensor.layout != torch.strided:
@@ -81,6 +84,6 @@ def _of_tensor(tensor: Any, torch: Any) -> bytes:
     return _with_layout(tensor, flat.view(torch.uint8).numpy())
 
 
-def _with_layout(array: Any, contiguous: np.ndarray) -> bytes:
+def _with_layout(array: "Tensor | np.ndarray", contiguous: np.ndarray) -> bytes:
     content = xxhash.xxh3_64_digest(contiguous.reshape(-1).view(np.uint8).data)
     return f"{array.dtype}{tuple(array.shape)}".encode() + content

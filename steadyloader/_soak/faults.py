@@ -21,7 +21,7 @@ from steadyloader import _hook
 
 MIB = 1 << 20
 
-_hoard: list[Any] = []  # What this process has leaked.
+_hoard: list[object] = []  # What this process has leaked.
 habits: list[Callable[[], None]] = []  # What it does on every batch from now on.
 
 
@@ -44,7 +44,7 @@ class _KillsWhenPickled:
         kill()
 
 
-def kill_mid_reply() -> Any:
+def kill_mid_reply() -> object:
     """The result is written in order, so by then its first part is in shared memory."""
     return np.ones(MIB), _KillsWhenPickled()
 
@@ -143,7 +143,7 @@ def _worker() -> _hook.Worker:
     return _hook.worker
 
 
-IN_A_WORKER: dict[str, Callable[[], Any]] = {
+IN_A_WORKER: dict[str, Callable[[], object]] = {
     fault.__name__: fault
     for fault in (
         *(kill, segfault, exit_quietly, kill_mid_reply),

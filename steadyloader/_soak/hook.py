@@ -8,7 +8,7 @@ import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from steadyloader import _hook
 from steadyloader._leaks.growth_watch import GrowthWatch
@@ -16,7 +16,11 @@ from steadyloader._soak import channel, faults
 from steadyloader._soak.orders import Orders
 
 if TYPE_CHECKING:
+    from steadyloader._engine.iterator import EpochIterator
+    from steadyloader._engine.tickets import Task
+    from steadyloader._pool.client import Pool
     from steadyloader._soak.trainer.probe import Probe
+    from steadyloader._watch.monitor import Monitor
 
 
 class SoakHook(_hook.Hook):
@@ -43,16 +47,16 @@ class SoakHook(_hook.Hook):
 
         return Probe(self)
 
-    def begin_epoch(self, monitor: Any, begin: Callable[[], None]) -> None:
+    def begin_epoch(self, monitor: "Monitor", begin: Callable[[], None]) -> None:
         self._probe.begin_epoch(monitor, begin)
 
-    def next_batch(self, iterator: Any, take: Callable[[], object]) -> object:
+    def next_batch(self, iterator: "EpochIterator", take: Callable[[], object]) -> object:
         return self._probe.next_batch(iterator, take)
 
-    def batch_done(self, iterator: Any, task: Any) -> None:
+    def batch_done(self, iterator: "EpochIterator", task: "Task") -> None:
         self._probe.batch_done(iterator, task)
 
-    def pool_changed(self, pool: Any, *, dismisses: bool, is_closed: bool) -> None:
+    def pool_changed(self, pool: "Pool", *, dismisses: bool, is_closed: bool) -> None:
         self._probe.report_of(pool).publish(pool, dismisses=dismisses, is_closed=is_closed)
 
     # In a worker

@@ -9,7 +9,6 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import xxhash
 
@@ -89,7 +88,7 @@ class Orders:
             if _fault_of(name) in AT_START and self._take(name):
                 AT_START[_fault_of(name)]()
 
-    def obey(self, name_of_batch: Callable[[], str], jobs: int) -> Any:
+    def obey(self, name_of_batch: Callable[[], str], jobs: int) -> object:
         """Return what a fault puts in the batch's place, or else None.
 
         `jobs` is how many this worker has finished, or 0 if no fault may begin now.
@@ -143,7 +142,7 @@ class Saboteur(Orders):
         self._trainer: int | None = os.getpid()
         self._batches = 0
 
-    def __call__(self, batch: Any) -> Any:
+    def __call__(self, batch: object) -> object:
         if os.getpid() == self._trainer:
             return batch
         self._batches += 1

@@ -6,6 +6,7 @@ dataset's keys may be anything. Those become `ENCODED`, followed by the bytes of
 
 import copy
 import json
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,13 @@ from torch import Tensor
 
 ENCODED = -1
 _SEQUENCES = {"list": list, "tuple": tuple}
-_SPANS: dict[str, Any] = {"slice": slice, "range": range}
+_SPANS: dict[str, Callable[..., object]] = {"slice": slice, "range": range}
 
 
 class _Encoded(np.ndarray):
     index: object  # as the sampler gave it. Only a record needs decoding.
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _encoded, (np.asarray(self), self.index)
 
 

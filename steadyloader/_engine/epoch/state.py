@@ -37,7 +37,7 @@ _GRAPHS = (
 )  # They differ once the script has edited edges, times or weights.
 
 
-def dump(progress: Progress, iterations: int, setup: dict[str, Any]) -> dict[str, Any]:
+def dump(progress: Progress, iterations: int, setup: dict[str, object]) -> dict[str, object]:
     """`iterations` is the loader's count of `iter()` calls."""
     draws = progress.draws
     state = {
@@ -52,11 +52,11 @@ def dump(progress: Progress, iterations: int, setup: dict[str, Any]) -> dict[str
     return {**state, "digest": _digest(state)}
 
 
-def _digest(state: dict[str, Any]) -> str:
+def _digest(state: dict[str, object]) -> str:
     return f"0x{zlib.crc32(json.dumps(state, sort_keys=True).encode()):08x}"
 
 
-def load(state: Any, setup: dict[str, Any], length: int | None) -> tuple[Progress, int]:
+def load(state: object, setup: dict[str, object], length: int | None) -> tuple[Progress, int]:
     """Return what `dump` was given. `length` is the number of batches, if all epochs agree."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError(f"state must come from a loader's state_dict(), got {state!r:.200}")
@@ -79,7 +79,7 @@ def load(state: Any, setup: dict[str, Any], length: int | None) -> tuple[Progres
     return Progress(**values, done_early=set(early), draws=draws), fields["iterations"]
 
 
-def _verified(state: Mapping[str, Any]) -> dict[str, Any]:
+def _verified(state: Mapping[str, object]) -> dict[str, Any]:
     """Return the fields as plain dicts, lists and integers, whatever containers they came in."""
     try:
         text = json.dumps({name: state.get(name) for name in _FIELDS}, default=_plain_container)
@@ -104,7 +104,7 @@ def _whole_if_it_is(text: str) -> float:
     return int(number) if (number := float(text)).is_integer() else number
 
 
-def _check_setup(saved: dict[str, Any], setup: dict[str, Any]) -> None:
+def _check_setup(saved: dict[str, object], setup: dict[str, object]) -> None:
     setup = json.loads(json.dumps(setup))
     if {saved.get(name) for name in _GRAPHS} & {setup.get(name) for name in _GRAPHS} - {None}:
         setup.pop("graph")
@@ -134,7 +134,7 @@ _VERSION_1_FIELDS: dict[str, Any] = {
 }
 
 
-def _from_version_1(old: Mapping[str, Any]) -> dict[str, Any]:
+def _from_version_1(old: Mapping[str, Any]) -> dict[str, object]:
     for name, kind in _VERSION_1_FIELDS.items():
         value = old.get(name, "missing")
         is_bad = name not in old or not isinstance(value, kind) or (kind is int and value < 0)

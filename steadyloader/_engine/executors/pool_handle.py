@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING
 
 from steadyloader._log import progress
 from steadyloader._memory.shared import File
@@ -13,6 +13,9 @@ from steadyloader._pool.timeouts import JobTimes
 from steadyloader._pool.worker.preload import Preload
 from steadyloader._signals import finalize
 from steadyloader._watch.monitor import Monitor, Section
+
+if TYPE_CHECKING:
+    from steadyloader._engine.executors.user_workers import UserWorkers
 
 MAX_STAGE_THREADS = 8  # By then, memory bandwidth is the limit.
 
@@ -54,7 +57,7 @@ class PoolHandle:
         self.preloads, self.log, self.threads = preloads, section.file, threads
         self.monitor = monitor
         self.users: weakref.WeakSet[object] = weakref.WeakSet()  # the executors of live iterators
-        self.running_workers: weakref.ref[Any] | None = None  # its `UserWorkers`, until they end
+        self.running_workers: weakref.ref[UserWorkers] | None = None  # until they end
         calls = sorted(map(tuple, preloads), key=str)
         warm_up = "steadyloader._pool.worker.preload", "warm_up", (calls, progress.has_announced)
         self.pool = Pool(limits, warm_up, files, monitor.report, threads.for_pool, job_times)

@@ -5,8 +5,6 @@ node log with one type: the seeds of a type, or what one relation found in one h
 frontier is the runs of the hop before. At the end the logs are regrouped by type.
 """
 
-from typing import Any
-
 import numpy as np
 
 from steadyloader._kernels.graph import (
@@ -34,6 +32,7 @@ from steadyloader._kernels.neighbors.narrow import (
     drop_old,
     reopen_gaps,
 )
+from steadyloader._kernels.streams import State
 
 ID, ROOT = range(2)  # Rows of the node log.
 ROW, COL, EDGE_ID, EDGE_ROOT = range(4)  # Rows of the edge log.
@@ -164,13 +163,15 @@ def _total(counts: np.ndarray) -> int:
 
 
 @step
-def _copy(target: np.ndarray, at: Any, source: np.ndarray, start: Any, count: Any) -> None:
+def _copy(
+    target: np.ndarray, at: int | np.int64, source: np.ndarray, start: int, count: int
+) -> None:
     to, from_ = np.int64(target.ctypes.data), np.int64(source.ctypes.data)
     copy_bytes(to + 8 * at, from_ + 8 * start, 8 * count)
 
 
 @step
-def _grown(log: np.ndarray, needed: Any, used: Any) -> np.ndarray:
+def _grown(log: np.ndarray, needed: int, used: int) -> np.ndarray:
     """Return `log` with room for `needed` columns, and its first `used` intact."""
     if needed <= log.shape[1]:
         return log
@@ -182,8 +183,8 @@ def _grown(log: np.ndarray, needed: Any, used: Any) -> np.ndarray:
 
 @step
 def _add_run(
-    run: np.ndarray, kind: Any, hop: Any, start: Any, count: Any, node_counts: np.ndarray
-) -> Any:
+    run: np.ndarray, kind: int, hop: int, start: int, count: int, node_counts: np.ndarray
+) -> int:
     run[TYPE], run[HOP], run[START], run[STOP] = kind, hop, start, start + count
     run[FIRST_ROW] = _total(node_counts[kind])
     node_counts[kind, hop] += count
@@ -195,7 +196,7 @@ def _enter_all(
     graph: Tables,
     dense: np.ndarray,
     space: np.ndarray,
-    most: Any,
+    most: int,
     nodes: np.ndarray,
     runs: np.ndarray,
     stride: int,
@@ -215,7 +216,7 @@ def _enter_all(
 
 @step
 def _forget(
-    graph: Tables, dense: np.ndarray, nodes: np.ndarray, runs: np.ndarray, num_nodes: Any
+    graph: Tables, dense: np.ndarray, nodes: np.ndarray, runs: np.ndarray, num_nodes: int
 ) -> None:
     """Leave the dense table zero again, at a cost that follows the batch."""
     if len(dense) <= 32 * num_nodes:  # Sweeping it all is then faster than seeking.
@@ -259,9 +260,9 @@ def _choose(
     narrowing: Narrowing | None,
     r: int,
     marks: np.ndarray,
-    state: Any,
+    state: State,
     out: np.ndarray,
-) -> Any:
+) -> State:
     plain = weights if narrowing is None else weights[:0]
     state = choose(windows, count, fanout, replace, plain, marks, state, out)
     if narrowing is not None:
@@ -283,7 +284,7 @@ def _note_targets(
     fanout: int,
     replace: bool,
     edges: np.ndarray,
-    at: Any,
+    at: int,
 ) -> None:
     """Give each edge just chosen the row and the root of the node that chose it."""
     cols, roots = edges[COL], edges[EDGE_ROOT]
@@ -309,11 +310,11 @@ def _keep_known(
     dense: np.ndarray,
     hashed: np.ndarray,
     edges: np.ndarray,
-    start: Any,
-    stop: Any,
+    start: int,
+    stop: int,
     offset: int,
     stride: int,
-) -> Any:
+) -> int:
     """Drop the edges whose source is not in the batch, and return the log's new end."""
     kept = start
     for i in range(start, stop):

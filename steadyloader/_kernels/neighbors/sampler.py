@@ -31,7 +31,9 @@ class Sample(NamedTuple):
     roots: list[Any] | None  # For each node, the position of its seed. Only when disjoint.
     edge_index: list[Any]  # [2, edges], in rows of `nodes`
     edge_ids: list[Any]  # None for a relation that `bidirectional` merged with its reverse
-    node_counts: list[Any] | None  # By hop; None for induced and bidirectional subgraphs
+    node_counts: (
+        Sequence[list[int] | None] | None
+    )  # By hop; None for induced and bidirectional subgraphs
     edge_counts: list[Any] | None
     labels: tuple[Any, ...] = ()  # For links: where the seed edges' ends are in `nodes`
     attributes: tuple[tuple[str, list[Any]], ...] = ()  # More values for each node, by name
@@ -90,7 +92,7 @@ class Sampler:
         more = 0 if self.induced else RESULT_BYTES + HASHED_BYTES * self._hashed
         check_fits(edges * (LOG_BYTES + more), purpose, "Lower num_neighbors or batch_size.")
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_idle": []}
 
     def sample(
@@ -169,7 +171,9 @@ class Sampler:
         yield sample if self.reverses is None else self._both_ways(sample, self.reverses)
         self._idle.append(work)
 
-    def _split(self, flat: np.ndarray, node_counts: list[Any], edge_counts: list[Any]) -> Sample:
+    def _split(
+        self, flat: np.ndarray, node_counts: list[list[int]], edge_counts: list[list[int]]
+    ) -> Sample:
         nodes, roots, edge_index, edge_ids = [], [], [], []
         at = 0
         for size in map(sum, node_counts):

@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 import weakref
+from _thread import LockType
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,10 @@ SECONDS_TO_FORK = 0.5  # After that the locks are released, in case the fork its
 MAX_LOCKS = 1000
 _GNU_OPENMP = re.compile(r"/\S*/libgomp[^/\s]*$", re.MULTILINE)
 
-_locks: "weakref.WeakSet[Any]" = weakref.WeakSet()  # that were held at a fork whose workers hung
-_files: "weakref.WeakSet[Any]" = weakref.WeakSet()  # buffered, and open for writing at that time
+_locks: "weakref.WeakSet[LockType]" = (
+    weakref.WeakSet()
+)  # that were held at a fork whose workers hung
+_files: "weakref.WeakSet[object]" = weakref.WeakSet()  # buffered, and open for writing at that time
 _openmp: dict[str, ctypes.CDLL] = {}  # by path
 
 
@@ -51,7 +54,7 @@ def held_across_fork() -> Iterator[Callable[[], None]]:
     for library in _openmp.values():  # It starts its threads again when it next needs them.
         library.omp_pause_resource_all(1)
     locks = [*{id(lock): lock for lock in [*locks_of_logging(), *_locks]}.values()]
-    held: list[Any] = []
+    held: list[LockType] = []
     are_held, has_forked = threading.Event(), threading.Event()
 
     def hold() -> None:
@@ -82,7 +85,7 @@ def held_across_fork() -> Iterator[Callable[[], None]]:
             helper.join()
 
 
-def _acquire(locks: list[Any], held: list[Any]) -> None:
+def _acquire(locks: list[LockType], held: list[LockType]) -> None:
     """Wait for one lock with empty hands, then try the rest. Start again from one that is busy."""
     give_up_at = time.monotonic() + SECONDS_TO_ACQUIRE
     while len(held) < len(locks):
@@ -97,12 +100,12 @@ def _acquire(locks: list[Any], held: list[Any]) -> None:
             _locks.discard(lock)  # If it matters, a worker will hang and it is found again.
 
 
-def _release(held: list[Any]) -> None:
+def _release(held: list[LockType]) -> None:
     while held:
         held.pop().release()
 
 
-def _renew(stream: Any) -> None:
+def _renew(stream: object) -> None:
     """Give a buffered file a new lock, and drop the output that the trainer has yet to flush.
 
     Calling `__init__` again does both in place, so it also holds for whoever has kept the object.
@@ -127,7 +130,7 @@ def ids_of_held_locks() -> list[int]:
     return [id(lock) for lock in locks if _is_held(lock)][:MAX_LOCKS]
 
 
-def _is_held(lock: Any) -> bool:
+def _is_held(lock: LockType) -> bool:
     if is_free := lock.acquire(blocking=False):
         lock.release()
     return not is_free

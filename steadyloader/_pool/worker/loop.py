@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -68,7 +68,7 @@ def main(wiring: Wiring, request: m.Fork, dump: int, inheritance: Inheritance | 
         Path("/proc/self/oom_score_adj").write_text("1000")
 
     @contextlib.contextmanager
-    def exiting_on_error() -> Any:
+    def exiting_on_error() -> Iterator[None]:
         try:
             yield
         except BaseException as error:

@@ -44,7 +44,7 @@ _copy = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_
     ("memcpy", ctypes.CDLL(None))
 )
 
-Reduced = tuple[Any, ...]
+Reduced = tuple[object, ...]
 
 
 class NeedsGradientsError(pickle.PicklingError):
@@ -105,7 +105,7 @@ class ResultWriter:
         self._format, self._memory = result_format, memory
         constants = enumerate(result_format.constants)
         self._constants = {id(tensor): Constant(at, tensor) for at, tensor in constants}
-        self._code: dict[int, tuple[Any, object]] = {}  # by id: classes and functions met so far
+        self._code: dict[int, tuple[object, object]] = {}  # by id: classes and functions met so far
         # By address and size: each block's number, dtype and shape, and what keeps it alive
         self._blocks: dict[tuple[int, int], tuple[int, int, tuple[int, ...], object]] = {}
 
@@ -135,7 +135,7 @@ class ResultWriter:
         _copy(address, index, len(index))
         return offset, len(index)
 
-    def _reduce(self, value: Any) -> Any:
+    def _reduce(self, value: Any) -> object:
         """Return None to leave the value to cloudpickle."""
         kind = type(value)
         if issubclass(kind, Tensor):
@@ -191,7 +191,7 @@ class ResultWriter:
         new = len(self._blocks), _NUMBERS[torch.uint8], (size,), owner
         return _Block(self._blocks.setdefault((address, size), new)[0])
 
-    def _name(self, code: Any) -> Any:
+    def _name(self, code: Any) -> object:
         """An instance of the script's class must come back with that class, and not with a copy."""
         found, copied = sys.modules.get(code.__module__), self._format.copied_classes
         for part in code.__qualname__.split("."):
@@ -208,9 +208,9 @@ class ResultWriter:
 
 
 class _Pickler(cloudpickle.Pickler):
-    reduce: Callable[[Any], Any]
+    reduce: Callable[[object], object]
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> object:
         reduced = self.reduce(value)
         return super().reducer_override(value) if reduced is None else reduced
 
@@ -218,7 +218,7 @@ class _Pickler(cloudpickle.Pickler):
 class _Unpickler(pickle.Unpickler):
     reader: "ResultReader"
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if module == __name__ and (own := getattr(self.reader, name, None)):
             return own
         return super().find_class(module, name)
@@ -234,7 +234,7 @@ class ResultReader:
     classes: dict[int, type]  # by id: those that were looked up before
     may_adopt: bool  # whether large tensors may stay in the slot
 
-    def read(self, offset: int, size: int) -> Any:
+    def read(self, offset: int, size: int) -> object:
         start, blocks = self.loan.address, list[Tensor]()
         table, pickled = pickle.loads(ctypes.string_at(start + offset, size))
         for offset, size, dtype, shape in table:

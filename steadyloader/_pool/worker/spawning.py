@@ -29,7 +29,7 @@ from steadyloader._startup import variables_for_children
 class ProcessState:
     """Loading its pickle gives a worker what a freshly spawned child of the trainer would have."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         key, variables = multiprocessing.current_process().authkey, variables_for_children()
         place = os.getcwd(), sys.path, sys.argv
         return _adopt, ({**os.environ, **variables}, *place, bytes(key), torch.get_default_dtype())
@@ -55,13 +55,17 @@ class SpawnPickler(cloudpickle.Pickler):
     """It adds the classes that it copies to `classes`, and what workers must inherit to `files`."""
 
     def __init__(
-        self, *arguments: Any, classes: list[tuple[type, int]], files: set[File], **options: Any
+        self,
+        *arguments: object,
+        classes: list[tuple[type, int]],
+        files: set[File],
+        **options: object,
     ) -> None:
         super().__init__(*arguments, **options)
         self._classes, self._files = classes, files
         self._storages: dict[tuple[int, int], _Storage] = {}
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> object:
         if type(value) is Tensor and is_plain(value) and value.numel() and not value.__dict__:
             if not (value.requires_grad or value.is_conj() or value.is_neg()):
                 geometry = value.storage_offset(), tuple(value.shape), value.stride()
@@ -93,7 +97,7 @@ class _Storage:
     def __init__(self, load: Callable[[Any], Tensor], source: object) -> None:
         self._reduced = load, (source,)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return self._reduced
 
 
@@ -101,7 +105,7 @@ def _shared(extent: Extent) -> Tensor:
     return torch.from_numpy(np.asarray(Mapping(extent, mmap.MAP_SHARED)))
 
 
-def _private(buffer: Any) -> Tensor:
+def _private(buffer: bytearray | memoryview) -> Tensor:
     """A small one came inside the pickle, without the alignment that torch gives its own."""
     contents = torch.frombuffer(buffer, dtype=torch.uint8)
     return contents.clone() if isinstance(buffer, bytearray) else contents

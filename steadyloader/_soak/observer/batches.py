@@ -1,7 +1,6 @@
 """Checks each batch of our trainer: its seeds by counting, and its bits by computing it again."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +21,7 @@ class BatchCheck:
         self._reference = workload.reference(name)
         next(iter(self._reference))  # As the trainer does, to start its pool.
         self._seen = np.zeros(len(self._reference.dataset), bool)
-        self._expected: Iterator[Any] = iter(self._reference)
+        self._expected: Iterator[object] = iter(self._reference)
         self._number = 0
         self.epochs = 0
 

@@ -12,9 +12,9 @@ import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch_geometric.data import HeteroData
 
 from steadyloader._errors import BatchFailedError, PoolFailedError
 from steadyloader._soak import channel
@@ -23,7 +23,7 @@ from steadyloader._soak.digests import digests_of
 from steadyloader._soak.faults import MIB
 from steadyloader._soak.settings import SoakSettings
 from steadyloader._soak.trainer.model import Model
-from steadyloader._soak.trainer.workload import SoakWorkload
+from steadyloader._soak.trainer.workload import Loader, SoakWorkload
 
 LOG_LINES_A_SECOND = 200
 PLANTED_AT = 50  # batches into the run
@@ -34,7 +34,7 @@ class BuiltinTrainer:
         self._settings, self._scratch = settings, Path(os.environ[channel.VARIABLE])
         self._log = logging.getLogger("trainer")
         self._stopping = False
-        self._loaders: dict[str, Any] = {}
+        self._loaders: dict[str, Loader] = {}
 
     def run(self) -> None:
         try:
@@ -61,7 +61,7 @@ class BuiltinTrainer:
         self._say(event="started")
         for name, asked, batch in _with_bug(settings, self._all_batches()):
             wait = time.monotonic() - asked
-            facts: dict[str, Any] = {
+            facts: dict[str, object] = {
                 "positions": workload.positions(batch),
                 "digests": digests_of(batch),
             }
@@ -74,7 +74,7 @@ class BuiltinTrainer:
             if self._stopping:
                 return
 
-    def _all_batches(self) -> Iterator[tuple[str, float, Any]]:
+    def _all_batches(self) -> Iterator[tuple[str, float, HeteroData]]:
         """Yield each batch with the time at which it was asked for."""
         asked = time.monotonic()
         while True:
@@ -84,7 +84,7 @@ class BuiltinTrainer:
                     asked = time.monotonic()
                 self._say(event="epoch", loader=name)
 
-    def _epoch(self, loader: Any) -> Iterator[Any]:
+    def _epoch(self, loader: Loader) -> Iterator[HeteroData]:
         """When the loader gives up, do what its error advises."""
         batches = iter(loader)
         while True:
@@ -106,11 +106,13 @@ class BuiltinTrainer:
             self._log.info("line %d of a thread that is always logging", count)
             time.sleep(1 / LOG_LINES_A_SECOND)
 
-    def _say(self, **message: Any) -> None:
+    def _say(self, **message: object) -> None:
         channel.say(self._scratch, pid=os.getpid(), **message)
 
 
-def _with_bug(settings: SoakSettings, batches: Iterator[tuple[str, float, Any]]) -> Iterator[Any]:
+def _with_bug(
+    settings: SoakSettings, batches: Iterator[tuple[str, float, HeteroData]]
+) -> Iterator[tuple[str, float, HeteroData]]:
     hoard: list[bytes] = []
     started = time.monotonic()
     for count, (name, asked, batch) in enumerate(batches):

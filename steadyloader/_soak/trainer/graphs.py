@@ -1,7 +1,5 @@
 """Graphs generated from a seed."""
 
-from typing import Any
-
 import torch
 from torch_geometric.data import HeteroData
 
@@ -15,7 +13,7 @@ MAG_EDGES = {
 }
 
 
-def learnable(papers: int = 20_000, classes: int = 8, seed: int = 0) -> Any:
+def learnable(papers: int = 20_000, classes: int = 8, seed: int = 0) -> HeteroData:
     """Papers, authors and venues. A paper's own features say little of its class, and its
     neighbours' say much, so a model scores well only if it gets the right neighbours."""
     generator = torch.Generator().manual_seed(seed)
@@ -46,7 +44,7 @@ def learnable(papers: int = 20_000, classes: int = 8, seed: int = 0) -> Any:
     return data
 
 
-def mag(scale: float = 1.0, seed: int = 0, features: int = 128) -> Any:
+def mag(scale: float = 1.0, seed: int = 0, features: int = 128) -> HeteroData:
     """A graph with the sizes of ogbn-mag times `scale`, and skewed degrees."""
     generator = torch.Generator().manual_seed(seed)
     data = HeteroData()
@@ -64,7 +62,7 @@ def mag(scale: float = 1.0, seed: int = 0, features: int = 128) -> Any:
     return data
 
 
-def shop(scale: float = 1.0) -> Any:
+def shop(scale: float = 1.0) -> HeteroData:
     """A relational database as RelBench makes it a graph. It needs pytorch-frame."""
     from torch_frame import TensorFrame, stype
     from torch_frame.data import MultiEmbeddingTensor
@@ -75,7 +73,7 @@ def shop(scale: float = 1.0) -> Any:
     for table, rows in ("customer", 200_000), ("product", 50_000), ("review", 2_000_000):
         rows = int(rows * scale)
         embeddings = torch.rand(rows, 96, generator=generator)
-        columns: Any = {
+        columns = {
             stype.numerical: torch.rand(rows, 4, generator=generator),
             stype.categorical: torch.randint(100, (rows, 3), generator=generator),
             stype.timestamp: torch.randint(12, (rows, 1, 7), generator=generator),
@@ -90,7 +88,7 @@ def shop(scale: float = 1.0) -> Any:
     return data
 
 
-def _add_both_ways(data: Any, kind: tuple[str, str, str], edges: torch.Tensor) -> None:
+def _add_both_ways(data: HeteroData, kind: tuple[str, str, str], edges: torch.Tensor) -> None:
     source, name, target = kind
     if source == target:
         data[kind].edge_index = torch.cat([edges, edges.flip(0)], dim=1)

@@ -1,11 +1,12 @@
 """A small heterogeneous GraphSAGE, for any graph, and its step of training."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch_geometric.data import HeteroData
+from torch_geometric.data.storage import NodeStorage
 from torch_geometric.nn import HeteroConv, SAGEConv
+from torch_geometric.typing import EdgeType
 
 MADE_UP_CLASSES = 8
 
@@ -17,7 +18,13 @@ class Model(torch.nn.Module):
     made-up ones.
     """
 
-    def __init__(self, data: Any, target: Any, width: int = 32, device: Any = None) -> None:
+    def __init__(
+        self,
+        data: HeteroData,
+        target: str | EdgeType,
+        width: int = 32,
+        device: torch.device | str | None = None,
+    ) -> None:
         super().__init__()
         self.target = target
         sizes = {kind: _features(store, 1).size(1) for kind, store in data.node_items()}
@@ -31,7 +38,7 @@ class Model(torch.nn.Module):
         self.to(device)
         self.optimizer = torch.optim.Adam(self.parameters(), lr=0.005, fused=True)
 
-    def forward(self, batch: Any) -> tuple[Tensor, Tensor]:
+    def forward(self, batch: HeteroData) -> tuple[Tensor, Tensor]:
         """Return the scores and the labels of the seeds."""
         hidden = {
             kind: linear(_features(store, len(store.n_id)).to(self.head.weight.device))
@@ -53,7 +60,7 @@ class Model(torch.nn.Module):
         labels = seeds.y.view(-1)[rows] if self._labelled else seeds.input_id % MADE_UP_CLASSES
         return self.head(hidden[self.target][rows]), labels.long()
 
-    def learn(self, batch: Any) -> float:
+    def learn(self, batch: HeteroData) -> float:
         """Take one step, and return the loss."""
         loss = F.cross_entropy(*self(batch))
         self.optimizer.zero_grad()
@@ -62,12 +69,12 @@ class Model(torch.nn.Module):
         return loss.item()
 
     @torch.no_grad()
-    def accuracy(self, batch: Any) -> float:
+    def accuracy(self, batch: HeteroData) -> float:
         scores, labels = self(batch)
         return float((scores.argmax(1) == labels).float().mean())
 
 
-def _features(store: Any, count: int) -> Tensor:
+def _features(store: NodeStorage, count: int) -> Tensor:
     x = store.get("x")
     if x is None and hasattr(frame := store.get("tf"), "feat_dict"):
         x = next((v for kind, v in frame.feat_dict.items() if kind.value == "numerical"), None)
@@ -77,7 +84,7 @@ def _features(store: Any, count: int) -> Tensor:
     return x[:count].float()
 
 
-def _has_classes(store: Any) -> bool:
+def _has_classes(store: NodeStorage) -> bool:
     y = store.get("y")
     if not isinstance(y, Tensor) or y.is_floating_point() or y.numel() != store.num_nodes:
         return False

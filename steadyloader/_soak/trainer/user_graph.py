@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from typing import Any
 
 import torch
 from torch_geometric.data import Data, HeteroData, storage
@@ -10,7 +9,7 @@ from torch_geometric.data.data import DataEdgeAttr, DataTensorAttr
 
 from steadyloader._graph.saving import open_graph
 
-_GRAPH_CLASSES: list[Any] = [Data, HeteroData, DataEdgeAttr, DataTensorAttr]
+_GRAPH_CLASSES = [Data, HeteroData, DataEdgeAttr, DataTensorAttr]
 _GRAPH_CLASSES += [
     storage.BaseStorage,
     storage.NodeStorage,
@@ -24,7 +23,7 @@ with contextlib.suppress(ImportError):
     _GRAPH_CLASSES += [TensorFrame, stype, MultiEmbeddingTensor, MultiNestedTensor]
 
 
-def load_graph(path: str, lazily: bool) -> Any:
+def load_graph(path: str, lazily: bool) -> HeteroData:
     advice = "Save your graph with steadyloader.save_graph(data, folder)."
     try:
         data = open_graph(path) if os.path.isdir(path) else _unpickle(path, lazily, advice)
@@ -42,7 +41,7 @@ def load_graph(path: str, lazily: bool) -> Any:
     return data
 
 
-def _unpickle(path: str, lazily: bool, advice: str) -> Any:
+def _unpickle(path: str, lazily: bool, advice: str) -> object:
     try:
         with torch.serialization.safe_globals(_GRAPH_CLASSES):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=lazily)
@@ -54,7 +53,7 @@ def _unpickle(path: str, lazily: bool, advice: str) -> Any:
         ) from error
 
 
-def _with_one_type(data: Any) -> Any:
+def _with_one_type(data: Data) -> HeteroData:
     """Like `to_heterogeneous()`, but without copying the tensors."""
     typed = HeteroData()
     typed["node"].num_nodes = data.num_nodes

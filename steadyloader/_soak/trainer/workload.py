@@ -7,11 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch_geometric.typing as backends
+from torch_geometric.data import HeteroData
 from torch_geometric.loader import DataLoader, LinkNeighborLoader, NeighborLoader
+from torch_geometric.typing import EdgeType
 
 from steadyloader._loaders.link import SteadyLinkLoader
 from steadyloader._loaders.node import SteadyLoader
@@ -25,7 +27,8 @@ from steadyloader._soak.trainer import graphs
 from steadyloader._soak.trainer.user_graph import load_graph
 
 START_TIMEOUT = 15.0
-BatchFunction = Callable[[Any], Any]
+Loader: TypeAlias = NeighborLoader | LinkNeighborLoader | DataLoader  # Ours are subclasses.
+BatchFunction = Callable[[HeteroData], HeteroData]
 
 
 class SoakWorkload:
@@ -51,13 +54,13 @@ class SoakWorkload:
             times = torch.as_tensor(next(s[name] for s in self.data.stores if name in s))
             self._times = times[torch.randint(len(times), (each,), generator=generator)]
 
-    def reference(self, name: str) -> Any:
+    def reference(self, name: str) -> Loader:
         """The loader that computes the right batches, without workers."""
         return self._loader(name, "steady", self._transform(name))
 
-    def tested(self, name: str, scratch: Path) -> Any:
+    def tested(self, name: str, scratch: Path) -> Loader:
         settings, transform = self._settings, self._transform(name)
-        options: dict[str, Any] = {"num_workers": settings.workers or DEFAULT_WORKERS}
+        options: dict[str, object] = {"num_workers": settings.workers or DEFAULT_WORKERS}
         if settings.loader == "steady":
             # Planted leaks reach a lower limit sooner. Healthy workers stay far below this one.
             own = settings.data or settings.batch_size or settings.fanout
@@ -88,7 +91,7 @@ class SoakWorkload:
 
     def _loader(
         self, name: str, kind: str, transform: BatchFunction | None, /, **options: Any
-    ) -> Any:
+    ) -> Loader:
         settings, seeds = self._settings, self._seeds[name]
         options |= {"batch_size": self._batch_size, "shuffle": name == TRAIN}
         if settings.profile == "supervise":
@@ -107,7 +110,7 @@ class SoakWorkload:
         options |= {"edge_label_index": edges, "edge_label_time": self._times}
         return links(self.data, self._fanout, neg_sampling="binary", **options)
 
-    def _small_graphs(self, seeds: torch.Tensor) -> list[Any]:
+    def _small_graphs(self, seeds: torch.Tensor) -> list[HeteroData]:
         """Each seed's neighbourhood, as the item of a dataset."""
         options: dict[str, Any] = {"time_attr": self._time_attr, "input_time": self._times}
         loader = SteadyLoader(
@@ -119,7 +122,7 @@ class SoakWorkload:
                 store.pop(name, None)
         return small
 
-    def positions(self, batch: Any) -> list[int]:
+    def positions(self, batch: HeteroData) -> list[int]:
         """Which of its loader's seeds a batch has."""
         return list(batch[self.target].input_id.tolist())
 
@@ -129,17 +132,17 @@ class _Both:
     saboteur: Saboteur
     transform: BatchFunction
 
-    def __call__(self, batch: Any) -> Any:
+    def __call__(self, batch: HeteroData) -> HeteroData:
         return self.saboteur(self.transform(batch))
 
 
-def _attach_labels(batch: Any) -> Any:
+def _attach_labels(batch: HeteroData) -> HeteroData:
     for store in batch.node_stores:
         store.soak_label = store.n_id % 7
     return batch
 
 
-def _drop_edges(batch: Any) -> Any:
+def _drop_edges(batch: HeteroData) -> HeteroData:
     logging.getLogger("trainer").info(
         "a batch"
     )  # It needs the lock that the trainer's thread uses.
@@ -148,7 +151,7 @@ def _drop_edges(batch: Any) -> Any:
     return batch
 
 
-def _augment(batch: Any) -> Any:
+def _augment(batch: HeteroData) -> HeteroData:
     """Mask features in place and drop edges, both at random."""
     for x in (store.get("x") for store in batch.node_stores):
         if isinstance(x, torch.Tensor) and x.layout == torch.strided and x.is_floating_point():
@@ -156,7 +159,7 @@ def _augment(batch: Any) -> Any:
     return _drop_edges(batch)
 
 
-def _graph(settings: SoakSettings, lazily: bool) -> Any:
+def _graph(settings: SoakSettings, lazily: bool) -> HeteroData:
     if settings.loader == "pyg" and settings.profile == "supervise":
         raise ValueError("--profile supervise has no NeighborLoader for --loader pyg to run")
     if settings.loader == "pyg" and not (backends.WITH_PYG_LIB or backends.WITH_TORCH_SPARSE):
@@ -170,7 +173,7 @@ def _graph(settings: SoakSettings, lazily: bool) -> Any:
     return graphs.shop(0.05)
 
 
-def _time_attr(data: Any, settings: SoakSettings, generator: torch.Generator) -> str | None:
+def _time_attr(data: HeteroData, settings: SoakSettings, generator: torch.Generator) -> str | None:
     """A profile with times takes the graph's own, and makes some up if it has none."""
     name = settings.time_attr or "time"
     has_own = any(name in store for store in (*data.node_stores, *data.edge_stores))
@@ -185,7 +188,7 @@ def _time_attr(data: Any, settings: SoakSettings, generator: torch.Generator) ->
     return "soak_time"
 
 
-def _target(data: Any, settings: SoakSettings) -> Any:
+def _target(data: HeteroData, settings: SoakSettings) -> str | EdgeType:
     """The node type to classify, or for links the largest edge type that ends in it."""
     kind = settings.seed_type
     if kind is None:

@@ -13,9 +13,10 @@ import threading
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.abc import Loader
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
@@ -25,7 +26,9 @@ class _Watcher(threading.local):
 
     depth = 0  # of this thread's imports that are under way
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if name != "torch_geometric" and not name.startswith("steadyloader."):
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
@@ -45,10 +48,10 @@ class _Watcher(threading.local):
 
 
 class _Loader:
-    def __init__(self, loader: Any, watcher: _Watcher) -> None:
+    def __init__(self, loader: Loader, watcher: _Watcher) -> None:
         self._loader, self._watcher = loader, watcher
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
