@@ -44,9 +44,10 @@ def build_parser() -> argparse.ArgumentParser:
         usage="%(prog)s [--workers N] [--watchdog KEY=VALUE]... (SCRIPT | -m MODULE) [ARG ...]",
         allow_abbrev=False,
     )
-    add_loader_flags(run, "for each loader that has none")
+    add_loader_flags(run, "the number of workers for each loader with num_workers=0")
     run.add_argument("-m", dest="is_module", action="store_true", help="as in python -m MODULE")
-    # One list, because argparse would drop a "--" that follows an argument of its own.
+    # The script and its arguments are one list. If the script were a separate positional argument,
+    # argparse would drop a "--" that follows it.
     run.add_argument(
         "words",
         nargs=argparse.REMAINDER,
@@ -54,7 +55,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="the script, and its own arguments",
     )
 
-    # `main` passes it the rest of the command line, since it has a parser of its own.
+    # Listed only for --help: `main` hands the command line to the soak's own parser.
     commands.add_parser("soak", help="Train for hours through faults, and check every batch.")
 
     logs = command("logs", "List what happened, one record to a line.")
@@ -147,7 +148,7 @@ def _since(text: str) -> float:
     if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|min|h|d)", text):
         return time.time() - float(match[1]) * _SECONDS[match[2]]
     with contextlib.suppress(ValueError, OverflowError):
-        if re.fullmatch(r"\d\d?:\d\d(:\d\d)?", text):  # the last time that the clock showed it
+        if re.fullmatch(r"\d\d?:\d\d(:\d\d)?", text):  # today, or yesterday if still to come
             hour, _, rest = text.partition(":")
             now = datetime.now()
             then = datetime.combine(now, time_of_day.fromisoformat(f"{hour:0>2}:{rest}"))

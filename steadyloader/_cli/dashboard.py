@@ -17,7 +17,8 @@ from steadyloader._log.schema import ProcessUsage
 from steadyloader._log.text import short_line, size_text
 
 MAX_INCIDENTS = 4
-MAX_OPEN, MAX_CLOSED = 16, 4  # loaders of a trainer; a script may go through thousands
+# How many open and closed loaders are shown for a trainer. A script may go through thousands.
+MAX_OPEN, MAX_CLOSED = 16, 4
 SPARKS, SPARK_WIDTH = "▁▂▃▄▅▆▇█", 12
 
 _STYLES = {RunState.RUNNING: "green", RunState.CLEAN: "green", RunState.SILENT: "yellow"}
@@ -27,8 +28,9 @@ _ALARMING = "gone", "stopped", "disk-sleep"
 class Dashboard:
     def __init__(self, history: History, ranks: list[int], *, sparks: bool) -> None:
         self._history, self._ranks, self._sparks = history, ranks, sparks
-        self._known: dict[int | None, psutil.Process] = {}  # CPU use is measured between frames.
-        self.over = False  # as of the latest frame
+        # By pid. Kept between frames, as psutil measures CPU use since an object's last call.
+        self._known: dict[int | None, psutil.Process] = {}
+        self.over = False  # whether every trainer shown had ended, as of the latest frame
 
     def frame(self, now: float) -> RenderableType:
         history = self._history
@@ -113,7 +115,7 @@ class Dashboard:
         for incident in incidents[-MAX_INCIDENTS:]:
             who = f"rank {incident.rank}, " * self._history.distributed + incident.title
             who += "" if incident.worker is None else f", worker {incident.worker}"
-            # The line comes before the detail, which a narrow screen cuts off.
+            # The code's location goes first, since a narrow screen cuts off the end of the row.
             at = f" at {short_line(incident.where)}" if incident.where else ""
             table.add_row(
                 Text.assemble(
@@ -167,21 +169,21 @@ class Dashboard:
             with process.oneshot():
                 cpu = f"{process.cpu_percent():.0f}%"
                 return measure(logged, process), process.status(), cpu if process is before else ""
-        except (psutil.AccessDenied, PermissionError):  # It is another user's.
+        except (psutil.AccessDenied, PermissionError):  # Another user owns the process.
             return logged, "", ""
         except (psutil.Error, OSError):
             return logged, "gone", ""
 
 
 def _live_loaders(trainer: TrainerHistory) -> list[LoaderHistory]:
-    """Of those that are open, the ones that were last heard of, in their own order."""
+    """Return the MAX_OPEN open loaders that logged most recently, in their original order."""
     loaders = trainer.open_loaders
     latest = set(sorted(loaders, key=lambda loader: loader.heard_at)[-MAX_OPEN:])
     return [loader for loader in loaders if loader in latest]
 
 
 def _members(trainer: TrainerHistory) -> Iterator[tuple[str | None, ProcessUsage, float]]:
-    """The processes of its open pools, with their loader and when they were last seen."""
+    """Yield (loader name, process, time sampled) for the trainer and its open pools' processes."""
     samples = [loader.sample for loader in _live_loaders(trainer) if loader.sample]
     for sample in sorted(samples, key=lambda sample: sample.time)[-1:]:
         yield from ((None, p, sample.time) for p in sample.processes if p.role == "trainer")

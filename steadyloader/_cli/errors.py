@@ -12,7 +12,7 @@ class CommandError(Exception):
 
 
 def tell(message: object) -> None:
-    sys.stdout.flush()  # On a terminal, the remark then follows what it is about.
+    sys.stdout.flush()  # On a terminal, the message then appears after the output so far.
     print(f"steadyloader: {printable(message)}", file=sys.stderr)
 
 

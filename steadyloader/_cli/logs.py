@@ -76,11 +76,12 @@ def _passes(record: Record, flags: argparse.Namespace) -> bool:
 
 
 def _names(record: Record) -> list[str | None]:
+    """Return the names by which `--loader` may select the record's loader."""
     return [record.loader, f"loader {record.number}", record.built_at, record.title]
 
 
 def _json_line(record: Record) -> str:
-    """Every field, known or not, with whatever does not print written as a JSON escape."""
+    """Return the record's line with unknown fields kept, and unprintable characters escaped."""
     if record.raw.isprintable() and record.raw.isascii():
         return record.raw
     return json.dumps(json.loads(record.raw), separators=(",", ":"))

@@ -58,7 +58,7 @@ def _discard_output() -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    """The slow imports are made here, so that `main` catches a Ctrl-C during them."""
+    """Run the subcommand. Slow imports are made here, so that `main` catches a Ctrl-C in them."""
     if arguments.command == "run":
         run_script(arguments.words, is_module=arguments.is_module)
     if arguments.command == "runs":
@@ -75,7 +75,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
     class Terminal(Console):
         def on_broken_pipe(self) -> None:
-            raise BrokenPipeError  # rich would exit with the status of an error.
+            raise BrokenPipeError  # rich would exit with status 1, not PIPE_CLOSED.
 
     console = Terminal(markup=False, emoji=False, highlight=False)
     with LogReader(arguments.path) as reader:

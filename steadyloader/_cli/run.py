@@ -1,7 +1,8 @@
-"""`steadyloader run`: becomes `python SCRIPT`, in which PyG's loaders are ours once it has them.
+"""`steadyloader run`: replaces this process with `python SCRIPT`.
 
+In the new interpreter, PyG's loaders are swapped for SteadyLoader's when the script imports them.
 So the arguments, `__main__`, `sys.path`, tracebacks, signals and exit status are Python's own, and
-the script can still set the variables that torch reads at import.
+the script can still set the environment variables that torch reads at import.
 """
 
 import os
@@ -15,7 +16,7 @@ from steadyloader._startup import announce, install_in_children, is_inherited
 
 
 def find_script(name: str) -> str:
-    """Commands such as `torchrun` are Python scripts on the PATH."""
+    """Return `name`, or if no such file exists a Python script on the PATH, such as `torchrun`."""
     if os.path.exists(name) or (command := shutil.which(name)) is None:
         return name
     with open(command, "rb") as file:

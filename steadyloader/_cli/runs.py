@@ -46,7 +46,7 @@ def show_runs(path: Path) -> None:
                 for records in reversed(reader.jobs()):
                     (history := History()).extend(records)
                     _print(*_cells(history, files))
-        except LogError as error:  # One from a later release must not hide the others.
+        except LogError as error:  # A log from a later release must not hide the other jobs.
             tell(error)
 
 

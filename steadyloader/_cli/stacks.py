@@ -5,8 +5,8 @@ import re
 
 _FRAME = re.compile(r' {2}File "(.+)", line (\d+),? in (.+)')
 _THREAD = re.compile(r"(Current thread|Thread) 0x[0-9a-f]+ (.*)\(most recent call first\):")
-# A log may come from another machine or release. So these match the end of a path, and a name that
-# stored logs contain must stay here after the module has moved.
+# A log may come from another machine or release. So the patterns below match only the end of a
+# path, and must keep matching a module's old path after the module has moved.
 _OWN = re.compile(r"/steadyloader/_[a-z]+/")
 _LAUNCH = re.compile(
     r'/multiprocess/|/steadyloader/_pool/(template|supervisor|fork_server)\.py|File "<string>"'
@@ -17,7 +17,11 @@ _HEARTBEAT = re.compile(
 
 
 def essential_lines(stacks: str) -> list[str]:
-    """Take a traceback or a faulthandler dump. Lines of any other shape are kept as they are."""
+    """Return the lines worth showing of a traceback or a faulthandler dump.
+
+    The heartbeat thread, the list of extension modules and the frames that lead to the user's code
+    are dropped. Lines that are not recognised are kept.
+    """
     kept = []
     for block in stacks.strip("\n").split("\n\n"):
         dump = _THREAD.search(block)
@@ -47,6 +51,6 @@ def _is_frame(entry: str) -> bool:
 
 
 def _called(outermost_first: list[str]) -> list[str]:
-    """Drop the frames that lead to the user's code. If there is none, keep SteadyLoader's."""
+    """Drop the frames that lead to the user's code. Without user code, keep SteadyLoader's."""
     launched = list(itertools.dropwhile(_LAUNCH.search, outermost_first))
     return list(itertools.dropwhile(_OWN.search, launched)) or launched or outermost_first

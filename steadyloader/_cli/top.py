@@ -18,10 +18,11 @@ from steadyloader._cli.errors import CommandError, tell_of_skipped_lines
 from steadyloader._cli.words import listing, numbered
 from steadyloader._log.reader import LogReader
 
-MAX_SAMPLE_BYTES = 1 << 19  # Older samples are not parsed, so that a full log opens at once.
+# Only the samples in this many bytes at the end are parsed, so that a full log opens at once.
+MAX_SAMPLE_BYTES = 1 << 19
 FRAME_SECONDS = 1.0
-FIRST_LOOK_SECONDS = 0.25  # to measure CPU use for the first frame
-FRAMES_PER_SEARCH = 5
+FIRST_LOOK_SECONDS = 0.25  # The first frame waits this long, to measure CPU use.
+FRAMES_PER_SEARCH = 5  # How often the directory is searched for ranks that started late.
 MIN_SPARKLINE_COLUMNS = 96
 PIPED_COLUMNS = 400  # Wide enough to cut nothing off when the output is no terminal.
 
@@ -32,7 +33,7 @@ def show_top(reader: LogReader, console: Console, ranks: list[int]) -> None:
         history.extend(reader.jobs()[-1])
     history.extend(reader.read(follow=True, sample_bytes=MAX_SAMPLE_BYTES))
     if not history.trainers:
-        history.extend(reader.read())  # Without `follow`, it raises for an empty file.
+        history.extend(reader.read())  # Without `follow`, an empty file raises LogError.
     if missing := [rank for rank in ranks if rank not in history.trainers]:
         raise CommandError(
             f"this log has {numbered('rank', history.trainers)}, and not {listing(missing)}"
@@ -58,7 +59,7 @@ def show_top(reader: LogReader, console: Console, ranks: list[int]) -> None:
 
 
 def _watch(reader: LogReader, console: Console, history: History, dashboard: Dashboard) -> bool:
-    """Redraw until the run ends, and return True, or until the user quits."""
+    """Redraw until the run ends or the user quits. Return whether the run has ended."""
     with _keyboard() as quits, Live(console=console, screen=True, auto_refresh=False) as live:
         for number in itertools.count(1):
             live.update(dashboard.frame(time.time()), refresh=True)

@@ -32,7 +32,7 @@ def duration(seconds: float) -> str:
 
 
 def moment(time: float) -> str:
-    """In the reader's time zone."""
+    """Format a Unix time in the local time zone of this machine."""
     return f"{datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S}"
 
 

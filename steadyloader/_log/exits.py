@@ -17,22 +17,26 @@ from steadyloader._log.stacks import dump_of
 
 @functools.cache
 def watch_exit(_pid: int) -> None:
+    """Register the exit hook. The pid is only the cache's key, so each process registers once."""
     main = sys._current_frames().get(threading.main_thread().ident or 0)
     frames = [frame for frame, _ in traceback.walk_stack(main)] if main else [None]
     if multiprocessing.parent_process() is None:
         atexit.register(_log_exit, frames[-1])
-    else:  # Such a process may skip `atexit`, and its exceptions go to its parent.
+    else:  # A multiprocessing child may skip `atexit`, and its exceptions go to its parent.
         multiprocessing.util.Finalize(None, _log_exit, [None], exitpriority=0)
 
 
 def _in_words(error: BaseException) -> tuple[str, str]:
-    """Of a chain, the last exception's own frames come last, where `user_line` looks."""
+    """Return a summary and the traceback. `error`'s own frames are last, as `user_line` needs."""
     summary = traceback.format_exception_only(error)[-1].strip()
     return summary, "".join(traceback.format_exception(error))
 
 
 def _uncaught() -> BaseException | None:
-    """Python keeps it for `pdb.pm()`. So do shells and pytest, with errors that ended nothing."""
+    """Return the exception that ended the script, which Python keeps in `sys.last_value`.
+
+    Interactive shells and pytest also store errors there that ended nothing. Those are ignored.
+    """
     error = getattr(sys, "last_value", None)
     if not isinstance(error, BaseException) or error.__traceback__ is None or hasattr(sys, "ps1"):
         return None
@@ -42,7 +46,11 @@ def _uncaught() -> BaseException | None:
 
 
 def _log_exit(outermost: FrameType | None) -> None:
-    """Python keeps nothing of a `SystemExit`. All that shows is that the script did not return."""
+    """Log an uncaught exception, a `sys.exit()`, or a normal end.
+
+    Python keeps no trace of a `SystemExit`. The only sign is that the script's `outermost` frame
+    stopped at an instruction other than a return.
+    """
     if (error := _uncaught()) is not None:
         detail, stacks = _in_words(error)
     elif outermost and "RETURN" not in dis.opname[outermost.f_code.co_code[outermost.f_lasti]]:

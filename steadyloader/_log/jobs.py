@@ -11,7 +11,7 @@ Run = TypeVar("Run")
 
 @dataclass
 class Span(Generic[Run]):
-    """When a run wrote."""
+    """A run with its first record, and the time at which it last wrote."""
 
     run: Run
     first: Record
@@ -19,9 +19,9 @@ class Span(Generic[Run]):
 
 
 def jobs_of(spans: Iterable[Span[Run]]) -> list[list[Span[Run]]]:
-    """Group runs into jobs, the one that wrote last first, and each in order of rank.
+    """Group runs into jobs. The latest job comes first, and a job's runs are in order of rank.
 
-    Jobs reuse a master's address, so the ranks of one must also overlap in time.
+    Successive jobs reuse MASTER_ADDR and MASTER_PORT, so a job's runs must also overlap in time.
     """
     left, jobs = sorted(spans, key=lambda span: -span.end), []
     while left:
@@ -38,7 +38,7 @@ def jobs_of(spans: Iterable[Span[Run]]) -> list[list[Span[Run]]]:
 
 
 def _launch_of(first: Record) -> object:
-    """What a job's ranks have in common. A job that names no master is known by its program."""
+    """Return a key that a job's ranks share: the master's address if logged, else the program."""
     if isinstance(first, RunRecord) and (first.group or first.world_size > 1):
         return first.group or first.program, first.world_size
     return id(first)

@@ -45,7 +45,7 @@ class LogFile:
             group=rendezvous if world_size > 1 and "MASTER_PORT" in os.environ else None,
             host=host,
             pid=os.getpid(),
-            program=sys.argv[0] if sys.argv else None,  # Its arguments may hold secrets.
+            program=sys.argv[0] if sys.argv else None,  # No arguments: they may hold secrets.
             job=next(filter(None, map(os.environ.get, _JOB_IDS)), None),
         )
         self._lock = threading.Lock()

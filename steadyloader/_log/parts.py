@@ -16,7 +16,7 @@ PART = re.compile(rf"(.+\.jsonl)(?:\.[1-{MAX_OLD_FILES}])?")
 
 
 def newest_part(path: Path) -> Path:
-    """The path that names a run: `NAME.jsonl`, given any of its parts."""
+    """Given any part of a run, return `NAME.jsonl`, the path that identifies the run."""
     return path.with_name(match[1]) if (match := PART.fullmatch(path.name)) else path
 
 
@@ -38,7 +38,7 @@ class LogPart:
         return os.fstat(self._file.fileno())
 
     def lines(self, samples_from: int = 0) -> Iterator[str]:
-        """Yield the lines that have been finished, less the samples before a byte offset."""
+        """Yield the new complete lines. Samples before the byte `samples_from` may be left out."""
         status = self.status()
         if stat.S_ISREG(status.st_mode) and status.st_size < self._offset:  # It was truncated.
             self._decoder, self._start, self._pending = None, b"", ""
@@ -62,7 +62,8 @@ class LogPart:
             yield line
 
     def jump_to_tail(self, size: int) -> None:
-        """Go on from the last `size` bytes. Call it after some reading has told the encoding."""
+        """Skip to the last `size` bytes. Read a line first, so that the encoding is known."""
+        # A multiple of 4 does not split a code unit of UTF-16 or UTF-32.
         if (offset := (self.status().st_size - size) // 4 * 4) > self._offset:
             self._offset, self._pending = self._file.seek(offset), ""
 
@@ -82,7 +83,7 @@ class LogPart:
 
 
 def _is_whole_sample(line: str) -> bool:
-    """Much faster than parsing. Quoted text cannot match, as JSON escapes its quotes."""
+    """Recognise a sample without parsing it. Text in a field cannot match: JSON escapes quotes."""
     return line.endswith("]}") and '"event":"sample"' in line
 
 
@@ -91,7 +92,7 @@ def _trimmed(line: str) -> str:
 
 
 class LogParts:
-    """A run's files. Each is held open until it is deleted, so that its inode identifies it."""
+    """A run's files. Each stays open until it is deleted, so no other file can reuse its inode."""
 
     def __init__(self, run: Path) -> None:
         self._run = run
@@ -101,7 +102,7 @@ class LogParts:
         """Yield what is new since the last call.
 
         Args:
-            finish: whether to take a last line that has no end yet.
+            finish: whether to yield a last line that has no newline yet.
             sample_bytes: leave out the samples that are further than this from the run's end.
         """
         self._open_new_parts()
@@ -121,7 +122,7 @@ class LogParts:
             self._held.pop().close()
 
     def _open_new_parts(self) -> None:
-        """Scan newest first, the way that rotation moves files, so that none can be missed."""
+        """Scan from newest to oldest. Rotation moves files the same way, so no part is missed."""
         known = len(self._held)
         for path in all_parts(self._run):
             with contextlib.suppress(FileNotFoundError):

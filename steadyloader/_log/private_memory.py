@@ -6,19 +6,22 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-# Listing a process's mappings takes milliseconds, so it waits until RSS has moved by this much.
+# Listing a process's mappings takes milliseconds, so it is repeated only once RSS moves this far.
 RECOUNT_AFTER = 1 << 22
 _ANONYMOUS_KIB = re.compile(rb"\nAnonymous: +(\d+)")
 
 
 def status_bytes(status: bytes, field: bytes) -> int:
-    """Read a size such as b"RssAnon" from the text of /proc/PID/status. One that it lacks is 0."""
+    """Read a size such as b"RssAnon" from the text of /proc/PID/status. A missing field is 0."""
     at = status.find(field + b":")
     return 1024 * int(status[at : at + 40].split()[1]) if at >= 0 else 0
 
 
 def private_bytes(pid: int, status: bytes | None = None) -> int:
-    """Resident or swapped. Without the text of its `status` file, this may raise OSError."""
+    """Return the process's anonymous memory, resident or swapped.
+
+    `status` is the text of /proc/PID/status. If omitted, it is read here, which may raise OSError.
+    """
     if status is None:
         status = Path(f"/proc/{pid}/status").read_bytes()
     swapped = status_bytes(status, b"VmSwap")
@@ -35,6 +38,8 @@ def private_bytes(pid: int, status: bytes | None = None) -> int:
 
 @dataclass
 class _Count:
+    """A process's RSS and anonymous bytes when its mappings were last listed."""
+
     resident: int = 0
     anonymous: int = 0
 

@@ -9,7 +9,7 @@ from steadyloader._log.private_memory import private_bytes
 from steadyloader._log.pruning import LIVE_SECONDS
 from steadyloader._log.schema import ProcessUsage, RunRecord
 
-CLOCK_SLACK = 5.0  # The kernel's start times shift a little as the clock is corrected.
+CLOCK_SLACK = 5.0  # Seconds. A process's start time shifts when the clock is corrected.
 
 
 def on_this_host(header: RunRecord | None) -> bool:
@@ -29,7 +29,7 @@ def find_process(pid: int | None, seen_at: float) -> psutil.Process | None:
 
 
 def seems_alive(header: RunRecord | None, last_record: float, now: float) -> bool:
-    """Of a trainer on another host, all that can be known is whether it wrote lately."""
+    """Whether the trainer still runs. On another host, it counts as alive if it wrote lately."""
     if header is not None and header.pid and on_this_host(header):
         return find_process(header.pid, header.time) is not None
     return now - last_record < LIVE_SECONDS

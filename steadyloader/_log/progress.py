@@ -6,15 +6,16 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 
-MIN_BYTES = 1 << 26
-DELAY = 3.0  # A step that ends sooner shows nothing.
+MIN_BYTES = 1 << 26  # A step over fewer bytes gets no progress bar.
+DELAY = 3.0  # Seconds before the bar appears, so that a quick step shows nothing.
 
-has_announced = False  # A pool's processes take this over from the trainer.
+# Whether the user was told of compiling. A pool's processes start with the trainer's value.
+has_announced = False
 
 
 @contextlib.contextmanager
 def progress(title: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
-    """Yield a function that takes the bytes just done."""
+    """Show a progress bar. Yield a function that advances the bar by a number of bytes."""
     if total_bytes < MIN_BYTES or sys.stderr is None:
         yield int
         return
@@ -33,7 +34,7 @@ def progress(title: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
 
 @functools.cache
 def say_once(message: str) -> None:
-    """Not a Python warning: nothing in the script is at fault, so `-W error` should not end it."""
+    """Warn through `logging`. The script is not at fault, so `-W error` must not end it."""
     logging.getLogger("steadyloader").warning("steadyloader: %s", message)
 
 

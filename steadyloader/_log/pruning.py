@@ -25,7 +25,7 @@ class _Part(NamedTuple):
 
 
 def prune(directory: Path) -> None:
-    """No file is touched whose name is not a log's."""
+    """Delete the oldest jobs that are beyond the bounds. Only files named like logs are touched."""
     runs: dict[str, list[_Part]] = defaultdict(list)
     for path in directory.iterdir():
         if match := _NAME.fullmatch(path.name):

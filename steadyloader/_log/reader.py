@@ -17,9 +17,9 @@ from steadyloader._log.processes import seems_alive
 from steadyloader._log.schema import VERSION, Record, RunRecord, parse
 from steadyloader._version import __version__
 
-MAX_UNREADABLE_LINES = 1000  # A file that starts with this many is not read to its end.
-MAX_LINES_TO_FIRST_RECORD = 20  # for a file in a directory to count as a log
-TAIL_BYTES = 1 << 16  # A run's last record is looked for in these.
+MAX_UNREADABLE_LINES = 1000  # A file that starts with this many is rejected as not a log.
+MAX_LINES_TO_FIRST_RECORD = 20  # A file in a directory is no log if these hold no record.
+TAIL_BYTES = 1 << 16  # How much of the end of a file is searched for its last record.
 
 
 class LogError(Exception):
@@ -34,10 +34,10 @@ class _OpenRun:
 
 
 class LogReader:
-    """A context manager. Each `read()` goes on where the one before stopped."""
+    """Reads one job's logs, as a context manager. Each `read()` resumes where the last stopped."""
 
     def __init__(self, path: str | None, runs: list[Path] | None = None) -> None:
-        """Without `runs`, it reads the latest job at `path`."""
+        """Read the files in `runs`, or by default those of the latest job at `path`."""
         self.path = log_path(path)
         self._runs = {run: _OpenRun(LogParts(run)) for run in runs or find_jobs(self.path)[0]}
         self._records = 0
@@ -55,7 +55,11 @@ class LogReader:
         return list(self._runs)
 
     def read(self, *, follow: bool = False, sample_bytes: int | None = None) -> Iterator[Record]:
-        """With `follow`, a half-written line is left for later. See also `LogParts.lines`."""
+        """Yield the new records in order of time.
+
+        With `follow`, a half-written last line is left for the next call. Samples that are more
+        than `sample_bytes` from the end of their run are left out.
+        """
         streams = [self._read(path, follow, sample_bytes) for path in self._runs]
         yield from heapq.merge(*streams, key=lambda record: record.time)
         if not self._records and (self.skipped or not follow):
@@ -63,7 +67,10 @@ class LogReader:
 
     @functools.cached_property
     def is_joined(self) -> bool:
-        """Whether a file may be several, joined as by `cat`. A pipe cannot be read twice to see."""
+        """Whether the one file may hold several runs, as after `cat a.jsonl b.jsonl`.
+
+        A pipe cannot be read twice to check, so it is assumed to hold several.
+        """
         if len(self._runs) > 1 or not (path := self.files[0]).exists():
             return False
         if not path.is_file():
@@ -73,7 +80,7 @@ class LogReader:
             return sum(isinstance(parse(line), RunRecord) for line in headers) > 1
 
     def jobs(self) -> list[Iterable[Record]]:
-        """Read all records, and return those of each job, the one that ended last at the end."""
+        """Read all records, and group them by job. The job that ended last comes last."""
         if not self.is_joined:
             return [self.read()]
         runs: dict[object, list[Record]] = {}
@@ -87,7 +94,7 @@ class LogReader:
         ]
 
     def look_for_runs(self, *, or_the_next_job: bool) -> None:
-        """Take in ranks that started late, and perhaps a new job once the present one is over."""
+        """Add ranks that started late. With `or_the_next_job`, move on from a job that is over."""
         if not self.path.is_dir():
             return
         try:
@@ -159,7 +166,7 @@ def find_jobs(path: Path) -> list[list[Path]]:
 
 
 def _span(run: Path) -> Span[Path] | None:
-    """Its records tell when a run wrote, since copying a directory resets the files' times."""
+    """Find when a run wrote from its records, since copying a directory resets file times."""
     for path in filter(Path.is_file, all_parts(run)):
         with contextlib.suppress(OSError), contextlib.closing(LogPart(path)) as part:
             lines = part.lines()

@@ -15,12 +15,13 @@ from steadyloader._log.stacks import source_at, user_line
 from steadyloader._log.text import at_line, printable
 from steadyloader._signals import finalize
 
-TICK = 0.2
+TICK = 0.2  # seconds between the calls of a Recorder's `tick`
 MAX_BACKLOG = 1000  # Records beyond this many unwritten ones are dropped, and counted.
 MAX_STACKS_CHARS, MAX_DETAIL_CHARS = 1 << 15, 1000
 FLUSH_SECONDS = 2.0
 
-# Logged at INFO: nothing was lost and nobody was replaced, or the user has been told otherwise.
+# Incidents with these actions are logged at INFO, not WARNING: either no work was lost and no
+# process was replaced, or the user has been told in another way.
 _ROUTINE = {"hedged", "ignored", "ended", "noted"}
 _logger = logging.getLogger("steadyloader")
 
@@ -28,7 +29,10 @@ Chore = Callable[[], object]
 
 
 class Recorder:
-    """Does chores in order, and `tick()` between them, for as long as something refers to it."""
+    """A thread that calls the queued functions (chores) in order, and `tick()` periodically.
+
+    The thread ends when the Recorder is garbage collected.
+    """
 
     def __init__(self, tick: Chore) -> None:
         self._chores: queue.SimpleQueue[Chore | None] = queue.SimpleQueue()
@@ -50,7 +54,7 @@ class Recorder:
         self._chores.put(chore)
 
     def flush(self) -> None:
-        """Wait, briefly, until what was put has been done."""
+        """Wait until the chores queued so far are done, for at most FLUSH_SECONDS."""
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             done = threading.Event()
             self._chores.put(done.set)
@@ -79,7 +83,7 @@ def _work(chores: "queue.SimpleQueue[Chore | None]", tick: Chore) -> None:
 
 
 def _tell_of_failure(error: BaseException, told: set[str]) -> None:
-    """Once for each kind, and not through `logging`, whose handler may be what failed."""
+    """Print each type of error once. Bypass `logging`, since its handler may be what failed."""
     if (kind := type(error).__name__) not in told:
         told.add(kind)
         text = "".join(traceback.format_exception(error))
@@ -111,7 +115,7 @@ def write(file: LogFile, record: Record) -> None:
 
 
 def warn_of(incident: IncidentRecord, outlook: str) -> None:
-    """Tell `logging` of something that is not over yet, and so is no record."""
+    """Warn through `logging` of an incident that is not over yet. The log file gets no record."""
     locate(incident)
     at = at_line(incident.where, incident.source)
     _logger.warning(
@@ -124,6 +128,7 @@ def who(record: Record) -> str:
 
 
 def locate(record: Record) -> None:
+    """Fill in the record's `where` and `source` from its stacks, and shorten its long texts."""
     if isinstance(record, LocatedRecord):
         record.where = user_line(record.stacks or "")
         record.stacks = record.stacks and _shortened(record.stacks, MAX_STACKS_CHARS)

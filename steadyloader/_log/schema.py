@@ -25,7 +25,7 @@ MAX_TIME = 1e11  # `datetime` cannot write dates much later than this.
 MAX_NUMBER = 1 << 63
 
 EVENTS: dict[str, type["Record"]] = {}
-_RARE = {"rare": True}  # The field is left out while it is None. Others are written as null.
+_RARE = {"rare": True}  # Marks a field that is left out when None, instead of written as null.
 _ACTIONS = {
     "replaced": "replaced it",
     "recycled": "recycled it between batches",
@@ -53,7 +53,7 @@ CRASH_SIGNALS = "SIGSEGV", "SIGBUS", "SIGABRT", "SIGFPE", "SIGILL"
 
 @dataclass(kw_only=True)
 class Record:
-    """The fields of every record, and so all that is known of an event from a later release."""
+    """The fields of every record. An unknown event, from a later release, is read as this class."""
 
     v: int = VERSION
     time: float = field(default_factory=lambda: round(time.time(), 3))
@@ -62,7 +62,7 @@ class Record:
     number: int | None = field(default=None, metadata=_RARE)
     built_at: str | None = field(default=None, metadata=_RARE)
     rank: int = 0
-    raw: str = ""  # The line that it was read from. It is never written.
+    raw: str = ""  # The line that the record was parsed from. This field is never written.
 
     def __init_subclass__(cls) -> None:
         if "event" in vars(cls):
@@ -97,6 +97,8 @@ class PoolStartedRecord(Record):
 
 @dataclass(kw_only=True)
 class CountsRecord(Record):
+    """A record with a loader's latest epoch, and its totals since the loader was built."""
+
     epoch: int | None = None
     batches: int | None = None
     skipped: int = 0
@@ -112,7 +114,7 @@ class PoolClosedRecord(CountsRecord):
 
 @dataclass(kw_only=True)
 class LocatedRecord(Record):
-    """Something that happened at a line. The writer finds `where` and `source` from `stacks`."""
+    """An event at a line of code. The writer derives `where` and `source` from `stacks`."""
 
     detail: str = ""
     stacks: str | None = None
@@ -217,6 +219,7 @@ class SampleRecord(CountsRecord):
         return self.wait / self.interval if self.interval else 0.0
 
 
+# The records about the trainer as a whole, which are written without a `loader` field.
 OfNoLoader = RunRecord | ExitRecord | FinishedRecord | SignalRecord | PlantedRecord
 
 
@@ -224,7 +227,8 @@ def as_dict(record: Record | ProcessUsage) -> dict[str, object]:
     """Return the keys and values that are written."""
     absent = {"raw", "loader"} if isinstance(record, OfNoLoader) else {"raw"}
     if isinstance(record, IncidentRecord) and record.record is not None:
-        absent |= {"pid", "step", "attempt", "retried"}  # The trainer knows of no single attempt.
+        # The trainer reports a failed batch as a whole, and these fields describe one attempt.
+        absent |= {"pid", "step", "attempt", "retried"}
     absent |= {f.name for f in fields(record) if f.metadata and getattr(record, f.name) is None}
     return {name: value for name, value in vars(record).items() if name not in absent}
 
@@ -255,7 +259,8 @@ def parse(line: str) -> Record | None:
         objects = (each for each in valid.get("processes", ()) if isinstance(each, dict))
         record.processes = [ProcessUsage(**_valid(ProcessUsage, each)) for each in objects]
     elif isinstance(record, LocatedRecord) and record.stacks and record.where is None:
-        # A signal handler wrote it. In a crash, the thread that matters is the current one.
+        # A signal handler wrote this record, and could run no Python to find `where`. After a
+        # crash, look only at the thread that crashed, which the dump calls the current thread.
         stacks = record.stacks
         record.where = user_line(
             current_thread_in(stacks) if record.detail in CRASH_SIGNALS else stacks
@@ -266,6 +271,7 @@ def parse(line: str) -> Record | None:
 
 
 def _valid(kind: type, given: dict[str, Any]) -> dict[str, Any]:
+    """Return the items of `given` that are fields of `kind` and have an acceptable value."""
     valid, accepted = {}, _accepted_types(kind)
     for name, value in given.items():
         found, wanted = type(value), accepted.get(name, ())

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 MAX_FRAMES = 100
 _FRAME = re.compile(r'^ *File "(.+)", line (\d+),? in (.+)$', re.MULTILINE)
-_C_STACK = "Current thread's C stack trace"  # From Python 3.14, it follows the threads.
+_C_STACK = "Current thread's C stack trace"  # Python 3.14+ dumps this after the threads.
 _WHERE = re.compile(r"(.+):(\d+) in .+")
 _BELOW_THE_WORKER = re.compile(r'(_pool/worker/loop\.py", line \d+ in serve\n)(?:  .*\n)+')
 _LIBRARY = (PACKAGE, sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<string>")
@@ -37,7 +37,8 @@ def is_users_file(file: str) -> bool:
 def is_users_module(module: object) -> bool:
     if not issubclass(type(module), ModuleType):
         return False
-    namespace = object.__getattribute__(module, "__dict__")  # Any attribute would load a lazy one.
+    # An ordinary attribute access would make a lazily imported module load itself.
+    namespace = object.__getattribute__(module, "__dict__")
     file = namespace.get("__file__")
     is_source = isinstance(file, str) and file.endswith(".py") and is_users_file(file)
     return is_source or namespace.get("__name__") == "__main__"
@@ -46,7 +47,7 @@ def is_users_module(module: object) -> bool:
 def user_line(stacks: str) -> str | None:
     """Find the innermost line of the user's code in a traceback or a faulthandler dump."""
     if "most recent call first" in stacks:
-        # One block a thread, innermost frame first. The thread that matters is listed last.
+        # A dump has a block for each thread, innermost frame first. The thread to blame is last.
         frames = _FRAME.findall(stacks.partition(_C_STACK)[0].split("most recent call first")[-1])
     else:
         frames = _FRAME.findall(stacks)[::-1]
@@ -56,7 +57,7 @@ def user_line(stacks: str) -> str | None:
 
 
 def current_thread_in(dump: str) -> str:
-    """Return its block of a faulthandler dump, or the whole dump if it ran no Python."""
+    """Return the current thread's block of a dump, or the whole dump if that has no frames."""
     block = next((each for each in dump.split("\n\n") if each.startswith("Current thread")), "")
     return block if _FRAME.search(block) else dump
 
@@ -71,12 +72,12 @@ def dump_of(title: str, thread: int, innermost: FrameType) -> str:
 
 
 def without_the_trainers_frames(dump: str) -> str:
-    """A forked worker's stack goes on into the script's call of `iter()`. Cut that off."""
+    """Drop the frames that a worker inherited by being forked inside the script's `iter()`."""
     return _BELOW_THE_WORKER.sub(r"\1", dump)
 
 
 def dump_all_threads(last: int) -> str:
-    """The stacks of this process's threads, except the calling one."""
+    """Dump every thread but the calling one. Thread `last` goes last, where `user_line` looks."""
     frames, names = sys._current_frames(), {t.ident: t.name for t in threading.enumerate()}
     frames.pop(threading.get_ident())
     return "\n".join(
@@ -86,7 +87,7 @@ def dump_all_threads(last: int) -> str:
 
 
 def traceback_of(frames: Iterable["Frame"]) -> str:
-    """From tracemalloc's frames, which lack the functions' names. The outermost is first."""
+    """Format tracemalloc's frames, outermost first, and add the function names that they lack."""
     lines = (
         f'  File "{f.filename}", line {f.lineno}, in {_function_at(f.filename, f.lineno)}\n'
         for f in frames
@@ -114,7 +115,7 @@ def remember_sources() -> None:
 
 
 def source_at(where: str | None) -> str | None:
-    """Return the text of a line that `user_line` has named. `linecache` has a notebook's cells."""
+    """Return the text of the line that `user_line` named. Notebook cells come from `linecache`."""
     if not (match := _WHERE.fullmatch(where or "")):
         return None
     lines, number = _sources.get(match[1]) or linecache.getlines(match[1]), int(match[2])

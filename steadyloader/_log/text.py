@@ -1,4 +1,4 @@
-"""Sizes and untrusted text in plain words. The supervisor imports it, so keep it light."""
+"""Sizes and untrusted text in plain words. Keep imports light: the supervisor loads this."""
 
 
 def printable(text: object) -> str:
@@ -19,5 +19,5 @@ def short_line(where: str) -> str:
 
 
 def at_line(where: str | None, source: str | None = None) -> str:
-    """Such as " at train.py:57 in add_features: `rows = fetch(ids)`", to go on a sentence with."""
+    """Return the end of a sentence, such as " at train.py:57 in add_features: `rows = f(ids)`"."""
     return (f" at {short_line(where)}" if where else "") + (f": `{source}`" if source else "")

@@ -1,4 +1,4 @@
-"""The kinds of incident that a reader tells apart. A cause from a later release is `OTHER`."""
+"""Groups the causes of incidents into the report's kinds. A cause not listed here is `OTHER`."""
 
 from enum import Enum
 

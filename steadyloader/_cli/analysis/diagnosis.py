@@ -19,13 +19,14 @@ from steadyloader._log.schema import PoolStartedRecord
 from steadyloader._log.text import printable
 
 MAX_LOADERS = 12
-OLD_RUN = 600.0  # seconds. A run that ended more recently is surely the one that the reader means.
+# If the newest run ended more seconds ago than this, the report warns that it may be the wrong run.
+OLD_RUN = 600.0
 
 
 def diagnose(
     history: History, files: list[Path], now: float, directory: Path | None = None
 ) -> Diagnosis:
-    """`directory` is where this run was found as the newest."""
+    """Build the report. Give `directory` if the run was chosen as the newest one there."""
     whole, history = history, history.without_planted()
     has_workers = any(loader.had_workers for loader in history.loaders) or any(
         kind_of(incident) in (Kind.HANG, Kind.CRASH) for incident in history.incidents

@@ -14,14 +14,20 @@ from steadyloader._log.pruning import LIVE_SECONDS
 from steadyloader._log.schema import CRASH_SIGNALS, IncidentRecord, SignalRecord
 from steadyloader._log.text import at_line, short_line
 
-MIN_STALL_WAIT = 10.0  # seconds in `next()` without a batch
+# A log that ends after this long without a batch is reported as ending in a stall.
+MIN_STALL_WAIT = 10.0  # seconds inside `next()`
 MIN_STALL_IDLE = 60.0  # seconds outside `next()`; a checkpoint often takes less
 MAX_ERROR_TO_END = 10.0  # An error within this many seconds of the end is taken as its cause.
-MAX_SIGNAL_TO_END = 1.0  # The log's thread may write on while the handler does.
-MAX_LAST_INCIDENTS = 1000  # of all ranks, after one has aborted
+# A signal counts as fatal if the log ends within this many seconds. It need not be the last record,
+# because the log's thread can go on writing while the signal handler runs.
+MAX_SIGNAL_TO_END = 1.0
+# A rank's abort is looked for in this many last incidents, since other ranks may log more after it.
+MAX_LAST_INCIDENTS = 1000
 
 
 class RunState(Enum):
+    """How a trainer ended, or that it has not. The order matters: the worst state is first."""
+
     CRASHED = "crashed"
     ABORTED = "was ended by on_stall"
     KILLED = "was killed"
@@ -69,7 +75,7 @@ def state_of(trainer: TrainerHistory, incidents: list[IncidentRecord], now: floa
         return RunState.INTERRUPTED if trainer.exit.detail == "KeyboardInterrupt" else RunState.DIED
     if signal and signal.time >= trainer.last_time and not is_seen_alive:
         return RunState.KILLED
-    # A release that logs signals also logs the script's end.
+    # A trainer that logs signals also writes `finished`, so without that record it did not finish.
     lacks_its_end = trainer.header and trainer.header.logs_signals and not trainer.has_finished
     if (
         (trainer.open_loaders and not trainer.has_finished)
@@ -121,7 +127,7 @@ def find_ending(history: History, now: float) -> list[Finding]:
 
 
 def stall(trainer: TrainerHistory) -> str | None:
-    """If the log ends on a long time without a batch, say if it was spent inside `next()`."""
+    """Describe a long time without a batch at the log's end, inside or outside `next()`."""
     for loader in trainer.open_loaders:
         stuck = itertools.takewhile(
             lambda interval: not interval.batches and interval.in_use, reversed(loader.intervals)
@@ -223,7 +229,7 @@ def _other_details(
 
 
 def _last_error(trainer: TrainerHistory, incidents: list[IncidentRecord]) -> IncidentRecord | None:
-    """An error that reached the trainer, if it then took no more batches."""
+    """Return the error raised in the trainer just before its log ends, if no batch followed."""
     for incident in reversed(incidents):
         if incident.rank == trainer.rank and incident.action in ("raised", "gave_up"):
             went_on = any(

@@ -23,14 +23,15 @@ _OOM = "Unless someone sent it, SIGKILL comes from the out-of-memory killer: see
 def find_hangs(history: History) -> list[Finding]:
     groups = groups_of(history, Kind.HANG, lambda incident: incident.where or incident.cause)
     findings = [_at_line(history, group, "hang") for group in groups]
-    # Most hangs are hedged first, and have been counted above.
+    # Most hangs are first logged as slow, when the batch is sent to a second worker too. Leave out
+    # the slow attempts that ended in a hang or a crash, so that none is counted twice.
     lost = {_attempt(i) for i in history.incidents if kind_of(i) in (Kind.HANG, Kind.CRASH)}
     slow = [i for i in history.incidents if i.cause == "slow" and _attempt(i) not in lost]
     warned = [incident for incident in slow if incident.action == "warned"]
     for group in _grouped(warned, lambda incident: incident.where):
         if all(history.stall_of(incident).has_ended for incident in group):
             findings.append(replace(_at_line(history, group, "very slow batch"), level=Level.NOTE))
-        else:  # The log ends before its timeout.
+        else:  # The log ends while the batch is still stuck, before its timeout has passed.
             findings.insert(0, _at_line(history, group, "hang"))
     if not any(finding.level is Level.PROBLEM for finding in findings):
         findings.insert(0, Finding(Level.FINE, "No worker hung."))
@@ -105,7 +106,7 @@ def groups_of(
 def _grouped(
     incidents: list[IncidentRecord], key: Callable[[IncidentRecord], Hashable]
 ) -> list[list[IncidentRecord]]:
-    """The largest first."""
+    """Group the incidents by `key`, the largest group first."""
     groups = defaultdict(list)
     for incident in incidents:
         groups[key(incident)].append(incident)
@@ -130,7 +131,7 @@ def _at_line(history: History, group: list[IncidentRecord], noun: str) -> Findin
 
 
 def source_line(record: LocatedRecord) -> list[str]:
-    """The whole path of its line, and the line's text if the log has that."""
+    """Return a detail with the full path of the record's line, and the line's text if logged."""
     if not record.where:
         return []
     text = f": `{clipped(record.source)}`" if record.source else ""
@@ -161,6 +162,7 @@ def when_and_where(history: History, group: list[IncidentRecord]) -> str:
 
 
 def _replay(history: History, wanted: IncidentRecord, files: list[Path]) -> list[str]:
+    """Return a shell command that saves the failed batch's record, and the call to replay it."""
     number = history.earlier[wanted.cause, wanted.rank]
     for incident in history.incidents:
         number += (incident.cause, incident.rank) == (wanted.cause, wanted.rank)
@@ -178,7 +180,7 @@ def _replay(history: History, wanted: IncidentRecord, files: list[Path]) -> list
 
 
 def _places_of_lost_batches(history: History) -> dict[Hashable, str]:
-    """A batch that used up its attempts has no stacks of its own, but its attempts do."""
+    """Map batches to lines. A `batch_failed` incident has no stacks, but its attempts do."""
     return {_batch(i): i.where for i in history.incidents if i.where and i.batch is not None}
 
 

@@ -21,8 +21,8 @@ class Finding:
     level: Level
     headline: str
     details: list[str] = field(default_factory=list)
-    code: list[str] = field(default_factory=list)  # to be copied, so never wrapped
-    example: LocatedRecord | None = None  # one with stacks
+    code: list[str] = field(default_factory=list)  # lines for the user to copy, so never wrapped
+    example: LocatedRecord | None = None  # a record whose stacks illustrate the finding
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Diagnosis:
 
 
 def bounded(findings: list[Finding]) -> list[Finding]:
-    """Keep the first few, which the caller has sorted by importance."""
+    """Keep the first MAX_FINDINGS, and count the rest. The caller sorts them by importance."""
     if len(findings) <= MAX_FINDINGS:
         return findings
     rest = count(len(findings) - MAX_FINDINGS, "more finding")

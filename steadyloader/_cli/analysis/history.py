@@ -10,8 +10,9 @@ from typing import NamedTuple
 from steadyloader._log import schema
 from steadyloader._log.schema import CountsRecord, IncidentRecord, Record, RunRecord, SampleRecord
 
-MAX_SAMPLE_DELAY = 0.5  # A sample this soon after `pool_closed` is still of the closed pool.
-_PLANTED_CAUSES = {"poison": "batch_failed", "never_start": "pool_failed"}  # These have no pid.
+MAX_SAMPLE_DELAY = 0.5  # A sample this soon after `pool_closed` does not mean a new pool.
+# The incidents that these faults of the soak end in have no pid, so they are matched by cause.
+_PLANTED_CAUSES = {"poison": "batch_failed", "never_start": "pool_failed"}
 
 
 class Interval(NamedTuple):
@@ -21,7 +22,7 @@ class Interval(NamedTuple):
     end: float
     batches: int
     wait: float
-    starting: bool  # Its pool, or the loader without one, had delivered nothing before.
+    starting: bool  # The loader had delivered no batch since its latest `pool_started`.
 
     @property
     def seconds(self) -> float:
@@ -45,8 +46,8 @@ def _column() -> "array[float]":
 class Trace:
     """One process's samples, in columns: a full log holds about a million of them.
 
-    `batches` counts the work that could make it grow: a worker's own batches, those of all its
-    loaders for a trainer, and the loader's for the others.
+    `batches` counts the work that could make the process grow. For a worker that is its own
+    batches, for a trainer those of all its loaders, and for any other process its loader's.
     """
 
     role: str
@@ -103,7 +104,7 @@ class LoaderHistory:
 class TrainerHistory:
     rank: int
     header: RunRecord | None = None
-    first: Record | None = None  # after the header
+    first: Record | None = None  # `pool_started`, unless rotation has deleted the log's start
     exit: schema.ExitRecord | None = None
     signals: list[schema.SignalRecord] = field(default_factory=list)
     has_finished: bool = False
@@ -118,6 +119,8 @@ class TrainerHistory:
 
 
 class History:
+    """The records of one job, gathered by rank, loader and process."""
+
     def __init__(self) -> None:
         self.trainers: dict[int, TrainerHistory] = {}
         self.incidents: list[IncidentRecord] = []
@@ -144,7 +147,7 @@ class History:
         return bool(self.planted) or any(t.is_stopped_by_soak for t in self.trainers.values())
 
     def without_planted(self) -> "History":
-        """Return this without what the soak did on purpose: its victims' incidents and growth."""
+        """Return a copy without the incidents and traces that the soak's planted faults explain."""
         victims = {(record.rank, record.pid) for record in self.planted if record.pid}
         causes = {_PLANTED_CAUSES.get(record.fault) for record in self.planted}
         rest = copy.copy(self)
@@ -155,7 +158,7 @@ class History:
         return rest
 
     def stall_of(self, incident: IncidentRecord) -> Stall:
-        """How long its trainer had no batch, until the next or else until its log ends."""
+        """Measure from the incident's start to the trainer's next batch, or to its log's end."""
         trainer = self.trainers[incident.rank]
         intervals = (i for loader in trainer.loaders.values() for i in loader.intervals)
         # An interval that spans the incident may have had its batches before the stall began.
@@ -173,7 +176,7 @@ class History:
         self.start, self.end = min(self.start, record.time), max(self.end, record.time)
         if (trainer := self.trainers.get(record.rank)) is None:
             trainer = self.trainers[record.rank] = TrainerHistory(record.rank)
-        if not isinstance(record, schema.PlantedRecord):  # Another process writes those.
+        if not isinstance(record, schema.PlantedRecord):  # The soak's observer writes those.
             trainer.last_time = max(trainer.last_time, record.time)
         if isinstance(record, RunRecord):
             trainer.header = record
@@ -191,7 +194,7 @@ class History:
             trainer.is_stopped_by_soak |= record.fault == "end"
             self.planted += [record] * (record.fault != "end")
             return
-        # `iter()` may log these two before it starts a pool.
+        # `iter()` may log these causes before `pool_started`, which does not mean lost records.
         if getattr(record, "cause", "") not in ("unsupervised", "loader_stall"):
             trainer.first = trainer.first or record
         if isinstance(record, IncidentRecord):

@@ -16,9 +16,11 @@ from steadyloader._log.schema import IncidentRecord
 from steadyloader._log.text import at_line, size_text
 
 MAX_STEP_BATCHES = 3  # Growth within this many batches is a step, and gives no rate.
-MIN_BATCHES = 50  # that a process must have seen, for a verdict on it
-MAX_SETTLING_HEAP = 1 << 30  # What a trainer holds beyond this is its data, which does not settle.
-MANY_LIVES = 5  # processes that have had one worker's number
+MIN_BATCHES = 50  # A process is judged only if its samples span this many batches.
+# In a short run, a trainer may grow by a share of its heap while that settles (see `settling`).
+# Memory beyond this size is taken to be the dataset, and adds nothing to the allowance.
+MAX_SETTLING_HEAP = 1 << 30
+MANY_LIVES = 5  # A worker counts as often replaced once this many processes have had its number.
 _SHORT_LIVES = (
     "Workers with user code end with their epoch, and so does whatever they leak. They last with "
     "persistent_workers=True."
@@ -30,7 +32,7 @@ Key = tuple[str, str | None]  # role, loader
 class Resource(NamedTuple):
     name: str  # also the name of its column in a Trace
     cause: str
-    min_growth: float  # Allocators and libraries wander by less than this.
+    min_growth: float  # Less growth than this is noise from allocators and libraries.
     text: Callable[[float], str]
     culprit: str
 
@@ -69,7 +71,7 @@ class RoleTrends:
 
 
 def _trend(trace: Trace, resource: Resource) -> Trend:
-    """Judge growth by a process's batches. Of the samples between two batches the last counts."""
+    """Judge growth against the batch count. Of samples with the same count, the last is used."""
     amounts = dict(zip(trace.batches, getattr(trace, resource.name), strict=True))
     points = sorted(point for point in amounts.items() if point[0] > 0)
     if not points or points[-1][0] - points[0][0] < MIN_BATCHES:
@@ -156,7 +158,7 @@ def _finding(group: RoleTrends, resource: Resource, history: History) -> Finding
     found = searches[-1] if searches else None
     leaking, uneven = group.having(Shape.LEAK), group.having(Shape.UNEVEN)
     stepped = {(trace.rank, trace.pid) for trace in group.having(Shape.UNEVEN, Shape.LEVEL)}
-    # The supervisor recycles a worker for any growth. It is a leak only if it came by degrees.
+    # The supervisor recycles any worker that outgrows its limit. Only gradual growth is a leak.
     rates = [
         incident.growth / incident.batches
         for incident in group.recycled
@@ -167,7 +169,7 @@ def _finding(group: RoleTrends, resource: Resource, history: History) -> Finding
     ]
     ranks = [incident.rank for incident in group.recycled]
     details = [_recycling(group.recycled)] if group.recycled else []
-    if found and not rates:  # Its successor grew too, so it was no single step.
+    if found and not rates:  # A leak search saw repeated growth, so it was no single step.
         rates = [i.growth / i.batches for i in group.recycled if i.growth and i.batches]
     if rates or leaking:
         rate = statistics.median(rates or [trend.rate for trend in leaking.values()])

@@ -1,8 +1,9 @@
 """Does the trainer wait for data?
 
-The measure is the trainer's time in `next()`, of any loader, against the time during which any
-loader was in use. So an idle validation loader neither dilutes it nor inflates it. A loader's start
-and the stalls around faults are told apart, since more workers would cure neither.
+The measure is the trainer's time in `next()`, of any loader, divided by the time during which any
+loader was in use. So an idle validation loader does not change the share. Waits while a loader
+starts and waits around faults are counted separately, since more workers would cure neither. The
+remaining time is called steady.
 """
 
 import bisect
@@ -16,7 +17,7 @@ from steadyloader._cli.analysis.history import History, Interval, TrainerHistory
 from steadyloader._cli.words import clipped, duration, figure, percent, sentence
 
 MIN_NOTE_SHARE, MIN_PROBLEM_SHARE = 0.1, 0.25  # of the trainer's time
-MIN_SECONDS = 3.0  # of steady work, for a verdict
+MIN_SECONDS = 3.0  # A rank with less steady time than this is not judged.
 MIN_SHOWN_SECONDS = 0.5
 MAX_LOADERS = 4
 
@@ -55,7 +56,7 @@ def find_waiting(history: History) -> list[Finding]:
     level, verdict = Level.FINE, "hardly waits for data"
     if worst.share >= MIN_NOTE_SHARE:
         level, verdict = Level.NOTE, "sometimes waits for data"
-    if worst.share >= MIN_PROBLEM_SHARE and not history.is_of_a_soak:  # A soak slows the loader.
+    if worst.share >= MIN_PROBLEM_SHARE and not history.is_of_a_soak:  # Soaks slow the loader down.
         level, verdict = Level.PROBLEM, "waits for data"
     loaders = sorted(worst.steady.items(), key=lambda pair: -sum(i.wait for i in pair[1]))
     details = [_loader_text(*loader, worst.seconds) for loader in loaders[:MAX_LOADERS]]

@@ -28,7 +28,7 @@ MARKS = {
 
 
 def show_report(reader: LogReader, console: Console, html: Path | None, *, as_json: bool) -> int:
-    """Return the number of problems. Logs that were joined into one file get a report each."""
+    """Print a report for each job that the log holds, and return the number of problems."""
     if html is not None:
         _check_page(html, reader.files)
     diagnoses, earlier = [], Counter[tuple[str, int]]()
@@ -39,7 +39,7 @@ def show_report(reader: LogReader, console: Console, html: Path | None, *, as_js
         earlier.update((incident.cause, incident.rank) for incident in history.incidents)
         directory = reader.path if reader.path.is_dir() else None
         diagnoses.append(diagnose(history, reader.files, time.time(), directory))
-    if html is not None:  # First, so that a pager that quits early does not cost the page.
+    if html is not None:  # Written before printing, which fails if a pager quits early.
         html.write_text(page(diagnoses[-1], history), encoding="utf-8")
     if as_json:
         console.file.write(document(diagnoses) + "\n")

@@ -47,7 +47,7 @@ footer { margin-top: 32px; font-size: 13px; }
 
 
 def text(value: object) -> str:
-    """Return the value as HTML that shows it as it is."""
+    """Return the value as text for a page, with markup and unprintable characters escaped."""
     return escape(printable(value))
 
 

@@ -8,9 +8,9 @@ from steadyloader._cli.analysis.causes import Kind, kind_of
 from steadyloader._cli.analysis.history import History, Trace
 from steadyloader._cli.report.plots import BLUE, Events, Line, Timeline
 
-COLUMNS = 400  # A line has at most one point in each.
+COLUMNS = 400  # The time axis is cut into columns, and a line has at most one point in each.
 MAX_LINES = 16  # in a plot; those that reach highest are drawn
-MAX_RULES = 40  # With more incidents, a line through the plots for each would hide the data.
+MAX_RULES = 40  # Up to this many incidents get a vertical line. More would hide the data.
 LOADER_COLORS = BLUE, "#009e73", "#8b5fbf", "#56b4e9", "#a6761d", "#cc79a7"
 TRAINER_COLOR, HELPER_COLOR, OTHER_COLOR = "#24292f", "#a8b1bb", "#57606a"
 INCIDENT_COLORS = {
@@ -76,7 +76,7 @@ class _Plotter:
     def _processes(
         self, roles: tuple[str, ...], values: Callable[[Trace], Iterable[float]]
     ) -> list[Line]:
-        """A worker and the processes that replace it share one line."""
+        """Return a line for each process of these roles. Its replacements continue the line."""
         workers = defaultdict(list)
         for trace in self._history.traces.values():
             if trace.role in roles:
@@ -96,6 +96,7 @@ class _Plotter:
     def _thinned(
         self, points: Points, combine: Callable[[list[float]], float]
     ) -> list[tuple[float, float]]:
+        """Reduce the points to one in each column, whose value is given by `combine`."""
         times, values = {}, defaultdict(list)
         for time, value in points:
             times[column := self._column(time)] = time

@@ -39,7 +39,7 @@ class Timeline:
     start: float
     end: float
     origin: float = 0.0  # the time that is labelled 0
-    shaded_until: float | None = None  # the end of a warm-up
+    shaded_until: float | None = None  # The plots are shaded up to this time, to show a warm-up.
     rules: Sequence[Events] = ()  # Each event gets a dashed line through every plot of lines.
 
     def lines(
@@ -126,6 +126,6 @@ def _stroke(path: str, color: str, width: float) -> str:
 
 
 def _round_step(least: float) -> float:
-    """Return the smallest of 1, 2, 5, 10, 20 and so on, or their fractions, from `least` up."""
+    """Round `least` up to 1, 2 or 5 times a power of ten."""
     power = 10.0 ** math.floor(math.log10(least))
     return next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= least)
