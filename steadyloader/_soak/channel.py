@@ -1,8 +1,8 @@
 """What the trainer tells the observer, through the scratch folder.
 
-Events are JSON lines in a named pipe, which all of a script's processes share. A full pipe holds
-the trainer back, so it cannot run far ahead of the checks. The state of each pool is a file
-instead, because a fault must be aimed at the pids of now.
+Events are JSON lines in a named pipe, which all of a script's processes share. A full pipe blocks
+the trainer, so it cannot run far ahead of the checks. Each pool's state is a file instead, because
+a fault must be aimed at the current pids, and an event may be stale by the time it is read.
 """
 
 import errno
@@ -13,41 +13,49 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-VARIABLE = "STEADYLOADER_SOAK"  # It holds the scratch folder.
+VARIABLE = "STEADYLOADER_SOAK"  # the environment variable with the scratch folder's path
 EVENTS, POOLS = "events", "pools"
-# Our trainer makes this file before its pools close. A message would wait behind unread batches.
+# Our trainer creates this file before its pools close, so that their exits are not taken for
+# restarts. An event would arrive too late, queued behind the events of unchecked batches.
 ENDING = "ending"
 TRAIN, TEST = "train", "test"  # the loaders of our trainer
-THE_LOOP = "the training loop"  # It stands for a loader in the growth that a trainer reports.
+THE_LOOP = "the training loop"  # replaces the loader's name when the trainer itself grows
 
 
 def stack_signal() -> int:
-    """Scripts have their own uses for SIGUSR1: Lightning requeues the job."""
+    """Return the signal that makes a trainer print its stacks.
+
+    It is not SIGUSR1, which scripts use themselves: Lightning requeues the job on it.
+    """
     return signal.SIGRTMIN + 5
 
 
 class PoolState(NamedTuple):
+    """One pool's processes and settings, as its trainer last published them."""
+
     supervisor_pid: int | None
     template_pid: int | None
     worker_pids: tuple[int, ...]
-    size: int  # the workers that it should have, which with user code is none between epochs
+    size: int  # how many workers it should have now; with user code, 0 between epochs
     trainer_pid: int = 0
     loader: str = ""
     log: str = ""
-    batches: int = 0  # that it has delivered
-    timeout: float = 0.0  # the longest that the user has set
+    batches: int = 0  # delivered so far
+    timeout: float = 0.0  # the longest of the batch, start and heartbeat timeouts
     is_closed: bool = False
     is_short_lived: bool = False  # whether its workers last for one epoch
-    # If no other worker takes over a batch: the longest that one may hang before it is replaced
+    # How long a worker may hang before it is replaced. It is 0 if the pool hedges, that is, gives a
+    # slow job to a second worker as well, so that the trainer need not wait for the timeout.
     hang_timeout: float = 0.0
     dismissed: Sequence[int] = ()  # the latest processes that the trainer has ended on purpose
     rank: int = 0
 
 
 def say(scratch: Path, **message: object) -> None:
-    """A line of up to 4 KiB is written whole, whoever else writes. Without an observer it is lost.
+    """Send an event to the observer, or drop the event if no observer is listening.
 
-    The pipe is opened for each line, so a script that closes descriptors or forks does no harm.
+    Lines of up to 4 KiB are written atomically, so those of several processes do not mix. The pipe
+    is opened for each line, so a script that closes descriptors or forks does no harm.
     """
     line = json.dumps(message).encode() + b"\n"
     try:

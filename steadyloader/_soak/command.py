@@ -25,7 +25,7 @@ from steadyloader._soak.settings import DEFAULT_WORKERS, SoakSettings, read_dura
 if TYPE_CHECKING:
     from steadyloader._soak.observer.observer import Observer
 
-SAVE_INTERVAL = 60.0  # So that even a power cut leaves a recent summary.
+SAVE_INTERVAL = 60.0  # seconds between saves, so that even a power cut leaves a recent summary
 EXIT_STATUS = {"passed": 0, "failed": 1, "inconclusive": 3, "running": 3, "interrupted": 130}
 MARKS = {True: "ok", False: "FAILED", None: "-"}
 _OURS_ONLY = (
@@ -57,13 +57,25 @@ def build_parser() -> argparse.ArgumentParser:
     add("--faults", "KINDS", "all (the default), none, or kinds with commas between")
     add("--fault-rate", "N", f"faults a minute (default: {rate:g})", type=_positive(float))
     add("--seed", "N", "fixes the schedule and the batches (default: random)", type=_seed)
-    add("--stall-limit", "TIME", f"the longest wait (default: {limit:g}s)", type=read_duration)
+    add(
+        "--stall-limit",
+        "TIME",
+        f"fail if a batch takes longer than this (default: {limit:g}s)",
+        type=read_duration,
+    )
     add("--report", "DIR", "run nothing, and make the report from a soak's last summary", type=Path)
     add_loader_flags(
-        parser, f"for a script's loaders that have none, or ours (default: {DEFAULT_WORKERS})"
+        parser,
+        "the number of workers for each of a script's loaders that has num_workers=0; without a "
+        f"script, for the built-in trainer's loaders, which have {DEFAULT_WORKERS} by default",
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="as in python -m MODULE")
-    add("script", "SCRIPT [ARG ...]", "yours, in place of our trainer", nargs=argparse.REMAINDER)
+    add(
+        "script",
+        "SCRIPT [ARG ...]",
+        "your training script and its arguments (default: a built-in trainer)",
+        nargs=argparse.REMAINDER,
+    )
     group = parser.add_argument_group("without a script")
     add("--profile", None, profiles, choices=PROFILES)
     add("--loader", None, "pyg is the stock NeighborLoader", choices=("steady", "pyg"))
@@ -115,7 +127,8 @@ def soak(settings: SoakSettings, out: Path) -> int:
         def handle(number: int, handler: Callable[..., object]) -> None:
             stack.callback(signal.signal, number, signal.signal(number, handler))
 
-        handle(signal.SIGHUP, lambda *_: None)  # Unlike SIG_IGN, the trainer does not inherit it.
+        # Survive a closed terminal. SIG_IGN would do too, but the trainer would inherit it.
+        handle(signal.SIGHUP, lambda *_: None)
         try:
             observer = _prepare(settings, out)
         except (ValueError, TypeError, ImportError) as error:
@@ -186,7 +199,7 @@ def _conclude(out: Path, summary: dict[str, Any], *, with_summary: bool) -> int:
 
 
 def _prepare(settings: SoakSettings, out: Path) -> "Observer":
-    """Find whatever is wrong with the settings now, and not a day later."""
+    """Validate the settings and build the observer, so that a mistake shows before the long run."""
     from steadyloader._soak.observer.observer import Observer
 
     chosen_kinds(settings)
@@ -220,7 +233,7 @@ def _save(out: Path, summary: dict[str, Any], *, with_summary: bool = True) -> N
 
 
 def _write(path: Path, text: str) -> None:
-    """A reader, also after a power cut, finds the whole of the old text or of the new."""
+    """Replace the file atomically, so that not even a power cut leaves it half written."""
     from steadyloader._soak.observer.subject import open_privately
 
     draft = path.with_suffix(f".{os.getpid()}.part")

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Digests = dict[str, str]  # by a name such as "batch['paper'].x"
-MAX_DEPTH = 12  # An object may refer to much that is no part of the batch.
+MAX_DEPTH = 12  # of nesting. An object may refer to much that is no part of the batch.
 _PLAIN = str, bytes, numbers.Number, np.generic, enum.Enum, range, type(None)
 
 
@@ -28,6 +28,7 @@ def differences(ours: Digests, theirs: Digests) -> list[str]:
 
 
 def _parts(name: str, value: object, above: tuple[int, ...]) -> Iterator[tuple[str, bytes]]:
+    """Yield each leaf's name and bytes. `above` has the ids of its containers, to stop cycles."""
     torch = sys.modules.get("torch")  # Without it there are no tensors, and it is slow to import.
     if torch and isinstance(value, torch.Tensor):
         yield name, _of_tensor(value.detach(), torch)
@@ -76,7 +77,7 @@ def _of_tensor(tensor: "Tensor", torch: ModuleType) -> bytes:
     if tensor.layout != torch.strided:
         sparse = tensor.to_sparse_coo().coalesce()
         return _of_tensor(sparse.indices(), torch) + _of_tensor(sparse.values(), torch)
-    if hasattr(tensor, "as_tensor"):  # PyG's `EdgeIndex` and `Index` only wrap one.
+    if hasattr(tensor, "as_tensor"):  # PyG's `EdgeIndex` and `Index` wrap a plain tensor.
         tensor = tensor.as_tensor()
     flat = tensor.cpu().resolve_conj().resolve_neg().reshape(-1)
     if flat.stride(0) != 1:

@@ -1,6 +1,6 @@
 """Faults to inject into a loader's processes.
 
-Some are done from outside, with signals. A worker does the others to itself, when `orders` says so.
+Some are signals sent from outside. A worker commits the others itself, as told through `orders`.
 """
 
 import collections
@@ -22,7 +22,7 @@ from steadyloader import _hook
 MIB = 1 << 20
 
 _hoard: list[object] = []  # What this process has leaked.
-habits: list[Callable[[], None]] = []  # What it does on every batch from now on.
+habits: list[Callable[[], None]] = []  # slow leaks, which `Orders.obey` calls on every batch
 
 
 def kill() -> None:
@@ -30,7 +30,7 @@ def kill() -> None:
 
 
 def segfault() -> None:
-    not_dumpable = 4, 0  # A day's core dumps would fill the disk.
+    not_dumpable = 4, 0  # PR_SET_DUMPABLE off: a day's core dumps would fill the disk.
     ctypes.CDLL(None).prctl(*not_dumpable, 0, 0, 0)
     ctypes.string_at(0)
 
@@ -45,7 +45,7 @@ class _KillsWhenPickled:
 
 
 def kill_mid_reply() -> object:
-    """The result is written in order, so by then its first part is in shared memory."""
+    """Return a result that kills the worker after its first part is written to shared memory."""
     return np.ones(MIB), _KillsWhenPickled()
 
 
@@ -89,7 +89,8 @@ def run_away() -> None:
 
 
 def leak_descriptors() -> None:
-    pipes = -(-128 // _batches_to_the_limit())  # The limit is 256 descriptors.
+    # Each pipe is 2 of the 256 descriptors that a worker may gain before it is recycled.
+    pipes = -(-128 // _batches_to_the_limit())
     habits.append(lambda: _hoard.extend(os.pipe() for _ in range(pipes)))
 
 
@@ -116,7 +117,7 @@ def answer_late() -> None:
 
 
 def hold_the_gil() -> None:
-    """Compute, with the heartbeat's thread shut out, for longer than it may be silent."""
+    """Use the CPU while starving the heartbeat thread for longer than `heartbeat_timeout`."""
     interval, until = sys.getswitchinterval(), time.monotonic() + LASTS["hold_the_gil"]
     sys.setswitchinterval(1000)
     while time.monotonic() < until:
@@ -129,12 +130,15 @@ def has_leaked() -> bool:
 
 
 def _batches_to_the_limit() -> int:
-    """A worker with user code may end with its epoch, and its leak must be caught before that."""
+    """Return in how many batches a slow leak is to reach the watchdog's limit.
+
+    A worker with user code may end with its epoch, so its leak must get there sooner.
+    """
     return 8 if _hook.worker and _hook.worker.runs_user_code else 128
 
 
 def _memory_limit() -> int:
-    """NeighborLoader's workers have none, so they leak as much as a small limit would have it."""
+    """Return this worker's `max_memory_growth`, or 128 MiB in NeighborLoader, which has none."""
     return _hook.worker.memory_limit if _hook.worker else 128 * MIB
 
 
@@ -151,14 +155,14 @@ IN_A_WORKER: dict[str, Callable[[], object]] = {
         *(leak_memory, leak_memory_at_once, run_away, leak_descriptors, use_up_descriptors),
         *(send_garbage, answer_twice, answer_late, hold_the_gil),
     )
-} | {"poison": kill}  # It kills each worker that gets the batch that it first fired in.
+} | {"poison": kill}  # The first batch that "poison" hits then kills each worker that retries it.
 AT_START = {"die_at_start": kill, "hang_at_start": sleep, "never_start": kill}
-# These fire as often as it takes for the loader to give up: on the batch, and on the pool.
+# How often these faults fire: enough for the loader to give up on the batch, or on the pool.
 REPEATS = {"poison": 3, "never_start": 5}
-# The seconds that a harmless fault takes, or that a repeating one may.
+# In seconds: how long a harmless fault takes, or how long a repeating fault may keep firing.
 LASTS = {"answer_late": 1.5, "hold_the_gil": 12.0, "poison": 15.0, "never_start": 15.0}
 
-# From `loader.stats()`: the processes to signal, and the signal.
+# For each fault: a function that picks the pids from `loader.stats()`, and the signal to send.
 FROM_OUTSIDE: dict[str, tuple[Callable[[Any], list[int]], int]] = {
     "kill_a_worker": (lambda stats: list(stats.worker_pids[:1]), signal.SIGKILL),
     "kill_all_workers": (lambda stats: list(stats.worker_pids), signal.SIGKILL),

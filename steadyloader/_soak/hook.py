@@ -1,7 +1,7 @@
-"""The soak's side of the engine's hook, in every process of the job under test.
+"""The soak's implementation of `_hook.Hook`, loaded in every process of the job under test.
 
-No stage moves, and a pool without user code still runs without torch, so what is soaked is what the
-script would run. For that, the trainer's parts are imported only when the trainer calls.
+The soak must test what the script would run without it. So the hook moves no stage to another
+process, and imports `trainer/` lazily, which keeps torch out of a pool without user code.
 """
 
 import functools
@@ -28,9 +28,11 @@ class SoakHook(_hook.Hook):
 
     def __init__(self) -> None:
         self.scratch = Path(os.environ[channel.VARIABLE])
-        self.loader: str | None = None  # the one last called. A forked worker inherits its own.
+        # The name of the loader that was called last. A forked worker inherits its loader's name.
+        self.loader: str | None = None
         self._job = self._key = -1
-        self._repeats = GrowthWatch(1.0)  # over the runs of one batch that the trainer repeats
+        # Measures growth while the trainer has this worker compute the same batch again and again.
+        self._repeats = GrowthWatch(1.0)
 
     @functools.cached_property
     def orders(self) -> Orders:
@@ -66,7 +68,10 @@ class SoakHook(_hook.Hook):
         self.orders.at_start()
 
     def batch_made(self, key: int, result: object) -> object:
-        """Only a job's first batch takes an order, as a bundle's batches are retried together."""
+        """Measure growth over a repeated batch, and commit any fault that has been ordered.
+
+        A fault may begin only in a job's first batch, since a job's batches are retried together.
+        """
         assert _hook.worker is not None
         if key != self._key:
             self._key, self._repeats = key, GrowthWatch(1.0)

@@ -1,7 +1,7 @@
-"""How a worker is told to do a fault, and leaves proof that it did.
+"""How a worker is told to commit a fault, and leaves proof that it did.
 
-An order is a file, NUMBER-FAULT.COPY. A worker takes it by moving it to another folder under a name
-with the batch, its pid and the time, which is the proof.
+An order is an empty file in `orders/`, named TIME-FAULT.COPY. A worker takes the order by moving it
+to `fired/` and appending the batch, its pid and the time to the name. That file is the proof.
 """
 
 import contextlib
@@ -18,11 +18,12 @@ from steadyloader._soak.faults import AT_START, IN_A_WORKER, REPEATS
 from steadyloader._soak.schedule import KINDS
 
 PROOFS_KEPT = 300.0  # seconds
-WARM_AFTER = 3  # jobs. What a worker gains in its first ones is rightly not taken for a leak.
+# Jobs that a worker finishes before it may leak. The watchdog takes earlier growth for warm-up.
+WARM_AFTER = 3
 
 
 class Orders:
-    """The folder, for all who use it: the observer, the trainer and the workers."""
+    """Access to the order files, for the observer, the trainer and the workers."""
 
     def __init__(self, folder: Path) -> None:
         self._orders, self._fired = folder / "orders", folder / "fired"
@@ -63,6 +64,7 @@ class Orders:
                 (self._fired / name).unlink()
 
     def note_a_signal(self) -> None:
+        """Change `last_fault()` for a fault that is sent as a signal, and so leaves no file."""
         os.utime(self._fired)
 
     # For the trainer
@@ -73,7 +75,7 @@ class Orders:
 
     @contextlib.contextmanager
     def sparing(self, key: int) -> Iterator[None]:
-        """Meanwhile the batch with this key takes no order."""
+        """Keep faults away from the batch with this key while the block runs."""
         (mark := self._spared / f"{key:x}").touch()
         try:
             yield
@@ -83,7 +85,7 @@ class Orders:
     # For a worker
 
     def at_start(self, _worker_id: int = 0) -> None:
-        """It can serve as a `worker_init_fn`."""
+        """Commit any fault ordered for a starting worker. This can serve as a `worker_init_fn`."""
         for name in self._waiting():
             if _fault_of(name) in AT_START and self._take(name):
                 AT_START[_fault_of(name)]()
@@ -116,8 +118,11 @@ class Orders:
             return []
 
     def _is_untouched(self, batch: str) -> bool:
-        """While the trainer waits for a batch, its retries are the only jobs, and would take every
-        order. Each doubles the timeout, so that would stall any loader."""
+        """Whether a new fault may hit this batch: it has had none, and is not being spared.
+
+        While the trainer waits for a batch, its retries are the only jobs, and would take every
+        order. Each retry doubles the timeout, so that would stall any loader.
+        """
         has_fired = any(f".{batch}." in name for name in os.listdir(self._fired))
         return not (has_fired or (self._spared / batch).exists())
 

@@ -9,20 +9,24 @@ from steadyloader._soak.settings import SoakSettings
 
 
 class Way(Enum):
-    ORDER = auto()  # A worker does it in a batch: see `orders`.
-    START = auto()  # A worker is killed, and its replacement does it as it starts.
-    SIGNAL = auto()  # to some of a pool's processes
+    """How a fault is injected."""
+
+    ORDER = auto()  # A worker commits the fault while it computes a batch: see `orders`.
+    START = auto()  # A worker is killed, and its replacement commits the fault as it starts.
+    SIGNAL = auto()  # The observer signals some of a pool's processes.
     PAUSE = auto()  # The trainer, or the whole job, is stopped and continued.
 
 
 class FaultKind(NamedTuple):
     way: Way
-    copies: int = 3  # in a deck. Those that cost seconds of training have one.
+    # How often the kind occurs in a deck (see `schedule`). Kinds that cost seconds occur once.
+    copies: int = 3
     fatal: bool = True  # Whether its victims are to be replaced. If not, they must be left alone.
-    stock: bool = True  # Whether NeighborLoader has anything for it to hit.
+    stock: bool = True  # Whether the fault also applies to PyG's stock NeighborLoader.
     grows: bool = False  # Whether it adds memory or descriptors while it lasts.
     raises: bool = False  # Whether the loader is meant to give up, which would end a script.
-    # Whether it cannot be told from slow work, so that without hedging the trainer has to wait
+    # Whether the fault looks like slow work. Unless the pool hedges (gives a slow job to a second
+    # worker as well), the trainer then has to wait for the timeout.
     outwaited: bool = False
 
 
@@ -58,7 +62,7 @@ KINDS = {
 class ScheduledFault(NamedTuple):
     due: float  # seconds into the run
     kind: str
-    pick: int  # chooses the loader and the worker
+    pick: int  # a random number that chooses the loader and the worker to hit
 
 
 def chosen_kinds(settings: SoakSettings) -> list[str]:
@@ -77,7 +81,11 @@ def chosen_kinds(settings: SoakSettings) -> list[str]:
 
 
 def schedule(settings: SoakSettings) -> Iterator[ScheduledFault]:
-    """Random arrivals, dealt from shuffled decks. The first deck has each kind once."""
+    """Yield faults at random intervals, without end.
+
+    Kinds are drawn from shuffled lists, or decks, so that none stays away for long. The first deck
+    has each kind once, and later decks have each kind `copies` times.
+    """
     kinds, generator, due = chosen_kinds(settings), random.Random(settings.seed), 0.0
     deck = list(kinds)
     while deck:

@@ -36,10 +36,11 @@ class SoakSettings:
     seed: int = 0
     profile: str = "default"
     loader: str = "steady"
-    workers: int | None = None  # Our own trainer then has DEFAULT_WORKERS.
+    workers: int | None = None  # With None, our own trainer has DEFAULT_WORKERS.
     faults: str = "all"
     fault_rate: float = 12.0  # a minute
-    # A frozen pool costs 3 s, and a new template may then have to import torch on a busy machine.
+    # Seconds. This allows for a frozen pool to be noticed (3 s), and then for a new clean template
+    # to import torch. On an overloaded host those two alone can take longer.
     stall_limit: float = 20.0
     data: str | None = None
     seed_type: str | None = None
@@ -47,9 +48,10 @@ class SoakSettings:
     fanout: str | None = None
     time_attr: str | None = None
     watchdog: tuple[str, ...] = ()
-    script: tuple[str, ...] = ()  # The user's, with its arguments, in place of our trainer.
+    script: tuple[str, ...] = ()  # the user's script and its arguments, or () for our trainer
     is_module: bool = False  # whether `script` begins with a module's name
-    planted: str | None = None  # A bug for the trainer to have, to show that it is caught.
+    # For tests: a bug for our trainer to have, which the soak must catch
+    planted: str | None = None
 
     def command(self) -> str:
         """Return the command that repeats this soak's schedule.

@@ -14,12 +14,16 @@ from steadyloader._soak.trainer.workload import SoakWorkload
 
 
 class BatchCheck:
-    """For one loader. NeighborLoader's draws cannot be repeated, so for it `recompute` is off."""
+    """Compares one loader's batches with those of a reference loader without workers.
+
+    NeighborLoader's random draws cannot be repeated, so for it `recompute` is off.
+    """
 
     def __init__(self, workload: SoakWorkload, name: str, recompute: bool) -> None:
         self._workload, self._name, self._recompute = workload, name, recompute
         self._reference = workload.reference(name)
-        next(iter(self._reference))  # As the trainer does, to start its pool.
+        # The trainer takes one batch to start its pool. Do the same, to keep the random keys equal.
+        next(iter(self._reference))
         self._seen = np.zeros(len(self._reference.dataset), bool)
         self._expected: Iterator[object] = iter(self._reference)
         self._number = 0

@@ -16,6 +16,7 @@ from steadyloader._cli.words import count, duration, figure, listing
 from steadyloader._soak.observer.observer import Observer
 
 REDRAW_INTERVAL = 0.5
+# Without a terminal: roughly the most progress lines in a run, and the least seconds between two
 MAX_LINES, MIN_LINE_INTERVAL = 300, 10.0
 
 
@@ -26,7 +27,7 @@ class _Terminal(Console):
 
 @contextlib.contextmanager
 def terminal_may_be_gone() -> Iterator[None]:
-    """That must not end the run. Later output is discarded, or it would pile up in a buffer."""
+    """Keep running if the terminal has closed. Later output is discarded, or it would pile up."""
     try:
         yield
     except OSError:
@@ -35,16 +36,16 @@ def terminal_may_be_gone() -> Iterator[None]:
 
 
 def _has_room() -> bool:
-    """A write would block after Ctrl-S, or behind a dead connection, and halt the checks."""
+    """Whether stdout can take a write. After Ctrl-S or a lost connection, one would block us."""
     try:
         return bool(select.select([], [sys.stdout], [], 0)[1])
-    except (OSError, ValueError, TypeError):  # It is no file.
+    except (OSError, ValueError, TypeError):  # stdout has no file descriptor.
         return True
 
 
 @contextlib.contextmanager
 def display(observer: Observer) -> Iterator[Callable[[], None]]:
-    """Yield a function to call as often as one likes."""
+    """Yield a function that shows the progress. It limits its own rate, so call it at will."""
     console, due = _Terminal(highlight=False), 0.0
     live = Live(console=console, auto_refresh=False, transient=True)
     animated = console.is_terminal and not console.is_dumb_terminal

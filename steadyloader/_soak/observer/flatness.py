@@ -13,13 +13,15 @@ from steadyloader._leaks import trend
 from steadyloader._soak.observer.resources import Reading
 
 HOUR, DAY = 3600, 86_400
-LATE = 0.75  # of the run. A measure that rose and then levelled off is flat from here on.
+# A second line is fitted from this share of the run on, to pass a measure that has levelled off.
+LATE = 0.75
 # A line is fitted through the medians of this many windows, or fewer if readings are scarce.
 MAX_WINDOWS, MIN_WINDOWS = 20, 6
-STANDARD_ERRORS = 3  # in a slope's margin
+STANDARD_ERRORS = 3  # A slope's margin is this many standard errors.
 # Growth that would matter after a day: this many MB, or this share of the level if that is more
 MATTERS, MATTERS_AS_SHARE = 250.0, 0.05
-# Rises that prove nothing: in MB, a few of malloc's arenas at new peaks; or a file open briefly
+# Rises up to these sizes prove nothing. In memory (MB), a few of malloc's arenas may have reached
+# new peaks. In a count of descriptors or threads, a file may have been open briefly.
 MEMORY_NOISE, COUNT_NOISE = 8.0, 4.0
 MIN_SECONDS_TO_PASS = 600.0  # A slow leak of memory comes in steps, and a shorter run may see none.
 
@@ -28,7 +30,7 @@ class Fit(NamedTuple):
     """A straight line through a measure's readings. summary.json stores these fields."""
 
     level: float
-    slope: float  # an hour
+    slope: float  # per hour
     margin: float  # The true slope is within this of the fitted one.
     span: float  # seconds
 

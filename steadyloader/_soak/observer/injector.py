@@ -14,26 +14,31 @@ from steadyloader._soak.orders import Orders
 from steadyloader._soak.schedule import KINDS, ScheduledFault, Way, chosen_kinds, schedule
 from steadyloader._soak.settings import DEFAULT_WORKERS, SoakSettings
 
-PAUSE = 3.0  # longer than the supervisor or the template may be silent
+PAUSE = 3.0  # seconds that a pause lasts: longer than the supervisor or the template may be silent
 # A fault that has not fired, or not ended, after both limits fails the soak. Time alone would not
 # do, since a slow leak needs many batches to reach the watchdog's limit.
 PATIENCE_SECONDS, PATIENCE_BATCHES_A_WORKER = 300.0, 1000
 # A script's epochs may be too short for a fault ever to fire, or for a leak to reach its limit.
 SECONDS_IN_SHORT_EPOCHS = 20.0
-MAX_LAG = 60.0  # Faults that had to wait longer do not all come at once afterwards.
+# If the schedule falls further behind than this many seconds, it is shifted, so that the overdue
+# faults do not all come at once.
+MAX_LAG = 60.0
 
 
 @dataclass
 class Fault:
+    """One injected fault. It is open from when it is issued until the pool has recovered."""
+
     kind: str
     issued_at: float
     issued_after: int  # batches
     order: str | None = None
     fired_at: float | None = None
     victims: set[int] = field(default_factory=set)
-    pool: str | None = None  # An order goes to whichever pool is busy.
-    pool_had: int = 0  # batches, when it was hit
-    # While the trainer must wait for it: from when, and until when at the most
+    # The key of the pool that was hit. Any busy pool may take an order, so then it is set later.
+    pool: str | None = None
+    pool_had: int = 0  # how many batches that pool had delivered when it was hit
+    # The start and the latest end of the time in which the trainer must wait for a hang's timeout
     outwaited: list[float] | None = None
 
 
@@ -50,15 +55,18 @@ class Injector:
         self._recent: deque[tuple[float, str]] = deque(maxlen=256)  # when each fired, and its kind
         self._pauses: deque[list[float]] = deque(maxlen=16)  # from when, until when
         self._outwaited: deque[list[float]] = deque(maxlen=64)
-        self._line_ups: Counter[frozenset[str]] = Counter()  # of short-lived workers, by loader
+        # How often each line-up was seen. A line-up is the set of loaders whose short-lived workers
+        # (those that last one epoch) are running at one moment.
+        self._line_ups: Counter[frozenset[str]] = Counter()
         self._usual_line_up: frozenset[str] = frozenset()
-        self.dismissed: dict[int, float] = {}  # that a trainer ended on purpose, and when
+        self.dismissed: dict[int, float] = {}  # pids that a trainer ended on purpose, and when
         self.homes: dict[int, str] = {}  # the pool of each process that its trainer has named
         self._hit_after: dict[str, int] = {}  # each pool's batches at its latest signal
         self.tallies = {kind: KindTally() for kind in kinds}
         self.pools: dict[str, PoolState] = {}
         self.open: list[Fault] = []
-        self.victims: dict[int, float] = {}  # of fatal faults: when each was last part of one
+        # The pids that may end, after a fatal fault or with their pool, and when that was last so
+        self.victims: dict[int, float] = {}
         self.most_at_once = 0
         self.planted = PlantedFaults()
 
@@ -77,7 +85,8 @@ class Injector:
 
     def read_pools(self, now: float) -> None:
         tree = self._tree
-        if self._stock:  # Its workers last for one epoch, so these are the busy loader's.
+        # NeighborLoader's workers last one epoch, so all children are the busy loader's.
+        if self._stock:
             self.pools = {
                 "": PoolState(
                     None, None, (*tree.living()[1:],), self._settings.workers or DEFAULT_WORKERS
@@ -127,9 +136,9 @@ class Injector:
         return seconds
 
     def is_calm(self) -> bool:
-        """Whether the process tree should now be of its usual size.
+        """Whether the process tree should now be of its usual size, so that readings compare.
 
-        Where workers come and go with the epochs, that is while the busiest loader has its own.
+        Where workers come and go with the epochs, that is while the busiest loader has its workers.
         """
         pools, counts = self.pools.values(), self._line_ups
         line_up = frozenset(pool.loader for pool in pools if pool.is_short_lived and pool.size)
@@ -143,7 +152,10 @@ class Injector:
         return whole and is_usual and not grows
 
     def _is_whole(self, pool: PoolState) -> bool:
-        """Between its epochs, a pool with user code is whole if it has its supervisor."""
+        """Whether all of the pool's processes are alive.
+
+        Between epochs, a pool with user code needs only its supervisor.
+        """
         needed = pool.worker_pids if self._stock else faults.pool_pids(pool)
         needed = needed if pool.size else needed[:1]
         return len(pool.worker_pids) == pool.size and all(map(self._tree.alive, needed))
@@ -151,19 +163,21 @@ class Injector:
     def _applies(self, kind: str) -> bool:
         """A fault that would test the settings or the machine, and not the loader, is left out."""
         if kind == "hang_at_start":
-            # With no other worker, the wait is `start_timeout` by design: a start may be slow.
-            # Our own trainer sets a short one for the loaders whose workers take turns.
+            # Unless another worker takes over, the trainer waits for `start_timeout` by design,
+            # since a start may be slow. Pools that do not hedge (they have a `hang_timeout`) always
+            # wait, so they get this fault only in our own trainer, which sets a short timeout.
             has_others = all(
                 pool.size > 1 if not pool.hang_timeout else not self._settings.script
                 for pool in self.pools.values()
             )
             return has_others and not any(fault.kind == kind for fault in self.open)
-        if KINDS[kind].grows and self._settings.script:  # Each takes the script's whole limit.
+        # One leak at a time, since each grows to the script's whole `max_memory_growth`.
+        if KINDS[kind].grows and self._settings.script:
             return not any(KINDS[fault.kind].grows for fault in self.open)
         return True
 
     def _inject(self, entry: ScheduledFault, now: float, batches: int) -> Fault | None:
-        """Return None if the fault has to wait: for its target to exist, or for an order to go."""
+        """Issue the fault, or return None if it must wait for a target or for an earlier fault."""
         way = KINDS[entry.kind].way
         for other in self.open:
             if KINDS[other.kind].way is Way.PAUSE:
@@ -201,7 +215,10 @@ class Injector:
         return fault
 
     def _is_a_target(self, key: str) -> bool:
-        """An idle pool is hit once. One that keeps dying without work is rightly left dead."""
+        """Whether the pool is healthy, and has delivered a batch since it was last hit.
+
+        A pool that keeps dying without doing any work is, by design, not restarted.
+        """
         pool = self.pools[key]
         doomed = {pool.supervisor_pid, pool.template_pid} & self.victims.keys()
         was_used = self._stock or pool.batches > self._hit_after.get(key, 0)
@@ -209,6 +226,7 @@ class Injector:
         return bool(was_used and has_healthy and not doomed and self._is_whole(pool))
 
     def _hit(self, fault: Fault, now: float, pids: list[int]) -> None:
+        """Record these processes as the fault's victims."""
         if new := set(pids) - fault.victims:
             for pid in [None] if KINDS[fault.kind].way is Way.PAUSE else sorted(new):
                 self.planted.note(fault.kind, pid, self.pools.get(self.homes.get(pid or 0, "")))
@@ -240,12 +258,13 @@ class Injector:
                 self._outwaited.append(fault.outwaited)
 
     def _follow(self, fault: Fault, now: float, batches: int) -> None:
+        """Close the fault if it is over, or fail the soak if that has taken too long."""
         if fault.order is not None:
             self._note_firing(fault, now)
         self._hit(fault, now, list(fault.victims))
         is_leak = fault.kind.startswith("leak_") and fault.fired_at is not None
         if is_leak and fault.victims <= self.dismissed.keys():
-            # Its epoch ended before the watchdog had cause to act. That shows nothing: try again.
+            # The worker's epoch ended before the leak reached its limit. Plant the leak again.
             self._close(fault, now)
             self.tallies[fault.kind].fired -= 1
             order = self._orders.order(fault.kind)

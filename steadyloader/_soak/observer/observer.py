@@ -21,13 +21,15 @@ from steadyloader._soak.observer.tally import CheckFailedError
 from steadyloader._soak.observer.workers import WorkerGrowth
 from steadyloader._soak.settings import SoakSettings
 
-LOOK_INTERVAL = 0.1
-NOTABLE_WAIT = 0.02
-# A silent trainer may only be in its model, so it counts as frozen this long past the stall limit.
+LOOK_INTERVAL = 0.1  # seconds between scans of the process tree
+NOTABLE_WAIT = 0.02  # seconds. A longer wait for a batch is charged to a fault.
+# A silent trainer may just be busy in its model. It counts as frozen only this many seconds past
+# the stall limit.
 SILENCE = 10.0
 START_SECONDS, STOP_SECONDS = 1800.0, 60.0
 STOP_SECONDS_AFTER_CTRL_C = 5.0
-SECONDS_FOR_WORKERS = 5.0  # from a first loader without workers, for the script to build one with
+# Once a loader has run without workers, the script has this long to build a loader that has some.
+SECONDS_FOR_WORKERS = 5.0
 NO_WORKERS = (
     "The script's loaders run without workers, so nothing is supervised. Give them some with "
     "steadyloader soak --workers N, or with num_workers."
@@ -40,9 +42,10 @@ class LoaderCheck(Protocol):
 
 
 class Observer:
-    """Its public attributes are the state of the run, for the display and the summary.
+    """Starts the trainer, injects the faults, and runs the checks until the soak ends.
 
-    `checks` are for the loaders of our trainer. A script's batches are checked in its own process.
+    The public attributes are the state of the run, for the display and the summary. `checks` are
+    for the loaders of our trainer. A script's batches are checked in its own process.
     """
 
     def __init__(
@@ -65,7 +68,8 @@ class Observer:
         self.script_ended = False  # by itself, and without an error
         self.subject: Subject | None = None
         self._started = self._looked = time.monotonic()
-        self._asking: dict[int, tuple[float, float]] = {}  # by pid: since when, and the limit
+        # The trainers that are waiting for a batch, by pid: since when, and how long they may wait
+        self._asking: dict[int, tuple[float, float]] = {}
         self._waits: deque[tuple[float, float]] = deque()
 
     @property
@@ -151,7 +155,7 @@ class Observer:
             self._asking[pid] = message["at"], limit + message["allowance"]
         elif self.settings.script:
             self._asking.pop(pid, None)
-        elif event in ("started", "batch"):  # Our trainer always wants another.
+        elif event in ("started", "batch"):  # Our trainer sends no "asked": it asks again at once.
             self._asking[pid] = now, limit
         if event == "failed":
             raise CheckFailedError(message["check"], message["detail"])
@@ -179,6 +183,7 @@ class Observer:
             raise CheckFailedError("stalls", detail)
 
     def _look(self, now: float) -> None:
+        """Do the periodic work: inject faults, judge restarts, take readings, detect a freeze."""
         subject, injector = self._subject, self.injector
         subject.tree.scan(now)
         if injector is None or self.restarts is None:
@@ -211,7 +216,7 @@ class Observer:
                 del self._asking[pid]
                 continue
             self.worst_stall, self.elapsed = silence, since - self._started
-            self.resources.cut_at(self.elapsed)  # It lasted until its last batch.
+            self.resources.cut_at(self.elapsed)  # The run counts only up to its last batch.
             injector.blame(since, silence)
             subject.print_stacks([pid])
             raise CheckFailedError(
@@ -247,7 +252,7 @@ class Observer:
             self.injector.planted.note_the_end()
 
     def _await_exit(self, show: Callable[[], None]) -> None:
-        """Read an ending trainer's last messages. Its pools end too, so restarts go unjudged."""
+        """Read the trainer's messages until it exits. Its pools end too, so judge no restart."""
         subject, since = self._subject, time.monotonic()
         if self.injector is not None:
             self.injector.stop(since)
@@ -260,7 +265,7 @@ class Observer:
                 subject.tree.scan(now)
                 show()
             if now - since > (STOP_SECONDS_AFTER_CTRL_C if self.interrupted else patience):
-                if self.interrupted or self.settings.script:  # It need not heed SIGTERM.
+                if self.interrupted or self.settings.script:  # A script may ignore SIGTERM.
                     return
                 subject.print_stacks(self._asking)
                 detail = f"the trainer was to end, but had not in {patience:g} s"

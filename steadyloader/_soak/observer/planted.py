@@ -11,7 +11,7 @@ from steadyloader._soak.channel import PoolState
 
 class PlantedFaults:
     def __init__(self) -> None:
-        self._logs: dict[str, tuple[int, int]] = {}  # each with its trainer's pid and rank
+        self._logs: dict[str, tuple[int, int]] = {}  # by path: the trainer's pid and rank
 
     @property
     def trainers(self) -> list[int]:
@@ -21,7 +21,7 @@ class PlantedFaults:
         self._logs |= {pool.log: (pool.trainer_pid, pool.rank) for pool in pools if pool.log}
 
     def note(self, fault: str, pid: int | None, home: PoolState | None) -> None:
-        """Without the victim's `home`, every log is told."""
+        """Note a fault in the log of `home`, the victim's pool, or without one in every log."""
         for log in [home.log] if home is not None and home.log in self._logs else self._logs:
             self._append(log, fault, pid)
 

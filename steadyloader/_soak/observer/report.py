@@ -16,7 +16,7 @@ COLUMNS = 120  # Throughput is averaged over this many stretches.
 
 
 def remarks(summary: dict[str, Any]) -> list[str]:
-    """What stands under the headline."""
+    """Return the lines to show under the headline."""
     if summary["verdict"] != "running":
         return [*filter(None, [summary.get("reason")])]
     at = f" at {moment(summary['saved_at'])}" if "saved_at" in summary else ""
@@ -24,7 +24,7 @@ def remarks(summary: dict[str, Any]) -> list[str]:
 
 
 def page(summary: dict[str, Any]) -> str:
-    columns = summary.get("readings", {})  # The first summaries had none.
+    columns = summary.get("readings", {})  # Not every summary of this version has readings.
     readings = [*map(Reading, *(columns.get(name, []) for name in Reading._fields))]
     level = {"passed": "fine", "failed": "problem"}.get(summary["verdict"], "note")
     machine = ", ".join(f"{name} {value}" for name, value in summary["machine"].items())

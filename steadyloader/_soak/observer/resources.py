@@ -7,13 +7,18 @@ from typing import NamedTuple
 from steadyloader._log import logfile
 from steadyloader._soak.observer.tree import ProcessTree
 
-MAX_READINGS = 2000  # Half are then dropped, and they are taken less often.
+# At this many, half of the readings are dropped, and new ones are taken less often.
+MAX_READINGS = 2000
 MB = 1e6
 LOG_BOUND = (1 + logfile.MAX_OLD_FILES) * logfile.MAX_FILE_BYTES / MB
 
 
 class Reading(NamedTuple):
-    """The figures of the whole tree are None while a fault has changed its size on purpose."""
+    """One measurement of the job.
+
+    `memory`, `descriptors` and `threads` are totals of the process tree. They are None while the
+    tree is not of its usual size: see `Injector.is_calm`.
+    """
 
     time: float
     batches: int
@@ -69,13 +74,13 @@ class ResourceHistory:
         try:
             for path in self._logs.iterdir():
                 sizes[path.name.partition(".jsonl")[0]] += path.stat().st_size
-        except FileNotFoundError:  # It is being rotated.
+        except FileNotFoundError:  # A log is being rotated.
             return self.readings[-1].log_size if self.readings else 0.0
         return max(sizes.values(), default=0) / MB
 
 
 def _thinned(readings: list[Reading], interval: float) -> list[Reading]:
-    """Keep one for each interval, so that every hour has as many. A whole reading is preferred."""
+    """Keep one reading per interval, and prefer a reading that has the process tree's totals."""
     kept: dict[int, Reading] = {}
     for reading in readings:
         earlier = kept.get(place := int(reading.time / interval), reading)

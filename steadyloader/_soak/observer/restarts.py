@@ -1,7 +1,7 @@
 """Checks that every restart has an injected fault behind it.
 
-It has two witnesses: the process tree, which shows what ended, and the watchdog's log, which also
-knows of processes too short-lived to be seen.
+It uses two sources: the process tree, which shows what ended, and the watchdog's log, which also
+records processes too short-lived for a scan of the tree to see.
 """
 
 from collections import Counter, deque
@@ -18,12 +18,17 @@ from steadyloader._soak.observer.tree import REMEMBERED, ProcessTree
 from steadyloader._soak.observer.workers import WorkerGrowth
 from steadyloader._soak.schedule import KINDS
 
-GRACE = 2.0  # for the proof of a fault to be read, before its effect is judged
-_ON_DEMAND = "steady-spare", "steady-imports", "steady-twin"  # They end when no longer needed.
+GRACE = 2.0  # seconds before a restart is judged, so that the fault behind it has been read by then
+# These end without a fault when no longer needed: the spare worker, the fork server, and the twin,
+# which is the standby copy of a template.
+_ON_DEMAND = "steady-spare", "steady-imports", "steady-twin"
 
 
 def _crashed_by_itself(incident: IncidentRecord) -> bool:
-    """Neither the end of its epoch nor a fault in its parent makes a worker's own code segfault."""
+    """Whether a worker crashed in native code that is not one of our faults.
+
+    Neither the end of its epoch nor a fault in its parent can excuse such a crash.
+    """
     is_native = incident.cause == "crash" and any(s in incident.detail for s in CRASH_SIGNALS)
     return is_native and bool(incident.where) and faults.__file__ not in str(incident.where)
 
@@ -31,7 +36,7 @@ def _crashed_by_itself(incident: IncidentRecord) -> bool:
 class RestartCheck:
     def __init__(self, tree: ProcessTree, injector: Injector, workers: WorkerGrowth) -> None:
         self._tree, self._injector, self._workers = tree, injector, workers
-        self.stall: IncidentRecord | None = None  # the trainer's latest
+        self.stall: IncidentRecord | None = None  # the latest stall that a trainer has logged
         self._readers: dict[tuple[int, str], LogReader] = {}  # by the trainer's pid and the path
         self._unjudged: deque[tuple[float, IncidentRecord]] = deque()
         self.last_seen = ""  # the line at which the trainer last spent some seconds
@@ -66,7 +71,8 @@ class RestartCheck:
         for pid, member in members.items():
             ended = member.ended_at is not None and now - member.ended_at > 2 * GRACE
             is_fixed = member.name.startswith("steady-") and member.name not in _ON_DEMAND
-            # Of a twin that took over just as its supervisor was lost, the trainer never hears.
+            # If a twin becomes the template just as the supervisor is lost, the trainer never
+            # learns its pid. So a template or its child is judged only if a trainer has named it.
             names = member.name, member.parent and member.parent.name
             is_known = pid in self._injector.homes or "steady-template" not in names
             if ended and is_fixed and is_known and not (member.may_end or pid in dismissed):
@@ -105,8 +111,10 @@ class RestartCheck:
             self._unjudged.append((now, incident))
 
     def _was_too_slow(self, incident: IncidentRecord) -> bool:
-        """A worker that we only made slow is rightly replaced if every worker is stuck, or if the
-        script's own timeout is shorter than the delay."""
+        """Whether a worker was rightly replaced, although our fault only made it slow.
+
+        That happens if every worker is stuck, or if the script's timeout is shorter than the delay.
+        """
         was_outrun = "another worker has since delivered" in incident.detail
         return any(
             was_outrun or (incident.timeout is not None and incident.timeout <= LASTS[fault.kind])

@@ -1,4 +1,4 @@
-"""The trainer's process as the observer handles it: start it, hear it, end it."""
+"""Starts the process under test (the subject), reads its events and output, and ends it."""
 
 import contextlib
 import dataclasses
@@ -24,8 +24,8 @@ from steadyloader._soak.observer.tree import ProcessTree
 from steadyloader._soak.settings import SoakSettings
 
 KEPT_OUTPUT = 1 << 14  # bytes, for the summary
-MAX_OUTPUT_FILE = 8 << 20  # output.log then becomes output.log.1
-LEFTOVER_GRACE = 5.0
+MAX_OUTPUT_FILE = 8 << 20  # bytes, at which output.log is renamed to output.log.1
+LEFTOVER_GRACE = 5.0  # seconds that a pool's processes may outlive the trainer
 # `die_with` comes before any slow import, so that the trainer cannot outlive a killed observer.
 _START = """
 import sys
@@ -47,7 +47,7 @@ class Subject:
         variables |= variables_for(settings.workers if settings.script else None, settings.watchdog)
         kind = "ScriptHook" if self._is_script else "SoakHook"
         variables[_hook.VARIABLE] = f"steadyloader._soak.hook:{kind}"
-        if self._is_script:  # It keeps its own temporary folder, which others may use too.
+        if self._is_script:  # A script keeps its usual TMPDIR, which other jobs may use too.
             code, arguments = _SCRIPT.format(settings.is_module), list(settings.script)
             self._temporary = Path(tempfile.gettempdir())
         else:
@@ -56,7 +56,8 @@ class Subject:
             self._temporary, variables["TMPDIR"] = temporary, str(temporary)
         self._speakers: set[str] = set()  # the pids of the processes that have used a loader
         os.mkfifo(scratch / channel.EVENTS)
-        self._channel = os.open(scratch / channel.EVENTS, os.O_RDWR)  # So it never reads an end.
+        # Opened for writing too, so that a read never gives EOF while no trainer has the pipe open.
+        self._channel = os.open(scratch / channel.EVENTS, os.O_RDWR)
         start = _START.format(home=str(Path(__file__).parents[3]), observer=os.getpid())
         self._process = subprocess.Popen(
             [sys.executable, "-c", start + code, *arguments],
@@ -64,7 +65,7 @@ class Subject:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             env={**os.environ, **variables},
-            start_new_session=True,  # Ctrl-C is the observer's.
+            start_new_session=True,  # so that Ctrl-C reaches only the observer
         )
         assert self._process.stdout is not None
         self._prints = self._process.stdout.fileno()
@@ -75,7 +76,7 @@ class Subject:
 
     @property
     def output(self) -> str:
-        """The end of what it has printed."""
+        """The end of what the trainer has printed."""
         return self._output.decode(errors="replace")
 
     @property
@@ -85,7 +86,7 @@ class Subject:
 
     @property
     def ending(self) -> bool:
-        """Whether it has ended or begun to. Its exit may come seconds after that of its pools."""
+        """Whether the trainer has ended or begun to. It may exit seconds after its pools do."""
         return self.exit is not None or self._ending.exists()
 
     @property
@@ -93,7 +94,10 @@ class Subject:
         return self._process.poll() == 0
 
     def receive(self, timeout: float) -> dict[str, Any] | None:
-        """Nothing more is read until all is taken, so a trainer cannot run far ahead."""
+        """Return the next event, or None after `timeout`.
+
+        The pipe is read only when no event is left over, so the trainer cannot run far ahead.
+        """
         until = time.monotonic() + timeout
         while not self._lines and self._read(max(0.0, until - time.monotonic())):
             if time.monotonic() >= until:
@@ -128,16 +132,17 @@ class Subject:
             os.killpg(self._process.pid, number)
 
     def print_stacks(self, pids: Iterable[int]) -> None:
-        """Only a process that has used a loader has a handler for the signal."""
+        """Have these processes print their stacks. Only those that have used a loader can."""
         self.tree.signal(pids, channel.stack_signal())
         until = time.monotonic() + 0.5
         while time.monotonic() < until:
             self._read(0.1)
 
     def end(self) -> list[str]:
-        """Kill it if it still runs. Return what it left behind, which is then removed.
+        """Kill the trainer if it still runs. List the processes and files that it left behind.
 
-        What a script that ends by itself leaves running on purpose, such as an upload, stays.
+        Leftover processes are killed, but not those that a script which ended by itself left
+        running on purpose, such as an upload.
         """
         tree = self.tree
         tree.scan(time.monotonic())
@@ -158,7 +163,7 @@ class Subject:
         tree.signal(pids, signal.SIGKILL)
         left += [f"file {name}" for name in sorted(self._files())]
         self._sources = [source for source in self._sources if source == self._prints]
-        for _ in range(16):  # More than the pipe holds, unless a survivor goes on writing.
+        for _ in range(16):  # Drain the output. The bound is in case a survivor keeps writing.
             self._read(0)
         os.close(self._channel)
         self._process.__exit__(None, None, None)
@@ -177,7 +182,7 @@ class Subject:
 
 
 def open_privately(path: str, flags: int) -> int:
-    """What a script prints may hold secrets."""
+    """An `opener` for files that only the user can read, as a script's output may hold secrets."""
     return os.open(path, flags, 0o600)
 
 

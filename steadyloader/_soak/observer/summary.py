@@ -1,4 +1,4 @@
-"""A soak's verdict and figures, as the plain values of summary.json. docs/soak.md lists them."""
+"""A soak's verdict and figures, as the plain values of summary.json: see docs/soak-output.md."""
 
 import dataclasses
 import os
@@ -14,8 +14,9 @@ from steadyloader._soak.observer.observer import NO_WORKERS, Observer
 from steadyloader._soak.observer.resources import LOG_BOUND, Reading
 from steadyloader._version import __version__
 
-VERSION = 1  # Any change but an addition needs a new one.
-MAX_IDLE = 60.0  # seconds without a batch at the end, if that is also half of the run
+VERSION = 1  # of summary.json's format. Any change but an addition needs a new version.
+# A script's soak is inconclusive if no batch came in this many last seconds, nor in its last half.
+MAX_IDLE = 60.0
 MEASURES = {  # name: title, unit
     "memory": ("Memory of all processes", "MB"),
     "trainer_memory": ("Memory of the trainer", "MB"),

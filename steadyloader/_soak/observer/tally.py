@@ -15,7 +15,7 @@ class CheckFailedError(Exception):
 
 @dataclass
 class KindTally:
-    """One kind of fault."""
+    """How often one kind of fault fired, and how long the recoveries and stalls took."""
 
     fired: int = 0
     worst_stall: float = 0.0

@@ -30,6 +30,7 @@ class Member:
 
     @property
     def may_end(self) -> bool:
+        """Whether this process or an ancestor is excused, or the trainer above it has ended."""
         if self.excused or self.parent is None:
             return self.excused
         lost_its_trainer = self.parent.ended_at is not None and not self.parent.is_of_a_pool
@@ -37,7 +38,7 @@ class Member:
 
     @property
     def is_of_a_pool(self) -> bool:
-        """Whether we started it, or a worker did. A script may have other processes too."""
+        """Whether this is a pool's process or a descendant of one. A script may have others too."""
         return self.name.startswith("steady-") or bool(self.parent and self.parent.is_of_a_pool)
 
     @functools.cached_property
@@ -66,7 +67,10 @@ class ProcessTree:
         self._templates: list[Member] = []
 
     def adopt(self, template: int | None) -> None:
-        """A twin that has outlived its parent is no descendant of the trainer any more."""
+        """Also track a template that is no longer a descendant of the trainer.
+
+        That happens when a template's standby copy, its twin, outlives its parent and takes over.
+        """
         self._templates = [member for member in self._templates if member.ended_at is None]
         if template and all(member.process.pid != template for member in self._templates):
             with contextlib.suppress(psutil.Error):
@@ -101,7 +105,7 @@ class ProcessTree:
         return [pid for pid in self.members if self.alive(pid)]
 
     def signal(self, pids: Iterable[int], number: int) -> list[int]:
-        """Return the pids that were reached. No process outside the tree ever is."""
+        """Signal these pids, and return those reached. Pids outside the tree are skipped."""
         reached = []
         for pid in filter(self.alive, pids):
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -110,7 +114,7 @@ class ProcessTree:
         return reached
 
     def usage(self) -> TreeUsage | None:
-        """Ask only while every pool is whole, so that no template is still importing."""
+        """Return the tree's totals. Call only while no template is importing: see `own_imports`."""
         living = self.living()
         try:
             imports = sum(self.members[pid].own_imports for pid in living)
@@ -120,7 +124,7 @@ class ProcessTree:
         return whole and whole._replace(memory=whole.memory - imports)
 
     def memory_of(self, trainers: list[int]) -> int:
-        """Without any, take the process that the soak started."""
+        """Return the trainers' memory, or that of the root process if no trainer is known."""
         found = (examine(0, pid) for pid in trainers or [self.root.process.pid])
         return sum(vitals.usage.memory for vitals in found if vitals)
 

@@ -1,7 +1,8 @@
 """Judges what workers gain with each batch, within each worker's own life.
 
-The soak's kills, and the ends of epochs, keep resetting the workers. So a leak in them never adds
-up in the memory of the whole tree.
+The soak's kills, and the ends of epochs, keep replacing the workers, so their leaks never add up in
+the memory of the whole tree. A life is one worker's latest `Growth`. A repeat is its `Growth` while
+it computed one batch again and again, which makes a leak grow but not a cache.
 """
 
 import itertools
@@ -16,8 +17,9 @@ from steadyloader._log.text import at_line, size_text
 from steadyloader._soak.channel import THE_LOOP
 
 LIVES_KEPT = 500  # of each loader
-MIN_SHARE = 0.7  # of the longest lives, that must have grown
+MIN_SHARE = 0.7  # Growth counts only if this share of the lives that are judged show it.
 AGE_OF_A_FULL_CACHE = 2000  # batches. What still grows then is a leak, whatever it is keyed by.
+# The least growth that counts, summed over those lives
 MIN_IN_ALL = {"memory": 4 << 20, "descriptors": 16, "threads": 16}
 
 
@@ -36,12 +38,13 @@ class WorkerGrowth:
         self._findings[THE_LOOP if incident.worker is None else who(incident)] = incident
 
     def line_of(self, loader: str) -> str:
-        """Return words to go on an accusation with, if a search has found what grows."""
+        """Return ": " and the source line that a leak search found for this loader, or else ""."""
         if (found := self._findings.get(loader)) is None:
             return ""
         return f": {clipped(found.detail + at_line(found.where, found.source), 600)}"
 
     def verdict(self) -> tuple[bool | None, str]:
+        """Return whether the check passed, or None if it cannot tell, and the detail to show."""
         doubt = None
         for loader, measure in itertools.product({**self._lives, **self._repeats}, MIN_IN_ALL):
             longest, least = _longest(list(self._lives[loader].values())), MIN_IN_ALL[measure]
@@ -76,7 +79,7 @@ class WorkerGrowth:
 
 
 def _rate(lives: list[Growth], measure: str, least: int) -> float:
-    """Return the gain for each batch, or 0 unless most of these grew, and by enough in all."""
+    """Return the gain per batch, or 0 unless most lives grew, and by `least` or more in all."""
     grown = [life for life in lives if getattr(life, measure)]
     total = sum(getattr(life, measure) for life in grown)
     is_clear = len(grown) >= MIN_SHARE * len(lives) and total >= least
@@ -84,7 +87,10 @@ def _rate(lives: list[Growth], measure: str, least: int) -> float:
 
 
 def _longest(lives: list[Growth]) -> list[Growth]:
-    """Return those that hold half of all batches. A cache has levelled off in them, if in any."""
+    """Return the longest lives, which together made half of all batches.
+
+    A cache is most likely to have stopped growing in these.
+    """
     lives, left = sorted(lives, reverse=True), sum(life.age for life in lives) / 2
     for number, life in enumerate(lives, start=1):
         if (left := left - life.age) <= 0:

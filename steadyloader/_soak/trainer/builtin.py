@@ -26,7 +26,7 @@ from steadyloader._soak.trainer.model import Model
 from steadyloader._soak.trainer.workload import Loader, SoakWorkload
 
 LOG_LINES_A_SECOND = 200
-PLANTED_AT = 50  # batches into the run
+PLANTED_AT = 50  # the number of the batch at which a `planted` bug strikes
 
 
 class BuiltinTrainer:
@@ -101,7 +101,7 @@ class BuiltinTrainer:
                 batches = iter(loader)
 
     def _chatter(self) -> None:
-        """Keep the logging lock busy."""
+        """Log all the time, so that a worker may be forked while the logging lock is held."""
         for count in itertools.count():
             self._log.info("line %d of a thread that is always logging", count)
             time.sleep(1 / LOG_LINES_A_SECOND)
@@ -113,6 +113,7 @@ class BuiltinTrainer:
 def _with_bug(
     settings: SoakSettings, batches: Iterator[tuple[str, float, HeteroData]]
 ) -> Iterator[tuple[str, float, HeteroData]]:
+    """Pass the batches on, with the bug that `settings.planted` names, if any."""
     hoard: list[bytes] = []
     started = time.monotonic()
     for count, (name, asked, batch) in enumerate(batches):

@@ -14,8 +14,8 @@ MADE_UP_CLASSES = 8
 class Model(torch.nn.Module):
     """Classifies the nodes of `target`, or scores its edges if it is an edge type.
 
-    A type without dense features or numerical columns gets a constant, and one without classes gets
-    made-up ones.
+    A node type without dense features or numerical columns gets a constant feature. A target
+    without class labels gets made-up labels.
     """
 
     def __init__(

@@ -38,7 +38,7 @@ class Line(Protocol):
 
 
 class PoolReport:
-    """The pool's own thread publishes it, so that a trainer which waits need not."""
+    """Publishes one pool's state from the pool's thread, which runs even while `next()` waits."""
 
     def __init__(self, scratch: Path) -> None:
         self._scratch, self._key = scratch, f"{os.getpid()}-{next(_numbers):09}"
@@ -78,12 +78,14 @@ class PoolReport:
 
 
 def _hang_timeout(pool: Pool) -> float:
-    """The batch that a fault hits may be at its second attempt, with twice the time."""
+    """Return how long a hung job may run, at its second attempt, which gets twice the time."""
     learned = (times.deadline(2, is_patient=True) for times in pool.job_times.values())
     return 2 * (pool.limits.batch_timeout or 0) or round(max(learned, default=60.0))
 
 
 class Probe:
+    """The trainer's half of the hook. It keeps a `PoolReport` for each pool up to date."""
+
     def __init__(self, line: Line) -> None:
         self._line = line
         self._reports: weakref.WeakKeyDictionary[Pool, PoolReport] = weakref.WeakKeyDictionary()
@@ -107,7 +109,7 @@ class Probe:
         report, file = self.report_of(pool), view.monitor.file
         report.loader, report.is_persistent = name, view.pool.persistent
         report.log, report.rank = (str(file.path), file.rank) if file else ("", 0)
-        del view, pool  # At the epoch's end, `take` lets go of the pool.
+        del view, pool  # At the epoch's end `take` releases the pool, so hold no reference to it.
         batch = take()
         report.batches += 1
         return batch
@@ -126,4 +128,5 @@ def name_of(monitor: Monitor) -> str:
 
 @functools.cache
 def _offer_stacks(_pid: int) -> None:
+    """Register the stack dump once per process. The pid is only the cache's key, for forks."""
     faulthandler.register(channel.stack_signal(), 2)

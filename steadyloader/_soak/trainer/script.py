@@ -1,7 +1,7 @@
 """Reports what the loaders of the user's script deliver, and computes some batches again.
 
-Nobody else can build the script's loaders, so the second computation is made here. User code runs
-in a worker again, where it cannot change the script's state, and has had its `worker_init_fn`.
+The observer cannot build the script's loaders, so the second computation starts here. User code
+again runs in a worker, where it cannot change the script's state and `worker_init_fn` has run.
 """
 
 import contextlib
@@ -28,8 +28,9 @@ from steadyloader._watch.trainer_leaks import TrainerLeakSearch
 # Of the batches that no fault touched, a pool's first ones and then one in so many are compared.
 FIRST_COMPARED, ONE_IN = 4, 17
 MAX_DETAIL = 300  # characters. However JSON writes them, the line stays under 4 KiB.
+# To find leaks, one batch is computed this often, for at most so long, and at least so far apart.
 REPEATS, MAX_REPEAT_SECONDS, MIN_REPEAT_INTERVAL = 48, 10.0, 10.0
-MAX_ALLOWANCE = 1800.0  # seconds
+MAX_ALLOWANCE = 1800.0  # the most seconds that a wait may get on top of the stall limit
 
 
 @dataclass
@@ -48,7 +49,7 @@ class ScriptProbe(Probe):
         self._epochs: weakref.WeakKeyDictionary[EpochIterator, _Epoch] = weakref.WeakKeyDictionary()
         self._first_waits: weakref.WeakKeyDictionary[Monitor, float] = weakref.WeakKeyDictionary()
         self._leaks: TrainerLeakSearch | None = None
-        # When each loader's first batch came, and when one is to be repeated next
+        # For each loader: when a batch was first repeated, and when the next repeats are due
         self._repeats: weakref.WeakKeyDictionary[Monitor, tuple[float, float]]
         self._repeats = weakref.WeakKeyDictionary()
         self._at_iter: weakref.WeakKeyDictionary[Monitor, tuple[int, int] | None]
@@ -66,8 +67,8 @@ class ScriptProbe(Probe):
             if is_first:
                 say("unsupervised")
             return take()
-        # A loader's very first batch may wait for imports and compiling. Whatever that took is
-        # allowed for again whenever an epoch has to start workers, and run `worker_init_fn`.
+        # A loader's very first batch may wait for imports and compiling, so it gets MAX_ALLOWANCE.
+        # The time it took is then the allowance of each epoch that has to start workers again.
         report = self.report_of(pool)
         starts_workers = is_first and (pool.limits.runs_user_code or not report.batches)
         first_wait = self._first_waits.get(monitor, math.inf)
@@ -80,7 +81,8 @@ class ScriptProbe(Probe):
                 self._check_end(iterator.view)
             say("epoch" if isinstance(error, StopIteration) else "raised")
             raise
-        wait = time.monotonic() - asked + self._iter_took[monitor] * is_first  # It may have forked.
+        # An epoch's first wait includes `iter()`, which may have forked the workers.
+        wait = time.monotonic() - asked + self._iter_took[monitor] * is_first
         self._first_waits.setdefault(monitor, wait)
         say("batch", asked=asked, wait=max(wait - allowance, 0.0))
         self._watch_the_loop(monitor)
@@ -101,26 +103,30 @@ class ScriptProbe(Probe):
         return batch
 
     def _watch_the_loop(self, monitor: Monitor) -> None:
-        """One search serves the process, through the loader that was used first."""
+        """Report descriptors and threads that the training loop gains with each batch.
+
+        One search serves the whole process, through the loader that was used first.
+        """
         search = self._leaks = self._leaks or TrainerLeakSearch(monitor, suspects_all=True)
         before = search.growth
         search.after_batch(None)
         if search.growth is not None and search.growth is not before:
-            # Its memory has a check of its own, which allows for the training's warm-up.
+            # The trainer's memory has a check of its own, which allows for the training's warm-up.
             growth = search.growth._replace(memory=0)
             self._line.say("growth", loader=channel.THE_LOOP, growth=growth, repeats=False)
 
     def batch_done(self, iterator: EpochIterator, task: Task) -> None:
         view, epoch = iterator.view, self._epochs[iterator]
         last, epoch.last_task = epoch.last_task, task
-        # After a peek an iterator may move to a loaded place, which has another key.
+        # After a peek, `next(iter(loader))`, an iterator may jump to the position from
+        # `load_state_dict()`. The epoch's key then changes, and the numbers need not follow on.
         due = last.number + 1 if last and last.epoch_key == task.epoch_key else task.number
         in_turn = due <= task.number and all(map(view.progress.has, range(due, task.number)))
         if view.progress.has(task.number) or (view.order.in_order and not in_turn):
             self._fail("seeds", f"{_where(view, task)} came twice, or out of order")
 
     def _check_end(self, view: EpochView) -> None:
-        """A sampler of the user's may give a wrong length, so only a fixed one counts."""
+        """Fail if the epoch ended early. A user's sampler may misstate its length, so is exempt."""
         done, length = view.progress.done, view.order.fixed_length
         if length is not None and done < length:
             name = name_of(view.monitor)
@@ -132,7 +138,10 @@ class ScriptProbe(Probe):
         return None
 
     def _compare(self, view: EpochView, task: Task, batch: object) -> bool:
-        """Return False if the batch could not be computed again, through no fault of its own."""
+        """Compute the batch again, and fail the soak if the two differ.
+
+        Return False if no comparison was possible, such as when the pool or a store was down.
+        """
         delivered, where = digests_of(batch), _where(view, task)
 
         def again() -> Digests:
@@ -163,7 +172,7 @@ class ScriptProbe(Probe):
         return True
 
     def _repeat_if_due(self, view: EpochView, task: Task) -> None:
-        """A leak grows when one batch is made again and again, and a cache does not."""
+        """Now and then, compute one batch many times. A worker's leak then grows, but no cache."""
         now = time.monotonic()
         began, due = self._repeats.setdefault(view.monitor, (now, now))
         if now < due:
@@ -173,13 +182,14 @@ class ScriptProbe(Probe):
             for _ in range(REPEATS):
                 if time.monotonic() < now + MAX_REPEAT_SECONDS:
                     self._again(view, task)
-        except Exception as error:  # The comparisons tell of code that is not repeatable.
+        except Exception as error:  # `_compare` reports code that is not repeatable.
             raise_if_interrupt(error)
 
     def _again(self, view: EpochView, task: Task) -> object:
         executor = view.executor
         if not executor.plan.runs_user_code_in_workers:
-            executor = InlineExecutor(executor.plan, BufferPool())  # It owes nothing to the pool.
+            # Compute in this process, so that the result does not depend on the pool under test.
+            executor = InlineExecutor(executor.plan, BufferPool())
         with self._line.orders.sparing(task.key):
             return executor.finish(task, FROM_THE_START)
 

@@ -26,13 +26,16 @@ from steadyloader._soak.settings import DEFAULT_WORKERS, SoakSettings
 from steadyloader._soak.trainer import graphs
 from steadyloader._soak.trainer.user_graph import load_graph
 
-START_TIMEOUT = 15.0
+START_TIMEOUT = 15.0  # seconds: short, so that a `hang_at_start` fault stays within the stall limit
 Loader: TypeAlias = NeighborLoader | LinkNeighborLoader | DataLoader  # Ours are subclasses.
 BatchFunction = Callable[[HeteroData], HeteroData]
 
 
 class SoakWorkload:
-    """With `lazily`, the user's graph is mapped, so that the observer holds no second copy."""
+    """Builds the graph and the seeds from the settings, and loaders over them.
+
+    With `lazily`, the user's graph is memory-mapped, so that the observer holds no second copy.
+    """
 
     def __init__(self, settings: SoakSettings, *, lazily: bool = False) -> None:
         self._settings, profile = settings, PROFILES[settings.profile]
@@ -49,7 +52,7 @@ class SoakWorkload:
         each = min(count // 2, profile.batches * self._batch_size)
         chosen = torch.randperm(count, generator=generator)[: 2 * each].clone()
         self._seeds = {TRAIN: chosen[:each], TEST: chosen[each:]}
-        self._times = None  # of the seeds, unless they have their own
+        self._times = None  # the seeds' `input_time`, or None if their nodes have times
         if (name := self._time_attr) and (name not in store or settings.profile == "link"):
             times = torch.as_tensor(next(s[name] for s in self.data.stores if name in s))
             self._times = times[torch.randint(len(times), (each,), generator=generator)]
@@ -59,6 +62,7 @@ class SoakWorkload:
         return self._loader(name, "steady", self._transform(name))
 
     def tested(self, name: str, scratch: Path) -> Loader:
+        """The loader under test, with workers."""
         settings, transform = self._settings, self._transform(name)
         options: dict[str, object] = {"num_workers": settings.workers or DEFAULT_WORKERS}
         if settings.loader == "steady":
@@ -68,11 +72,13 @@ class SoakWorkload:
             limit = "128MiB" if small else "1GiB"
             watchdog = Watchdog(max_memory_growth=limit)
             if transform or settings.profile == "supervise":
-                # Training waits for a worker that hangs as it starts, since workers take turns.
+                # Workers with user code get batches in turn, so training waits for a worker that
+                # hangs as it starts.
                 watchdog = dataclasses.replace(watchdog, start_timeout=START_TIMEOUT)
                 options["persistent_workers"] = name == TEST  # So both lifetimes are tried.
             options |= {"watchdog": watchdog, "name": name}
-        elif name == TRAIN and settings.faults != "none":  # The probe reaches only our own pools.
+        # NeighborLoader does not call our hook, so a transform commits the faults instead.
+        elif name == TRAIN and settings.faults != "none":
             saboteur = Saboteur(scratch)
             options["worker_init_fn"] = saboteur.at_start
             transform = saboteur if transform is None else _Both(saboteur, transform)
@@ -81,7 +87,10 @@ class SoakWorkload:
             return self._loader(name, settings.loader, transform, **options)
 
     def _transform(self, name: str) -> BatchFunction | None:
-        """The test loader has none, outside its profile, so that clean workers are tried too."""
+        """Return the loader's transform, or None.
+
+        Outside the "transform" profile the test loader has none, to test workers without user code.
+        """
         settings = self._settings
         if settings.profile == "transform":
             return _drop_edges if name == TEST else _augment
@@ -123,7 +132,7 @@ class SoakWorkload:
         return small
 
     def positions(self, batch: HeteroData) -> list[int]:
-        """Which of its loader's seeds a batch has."""
+        """Return the positions of the batch's seeds among all seeds of its loader."""
         return list(batch[self.target].input_id.tolist())
 
 
@@ -143,9 +152,8 @@ def _attach_labels(batch: HeteroData) -> HeteroData:
 
 
 def _drop_edges(batch: HeteroData) -> HeteroData:
-    logging.getLogger("trainer").info(
-        "a batch"
-    )  # It needs the lock that the trainer's thread uses.
+    # Logging needs a lock that the trainer's logging thread may have held at the fork.
+    logging.getLogger("trainer").info("a batch")
     for store in batch.edge_stores:
         store.edge_index = store.edge_index[:, torch.rand(store.edge_index.size(1)) > 0.1]
     return batch
