@@ -1,8 +1,10 @@
-"""From a sample to a batch with PyG's keys, in PyG's order.
+"""Turns a sample into a batch with PyG's keys, in PyG's order.
 
-The work is split so that each part can run where it is best. `gather` runs on any thread and gives
-fields: for each type, the attributes that differ from batch to batch. `complete` adds what only the
-calling thread may read, and builds the batch.
+`Assembler.gather` runs on any thread and returns *fields*: for each type, the attributes that
+differ from batch to batch. `Assembler.complete` adds the *late columns*, which are on a GPU or
+require gradients and so are read only on the calling thread. It then puts the fields into a copy of
+the *skeleton*, which is the user's graph without those attributes. *Labels* are the attributes that
+describe a batch's seeds, such as `input_id`.
 """
 
 import copy
@@ -34,30 +36,34 @@ from steadyloader._memory.limits import memory_limit
 Labels = Iterable[tuple[TypeKey, str, object]]  # type, name, value
 _Step = Callable[..., Any]  # from the sample, a part's index and its edge order to an attribute
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
-PART_OF = "\0"  # In a column's name, it follows the name of the frame that the column is a part of.
-ADDED_LATER = -1  # The number of a type that the sampler does not know. It is empty in a batch.
+PART_OF = "\0"  # The columns of a `TensorFrame` are named: the frame's name, this, and a number.
+# The type number of a type that was added after the sampler was built. It is empty in a batch.
+ADDED_LATER = -1
 
 
 @dataclass
 class _Part:
-    """What to do for one node or edge type."""
+    """The attributes of one node or edge type, grouped by how their rows are gathered."""
 
     kind: Any
     on_edges: bool
     number: int  # in the schema, or ADDED_LATER
-    adds_ids: bool = True  # The user's own `n_id` or `e_id` is gathered instead.
+    adds_ids: bool = True  # False if the graph has its own `n_id` or `e_id`, which is gathered.
     count_name: str | None = None
     has_edge_index: bool = False
-    # With `adj` or `adj_t`, the edges are sorted as that matrix stores them: by source, or not.
+    # With `adj` or `adj_t`, whether that matrix sorts edges by source or by destination. Else None.
     by_source: bool | None = None
     merges_repeats: bool = False
     dense: list[tuple[str, Dense]] = field(default_factory=list)
     on_disk: list[tuple[str, OnDisk | Ragged, int]] = field(default_factory=list)
-    in_memory: list[tuple[object, int]] = field(default_factory=list)  # all others, with their dim
-    # (name, function of sample, index and edge order): `gather` runs `other`, `complete` `late`.
+    # For size estimates: the value and cat dim of each attribute in memory, except `Ragged` ones.
+    in_memory: list[tuple[object, int]] = field(default_factory=list)
+    # Attributes with a function of their own: `gather` calls those in `other`, `complete` those in
+    # `late`.
     other: list[tuple[str, _Step]] = field(default_factory=list)
     late: list[tuple[str, _Step]] = field(default_factory=list)
-    frames: list[tuple[str, FrameParts, list[str]]] = field(default_factory=list)  # parts' names
+    # Each frame's name, its columns, and the names under which those columns are gathered.
+    frames: list[tuple[str, FrameParts, list[str]]] = field(default_factory=list)
 
     def index(self, sample: Sample) -> Tensor | None:
         ids = (sample.edge_ids if self.on_edges else sample.nodes)[self.number]
@@ -67,7 +73,7 @@ class _Part:
 
 
 class Assembler:
-    """Reads the user's graph as it is now. With `files`, attributes on disk are left to workers.
+    """Makes batches from the graph as it is now. With `files`, workers read the attributes on disk.
 
     If the graph is edited during an epoch, workers go on reading the file columns they were given.
     `still_on_disk` then maps (type, name) to the number of each such column that is still valid.
@@ -163,7 +169,7 @@ class Assembler:
             self._add_column(part, part_name, column, 0)
 
     def prepare_fork(self) -> list[tuple[int, int]]:
-        """Get the columns ready for forks to gather from. Return each one's address and size."""
+        """Stop readahead of files too large to cache. Return each column's address and size."""
         dense = [column for part in self._parts for _, column in part.dense if column.stride > 0]
         spans = [(d.address(), d.num_rows * d.stride) for d in dense if d.row_bytes]
         if (size := sum(size for _, size in spans)) > 1 << 26 and size > memory_limit().size // 2:
@@ -172,7 +178,7 @@ class Assembler:
         return spans
 
     def _leave_to_workers(self, part: _Part, name: str, value: object, dim: int) -> bool:
-        """Return whether an attribute is one of the `file_columns`, to which it is added if new."""
+        """Return whether workers read this attribute from its file. If so, record its column."""
         if self._files is None and (part.kind, name) not in self.on_disk:
             return False
         mapped = value if isinstance(value, Ragged) else OnDisk.of(value, dim)
@@ -228,7 +234,7 @@ class Assembler:
                 for name, mapped, column in part.on_disk:
                     if order is None:
                         out[name] = mapped.value(file_rows[column], count)
-                    else:  # Workers read in sampling order.
+                    else:  # Workers read the rows in sampling order, not in the matrix's order.
                         read = mapped.value(
                             file_rows[column], len(as_sampled.edge_ids[part.number])
                         )
@@ -277,7 +283,7 @@ class Assembler:
         return fields
 
     def bytes_for(self, size: BatchSize) -> tuple[float, float]:
-        """Return what a batch's rows take: of the attributes on disk, and of the others."""
+        """Return the bytes of a batch's rows: those read from disk, and those read from memory."""
         on_disk = in_memory = 0.0
         for part in self._parts:
             count = [*(size.edges if part.on_edges else size.nodes), 0][part.number]
@@ -309,7 +315,7 @@ class Assembler:
         return sample._replace(edge_index=edge_index, edge_ids=edge_ids, edge_counts=counts), orders
 
     def _padded(self, sample: Sample) -> Sample:
-        """Append an empty entry to each list, where `ADDED_LATER` finds it."""
+        """Append an empty entry to each of the sample's lists, for the index `ADDED_LATER` (-1)."""
         if not self._pads:
             return sample
         ids, edges = torch.empty(0, dtype=torch.long), torch.empty(2, 0, dtype=torch.long)
@@ -328,7 +334,8 @@ class Assembler:
         sample, orders = self._in_matrix_order(self._padded(sample))
         for part in self._parts:
             for name, step in part.late:
-                if name not in fields[part.kind]:  # A label, such as `edge_label`, overrides it.
+                # A label of the same name, such as `edge_label`, takes precedence.
+                if name not in fields[part.kind]:
                     fields[part.kind][name] = step(
                         sample, part.index(sample), orders.get(part.kind)
                     )

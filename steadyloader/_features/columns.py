@@ -18,7 +18,7 @@ from steadyloader._memory.tensors import is_plain, over
 
 
 class Dense(NamedTuple):
-    """CPU rows, each contiguous in itself: the case that the gather kernel takes."""
+    """An attribute that the gather kernel can copy from: on the CPU, with each row contiguous."""
 
     value: Tensor | np.ndarray
     address: Callable[[], int]  # Asked each time, since `share_memory_()` moves a tensor.
@@ -83,7 +83,7 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 
 
 def bytes_per_row(value: Any, dim: int) -> float:
-    """On average. A sparse entry is taken to have two indices."""
+    """Return the average size of a row. A sparse entry is taken to have two int64 indices."""
     if isinstance(value, list | tuple):
         return 8
     if isinstance(value, np.ndarray):
@@ -124,7 +124,7 @@ def _torch_dtype(dtype: np.dtype[np.generic]) -> torch.dtype | None:
 
 
 def needs_calling_thread(value: object) -> bool:
-    """Whether a value is on a device or takes gradients, and so must be read at `next()`."""
+    """Whether a value is on a GPU or requires gradients, and so must be read at `next()`."""
     if isinstance(value, Tensor):
         return value.requires_grad or not value.is_cpu
     if isinstance(value, SparseTensor):
@@ -203,10 +203,10 @@ def is_stored_by_source(matrix: Tensor | SparseTensor, name: str) -> bool:
 def adjacency_builder(
     matrix: Tensor | SparseTensor, name: str
 ) -> Callable[[Tensor, Tensor | None, Tensor | None, tuple[int, int]], Tensor | SparseTensor]:
-    """Return a function that makes a batch's `adj_t` or `adj`, in the format of the user's.
+    """Return a function that makes a batch's `adj_t` or `adj`, in the format of the user's matrix.
 
-    The matrix has an entry for each edge given, as the edge attributes have a row. So it is built
-    by hand: torch's conversions would merge parallel edges.
+    The batch's matrix needs an entry for each edge, to match the rows of the edge attributes. It is
+    built by hand, because torch's conversions would merge parallel edges.
     """
     if isinstance(matrix, SparseTensor):
         values, device = matrix.storage.value(), matrix.device()
@@ -237,8 +237,9 @@ def adjacency_builder(
         assert chosen is not None
         shape = (*size, *chosen.shape[1:])
         if matrix.is_sparse:
-            # It has duplicates only if the user's has them though marked as coalesced. torch gets
-            # the gradients of those wrong, so then they are merged after all.
+            # The batch has duplicate entries only if the user's matrix has some despite being
+            # marked as coalesced. torch gets the gradients of duplicates wrong, so if gradients are
+            # required, `coalesce()` is allowed to merge them.
             marked = not chosen.requires_grad
             return torch.sparse_coo_tensor(
                 edge_index, chosen, shape, is_coalesced=marked, check_invariants=False

@@ -14,7 +14,7 @@ class Strided(NamedTuple):
     """Any view of an array, with the rows first. Unlike the view, it is pickled without a copy."""
 
     span: np.ndarray  # uint8, from its lowest address to its highest
-    offset: int  # of its first item
+    offset: int  # of the view's first item in `span`, in bytes
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     itemsize: int
@@ -31,7 +31,7 @@ class Strided(NamedTuple):
         return math.prod(self.shape[1:]) * self.itemsize
 
     def take(self, index: np.ndarray) -> np.ndarray:
-        """Return those rows' bytes. It raises IndexError for a row that there is not."""
+        """Return the bytes of the rows in `index`. Raise IndexError if one is out of range."""
         item = np.dtype((np.void, self.itemsize))
         view = np.ndarray(self.shape, item, self.span.data, self.offset, self.strides)
         if not view[:1].flags.c_contiguous:
@@ -57,11 +57,11 @@ class RaggedRows(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        """On average."""
+        """The average size of a row, with its offsets."""
         return (self.span.nbytes + self.offsets.nbytes) // max(self.shape[0], 1)
 
     def take(self, index: np.ndarray) -> np.ndarray:
-        """Return the bytes of those rows' own offsets, followed by those of their items."""
+        """Return one byte array: new int64 offsets for the selected rows, then their items."""
         return gather_ragged(self.span, self.itemsize, self.offsets, self.cells, index)
 
 

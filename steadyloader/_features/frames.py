@@ -22,18 +22,19 @@ if TYPE_CHECKING:
 
     Column: TypeAlias = Tensor | MultiEmbeddingTensor | MultiNestedTensor
 
-Path = tuple[object, ...]  # a column's stype, and for tokens a key too; () is the target
+# Where a column is in a frame: (stype,), or (stype, key) for tokenized text, or () for `frame.y`.
+Path = tuple[object, ...]
 
 
 @dataclass(frozen=True)
 class Ragged:
-    """A `MultiNestedTensor`: its `offset` has an entry for each cell."""
+    """Selects rows of a `MultiNestedTensor`, whose cells are lists of varying length."""
 
     whole: "MultiNestedTensor"
 
     @property
     def rows(self) -> RaggedRows:
-        """Not to be kept for long, since `share_memory_()` moves a tensor."""
+        """A view of the column's memory. Do not keep it, since `share_memory_()` moves a tensor."""
         values, offsets = self.whole.values, self.whole.offset.numpy()
         return RaggedRows(bytes_of(values), values.itemsize, offsets, self.whole.num_cols)
 
@@ -78,7 +79,7 @@ def _columns(frame: "TensorFrame") -> list[tuple[Path, "Column"]]:
 
 
 class FrameParts:
-    """`parts` are tensors with a row for each of the frame's, or ragged ones."""
+    """Splits a frame into `parts`: tensors or `Ragged` columns, each with all the frame's rows."""
 
     def __init__(self, frame: "TensorFrame") -> None:
         self._frame, self._columns = frame, _columns(frame)

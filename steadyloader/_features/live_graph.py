@@ -1,4 +1,4 @@
-"""Follows the user's graph from one `next()` to the next, so that a batch has it as it is then."""
+"""Checks the user's graph for edits at each `next()`, so that batches have its current values."""
 
 import functools
 from collections.abc import Iterable
@@ -31,12 +31,14 @@ class _Versions(NamedTuple):
     states: list[tuple[int, bool]]
     frames: list[tuple[object, list[int]]]  # each with the ids of its tensors
     plain: list[Tensor]
-    views: list[Tensor]  # of each plain one. `x.data = ...` counts as no edit, but parts the two.
+    # A view of each tensor in `plain`. `x.data = ...` leaves the version counter alone, but shows
+    # because the tensor and its view no longer share memory.
+    views: list[Tensor]
 
     @classmethod
     def of(cls, named: list[tuple[str, object]]) -> "_Versions":
         values = [value for _, value in named]
-        # Edges are read only at `iter()`.
+        # Skip `edge_index`: the sampler looks for edits of the edges, and only at `iter()`.
         tensors = [t for name, value in named if name != "edge_index" for t in tensors_in(value)]
         counted = [t for t in tensors if not t.is_inference()]
         plain = [t for t in tensors if _has_storage(t)]
@@ -54,6 +56,8 @@ class _Versions(NamedTuple):
 
 
 class _Attributes:
+    """Compares `_Versions` with `==`, as `Plan.state` needs. The earlier one goes on the left."""
+
     def __init__(self, stamp: _Versions) -> None:
         self._stamp = stamp
 
@@ -69,7 +73,10 @@ def _has_storage(tensor: Tensor) -> bool:
 
 
 class LiveGraph:
-    """With `files`, the attributes on disk are `file_columns`, for workers to read."""
+    """The user's graph, with an `Assembler` that `refresh` replaces after each edit.
+
+    With `files`, the attributes on disk become `file_columns`, for workers to read.
+    """
 
     def __init__(
         self,
@@ -81,7 +88,7 @@ class LiveGraph:
         is_read_ahead: bool = False,
     ) -> None:
         self._schema, self._custom_cls, self.files = schema, custom_cls, files
-        self.edits = 0  # how often `refresh` has found one
+        self.edits = 0  # how many times `refresh` has found the graph edited
         self._take(data)
         is_store = isinstance(data, tuple | list)
         self.store_state = StoreState(data[0]) if is_read_ahead and is_store else None
@@ -101,7 +108,7 @@ class LiveGraph:
 
     @property
     def state(self) -> tuple[object, ...]:
-        """Equal for a graph that has not been edited."""
+        """A snapshot that equals a later one unless the graph was edited in between."""
         content = self.silent_edits and self.silent_edits.content
         return self._names, _Attributes(self._stamp), self.store_state, content
 
@@ -112,7 +119,7 @@ class LiveGraph:
 
     @functools.cached_property
     def assembler(self) -> Assembler:
-        """Made when it is first needed, since a subclass's own `filter_fn` needs none."""
+        """Built on first use, since a subclass with its own `filter_fn` needs no assembler."""
         assembler = Assembler(self.data, self._schema, self._custom_cls, self.files)
         self.file_columns = tuple(assembler.file_columns)
         self._on_disk = {
@@ -131,7 +138,8 @@ class LiveGraph:
             and self._stamp.holds_for(chain.from_iterable(map(dict.values, mappings)))
         ):
             return
-        self.edits, self.store_state = self.edits + 1, None  # The trainer reads it from now on.
+        # After an edit, a store is read at `next()`, so it need not be watched any more.
+        self.edits, self.store_state = self.edits + 1, None
         if "assembler" in vars(self):
             unedited = {
                 (kind, name): column
@@ -140,12 +148,13 @@ class LiveGraph:
                 if not (self.silent_edits and self.silent_edits.has_changed_on_disk(value))
             }
             self.assembler = Assembler(data, self._schema, self._custom_cls, None, unedited)
-        self._take(data)  # Last, so that after Ctrl-C the edit is found again.
+        # Done late, so that if Ctrl-C interrupts the above, the edit is found again.
+        self._take(data)
         self.silent_edits = self._watch() if self._reads_files_ahead else None
 
     @property
     def _reads_files_ahead(self) -> bool:
-        """After an edit, all else is read at `next()`."""
+        """Whether workers still read file columns. After an edit, nothing else is read ahead."""
         return "assembler" in vars(self) and bool(self.assembler.on_disk)
 
 
@@ -157,5 +166,5 @@ def _attribute(data: GraphData, kind: object, name: str) -> object:
 
 
 def _mappings(data: GraphData) -> list[dict[str, object]]:
-    """Stores have a watch of their own."""
+    """Return each type's attributes. A `FeatureStore` has none here: `StoreState` watches it."""
     return [] if isinstance(data, tuple | list) else mappings_of(data)

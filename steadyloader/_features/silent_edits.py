@@ -1,9 +1,10 @@
-"""Notices the edits of a graph that no version counter shows, before a batch can mix two steps.
+"""Notices edits of a graph that torch's version counters miss, such as writes through NumPy.
 
-Batches are gathered ahead, beside the training step. A step that writes to all of an attribute is
-seen in a few fixed places. One that writes to its own batch's rows, as for a memory of embeddings,
-is seen in that batch's first and last row. Of an attribute on disk only those rows are read: a
-worker has just had them, so they are cached, and the trainer does not wait for the disk.
+Batches are gathered ahead, during the training step, so such an edit could leave a batch with a mix
+of old and new values. A write to a whole attribute is found by comparing a few fixed byte ranges,
+called *stretches*. A write to only the last batch's rows, as for a memory of embeddings, is found
+by comparing that batch's first and last row. For an attribute on disk, only those two rows are
+compared: a worker has just read them, so the trainer does not wait for the disk.
 """
 
 import contextlib
@@ -23,12 +24,12 @@ from steadyloader._memory.files import MappedFiles
 from steadyloader._memory.probes import Probe, probes_of
 from steadyloader._memory.shared import File
 
-STRETCHES = 8  # of each attribute
+STRETCHES = 8  # how many stretches of each attribute are compared
 _IDS = torch.int64, torch.int32
 
 
 class SilentEdits:
-    """`stores` has the attribute values of each node or edge type, in the graph's order."""
+    """Watches `stores`: the attribute values of each node or edge type, in the graph's order."""
 
     def __init__(self, stores: Iterable[Iterable[object]]) -> None:
         self._stores = [list(values) for values in stores]
@@ -44,12 +45,14 @@ class SilentEdits:
             probes = probes_of(_arrays_in(values))
             self._on_disk.append([probe for probe in probes if probe.maps_a_file(files)])
             in_memory = [probe for probe in probes if probe not in self._on_disk[-1]]
-            # Most edge types have only `edge_index`, whose two rows belong to no batch's ids.
+            # Do not watch single rows of an array such as `edge_index`, whose two rows are not
+            # indexed by a batch's ids.
             self._in_memory.append([probe for probe in in_memory if probe.rows > 2])
             all_in_memory += in_memory
         self._tensors = [p.value for p in all_in_memory if isinstance(p.value, Tensor)]
         self._stretches = [stretch for p in all_in_memory for stretch in p.stretches(STRETCHES)]
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))  # Last, for other threads.
+        # Set after `_stretches`, so that a thread which sees new addresses sees new stretches too.
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
         self._rows: list[memoryview] = []
         self._row_content = b""
         self._file_rows: list[tuple[Probe, int, bytes]] = []
@@ -58,18 +61,20 @@ class SilentEdits:
     def _own_memory(self) -> File:
         with contextlib.suppress(OSError):
             return File(os.open("/proc/self/mem", os.O_RDONLY))
-        return File(os.open(os.devnull, os.O_RDONLY))  # A sandbox hides it. All rows read as empty.
+        # Some sandboxes hide /proc/self/mem. Rows on disk then read as empty, and count as
+        # unchanged.
+        return File(os.open(os.devnull, os.O_RDONLY))
 
     def _some_items(self) -> list[object]:
         return [item for items in self._lists for item in items[:: len(items) // STRETCHES + 1]]
 
     def _follow_moves(self) -> None:
-        """`share_memory_()` moves a tensor, and frees the memory that it had."""
+        """Locate the tensors again if `share_memory_()` has moved one and freed its memory."""
         if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
             self._locate()
 
     def look_from_a_thread(self) -> None:
-        """Call before and after a gather: a step may perturb the features and then restore them."""
+        """Call before and after a gather, to see an edit that the step undoes before `next()`."""
         if threading.get_ident() != self._thread and not self._was_seen:
             addresses, stretches = self._addresses, self._stretches
             if list(map(Tensor.data_ptr, self._tensors)) == addresses:
@@ -95,6 +100,7 @@ class SilentEdits:
         return not set(self._changed_files()).isdisjoint(map(id, _arrays_in([value])))
 
     def watch_rows_of(self, batch: object) -> None:
+        """Remember the graph's rows for the first and last ids of the batch being delivered."""
         if not isinstance(batch, Data | HeteroData):
             return
         self._follow_moves()
@@ -111,7 +117,7 @@ class SilentEdits:
 
 
 def _first_and_last(store: dict[str, object]) -> list[int]:
-    """A transform may have put anything under these names."""
+    """Return the first and last `n_id` and `e_id`, unless a transform has made them unusable."""
     rows = []
     for ids in store.get("n_id"), store.get("e_id"):
         if type(ids) is Tensor and ids.is_cpu and ids.dtype in _IDS and ids.ndim == 1:

@@ -11,15 +11,16 @@ from torch import Tensor
 from steadyloader._compat.pyg import CACHES
 from steadyloader._compat.torch import version_of
 
-MAX_ITEMS, MAX_VALUES = 200, 2000  # of one container, and in all. What has more is bulk data.
+# The most values recorded of one container, and in all. More than that is taken to be bulk data.
+MAX_ITEMS, MAX_VALUES = 200, 2000
 _EQUAL_BY_VALUE = str, bytes, int, float, bool, MethodType
 
 
 class Stamp:
-    """Equal for the same objects with the same attributes, whose tensors have not been edited.
+    """A snapshot of objects. Two are equal if no attribute was assigned and no tensor was edited.
 
-    It also covers the lists and dicts among those attributes, and the transforms and datasets
-    that they wrap. It does not see globals, closures, or writes through NumPy.
+    It also covers the lists and dicts among those attributes, and the transforms and datasets that
+    they wrap. It does not see globals, closures, or writes through NumPy.
     """
 
     def __init__(self, roots: Iterable[object]) -> None:
@@ -30,7 +31,7 @@ class Stamp:
                 seen.add(id(value))
                 self._values += _parts_of(value, is_root=at < count)
         self.tensors = [value for value in self._values if issubclass(type(value), Tensor)]
-        # Workers see the edits of a tensor in shared memory.
+        # Edits of a tensor in shared memory do not count, because workers see them anyway.
         self._versions = [None if _is_shared(t) else version_of(t) for t in self.tensors]
 
     def __eq__(self, other: object) -> bool:
@@ -61,7 +62,7 @@ def _parts_of(value: Any, *, is_root: bool) -> list[object]:
 def _is_shared(tensor: Tensor) -> bool:
     try:
         return tensor.is_cpu and tensor.is_shared()
-    except (RuntimeError, NotImplementedError):  # It has no storage, as a sparse tensor has none.
+    except (RuntimeError, NotImplementedError):  # The tensor has no storage; it may be sparse.
         return False
 
 

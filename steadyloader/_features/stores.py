@@ -21,7 +21,7 @@ _WRITERS = "put_tensor", "update_tensor", "remove_tensor"
 
 @dataclass(frozen=True)
 class StoreReader:
-    """It also stands in for the graph store, whose edges a worker does not need."""
+    """Reads batches with PyG's filters. It poses as the `GraphStore`, so workers need no edges."""
 
     features: FeatureStore
     edge_attrs: list[EdgeAttr]
@@ -52,9 +52,9 @@ class StoreReader:
 
 
 class StoreState:
-    """Equal for a store that the script has not written to in between.
+    """A snapshot of a store, equal to a later one unless the script wrote to the store in between.
 
-    A write to a remote store changes nothing in this process, so the calls themselves are counted.
+    A write to a remote store changes nothing in this process, so calls of `_WRITERS` are counted.
     """
 
     def __init__(self, store: FeatureStore) -> None:
@@ -77,7 +77,7 @@ _counters: "weakref.WeakValueDictionary[int, _WriteCounter]" = weakref.WeakValue
 
 
 class _WriteCounter:
-    """For as long as it lives, that one store has a subclass whose writers count their calls."""
+    """Counts a store's writes, by swapping its class for a subclass while this counter lives."""
 
     def __init__(self, store: FeatureStore) -> None:
         self.writes, _counters[id(store)] = 0, self
@@ -102,14 +102,15 @@ def _counting(kind: type) -> type:
         return write
 
     def reduce(store: Any, protocol: int) -> object:
-        """A copy or a pickle is of the user's own class."""
+        """Give copies and pickles the user's own class, and not the counting subclass."""
         _set_class(store, kind)
         try:
             reduced = store.__reduce_ex__(protocol)
         finally:
             _set_class(store, subclass)
         if isinstance(reduced, tuple) and getattr(reduced[0], "__name__", "") == "__newobj__":
-            return kind.__new__, *reduced[1:]  # pickle would compare `kind` with the subclass.
+            # pickle refuses `__newobj__` with a class other than the object's own.
+            return kind.__new__, *reduced[1:]
         return reduced
 
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__slots__": ()}

@@ -12,7 +12,7 @@ Entry = dict[str, Any]
 
 
 def describe_frame(frame: "TensorFrame", describe: Callable[[Tensor], Entry]) -> Entry:
-    """`describe` gives the entry of one tensor."""
+    """Return a frame's manifest entry. `describe` returns the entry of a single tensor."""
 
     def part(column: Any) -> Entry:
         if isinstance(column, dict):

@@ -1,4 +1,4 @@
-"""The graphs that are open, so that a loader over their edges finds the saved tables."""
+"""Remembers the graphs from `open_graph`, so that loaders reuse their saved, sorted edge tables."""
 
 import weakref
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ class _Opened(NamedTuple):
     tables: dict[str, np.ndarray]
 
 
-# Keyed by the addresses of each mapped `edge_index`. An entry goes when that is unmapped.
+# Keyed by the address range of each mapped `edge_index`. Unmapping the array removes its entry.
 _by_address: dict[range, _Opened] = {}
 
 
@@ -28,7 +28,7 @@ def remember(folder: Folder, edges: list[np.ndarray], tables: dict[str, np.ndarr
 
 
 def adopt_tables(edges: Iterable[np.ndarray]) -> None:
-    """Check the folders that these edges are from, and put their tables in the store.
+    """Verify the checksums of the folders that these edges are from, and register their tables.
 
     A table's name holds a hash of its edges, so the tables of edited edges are never looked up.
     """

@@ -14,15 +14,16 @@ from steadyloader._compat.torch import stored_entries
 from steadyloader._graph.schema import GraphData, Schema, TypeKey, name_of
 from steadyloader._memory.tensors import as_numpy, as_vector
 
-MATRIX_NAMES = "adj", "adj_t"  # As in PyG, the first that a store has wins over `edge_index`.
+# As in PyG, a store's `adj` takes precedence over `adj_t`, and both over `edge_index`.
+MATRIX_NAMES = "adj", "adj_t"
 
 
 class EdgeList(NamedTuple):
-    """One edge type. An edge's id is its row in the edge attributes."""
+    """The edges of one edge type. An edge's id is its row in the edge attributes."""
 
     sources: np.ndarray
     targets: np.ndarray
-    ids: np.ndarray | None = None  # None if they are the positions in this list
+    ids: np.ndarray | None = None  # None if each edge's id is its position in this list
 
 
 def read_edge_lists(data: GraphData, schema: Schema) -> list[EdgeList]:

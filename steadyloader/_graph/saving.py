@@ -48,9 +48,10 @@ def save_graph(
     The folder appears whole or not at all. One that exists is never overwritten.
 
     Args:
-        time_attr: as the loaders will have it. The table for it is then saved too; otherwise each
-            process builds its own.
-        weight_attr: likewise.
+        time_attr: the `time_attr` that your loaders will use. The edges are then saved sorted by
+            time; otherwise each process builds its own time-sorted table.
+        weight_attr: the `weight_attr` that your loaders will use. The table for weighted sampling
+            is then saved too; otherwise each process builds its own.
     """
     folder = _resolved(path)
     with turn_to_write(folder):
@@ -73,8 +74,8 @@ def open_graph(
     Args:
         build: returns the graph, if the folder does not exist yet. One process calls it and saves
             the result while the others wait; if that one dies, the next takes over.
-        time_attr: for saving what `build` returns.
-        weight_attr: likewise.
+        time_attr: as in `save_graph`, for saving the graph that `build` returns.
+        weight_attr: as in `save_graph`, for saving the graph that `build` returns.
     """
     folder = _resolved(path)
     if build is None and (time_attr, weight_attr) != (None, None):
@@ -86,8 +87,9 @@ def open_graph(
     if build is not None and is_free(folder):
         with turn_to_write(folder):
             data = build() if is_free(folder) else None
-            if is_free(folder):  # `build` may have saved it itself.
-                with contextlib.suppress(FileExistsError):  # Without locks, another may be first.
+            if is_free(folder):  # `build` may have called `save_graph` itself.
+                # Where file locks do not work, another process may have saved the graph first.
+                with contextlib.suppress(FileExistsError):
                     _write(data, folder, time_attr, weight_attr)
     return _read(Folder(folder))
 
@@ -128,14 +130,14 @@ def _write(data: object, folder: Path, time_attr: str | None, weight_attr: str |
         )
         tables = {spec.name: f"{spec.name}.npy" for spec in builder.specs}
         hetero = isinstance(data, HeteroData)
-        # Without frames it is a folder of version 1, which every release opens.
+        # A graph without TensorFrames is saved as format version 1, which every release can open.
         has_frames = any("frame" in entry for store in stores for entry in store["attributes"])
         content = {"heterogeneous": hetero, "stores": stores, "tables": tables}
         draft.publish(2 if has_frames else 1, content)
 
 
 def _plain_items(data: Data | HeteroData, store: BaseStorage) -> Iterator[tuple[str, object]]:
-    """Yield what a plain `Data` or `HeteroData` needs to give the same batches."""
+    """Yield the attributes that a plain `Data` or `HeteroData` needs to give the same batches."""
     plain = HeteroData() if isinstance(data, HeteroData) else Data()
     twin = plain.stores[0] if key_of(store) is None else plain[key_of(store)]
     for name, value in store.items():

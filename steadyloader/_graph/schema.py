@@ -15,7 +15,7 @@ TypeKey = NodeKey | EdgeKey
 
 @dataclass(frozen=True)
 class Schema:
-    """A homogeneous graph has one node type and one edge type, both None."""
+    """A graph's types and node counts. A homogeneous graph has one type of each kind, both None."""
 
     node_types: tuple[NodeKey, ...]
     edge_types: tuple[EdgeKey, ...]
@@ -30,7 +30,7 @@ class Schema:
         return [kind for kind in self.edge_types if kind is not None]
 
     def largest_id(self) -> str:
-        """A sentence for an error about a size that grows with the number of nodes."""
+        """Return advice to renumber the nodes, for an error about a table that is too large."""
         count = max(self.num_nodes, default=0)
         kind = self.node_types[self.num_nodes.index(count)] if self.num_nodes else None
         return f"The node ids of {name_of(kind)} go up to {count - 1}. {RENUMBER}"

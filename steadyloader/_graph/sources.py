@@ -21,8 +21,8 @@ from steadyloader._graph.reading import MATRIX_NAMES
 from steadyloader._memory.files import MappedFiles
 from steadyloader._memory.probes import probes_of
 
-# To see writes through NumPy or `.data`, each `iter()` hashes an array of up to this size whole,
-# and of a larger one so many stretches.
+# To see writes through NumPy or `.data`, each `iter()` hashes the arrays: whole up to
+# MAX_HASHED_BYTES, and otherwise in STRETCHES evenly spread byte ranges.
 MAX_HASHED_BYTES, STRETCHES = 1 << 20, 64
 _EDGES = "edge_index", *MATRIX_NAMES
 
@@ -38,7 +38,7 @@ class _Source:
     def of(cls, value: Tensor | SparseTensor | np.ndarray, files: MappedFiles) -> "_Source":
         digest = xxhash.xxh3_64()
         for probe in probes_of([value]):
-            if probe.maps_a_file(files):  # Only workers may wait for a disk.
+            if probe.maps_a_file(files):  # Skip files: a stalled disk would hang the trainer.
                 continue
             is_small = len(probe.memory) <= MAX_HASHED_BYTES
             for stretch in [probe.memory] if is_small else probe.stretches(STRETCHES):
@@ -52,11 +52,11 @@ class _Source:
 class Edits(NamedTuple):
     any: bool
     is_whole: bool  # Nothing has been deleted or resized.
-    has_same_edges: bool  # If not, they were replaced, perhaps only by a copy on a GPU.
+    has_same_edges: bool  # False if the edges were replaced, even if only by a copy on a GPU.
 
 
 class Sources:
-    """It keeps neither the graph nor its tensors alive."""
+    """A snapshot of the edges, times and weights, which keeps neither them nor the graph alive."""
 
     def __init__(self, data: object, attributes: tuple[str | None, ...]) -> None:
         self._names = *_EDGES, *filter(None, attributes)

@@ -60,7 +60,7 @@ def read_topology(
 
 
 def advice_on_size(builder: GraphBuilder, schema: Schema) -> str:
-    """Blame the node ids if they, and not the edges, are what takes the room."""
+    """Advise renumbering the nodes if the per-node table is larger than the table of edges."""
     indptr, edges = builder.unhashed[:2]
     return schema.largest_id() if indptr.size > edges.size else ""
 
@@ -72,7 +72,7 @@ def read_graph(
     weight_attr: str | None,
     is_sorted: bool = False,
 ) -> tuple[GraphBuilder, list[np.ndarray | None], bool]:
-    """Also return each node type's times, and whether the graph's ids are int32."""
+    """Check the graph. Return its builder, each node type's times, and whether ids are int32."""
     edges = read_edge_lists(data, schema)
     adopt_tables(e.sources for e in edges)
     sizes = [len(e.sources) for e in edges]

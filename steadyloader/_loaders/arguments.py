@@ -18,7 +18,7 @@ from steadyloader._samplers.ppr import PPRSampler
 from steadyloader._samplers.steady import SteadySampler
 from steadyloader._settings import as_watchdog, check_count, check_seconds
 
-# The sampler reads these at each `iter()`, and the next ones once.
+# The sampler rereads these options at each `iter()`, so assigning them to a loader takes effect.
 _LIVE_OPTIONS = (
     "num_neighbors",
     "replace",
@@ -37,7 +37,7 @@ _READ_AT_CONSTRUCTION = {
 
 
 def check_arguments(arguments: dict[str, Any], kwargs: dict[str, Any]) -> None:
-    """As in PyG, any false value stands for no workers or no hook. They become 0 and None here."""
+    """Validate and normalise in place. As in PyG, any false value means no workers or no hook."""
     if kwargs.get("num_workers") in (False, 0.0):
         kwargs["num_workers"] = 0
     for given in arguments, kwargs:
@@ -65,7 +65,7 @@ def check_seed_and_name(seed: object, name: object) -> None:
 
 
 def number_of_workers(given: int) -> int:
-    """Return what a new loader gets under `steadyloader run --workers N`."""
+    """Return a new loader's `num_workers`: `steadyloader run --workers N` replaces a 0 with N."""
     workers = given or workers_for_a_loader_without() * (get_worker_info() is None)
     if hook := _hook.current():
         hook.loader_built(workers)
@@ -101,7 +101,7 @@ def checked_sampler(
 
 
 def filters_early(data: object, given: bool | None) -> bool:
-    """As PyG infers it, but without its call of `logging.debug`, which configures logging."""
+    """Infer `filter_per_worker` like PyG, but without `logging.debug`, which configures logging."""
     on_gpu = isinstance(data, Data | HeteroData) and data.is_cuda
     return not on_gpu if given is None else given
 

@@ -42,7 +42,7 @@ else:
 
 
 class SteadyBase(EngineClient, _PyGLoader):
-    """Comes before PyG's loader in the bases, and replaces how it samples and iterates."""
+    """A mixin that precedes PyG's loader class, and replaces its sampling and iteration."""
 
     worker_init_fn: Callable[[int], None] | None
     _is_link: bool
@@ -59,7 +59,7 @@ class SteadyBase(EngineClient, _PyGLoader):
         return self.neg_sampling if self._is_link else None
 
     def _labeller(self) -> Labeller:
-        """Return a function from a sampler's metadata to the attributes that it stands for."""
+        """Return a function from a sampler's metadata to batch attributes, such as `input_id`."""
         raise NotImplementedError
 
     def _finish_init(
@@ -70,14 +70,17 @@ class SteadyBase(EngineClient, _PyGLoader):
         self.__dict__.update({k: v for k, v in arguments.items() if k not in inferred})
         if arguments["name"] is not None:  # A subclass may have set one already.
             self.__dict__["name"] = arguments["name"]
-        # DataLoader has stored a bound method, and that cycle would keep a dropped pool running.
+        # DataLoader has stored the bound method `self.collate_fn`. That reference cycle would keep
+        # the pool running after the script drops the loader.
         del self.__dict__["collate_fn"]
         self._schema = schema
         if kwargs.get("sampler") is None:
             self.sampler.set_epoch = EpochListener()
+        # With an explicit `filter_per_worker=True`, workers run the whole `collate_fn` on a store.
         self._stores_travel = arguments["filter_per_worker"] is True
         self._start_afresh(building_line(self))
-        if is_native(sampler := self._graph_sampler):  # Bad negatives should not wait for `iter()`.
+        # Raise for invalid negative sampling options now, and not only at `iter()`.
+        if is_native(sampler := self._graph_sampler):
             sampler.kernel_step(self.input_data, self._neg_sampling)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -105,7 +108,7 @@ class SteadyBase(EngineClient, _PyGLoader):
 
     def filter_fn(self, out: Output) -> Any:
         """Turn a sampler's output into a batch, in this process."""
-        self._warn_if_bypassed()  # RelBench's loader calls this alone.
+        self._warn_if_bypassed()  # RelBench's loader calls `filter_fn` without `collate_fn`.
         if self.transform_sampler_output is not None:
             out = self.transform_sampler_output(out)
         sampled = from_output(out, self._schema, self._graph_sampler.edge_permutation)
@@ -117,7 +120,7 @@ class SteadyBase(EngineClient, _PyGLoader):
         batch = assembler.complete(sampled.sample, fields)
         return batch if self.transform is None else self.transform(batch)
 
-    # The loader as it is now, frozen for an epoch
+    # Snapshots of the loader's options, for one epoch
 
     def _source(self, *, has_workers: bool, pins: bool) -> GraphSource:
         self._follow_edits()
@@ -128,7 +131,7 @@ class SteadyBase(EngineClient, _PyGLoader):
             sampler.follow_edits(self.data)
 
     def _config(self, *, has_workers: bool | None = None, pins: bool | None = None) -> LoaderConfig:
-        """Both are the loader's own, unless it makes batches for `replay()` or another loader."""
+        """Snapshot the options. `replay()` and an outer loader override the two arguments."""
         sampler, hook = self._graph_sampler, self.transform_sampler_output
         has_workers = uses_workers(self) if has_workers is None else has_workers
         pins = pins_memory(self) if pins is None else pins
@@ -153,7 +156,7 @@ class SteadyBase(EngineClient, _PyGLoader):
         """Return None unless batches have to pass through `collate_fn` and `filter_fn`."""
         own_collate, own_filter = self._overrides("collate_fn"), self._overrides("filter_fn")
         if not (own_collate or self.filter_per_worker):
-            # Then `transform_sampler_output` is the trainer's too, as a part of `filter_fn`.
+            # PyG calls `transform_sampler_output` in `filter_fn`, which here runs in the trainer.
             needed = own_filter or self.transform_sampler_output is not None
             sample = CallSampler(self._graph_sampler, self._neg_sampling)
             return CollateSample(self.input_data, sample) if needed else None
@@ -201,8 +204,8 @@ class SteadyBase(EngineClient, _PyGLoader):
             self._follow_edits()
         return describe_setup(self, self._graph_sampler, self._schema)
 
-    # PyG's own versions of these set `worker_init_fn` to a method, which would count as user
-    # code, and have the trainer forked.
+    # PyG's versions of the methods below set `worker_init_fn` to a method of the loader. That would
+    # count as user code, so the workers would have to be forked from the trainer.
 
     @contextlib.contextmanager
     def enable_cpu_affinity(

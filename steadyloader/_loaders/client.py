@@ -35,10 +35,10 @@ Self = TypeVar("Self", bound="EngineClient")
 
 
 class EngineClient:
-    """A subclass says what an epoch is made from, and this has the engine run it.
+    """The base of our loaders: a subclass describes an epoch, and this class has the engine run it.
 
-    Lightning records assignments to a loader and replays them on its copy, so the state that a copy
-    must not share is written to `__dict__`.
+    Lightning records attribute assignments to a loader and replays them on its copy of the loader.
+    State that a copy must not share is therefore written directly to `__dict__`.
     """
 
     name: str | None = None
@@ -46,7 +46,8 @@ class EngineClient:
     _built_at: str | None = None
     _epochs: Epochs
     _maybe_runtime: Runtime | None = None
-    _has_warned: mmap.mmap | None = None  # A byte that another DataLoader's forked workers share.
+    # A flag in shared memory, so that another DataLoader's forked workers do not repeat a warning.
+    _has_warned: mmap.mmap | None = None
 
     def _source(self, *, has_workers: bool, pins: bool) -> BatchSource:
         raise NotImplementedError
@@ -68,7 +69,7 @@ class EngineClient:
         raise NotImplementedError
 
     def _start_afresh(self, built_at: str | None) -> None:
-        runtime = Runtime(built_at)  # It takes the loader's number.
+        runtime = Runtime(built_at)  # Created now, so that loaders are numbered as they are built.
         self.__dict__.update(_built_at=built_at, _maybe_runtime=runtime, _epochs=Epochs())
         self.__dict__["_has_warned"] = mmap.mmap(-1, 1)
 
@@ -77,7 +78,7 @@ class EngineClient:
 
     @classmethod
     def _for_unpickling(cls: type[Self], version: str) -> Self:
-        """pickle calls this before it looks up the private classes, which any release may move."""
+        """Check the version before pickle looks up private classes, which any release may move."""
         if version != __version__:
             raise pickle.UnpicklingError(
                 f"this loader was pickled by steadyloader {version}, and cannot be loaded by "
@@ -136,7 +137,7 @@ class EngineClient:
         )
 
     def _warn_if_bypassed(self) -> None:
-        """Call where a batch is made outside the engine."""
+        """Warn if a plain DataLoader is calling this loader's methods, which bypasses the pool."""
         if is_fetching():
             self._warn_of_bypass(
                 "Another DataLoader, such as a ZipLoader or one from accelerator.prepare(), is "
@@ -197,7 +198,8 @@ class EngineClient:
         order = self._order()
         setup = self._setup(follows_edits=True)
         self._epochs.load(*state.load(state_dict, setup, order.fixed_length))
-        if isinstance(order.sampler, ShardSampler):  # The state is newer than any `set_epoch()`.
+        # The loaded state overrides any earlier call of `set_epoch()`.
+        if isinstance(order.sampler, ShardSampler):
             order.sampler.is_announced = False
 
 

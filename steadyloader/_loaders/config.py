@@ -1,4 +1,4 @@
-"""A loader as it is at `iter()`: all that the plan of an epoch's stages is made from."""
+"""A snapshot of a loader's options at `iter()`, from which the epoch's stages are planned."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,6 +36,6 @@ class LoaderConfig:
     has_worker_init_fn: bool
     pins: bool
     device: int  # the accelerator that memory is pinned for
-    # Where batches must pass through the loader's own methods, as they do in PyG:
-    collate: StageFunction | None  # from a batch's positions
-    filter_fn: UserFunction | None  # after it, with `filter_per_worker=False`
+    # Both are None unless batches must pass through the loader's own methods, as they do in PyG.
+    collate: StageFunction | None  # takes a batch's positions in the dataset
+    filter_fn: UserFunction | None  # runs after `collate`; only with `filter_per_worker=False`

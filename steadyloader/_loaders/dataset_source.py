@@ -52,7 +52,7 @@ class Fetch:
 
 
 class DatasetSource:
-    """Workers have the dataset as it is at `iter()`."""
+    """The `BatchSource` of any DataLoader. Workers see the dataset as it was at `iter()`."""
 
     def __init__(self, loader: DataLoader[object], *, has_workers: bool, pins: bool) -> None:
         self._loader, self._has_workers, self._pins = loader, has_workers, pins
@@ -98,7 +98,7 @@ class DatasetSource:
 
 
 def has_pygs_iterator(kind: type) -> bool:
-    """Such an iterator only adds a call of `filter_fn`, where `filter_per_worker` is False."""
+    """Whether the class uses PyG's iterator, which only adds `filter_fn` calls in the trainer."""
     owner = next(cls for cls in kind.__mro__ if "_get_iterator" in vars(cls))
     return owner.__module__.startswith("torch_geometric.") and hasattr(kind, "filter_fn")
 
@@ -126,5 +126,5 @@ def _sampler_of(loader: object) -> BaseSampler:
 
 
 def _kernels_of(loader: DataLoader[object]) -> frozenset[Preload]:
-    """They are loaded once, and not by each worker."""
+    """Return the kernels of the loader's sampler, to be loaded once and not by each worker."""
     return preloads_for(_sampler_of(loader), getattr(loader, "neg_sampling", None))

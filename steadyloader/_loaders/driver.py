@@ -1,4 +1,4 @@
-"""Runs a DataLoader of any class on the engine. `supervised.py` is what the user sees of it."""
+"""Runs a DataLoader of any class on the engine, for the wrapper that `supervise()` returns."""
 
 import dataclasses
 from typing import Any
@@ -22,7 +22,7 @@ from steadyloader._settings import Watchdog
 
 
 class Driver(EngineClient):
-    """It reads the loader's attributes anew at each `iter()`."""
+    """Runs the epochs of one DataLoader, whose attributes it reads anew at each `iter()`."""
 
     has_iterated = False
 
@@ -51,7 +51,7 @@ class Driver(EngineClient):
         return source
 
     def _native_source(self, *, has_workers: bool, pins: bool) -> BatchSource | None:
-        """If the loader only picks the seeds of one of ours, that one's stages make the batches."""
+        """If this loader only picks seeds for a SteadyLoader, return that loader's stages."""
         loader, inner = self.loader, steady_loader_in(self.loader)
         if inner is None or not inner.filter_per_worker or loader.batch_sampler is None:
             return None
@@ -86,7 +86,7 @@ class Driver(EngineClient):
         return self._pool_config_of(self.loader, self._contents())
 
     def _setup(self, *, follows_edits: bool) -> dict[str, object]:
-        # accelerate asks at every batch, so this looks at no item.
+        # accelerate calls `state_dict()` at every batch, so this must not read the dataset's items.
         layers = self._order().layers
         sizes = [
             size for layer in layers if type(size := getattr(layer, "batch_size", None)) is int

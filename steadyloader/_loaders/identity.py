@@ -1,4 +1,4 @@
-"""All that must be equal for a saved state to mean the same batches, as plain values."""
+"""Describes a loader in plain values, so that `load_state_dict()` can refuse another's state."""
 
 from typing import Any
 

@@ -22,7 +22,8 @@ from steadyloader._loaders.node import SteadyLoader, SteadyNodeLoader
 from steadyloader._samplers.steady import SteadySampler
 from steadyloader._startup import announce, install_in_children
 
-# Ours inherit from PyG's, and from each other as those do, so `isinstance` gives the same answers.
+# Each replacement inherits from PyG's class, and from the replacements of that class's bases, so
+# `isinstance` gives the same answers as before.
 REPLACEMENTS: dict[type, type] = {
     NeighborLoader: SteadyLoader,
     LinkNeighborLoader: SteadyLinkLoader,
@@ -31,16 +32,18 @@ REPLACEMENTS: dict[type, type] = {
     LinkLoader: SteadyEdgeLoader,
     NeighborSampler: SteadySampler,
 }
-_BY_ID = {id(stock): ours for stock, ours in REPLACEMENTS.items()}  # Not all values have a hash.
+# Keyed by id, because the module globals that are looked up here may be unhashable.
+_BY_ID = {id(stock): ours for stock, ours in REPLACEMENTS.items()}
 MAX_LISTED = 4
 
 
 def install() -> None:
-    """Make PyG's own neighbor loaders and sampler ours, for code that you cannot edit.
+    """Replace PyG's neighbor loaders and sampler with SteadyLoader's, for code you cannot edit.
 
     It replaces `NeighborLoader`, `LinkNeighborLoader`, `HGTLoader`, `NodeLoader`, `LinkLoader` and
-    `torch_geometric.sampler.NeighborSampler`, here and in the Python processes that this one
-    starts. Call it before anything imports those names, or it warns. A second call does nothing.
+    `torch_geometric.sampler.NeighborSampler`, in this process and in the Python processes that it
+    starts. Call it before anything imports those names: code that has imported one already keeps
+    PyG's class, and you get a warning. A second call does nothing.
     """
     install_in_children()
     if sys.modules["torch_geometric.loader"].NodeLoader is SteadyNodeLoader:
@@ -57,15 +60,15 @@ def install() -> None:
 
 
 def replace_classes() -> None:
-    """PyG's modules import these from each other, so every one of them is searched."""
+    """Replace the classes in all of PyG's modules, since those import them from each other."""
     for module, namespace in _namespaces():
-        # Its distributed loaders, if it has imported them, keep the bases that they were built on.
+        # Skip PyG's distributed loaders: if already imported, they inherit from the old classes.
         if _package(module) == "torch_geometric" and ".distributed" not in module:
             namespace.update({k: _BY_ID[id(v)] for k, v in namespace.items() if id(v) in _BY_ID})
 
 
 def _missed() -> Iterator[str]:
-    """Name what other code already has of PyG's classes."""
+    """Name the variables, subclasses and instances that still use PyG's original classes."""
     calling = traceback.walk_stack(sys._getframe(1))
     functions = [(str(f.f_globals.get("__name__")), f.f_locals) for f, _ in calling]
     for module, namespace in *_namespaces(), *functions:

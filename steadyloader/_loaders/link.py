@@ -65,7 +65,7 @@ class SteadyEdgeLoader(SteadyBase, LinkLoader):
         **kwargs: Any,
     ) -> None:
         arguments = {k: v for k, v in locals().items() if k not in ("self", "kwargs")}
-        del arguments["link_sampler"]  # The attribute may become a copy of it.
+        del arguments["link_sampler"]  # `self.link_sampler` may be a copy; do not overwrite it.
 
         def sampler_for(schema: Schema) -> BaseSampler:
             return checked_sampler(link_sampler, "link_sampler", schema, arguments)
@@ -93,7 +93,8 @@ class SteadyEdgeLoader(SteadyBase, LinkLoader):
         sampler = sampler_for(schema)
         if (extras := given_options(arguments)) and not is_native(sampler):
             raise ValueError(f"{extras[0]} cannot be used with {type(sampler).__name__}")
-        given = edges[:, :0] if shard else edges  # PyG would copy them all on every rank.
+        # PyG would copy all seed edges on every rank, so with `shard` they are filled in below.
+        given = edges[:, :0] if shard else edges
         LinkLoader.__init__(
             self,
             data,
@@ -132,7 +133,8 @@ class SteadyEdgeLoader(SteadyBase, LinkLoader):
             (target, "dst_neg_index", metadata[3]),
             (source, "seed_time", metadata[4]),
             (target, "seed_time", metadata[4]),
-            (kind, "edge_label_index", None),  # The graph's own would be mistaken for the batch's.
+            # None removes the graph's attributes of these names, which would pass for the batch's.
+            (kind, "edge_label_index", None),
             (kind, "edge_label_time", None),
         )
 
@@ -208,7 +210,7 @@ class SteadyLinkLoader(SteadyEdgeLoader, LinkNeighborLoader):
 def _read_seeds(
     value: Any, data: object, schema: Schema, labelled: bool
 ) -> tuple[EdgeType | None, Tensor]:
-    """Return the seeds' edge type, and their int64 [2, edges]."""
+    """Return the seeds' edge type, and the seed edges as an int64 tensor of shape [2, edges]."""
     edge_type = None
     if schema.hetero:
         edge_type, value = _split_type(value, data, schema)

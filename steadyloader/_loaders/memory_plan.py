@@ -20,13 +20,16 @@ from steadyloader._pool.config import PoolConfig
 from steadyloader._pool.worker.user_program import BUNDLE_BYTES
 
 MB = 10**6
-# Proportional set sizes, as `python -m stress memory` measures them. The template's
-# includes the fork server, whose imports it shares.
+# Each process's proportional set size, as `python -m stress memory` measures it. The template is
+# the process that forks the workers. Its figure includes the fork server, whose imports it shares.
 SUPERVISOR, TEMPLATE, WORKER = 16 * MB, 85 * MB, 6 * MB
 TEMPLATE_WITH_TORCH = 386 * MB
-# A forked template's includes its twin, the fork server, and the pages that the trainer copies.
+# The figure for a template forked from the trainer includes its standby copy, the fork server, and
+# the pages that the trainer copies on write.
 FORKED_TEMPLATE, FORKED_WORKER, SPAWNED_WORKER = 80 * MB, 10 * MB, 24 * MB
-SLOTS_A_BUNDLE = 2.5  # Bundles that are not full take more slots, and each keeps its largest size.
+# A bundle is several small batches in one job, and a slot is a shared buffer for its result.
+# Bundles that are not full take more slots, and each slot keeps the largest size it has had.
+SLOTS_A_BUNDLE = 2.5
 KERNELS_IN_THE_TRAINER = 55 * MB  # numba's compiler, which loading a kernel brings in
 
 
@@ -79,11 +82,12 @@ class MemoryPlanner:
         return self._plan_for(self._typical_batch())
 
     def warn_if_too_large(self) -> None:
-        """The degrees are not looked at unless the largest conceivable batch would not fit."""
+        """Warn if memory is short. Read the degrees only if a cheap upper bound does not fit."""
         if self._config.collate is not None or self._config.sampler.is_user_code:
             return
         if self._plan_for(self._largest_batch(), with_saved_tables=True).total > room():
-            with contextlib.suppress(ValueError):  # The batch itself will raise this, in its turn.
+            # For invalid input, leave the error to the batch that has it.
+            with contextlib.suppress(ValueError):
                 plan = self.plan()
                 advice = "Lower batch_size, num_neighbors, num_workers or prefetch_factor. "
                 warn_unless_it_fits(plan.total, f"This loader needs about {plan}", advice)
@@ -116,7 +120,7 @@ class MemoryPlanner:
         return MemoryPlan(topology, round(min(buffers, 2.0**62)), processes, memory_limit().size)
 
     def _batch_size(self) -> int:
-        """A user's sampler is not iterated, since that might change it."""
+        """Estimate the batch size without iterating a user's sampler, which may have state."""
         count, batches = self._order.count, self._order.batches
         if size := getattr(batches, "batch_size", None):
             return int(min(size, count))
@@ -134,7 +138,7 @@ class MemoryPlanner:
         return _BatchBytes(40 * nodes, 0.0, 2 * nodes * self._graph.assembler.widest_row)
 
     def _typical_batch(self) -> _BatchBytes:
-        """No batch is sampled for this: a single one at a hub could fill the trainer's memory."""
+        """Estimate from the degrees. Sampling a batch at a hub could exhaust the memory."""
         count, select = self._batch_size(), Select(self._config.seeds)
         positions = np.random.default_rng(0).integers(max(self._order.count, 1), size=count)
         if not count or (size := self._config.sampler.estimate(select(positions))) is None:

@@ -51,7 +51,8 @@ class SteadyNodeLoader(SteadyBase, NodeLoader):
     ) -> None:
         arguments = {k: v for k, v in locals().items() if k not in ("self", "kwargs")}
 
-        # Seeds without times are not refused here: RelBench gives the times with each call.
+        # Seeds without times are accepted here, because RelBench passes times with each sampler
+        # call.
         def sampler_for(schema: Schema, _seeds: list[TypeSeeds]) -> BaseSampler:
             return checked_sampler(node_sampler, "node_sampler", schema, arguments)
 
@@ -70,7 +71,8 @@ class SteadyNodeLoader(SteadyBase, NodeLoader):
         count, mixed = sum(map(len, parts)), isinstance(input_nodes, Mapping)
         first, listed = parts[0], not (mixed or shard)
         kwargs = with_shard(kwargs, shard, count, arguments["seed"])
-        # Checked before the edges are sorted, which is slow, and again once those take memory.
+        # Check that the seeds fit in memory before building the sampler, which sorts the edges and
+        # is slow. Check again afterwards, when the sorted edges take memory too.
         size = first.list_bytes * listed + 4 * count * bool(kwargs.get("shuffle"))
         advice = f"Give fewer input_nodes, or shard=True, which lists none. {schema.largest_id()}"
         check_fits(size, f"the list of {count:,} seeds", advice)
@@ -79,8 +81,9 @@ class SteadyNodeLoader(SteadyBase, NodeLoader):
         if mixed and not is_native(sampler):
             raise ValueError(f"input_nodes is a dict, which {type(sampler).__name__} cannot take")
 
-        # PyG needs a tensor of all seeds. If they are not listed, it gets an expanded zero of the
-        # right length, which takes no memory, and `input_data` is replaced below.
+        # PyG needs a tensor of all seeds, which we do not build for sharded seeds or a dict of
+        # seeds. PyG then gets an expanded zero of the right length, which takes no memory, and
+        # `input_data` is replaced below.
         nodes = first.listed() if listed else torch.zeros(1, dtype=torch.long).expand(count)
         NodeLoader.__init__(
             self,

@@ -1,4 +1,4 @@
-"""Finds the line that builds a loader, by which the log names one that has no name."""
+"""Finds the line of the script that builds a loader. The log names unnamed loaders by that line."""
 
 import os
 import sys
@@ -7,11 +7,12 @@ import traceback
 from steadyloader._compat.lightning import loader_being_rebuilt
 from steadyloader._log.stacks import is_users_file
 
-_callers: dict[str, list[str]] = {}  # for each line that has built a loader, who first called it
+# For each line that has built a loader: the user's call stack when it first did so.
+_callers: dict[str, list[str]] = {}
 
 
 def building_line(loader: object) -> str | None:
-    """Such as "data.py:12", or "data.py:12 via train.py:41" if a helper serves several callers."""
+    """Return "data.py:12", or "data.py:12 via train.py:41" for a helper's later callers."""
     if (line := getattr(loader_being_rebuilt(), "_built_at", None)) is not None:
         return str(line)
     own = {getattr(vars(cls).get("__init__"), "__code__", None) for cls in type(loader).__mro__}

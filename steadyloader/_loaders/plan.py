@@ -15,9 +15,9 @@ from steadyloader._watch.notices import Unsupervised
 
 @dataclass(frozen=True, eq=False)
 class Obstacle:
-    reason: str  # It completes "... runs in the trainer, because".
-    remedy: str = ""  # An obstacle without a remedy is one that the user asked for.
-    bars_threads: bool = True  # If not, it bars only workers.
+    reason: str  # why a stage runs in the trainer; a warning puts it after "because"
+    remedy: str = ""  # advice for the warning; empty if the user asked for this behaviour
+    bars_threads: bool = True  # False keeps a stage out of workers, but allows a trainer's thread.
 
 
 _INDEX_LATER = (
@@ -31,19 +31,20 @@ EDITED = Obstacle(
     "the script edits the graph or its store in mid-epoch",
     "The next iter() is supervised again; to keep it so, edit only between epochs.",
 )
-# After an edit, workers that made whole batches have the old graph, and are given up altogether.
+# Workers that make whole batches still have the graph from before the edit, so no stage uses them.
 FORKS_ARE_STALE = Obstacle(EDITED.reason, EDITED.remedy)
 
 NO_POOL = frozenset([NO_WORKERS, FORKS_ARE_STALE])
-# With these, the script must get a batch's features from its own process.
+# The obstacles under which a batch's features must be gathered in the trainer's process.
 FEATURES_STAY = frozenset([FILTERS_LATE, STORE_ON_A_DEVICE, GRAPH_ON_A_DEVICE])
 ANY = NO_POOL | FEATURES_STAY | {EDITED}
 
 
 class Row(NamedTuple):
     name: str  # of the stage, in the log
-    # The usual place, if the loader's workers are clean ones, and if they have the script's code.
-    # Clean workers lack the seeds and the features, so those stages stay in the trainer.
+    # The usual place of the stage, for each kind of worker. User workers have the script's code and
+    # data. Clean workers have neither the seeds nor the features, so the stages that need those
+    # stay in the trainer.
     with_clean_workers: Place
     with_user_workers: Place
     obstacles: frozenset[Obstacle]
@@ -57,10 +58,10 @@ _SAMPLER = "the sampler or collate_fn"
 TABLE = {
     # A dataset under `supervise()`
     "fetch": Row("fetch", WORKER, WORKER, NO_POOL, "the dataset"),
-    # A loader's own `collate_fn`, which makes the whole batch, or with a "filter" only samples
+    # A loader's own `collate_fn`. It makes the whole batch, or only samples if "filter" follows.
     "collate_fn": Row("sample", WORKER, WORKER, ANY, _SAMPLER),
     "sampling collate_fn": Row("sample", WORKER, WORKER, NO_POOL, _SAMPLER),
-    # The usual way
+    # A graph loader whose batches do not pass through `collate_fn`
     "seeds": Row("seeds", CALLER, WORKER, NO_POOL),
     "sample": Row("sample", WORKER, WORKER, NO_POOL),
     "user's sample": Row("sample", WORKER, WORKER, NO_POOL, _SAMPLER),
@@ -69,9 +70,11 @@ TABLE = {
     "build": Row("build", CALLER, WORKER, ANY),
     "read stores": Row("read stores", WORKER, WORKER, ANY, "the feature store"),
     "transform": Row("transform", WORKER, WORKER, ANY, "the transform"),
-    # It may need what `worker_init_fn` has set up, so it stays with its worker after an edit.
+    # This transform may need what `worker_init_fn` has set up, so it stays in workers after an
+    # edit.
     "transform after init": Row("transform", WORKER, WORKER, ANY - {EDITED}, "the transform"),
-    # As in PyG, what a late `filter_fn` returns is not pinned, since it may be on a GPU already.
+    # "pin" precedes "filter": as in PyG, the result of a `filter_fn` that runs in the trainer is
+    # not pinned, since it may be on a GPU already.
     "pin": Row("pin", CALLER, THREAD, NO_POOL | {EDITED}),
     "filter": Row("filter", WORKER, WORKER, frozenset([FILTERS_LATE]), "filter_fn"),
 }
@@ -79,7 +82,7 @@ TABLE = {
 
 class Situation(NamedTuple):
     has_user_workers: bool
-    obstacles: list[Obstacle]  # Those that hold now. A warning names the first that applies.
+    obstacles: list[Obstacle]  # those in force now; a warning names the first that moves its stage
 
     def place_of(self, row: Row) -> tuple[Place, Obstacle | None]:
         usual = row.with_user_workers if self.has_user_workers else row.with_clean_workers
@@ -94,7 +97,7 @@ class Situation(NamedTuple):
 
 
 def plan(functions: Mapping[str, StageFunction], situation: Situation) -> tuple[Stage, ...]:
-    """Return a batch's stages, in order. `functions` are by the keys of `TABLE`."""
+    """Return a batch's stages, in order. `functions` has the keys of `TABLE` that are needed."""
     stages = []
     for key, row in TABLE.items():
         if key in functions:

@@ -35,19 +35,20 @@ from steadyloader._samplers.kernel_sampler import KernelSampler
 from steadyloader._watch.notices import Unsupervised
 
 BYTES_PER_SAMPLED_NODE = 32  # in a worker's reply: the node's id, and the edge that found it
-# Only the trainer reads these, so persistent workers outlast a change of them.
+# The attributes that only the trainer reads. Changing them does not restart persistent workers.
 _OF_THE_ORDER = "sampler", "batch_sampler", "generator", "name", "seed"
 
 
 class GraphSource:
-    """The options are frozen in `config`. Only `loader.data` is read again, at each `next()`."""
+    """A graph loader's `BatchSource`. Its options are fixed, but each `next()` rereads `data`."""
 
     def __init__(self, loader: NodeLoader | LinkLoader, config: LoaderConfig) -> None:
         self._loader, self.config = loader, config
         self.graph = LiveGraph(
             loader.data, config.schema, config.custom_cls, is_read_ahead=config.has_workers
         )
-        # Workers with user code have the script's memory, so they make whole batches if they may.
+        # Workers for user code have the script's memory, and so the features. They make whole
+        # batches unless `_why_features_stay` finds an obstacle.
         needs_user_workers = (
             config.sampler.is_user_code or config.collate is not None or config.has_worker_init_fn
         )
@@ -100,6 +101,7 @@ class GraphSource:
         return plan(functions, situation)
 
     def _why_features_stay(self) -> list[Obstacle]:
+        """Return the reasons why the trainer, and not a worker, must gather the features."""
         holds = {
             FILTERS_LATE: not self.config.filter_per_worker,
             STORE_ON_A_DEVICE: self.graph.store_needs_trainer,
@@ -108,7 +110,7 @@ class GraphSource:
         return [obstacle for obstacle in holds if holds[obstacle]]
 
     def is_current(self, running: Plan) -> bool:
-        """After an edit, only a plan that reads the graph at `next()`, as it now must, can stay."""
+        """Whether the running plan still holds. An edit of the graph may move its stages."""
         self.graph.refresh(self._loader.data)
         if self.graph.edits == running.revision or not running.uses_workers:
             return True
@@ -142,6 +144,7 @@ class GraphSource:
         return [v for v in values if type(v) is Tensor and is_plain(v) and v.nbytes > INLINE_BYTES]
 
     def _state(self) -> object:
+        """Return a value that changes when persistent workers would be out of date."""
         return self.graph.state, Stamp(public_attributes(self._loader, but="data"))
 
     def _prepare_fork(self) -> list[tuple[int, int]]:

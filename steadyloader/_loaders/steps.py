@@ -58,14 +58,14 @@ class Select:
         table: Any = self.table
         index = torch.from_numpy(positions.astype(np.int64))
         if type(table) is NodeSamplerInput and table.time is None and table.input_id is None:
-            # What PyG's indexing gives, in a third of its time.
+            # The same result as `table[index]`, in a third of the time.
             return NodeSamplerInput(
                 index, table.node.index_select(0, index), None, table.input_type
             )
         return table[index]
 
     def seeds(self, inputs: SamplerInput | list[int]) -> list[object]:
-        """Return the seeds for an error, from that input or from a list of positions."""
+        """Return the seeds that an error reports, from a sampler's input or from positions."""
         if isinstance(inputs, list):
             inputs = self(np.array(inputs))
         if isinstance(inputs, MixedInput):
@@ -76,7 +76,7 @@ class Select:
 
 class Gathered(NamedTuple):
     fields: Fields
-    sample: Sample | None  # only if there are attributes left to read
+    sample: Sample | None  # None unless `Build` still has to read a store or a late column
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Transform:
 
 @dataclass(frozen=True)
 class Pin:
-    device: int | None  # For another thread than the calling one, which would have device 0
+    device: int | None  # the device to select on a background thread, which would default to 0
 
     @classmethod
     def of(cls, situation: Situation) -> "Pin":
@@ -153,7 +153,7 @@ class Collate:
 
 @dataclass(frozen=True)
 class CollateSample:
-    """Stands in for a `collate_fn` that only samples, and gives it the batch's key."""
+    """Replaces a `collate_fn` that only samples, to give the sampler the batch's random key."""
 
     table: SeedTable
     sample: CallSampler

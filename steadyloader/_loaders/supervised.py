@@ -1,7 +1,8 @@
 """`supervise()`: any map-style DataLoader, with its batches made by our pool.
 
-What it returns is of a subclass of the loader's class, and has the very same `__dict__`. So the
-original's methods and closures, such as a bound `collate_fn`, see whatever is assigned to it.
+The wrapper that it returns is an instance of a subclass of the loader's class, and shares the
+original's `__dict__`. The original's methods and closures, such as a bound `collate_fn`, therefore
+see whatever is assigned to the wrapper.
 """
 
 import copy
@@ -92,7 +93,7 @@ def _settings_of(source: Driver | SteadyBase | None) -> dict[str, Any]:
 
 
 class _Setting:
-    """An argument of `supervise`, unless the original has an attribute of that name."""
+    """Makes an argument of `supervise` an attribute, unless the original loader has that name."""
 
     def __set_name__(self, _owner: type, name: str) -> None:
         self._name = name
@@ -109,9 +110,10 @@ class _Setting:
 
 
 class SupervisedLoader:
-    """Comes before the loader's class in the bases."""
+    """The wrapper's own methods. This mixin precedes the original loader's class in the bases."""
 
-    # The `__dict__` is the original's too. `DataLoader.__iter__` may store an iterator.
+    # These are slots because `__dict__` is shared with the original loader, which must not see
+    # them. `DataLoader.__iter__` may assign `_iterator`.
     __slots__ = "_driver", "_iterator"
     _driver: Driver
     seed, watchdog, name = _Setting(), _Setting(), _Setting()
@@ -138,7 +140,7 @@ class SupervisedLoader:
 
     @property
     def collate_fn(self) -> UserFunction:
-        """Whoever builds another loader from this one's parts asks for it."""
+        """Warn if the caller is building or running an unsupervised loader with this function."""
         if function := accelerate.rebuilding_function():
             call = "accelerator.prepare" if function == "prepare_data_loader" else function
             self._driver._warn_of_bypass(
@@ -186,7 +188,7 @@ class SupervisedLoader:
 
 
 class _PooledLoader(DataLoader[object]):
-    """Comes just before `DataLoader` in the bases, where a subclass's `super()` arrives."""
+    """Precedes `DataLoader` in the bases, so that `super().__iter__()` reaches our pool."""
 
     _driver: Driver
 
@@ -198,7 +200,7 @@ class _PooledLoader(DataLoader[object]):
 
 
 def _checked(batches: Iterator[object], driver: Driver) -> Iterator[object]:
-    """A subclass's own `__iter__` has to take its batches from `DataLoader`'s."""
+    """Yield the batches, but raise if a subclass made them without calling `super().__iter__()`."""
     for batch in batches:
         if not driver.has_iterated:
             raise TypeError(
@@ -213,7 +215,7 @@ def _checked(batches: Iterator[object], driver: Driver) -> Iterator[object]:
 def _subclass(kind: type) -> type:
     @functools.wraps(kind.__init__)  # type: ignore[misc]
     def rebuild(self: SupervisedLoader, *args: object, **kwargs: Any) -> None:
-        """Lightning reads the signature, and calls the class to put its own sampler in."""
+        """Lightning reads this signature, and calls the class to rebuild it with a new sampler."""
         loader, model = kind(*args, **kwargs), loader_being_rebuilt()
         if isinstance(model, SupervisedLoader):
             driver = Driver(loader, model._driver._built_at, **_settings_of(model._driver))
@@ -222,7 +224,8 @@ def _subclass(kind: type) -> type:
         self.__setstate__(driver)
 
     namespace: dict[str, object] = {"__init__": rebuild, "__module__": __name__}
-    if has_pygs_iterator(kind):  # `filter_fn` is then a stage, so that it is keyed and replayed.
+    # Skip PyG's iterator. `filter_fn` becomes a stage, so it is seeded and can be replayed.
+    if has_pygs_iterator(kind):
         namespace["_get_iterator"] = _PooledLoader._get_iterator
     bases = SupervisedLoader, *([] if kind is DataLoader else [kind]), _PooledLoader
     return type(f"Supervised{kind.__name__}", bases, namespace)
