@@ -14,8 +14,10 @@ import psutil
 
 from steadyloader._log.private_memory import status_bytes
 
+# The most open files that one incident names
 MAX_FILES = 5
-# By number: futex, and the calls that wait for a socket. /proc counts no bytes of `recv` or `send`.
+# The numbers of the futex system call, and of the calls that wait for a socket. /proc counts no
+# bytes for `recv` or `send`, so a thread's context switches in those calls count as its I/O.
 _FUTEX, _SOCKET_CALLS = {
     "x86_64": ("202", {"7", "44", "45", "46", "47"}),
     "aarch64": ("98", {"73", "206", "207", "211", "212"}),
@@ -27,7 +29,7 @@ _SWITCHES = re.compile(r"ctxt_switches:\s+(\d+)")
 
 
 def of_user_threads(pid: int, own_threads: Container[int]) -> tuple[int, int | None]:
-    """Return `Vitals.transfers` and `Vitals.lock_waits`."""
+    """Return `Vitals.transfers` and `Vitals.lock_waits` over all threads but `own_threads`."""
     transfers, waits = 0, list[object]()
     try:
         threads = [t for t in Path(f"/proc/{pid}/task").iterdir() if int(t.name) not in own_threads]
@@ -45,6 +47,7 @@ def of_user_threads(pid: int, own_threads: Container[int]) -> tuple[int, int | N
 
 
 def _waits_for_good(call: str, arguments: list[str]) -> bool:
+    """Whether the system call waits, without a timeout, for a lock within its own process."""
     if call != _FUTEX:
         return False
     _address, operation, _value, timeout = (int(argument, 16) for argument in arguments[:4])
@@ -52,7 +55,7 @@ def _waits_for_good(call: str, arguments: list[str]) -> bool:
 
 
 def files_being_written(pid: int) -> tuple[str, ...]:
-    """The last that were opened, which may be incomplete once the process is killed."""
+    """Return the newest files that are open for writing, which a kill may leave incomplete."""
     with contextlib.suppress(psutil.Error, OSError):
         files = sorted(psutil.Process(pid).open_files(), key=lambda file: -file.fd)
         paths = (file.path for file in files if file.fd > 2 and file.mode != "r")
@@ -61,7 +64,7 @@ def files_being_written(pid: int) -> tuple[str, ...]:
 
 
 def dirty_bytes(pid: int) -> int:
-    """The pages that this process alone has, which includes inherited ones that it has copied."""
+    """Return the bytes that only this process has, with the inherited pages that it has copied."""
     return status_bytes(_read(Path(f"/proc/{pid}/smaps_rollup")).encode(), b"Private_Dirty")
 
 

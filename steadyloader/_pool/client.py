@@ -38,12 +38,12 @@ from steadyloader._pool.wiring import WarmUp, slot_size
 
 CHECK_INTERVAL = 0.2
 _WAKE = (1).to_bytes(8, sys.byteorder)
-FORK_SECONDS_A_BYTE = 0.5e-9  # ten times what a slow machine takes
+FORK_SECONDS_A_BYTE = 0.5e-9  # per byte of private memory: ten times what a slow machine takes
 MAX_LOST_SUPERVISORS = 5  # in a row, with work waiting and none finished
 
 
 class Reply(NamedTuple):
-    """A job's result. Its extents are valid until `release()`: call it once, on any thread."""
+    """A job's result. Its shared memory is valid until `release()`, called once on any thread."""
 
     parcel: Parcel
     release: Callable[[], None]
@@ -58,7 +58,8 @@ class Job:
     payload: Parcel
     # Called on the pool's thread, so it must be quick. Never called if the pool ends first.
     done: Callable[[Reply | m.Failed], None]
-    holds: object = None  # Whatever keeps the extents of the program and the payload valid.
+    holds: object = None  # Keeps the shared memory of the program and the payload alive.
+    # `messages.Submit` describes the next four fields.
     is_bundle: bool = False
     failed: tuple[m.Incident, ...] = ()
     worker_id: int | None = None
@@ -67,7 +68,10 @@ class Job:
 
 
 class Pool:
-    """Starts at once. It occupies `thread` until it ends, and calls `report` there."""
+    """The pool starts when it is made. It occupies `thread` until it ends.
+
+    That thread calls `report` with each incident. `files` are the shared memory that jobs refer to.
+    """
 
     def __init__(
         self,
@@ -82,25 +86,25 @@ class Pool:
         self.limits, self._warm_up, self.files, self._report = limits, warm_up, files, report
         self.status = m.Status()
         self.failure: m.Incident | None = None
-        self.suspicion: m.Incident | None = None  # from `ForkSuspected`, until it is answered
-        self._start: m.StartWorkers | None = None  # while there are to be workers with user code
+        self.suspicion: m.Incident | None = None  # from `ForkSuspected`, until the trainer decides
+        self._start: m.StartWorkers | None = None  # set while workers with user code are wanted
         self._endings: list[threading.Event] = []
-        # A fork of the trainer writes to the first to report to the supervisor, who has the second.
+        # The door is a socket pair. A fork of the trainer writes to the first end to offer itself
+        # as the template, and each supervisor reads the second end.
         self.door: tuple[File, File] | None = None
         if limits.forks_the_trainer:
             ours, theirs = linux.message_pair()
             theirs.setblocking(False)
             self.door = File(ours.detach()), File(theirs.detach())
         self._owner = os.getpid()
-        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = (
-            queue.SimpleQueue()
-        )  # None closes.
+        # Requests for the pool's thread. None closes the pool.
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._wakeup = File(eventfd())
         self._link: SupervisorLink | None = None
         self._waiting: dict[int, Job] = {}
         self._unsettled: dict[int, Job] = {}  # answered or cancelled, but perhaps still running
         self._losses, self._restart_at = 0, 0.0
-        self._forks = True  # until the fork server has failed this pool
+        self._forks = True  # whether to use the fork server; False once that has failed this pool
         self._closed, self._ended = False, threading.Event()
         self._thread = thread
         thread.chores.put(self._run)
@@ -127,7 +131,7 @@ class Pool:
 
     @property
     def result_bytes(self) -> int:
-        """0 under gVisor, which counts the holes of a sparse file as used."""
+        """The memory that the result slots use. 0 under gVisor, which counts holes as used."""
         if (link := self._link) is None:
             return 0
         status = os.fstat(link.slots.file.fd)
@@ -152,7 +156,7 @@ class Pool:
         self.call(lambda: self._give_up(detail, None))
 
     def end_workers(self) -> None:
-        """Return when they have exited or been killed. The pool's own thread must not call this."""
+        """Return when the workers have exited or been killed. Never call on the pool's thread."""
         ended = threading.Event()
         self.call(lambda: self._end_workers(ended))
         give_up_at = time.monotonic() + SECONDS_TO_LEAVE + REAP_GRACE
@@ -170,7 +174,7 @@ class Pool:
             self._ended.wait(SECONDS_TO_END)
 
     def has_ended(self) -> bool:
-        """Whether its thread is free again. A pool that is ending gets a moment to do so."""
+        """Whether the pool's thread is free again. If the pool is ending, wait for that first."""
         return not self.running and self._ended.wait(SECONDS_TO_END)
 
     def _post(self, request: Callable[[], None] | None) -> None:
@@ -304,7 +308,7 @@ class Pool:
                     self._workers_ended()
                 case m.GaveUp(incident):
                     self._give_up(incident.detail, incident.stacks)
-                case None:  # It may have been a result, so restart and resubmit every job.
+                case None:  # The garbled message may have been a result, so resubmit every job.
                     self._lose_link("bad_message", "the supervisor sent a garbled message", now)
 
     def _deliver(self, link: SupervisorLink, result: m.Result) -> None:
@@ -358,7 +362,8 @@ class Pool:
         link, self._link = self._link, None
         template, self.status = self.status.template, m.Status()
         if self._start is not None and self.limits.forks_the_trainer and template is not None:
-            # It may be frozen. Its workers die with it, and its twin serves the next supervisor.
+            # Kill the template, which may be frozen. Its workers die with it, and its standby copy
+            # becomes the next supervisor's template.
             with contextlib.suppress(ProcessLookupError):
                 os.kill(template, signal.SIGKILL)
         if link is not None:

@@ -16,7 +16,7 @@ class PoolConfig:
     prefetch_factor: int = 2
     persistent: bool = False
     worker_init_fn: Callable[[int], None] | None = None
-    cores: tuple[tuple[int, ...], ...] | None = None  # for each worker
+    cores: tuple[tuple[int, ...], ...] | None = None  # the CPU cores of each worker
     threads: int = 1  # of torch, in each worker
     in_order: bool = True
     spawns: bool = False  # whether `multiprocessing_context` rules out forking the trainer
@@ -28,6 +28,6 @@ class PoolConfig:
 
     @property
     def for_workers(self) -> tuple[object, ...]:
-        """The settings that running workers cannot take up."""
+        """The settings that running workers cannot adopt. A change needs new workers."""
         pool = self.num_workers, self.watchdog, self.timeout, self.window
         return *pool, self.worker_init_fn, self.cores, self.threads, self.spawns

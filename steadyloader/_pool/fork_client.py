@@ -1,4 +1,4 @@
-"""Has the trainer's fork server start a supervisor, which then needs to import nothing."""
+"""The trainer's side of `fork_server`: asks it for a supervisor, which then needs no imports."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ _LIMITS = [getattr(resource, f"RLIMIT_{name}") for name in _LIMIT_NAMES]
 
 
 class ForkServer:
-    """It ends with the trainer, or when nothing refers to this."""
+    """A fork server's process. It ends with the trainer, or when this object is collected."""
 
     def __init__(self, key: object) -> None:
         self.key, self._lifeline = key, linux.Lifeline()
@@ -31,7 +31,7 @@ class ForkServer:
         self.control.setblocking(False)
         processes: list[subprocess.Popen[bytes]] = []
         self.end = finalize(self, _end, os.getpid(), self._lifeline, self.control, processes)
-        self.end.atexit = False  # `_end_at_exit` waits for the pools.
+        self.end.atexit = False  # At exit, `_end_at_exit` ends the server after the pools.
         with theirs:
             module, fd = "steadyloader._pool.fork_server", theirs.fileno()
             self.process = linux.start_python(module, fd, [fd], ONE_THREAD, new_session=True)
@@ -57,11 +57,12 @@ def _end_at_exit() -> None:
         server.end()
 
 
-weakref.finalize(ForkServer, _end_at_exit)  # It is older than any pool's, and so runs after those.
+# At exit the newest finalizer runs first, so this one runs after those of all pools.
+weakref.finalize(ForkServer, _end_at_exit)
 
 
 def _server() -> ForkServer:
-    """A server serves for as long as a fresh interpreter would import what it has."""
+    """Return the fork server. Start a new one if it died, or if imports would now differ."""
     prefixes = "PYTHON", "NUMBA_", "LD_"
     variables = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
     key = list(sys.path), variables, os.geteuid()
@@ -72,7 +73,7 @@ def _server() -> ForkServer:
 
 
 class ForkedSupervisor:
-    """Much like `subprocess.Popen`, but it has a `pid` only once the server has imported."""
+    """A supervisor, with `Popen`'s interface. `pid` is None until the server has forked it."""
 
     def __init__(self, config: tuple[Wiring, int, int], fds: tuple[int, ...]) -> None:
         self.server = _server()
@@ -101,7 +102,7 @@ class ForkedSupervisor:
                 break
             except ConnectionError:
                 message = None
-            # Without a word, the server is gone too, and cannot tell how the supervisor ended.
+            # No message means that the server is gone too, and cannot report the exit code.
             name, value = message or ("code", -signal.SIGKILL)
             setattr(self, "pid" if name == "pid" else "returncode", value)
         return self.returncode

@@ -1,7 +1,7 @@
 """The fork server: imports once for a trainer, and forks each pool's supervisor from itself.
 
-It only saves time. It has one thread, runs no user code and holds no pool's files, and a pool that
-it fails starts fresh interpreters instead. `fork_client` is the trainer's side.
+The server only saves time. It has one thread, runs no user code and holds no pool's files. If it
+fails, the pool starts fresh interpreters instead. `fork_client` is the trainer's side.
 """
 
 import contextlib
@@ -17,7 +17,8 @@ from steadyloader._pool import linux, supervisor, template
 from steadyloader._pool import messages as m
 from steadyloader._pool.wiring import WarmUp, Wiring
 
-IDLE_SECONDS = 60.0  # without a pool, after which it gives its memory back
+IDLE_SECONDS = 60.0  # After this long without a pool, the server exits to free its memory.
+# Linux passes at most 253 descriptors in one message.
 MAX_MESSAGE_BYTES, FDS_AT_A_TIME = 1 << 20, 200
 
 
@@ -25,7 +26,7 @@ class Start(NamedTuple):
     """The second message on a request's socket, after a `WarmUp`. The descriptors follow it."""
 
     config: tuple[Wiring, int, int]  # for `supervisor.main`
-    fds: tuple[int, ...]  # the numbers that they have in the trainer
+    fds: tuple[int, ...]  # the descriptors' numbers in the trainer
     # What a child of the trainer would inherit now
     environment: dict[str, str]
     directory: str
@@ -35,7 +36,7 @@ class Start(NamedTuple):
 
 
 def main(control_fd: int) -> NoReturn:
-    """Each message on the control socket brings a request's own socket."""
+    """Fork a supervisor for each request. A request is a socket, sent over `control_fd`."""
     linux.set_name("steady-imports")
     control = socket.socket(fileno=control_fd)
     child_exits, wakeup_fd = linux.wake_on_child_exit()
@@ -78,7 +79,7 @@ def _become_supervisor(request: socket.socket) -> NoReturn:
     start: Start = m.decode(request.recv(MAX_MESSAGE_BYTES))
     for kind, limit in start.limits.items():
         resource.setrlimit(kind, limit)
-    # Extents name descriptors by number, so each must get the one that it has in the trainer.
+    # Jobs name shared memory by descriptor, so each must get the number it has in the trainer.
     own, received = request.detach(), list[int]()
     with socket.socket(fileno=os.dup(own)) as channel:
         while len(received) < len(start.fds):
@@ -100,6 +101,7 @@ def _become_supervisor(request: socket.socket) -> NoReturn:
 
 
 def _moved_off(fd: int, taken: set[int]) -> int:
+    """Move the descriptor to a number that is not in `taken`, and return that number."""
     least = 0
     while fd in taken:
         moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, least)

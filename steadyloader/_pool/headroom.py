@@ -1,4 +1,4 @@
-"""Whether the system's limits leave room for a pool. Without any, libzmq aborts the process."""
+"""Checks that a pool has enough descriptors and threads. When they run out, libzmq aborts."""
 
 import contextlib
 import errno
@@ -10,7 +10,8 @@ from steadyloader._errors import PoolFailedError
 
 # What a pool needs in the trainer while it starts, with some to spare
 DESCRIPTORS, THREADS = 32, 4
-# The supervisor, the template and its twin, the process that imports, and their threads
+# Threads and processes that a pool needs (for the supervisor, the template, its standby copy and
+# the fork server), and that each worker adds
 POOL_TASKS, WORKER_TASKS = 8, 4
 
 
@@ -21,7 +22,7 @@ def check() -> None:
 
 @contextlib.contextmanager
 def naming_limits(*, starts_a_pool: bool) -> Iterator[None]:
-    """Whichever step of `iter()` first meets a limit, the error is the same."""
+    """Turn running out of descriptors or threads into a `PoolFailedError` that names the limit."""
     try:
         yield
     except (OSError, RuntimeError) as error:
@@ -35,7 +36,10 @@ def failure(shortage: str) -> PoolFailedError:
 
 
 def find_shortage(tasks: int) -> str | None:
-    """Limits have many sources, not all of which can be read. So take what is needed, briefly."""
+    """Name the limit that leaves no room for `DESCRIPTORS` and `tasks` threads, if any does.
+
+    Not every limit can be read, so this briefly opens the descriptors and starts the threads.
+    """
     with contextlib.ExitStack() as taken:
         try:
             for _ in range(DESCRIPTORS):

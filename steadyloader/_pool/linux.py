@@ -37,7 +37,7 @@ STACK_SIGNAL = signal.SIGRTMIN + 7  # Unlike SIGUSR1, no scheduler or user code 
 
 
 def environment_with(variables: dict[str, str]) -> dict[str, str]:
-    """Our interpreters hash strings alike, so that a replacement sees a set in the same order."""
+    """Return a child's environment. Its fixed hash seed gives sets one order in every worker."""
     given = os.environ.get("PYTHONHASHSEED", "")  # A script may have set one that Python refuses.
     seed = given if given.isdecimal() and int(given) < 2**32 else "0"
     return {**os.environ, **variables_for_children(), **variables, "PYTHONHASHSEED": seed}
@@ -94,7 +94,7 @@ def open_listener() -> tuple[int, int]:
 
 
 def _listen_in(place: str | None) -> tuple[int, int]:
-    """NFS keeps a deleted file under another name while it is open, so there `rmdir` fails."""
+    """Raises OSError on NFS, which keeps the deleted socket while it is open, so `rmdir` fails."""
     folder = tempfile.mkdtemp(prefix=f"steadyloader-{os.getpid()}-", dir=place)
     with contextlib.ExitStack() as undo:
         undo.callback(_remove_socket_folder, folder)
@@ -114,7 +114,7 @@ def _listen_in(place: str | None) -> tuple[int, int]:
 
 
 def _remove_socket_folder(folder: str) -> None:
-    """`rmtree` needs a free descriptor, so it only gets what NFS may have left."""
+    """Try `unlink` and `rmdir` first, since `rmtree` needs a free descriptor."""
     with contextlib.suppress(OSError):
         os.unlink(os.path.join(folder, "socket"))
     with contextlib.suppress(OSError):
@@ -174,6 +174,7 @@ class Lifeline:
 
 
 def arm_lifeline(far_end: int, group: int) -> None:
+    """Have the kernel send SIGKILL to the process group when the `Lifeline` is cut."""
     with contextlib.suppress(ProcessLookupError):
         fcntl.fcntl(far_end, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(far_end, fcntl.F_SETOWN, -group)
@@ -207,7 +208,7 @@ def let_inspect(pid: int) -> None:
 
 
 def tag_descendants(tag: int) -> None:
-    """Put a number on all that this process starts from now on, for `kill_tagged`.
+    """Tag every process that this one starts from now on with a number, for `kill_tagged`.
 
     The tag is the limit on file locks, or under gVisor that on RSS. Both are passed on but not
     enforced. Unlike a parent, a process group or an environment variable, a limit survives a crash,
@@ -220,7 +221,7 @@ def tag_descendants(tag: int) -> None:
 
 
 def _has_tag(pid: int, tags: Container[int]) -> bool:
-    """Through libc, since gVisor has no /proc/PID/limits and some builds of Python no `prlimit`."""
+    """Read the tag through libc: gVisor lacks /proc/PID/limits, and some Pythons `prlimit`."""
     limits = (ctypes.c_uint64 * 2)()
     return any(
         libc().prlimit(pid, kind, None, limits) == 0 and limits[0] in tags for kind in _TAG_LIMITS
@@ -257,7 +258,7 @@ def reap_children() -> dict[int, int]:
 
 
 def has_ended(pid: int) -> bool:
-    """An orphan may stay a zombie for good, since a container's init often reaps nothing."""
+    """A zombie counts as ended, since a container's init often reaps no orphans."""
     try:
         process = psutil.Process(pid)
         return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
@@ -297,9 +298,9 @@ def ask_for_stacks(pid: int) -> None:
 
 
 def remove_openmp_marker() -> None:
-    """LLVM's and Intel's OpenMP, which conda's torch has, note each process in /dev/shm.
+    """Delete the file that LLVM's or Intel's OpenMP (in conda's torch) puts in /dev/shm.
 
-    That only detects a second copy of themselves, and a process that is killed leaves the file.
+    OpenMP only uses the file to detect a second copy of itself. A killed process would leave it.
     """
     with contextlib.suppress(OSError):
         os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}")

@@ -1,9 +1,12 @@
 """Everything that the pool's processes say to each other, and how it is put on the wire.
 
-A job is a pure function of its program and payload, so it can run again, or twice at once. Each run
-is an attempt, and writes its large results to a slot of shared memory (see `wiring`). A
-serial names one worker process and is never reused; a worker id, from 0, passes to its replacement.
-A seat is a worker's place in the pool: its id, or for the spare, which borrows an id, one more.
+A *job* is a pure function of its program and payload, so it can run again, or twice at once. Each
+run is an *attempt*, and writes its large results to a *slot* of shared memory (see `wiring`). A
+*bundle* is a job of several batches. An *incident* is a fault, with what was done about it.
+
+A *serial* numbers one worker process and is never reused. A *worker id*, from 0, passes to the
+worker's replacement. The *spare* is an extra worker that runs while all others are stuck, and
+borrows the id of one. A worker's *seat* is its id, except that the spare's is `num_workers`.
 
 A pool without user code keeps its workers for as long as it lives. A pool with user code has
 workers only between the trainer's `StartWorkers` and `EndWorkers`.
@@ -17,7 +20,7 @@ from typing import Any, NamedTuple
 from steadyloader._memory.parcel import Parcel
 from steadyloader._pool.timeouts import JobTimes
 
-TRAINER = b"trainer"  # Its socket's identity. A worker's is `identity(serial)`.
+TRAINER = b"trainer"  # The identity of the trainer's socket. A worker's is `identity(serial)`.
 
 
 def identity(serial: int, role: bytes = b"w") -> bytes:
@@ -51,8 +54,8 @@ class Limits:
     hedge: bool
     memory_growth: int
     descriptor_growth: int
-    memory_ceiling: int  # What a worker may hold before any has a baseline.
-    cgroups: tuple[str, ...] = ()  # the files with the job's limits on memory
+    memory_ceiling: int  # the most memory that a worker may hold before it has a baseline
+    cgroups: tuple[str, ...] = ()  # the files with the memory limits of the trainer's cgroups
     runs_user_code: bool = False
     forks_the_trainer: bool = False  # The template is a fork of the trainer, and not a clean one.
     lent_slots: int = 0  # how many slots the trainer may hold beyond those that it is reading
@@ -60,7 +63,7 @@ class Limits:
 
     @property
     def slots(self) -> int:
-        """One for each worker, two for results being read, and some for the spare or the stuck."""
+        """One per worker, two for results being read, and more for the spare and stuck workers."""
         return 3 * self.workers + 2 + self.lent_slots
 
 
@@ -70,7 +73,7 @@ class Usage(NamedTuple):
 
 
 class JobLabel(NamedTuple):
-    """What incidents say of a job. The pool itself does not look inside."""
+    """How incidents name a job. The pool only passes the label on."""
 
     epoch: int
     batch: int
@@ -80,7 +83,7 @@ class JobLabel(NamedTuple):
 class Program(NamedTuple):
     """Unpickles to an object with `load(worker_id)`, which returns the function that runs jobs.
 
-    A fork of the trainer has that object already, so its parcel is empty.
+    A fork of the trainer has inherited that object, so its parcel is empty.
     """
 
     id: int
@@ -97,7 +100,7 @@ class Install(NamedTuple):
 
 
 class StartWorkers(NamedTuple):
-    """Start workers for user code, or after `ForkSuspected` go on with those that there are."""
+    """Start workers for user code. After `ForkSuspected`, resume with the existing workers."""
 
     program: Program
     may_fork_again: bool  # whether the trainer wants to hear of a `ForkSuspected`
@@ -114,9 +117,10 @@ class Submit(NamedTuple):
     kind: str  # Jobs of a kind take similar times.
     label: JobLabel
     payload: Parcel
-    is_bundle: bool = False  # It fails at its first fault, and its batches come again one by one.
-    failed: "tuple[Incident, ...]" = ()  # that fault, for each of them
-    worker_id: int | None = None  # the worker whose turn it is, or None for any
+    # A bundle fails at its first fault. The trainer then resubmits its batches one by one.
+    is_bundle: bool = False
+    failed: "tuple[Incident, ...]" = ()  # the bundle's fault, if it counts against this batch
+    worker_id: int | None = None  # the only worker that may run the job, or None for any
     later_labels: tuple[JobLabel, ...] = ()  # of a bundle's other batches
 
 
@@ -142,8 +146,8 @@ class Stop(NamedTuple):
 class Result(NamedTuple):
     job: int
     reply: Parcel
-    slot: int | None  # The trainer's until released. None if the reply needs no slot.
-    settled: bool  # If not, `Settled` follows.
+    slot: int | None  # The trainer holds it until `Release`. None if the reply needs no slot.
+    settled: bool  # False while another attempt still runs. `Settled` then follows.
 
 
 class Settled(NamedTuple):
@@ -181,7 +185,7 @@ class GaveUp(NamedTuple):
 
 
 class ForkSuspected(NamedTuple):
-    """The fork may be why work cannot go on. No job starts until the trainer has decided."""
+    """Forking the trainer may have caused a fault. No job starts until the trainer decides."""
 
     incident: Incident
 
@@ -191,6 +195,8 @@ class WorkersEnded(NamedTuple):
 
 
 class Learned(NamedTuple):
+    """The job times so far. The trainer keeps them for later supervisors and pools."""
+
     job_times: dict[str, JobTimes]  # by the kind of job
 
 
@@ -238,10 +244,10 @@ class Done(NamedTuple):
     attempt: int
     reply: Parcel
     usage: Usage
-    spike: int = 0  # Its peak memory less its present memory.
+    spike: int = 0  # the worker's peak memory minus its present memory
     batches: int = 1
-    grows: bool = False  # by enough for a search to be worth it
-    retires: bool = False  # It asks to be replaced, which is no fault.
+    grows: bool = False  # whether the worker grows enough to justify a search for a leak
+    retires: bool = False  # The worker asks to be replaced, which does not count as a fault.
 
 
 class Broken(NamedTuple):
@@ -262,8 +268,8 @@ class NeedsConnection(NamedTuple):
 
 class Beat(NamedTuple):
     serial: int
-    stacks: str = ""  # if it has been at one request for some seconds
-    bystanders: tuple[int, ...] = ()  # threads that wake now and then, but release no user's lock
+    stacks: str = ""  # set once the worker has spent some seconds on one request
+    bystanders: tuple[int, ...] = ()  # threads that the deadlock check ignores (tqdm's monitor)
     has_alarm: bool = False  # whether a timer's signal will interrupt any wait for a lock
 
 
@@ -296,6 +302,6 @@ class Exited(NamedTuple):
     serial: int
     how: str
     stacks: str = ""
-    begun: bool = True  # Whether it had begun the attempt that it was given.
-    position: int = 0  # at which batch of its bundle it was
-    files: tuple[str, ...] = ()  # that it had open for writing when the supervisor killed it
+    begun: bool = True  # whether the worker had begun the attempt that it was given
+    position: int = 0  # the index of the batch that the worker had reached in its bundle
+    files: tuple[str, ...] = ()  # the files that it was writing when the supervisor killed it

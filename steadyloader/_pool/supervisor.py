@@ -31,7 +31,8 @@ from steadyloader._pool.wiring import ONE_THREAD, Wiring
 TICK = 0.1
 MAX_DUMP_BYTES = 1 << 16
 COUNT_COPIES_INTERVAL = 1.0
-# After a worker has left in good order, a compressor that it fed may still have to finish its file.
+# How long a worker's subprocesses may outlive its clean exit. A compressor, for instance, may still
+# have to finish its file.
 SECONDS_FOR_SUBPROCESSES = 4.0
 SERIALS = 1 << 32  # more than one supervisor ever uses
 
@@ -46,13 +47,13 @@ class _Forked:
 class _Child:
     """The template or a worker, from when it is asked for until it has been reaped."""
 
-    seat: int  # It also says which file of `_dumps` gets the process's stacks.
+    seat: int  # also the index of the file in `_dumps` that gets the process's stacks
     pid: int | None = None
     hello: m.Hello | None = None
     beat: m.Beat | None = None  # the latest
     is_orphan: bool = False  # Its template is gone, and so will not report its exit.
     was_asked_to_leave: bool = False
-    open_files: tuple[str, ...] | None = None  # that it was writing when it was first killed
+    open_files: tuple[str, ...] | None = None  # the files it was writing when it was first killed
 
 
 def main(config: tuple[Wiring, int, int], to_fork_server: int | None = None) -> NoReturn:
@@ -69,7 +70,8 @@ class _Supervisor:
         self._dumps = [memfd("stacks") for _ in range(wiring.limits.workers + 2)]
         for dump in self._dumps:
             fcntl.fcntl(dump, fcntl.F_SETFL, os.O_APPEND)
-        # A fork of the server has all imports. It can pass them on until ZeroMQ starts its threads.
+        # A supervisor from the fork server has all imports, so it forks the first template from
+        # itself. That must happen before ZeroMQ starts its threads.
         self._forked: tuple[_Forked, socket.socket] | None = None
         if to_fork_server is not None and not wiring.limits.forks_the_trainer:
             self._forked = self._fork_template([listener, lifeline, to_fork_server])
@@ -88,8 +90,9 @@ class _Supervisor:
         self._template: subprocess.Popen[bytes] | _Forked | None = None
         self._channel: socket.socket | None = None
         self._children: dict[int, _Child] = {}  # by serial
-        self._lingering: dict[int, float] = {}  # by tag: when those subprocesses are killed
-        self._awaited: int | None = None  # the program whose template is to report at the door
+        # By tag: when to kill an ended worker's subprocesses.
+        self._lingering: dict[int, float] = {}
+        self._awaited: int | None = None  # the program id that the next forked template must have
         self._door = None if wiring.door is None else socket.socket(fileno=wiring.door)
         # A worker's tag is this plus its serial. It is random, so that no other pool has it.
         self._first_tag = (1 + secrets.randbits(29)) * SERIALS
@@ -97,7 +100,7 @@ class _Supervisor:
 
     @property
     def _pids(self) -> dict[int, int]:
-        """By serial, for the processes that have told theirs."""
+        """The known pids, by serial."""
         return {serial: child.pid for serial, child in self._children.items() if child.pid}
 
     def run(self) -> NoReturn:
@@ -130,12 +133,14 @@ class _Supervisor:
                 tick_at = time.monotonic() + TICK
 
     def _dirty_bytes(self, held: int, limit: int) -> tuple[tuple[int, int], ...]:
+        """Return each fork's private dirty bytes, now and then, if the cgroup is nearly full."""
         is_due = held > COUNT_COPIES_FROM * limit and time.monotonic() > self._count_copies_at
         if not (is_due and self._wiring.limits.forks_the_trainer):
             return ()
         started = time.monotonic()
         dirty = tuple((serial, activity.dirty_bytes(pid)) for serial, pid in self._pids.items())
         took = time.monotonic() - started
+        # Counting walks page tables, so it gets at most about a twentieth of the supervisor's time.
         self._count_copies_at = time.monotonic() + max(COUNT_COPIES_INTERVAL, 20 * took)
         return dirty
 
@@ -147,7 +152,7 @@ class _Supervisor:
                 return
             message = m.decode(frames[0])
             if sender == m.TRAINER:
-                # A garbled message may have been a job. On exit, the trainer resubmits them all.
+                # A garbled message may have been a job, so exit: the trainer resubmits all jobs.
                 if isinstance(message, m.Stop):
                     self._report_hangs()
                 if message is None or isinstance(message, m.Stop):
@@ -170,12 +175,12 @@ class _Supervisor:
                 self._handle(message)
             elif self._door is None:
                 self._close_channel()
-            else:  # It is not our child, so this is the only sign of its death.
+            else:  # The template is the trainer's child, so this is our only sign of its death.
                 self._disown_template()
                 self._handle(m.Exited(m.TEMPLATE, "died"))
 
     def _read_door(self) -> None:
-        """Take on a fork of the trainer as the template. One of an earlier epoch is turned away."""
+        """Accept a fork of the trainer as the template, unless it has an earlier program."""
         assert self._door is not None
         while self._awaited is not None:
             try:
@@ -281,7 +286,7 @@ class _Supervisor:
             case m.Fork():
                 self._ask_for_worker(command)
             case e.StartTemplate(program):
-                self._disown_template()  # The last one may have outlived its kill.
+                self._disown_template()  # The previous template may have survived its kill.
                 self._register(m.TEMPLATE, -1)
                 if program is None:
                     return self._start_template()
@@ -311,13 +316,13 @@ class _Supervisor:
         return e.Vitals(*vitals[:3], usage, vitals.waiting_in, transfers, lock_waits, position)
 
     def _ask_for_worker(self, request: m.Fork) -> None:
-        """A fork of the trainer has inherited none of this supervisor's descriptors."""
+        """Send the template a `Fork`, with the descriptors that a fork of the trainer lacks."""
         self._register(request.serial, request.seat)
         wiring, tag = self._wiring, self._first_tag + request.serial
         fds = self._dumps[request.seat], wiring.socket_handle, wiring.slots
         frame = m.encode((request._replace(tag=tag), wiring, os.getpid()))
         if self._channel is not None:
-            with contextlib.suppress(OSError):  # Its exit is about to be noticed.
+            with contextlib.suppress(OSError):  # The template has died, which is noticed elsewhere.
                 self._channel.setblocking(False)
                 socket.send_fds(self._channel, [frame], fds)
 
@@ -371,7 +376,7 @@ class _Supervisor:
         return m.Forked(m.TEMPLATE, self._template.pid)
 
     def _report_hangs(self) -> None:
-        """Someone who gives up on a frozen run with Ctrl-C should still learn where it was."""
+        """At close, report the stacks of stuck workers, for a user who ends a hang with Ctrl-C."""
         if stuck := self._policy.stuck(self._clock.read(time.monotonic())):
             self._send_with_stacks(stuck)
             self._router.context.destroy(linger=200)
@@ -392,7 +397,7 @@ class _Supervisor:
         until = max(self._lingering.values(), default=0.0)
         while time.monotonic() < until and linux.tagged(self._lingering):
             with contextlib.suppress(zmq.ZMQError):
-                self._send(m.TRAINER, m.Beat(m.TEMPLATE))  # The trainer then waits too.
+                self._send(m.TRAINER, m.Beat(m.TEMPLATE))  # This keeps `ask_to_stop` waiting.
             time.sleep(0.02)
         linux.kill_tagged(range(self._first_tag, self._first_tag + SERIALS))
         give_up_at = time.monotonic() + 0.5

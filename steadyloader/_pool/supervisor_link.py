@@ -18,7 +18,7 @@ PING_INTERVAL = 0.5
 
 
 class SupervisorLink:
-    """Used by one thread only. `slots` outlives it for as long as a reply refers to it."""
+    """A supervisor and the socket to it, for one thread. Replies may keep `slots` alive longer."""
 
     def __init__(
         self,
@@ -56,14 +56,15 @@ class SupervisorLink:
 
     def heard(self, now: float) -> None:
         if not self._answered:
-            self.process.poll()  # A forked supervisor has told its pid by now.
+            self.process.poll()  # A forked supervisor has sent its pid by now, so read it.
         self._answered = True
         self.liveness.heard(now)
 
     def check(self, now: float) -> tuple[str, str] | None:
         """Ping the supervisor, and return a cause and a description if it has died or frozen."""
         if (code := self.process.poll()) is not None:
-            # A fork server that has failed is not worth an incident: a fresh start tells why.
+            # No pid means that the fork server failed. The empty cause logs no incident: the next
+            # try is a fresh interpreter, which reports the real error.
             cause = "supervisor_lost" if self.process.pid else ""
             return cause, f"the supervisor {linux.describe_exit(code)}"
         if now - self._pinged_at >= PING_INTERVAL:
@@ -91,7 +92,7 @@ class SupervisorLink:
         self.send(m.Stop())
         unread: list[object] = []
         goes_on = True
-        while goes_on:  # It sends messages for as long as it waits for workers' subprocesses.
+        while goes_on:  # The supervisor sends messages while it waits for workers' subprocesses.
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(1.0)
             goes_on = self.process.poll() is None and bool(self.socket.poll(0))
@@ -114,7 +115,7 @@ class SupervisorLink:
 def _start(
     config: tuple[Wiring, int, int], fds: tuple[int, ...], forks: bool
 ) -> "ForkedSupervisor | subprocess.Popen[bytes]":
-    """Either way it has a session of its own, so that signals to the trainer's group pass it by."""
+    """Start a supervisor in its own session, so that signals to the trainer's group miss it."""
     if forks:
         with contextlib.suppress(OSError):
             return ForkedSupervisor(config, fds)

@@ -54,7 +54,7 @@ def serve(
     child_exits, wakeup_fd = linux.wake_on_child_exit()
     try:
         _serve(channel, inheritance, other_sources, child_exits, wakeup_fd)
-    finally:  # A twin that was forked from the loop leaves it by an exception.
+    finally:  # A standby copy that is forked inside the loop leaves it by an exception.
         signal.set_wakeup_fd(-1)
         os.close(wakeup_fd)
         child_exits.close()
@@ -93,9 +93,8 @@ def _serve(
 def _fork_worker(
     channel: socket.socket, inheritance: "Inheritance | None", own_fds: list[int]
 ) -> m.Forked | m.Exited:
-    from steadyloader._pool.worker import (
-        loop,  # It imports NumPy, which the supervisor does without.
-    )
+    # Imported here because `loop` imports NumPy, which the supervisor does not need.
+    from steadyloader._pool.worker import loop
 
     frame, fds = b"", list[int]()
     with contextlib.suppress(ConnectionError):
@@ -127,7 +126,7 @@ def _fork_worker(
 
 def import_all(warm_up: WarmUp) -> str | None:
     """Load all that a worker needs, and return the traceback if that fails."""
-    gc.disable()  # Collecting takes a good part of torch's import, and finds little.
+    gc.disable()  # Garbage collection would take much of torch's import time, and find little.
     # Hide these imports' warnings, which the trainer has shown. `catch_warnings` would also undo
     # the filters that they install.
     show, warnings.showwarning = warnings.showwarning, lambda *_, **__: None

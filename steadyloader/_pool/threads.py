@@ -1,7 +1,7 @@
 """Threads in the trainer that one pool of a loader hands on to the next.
 
-malloc gives each thread an arena, and an arena keeps what its busiest thread once needed. New
-threads for each new pool would, in time, leave that much in every arena.
+malloc gives each thread an arena, which keeps as much memory as its busiest thread once needed.
+If each pool started new threads, every arena would in time hold that much.
 """
 
 import os
@@ -33,7 +33,7 @@ class Threads:
 def _work(chores: Chores) -> None:
     while (chore := chores.get()) is not None:
         chore()
-        del chore  # Or it would keep its batch alive while this thread waits.
+        del chore  # Otherwise the chore would keep its batch alive while this thread waits.
 
 
 def _close(owner: int, chores: Chores, threads: list[threading.Thread]) -> None:

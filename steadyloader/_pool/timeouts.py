@@ -8,17 +8,18 @@ from collections import deque
 class JobTimes:
     """How long one kind of job takes, and so when one is overdue, worth a warning, or hung."""
 
-    # Until one has finished, caches are cold and code may still compile.
+    # Seconds, until a job has finished. Caches are cold then, and code may still compile.
     FIRST_DEADLINE, FIRST_OVERDUE = 300.0, 5.0
-    MIN_SAMPLES = 8  # With fewer, the median may be that of a cold start.
-    # The deadline is far beyond any healthy batch. The trainer seldom waits for it: an overdue job
-    # is also given to another worker (hedged), or if it has user code, is checked for a deadlock.
+    MIN_SAMPLES = 8  # With fewer finished jobs, the median may be that of a cold start.
+    # The deadline is far beyond any healthy batch, even one 50 times slower than the median. The
+    # trainer seldom waits for it: an overdue job is also given to another worker (hedged), or if it
+    # has user code, is checked for a deadlock. `deadline` shows how these four combine.
     MIN_DEADLINE, DOUBLED_TIMES_TYPICAL, TIMES_TYPICAL, TIMES_SLOW = 30.0, 25, 55, 4
-    # A needless hedge only takes an idle worker's time.
+    # A job is overdue early, since a needless hedge only takes an idle worker's time.
     MIN_OVERDUE, OVERDUE_TIMES_TYPICAL = 0.5, 5
     MIN_WARNING = 10.0
-    MIN_SLOW = 5.0  # A quicker job bears on no limit, so it need not be remembered.
-    FIRST_MEMORY = 200  # jobs
+    MIN_SLOW = 5.0  # A job of fewer seconds would raise no limit, so it is not remembered as slow.
+    FIRST_MEMORY = 200  # for how many jobs a slow job is remembered at first
 
     def __init__(self) -> None:
         self._recent: deque[float] = deque(maxlen=64)
@@ -26,7 +27,7 @@ class JobTimes:
         self._since_slow, self._memory = 0, self.FIRST_MEMORY
 
     def finished(self, seconds: float) -> None:
-        """A slow job is forgotten after a while, but remembered longer once it has come again."""
+        """Record a job's time. If slow jobs recur, remember them for twice the gap between them."""
         self._recent.append(seconds)
         self._slowest_ever = max(self._slowest_ever, seconds)
         self._since_slow += 1
@@ -50,13 +51,14 @@ class JobTimes:
         return elapsed > self.OVERDUE_TIMES_TYPICAL * typical
 
     def unheard_of(self, elapsed: float) -> bool:
+        """Whether a job is overdue, and also slower than every recent job."""
         return self.overdue(elapsed) and elapsed > max(self._recent, default=math.inf)
 
     def worth_a_warning(self, elapsed: float) -> bool:
         return elapsed > max(self.MIN_WARNING, 2 * self._remembered) and self.overdue(elapsed)
 
     def deadline(self, doubling: float, *, is_patient: bool) -> float:
-        """A patient deadline allows for the slowest job ever, however long ago that was."""
+        """Return an attempt's timeout. With `is_patient`, allow for the slowest job ever seen."""
         if not self._recent:
             return doubling * self.FIRST_DEADLINE
         typical = statistics.median(self._recent) * (len(self._recent) >= self.MIN_SAMPLES)

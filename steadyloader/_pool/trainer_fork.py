@@ -1,7 +1,7 @@
-"""A template that is a fork of the trainer, and so shows its workers all that the script has.
+"""A template that is a fork of the trainer, so that its workers have all of the script's state.
 
 The trainer forks twice. One child serves as the template. The other, its twin, sleeps until the
-template dies and then takes its place, so that later workers still see the moment of `iter()`.
+template dies and then takes its place, so that later workers still see the state at `iter()`.
 Whichever of the two survives the other forks a new twin.
 """
 
@@ -38,10 +38,11 @@ _WHICH_LOCKS, _END_TWIN, _EXIT, _LACKS_PAGES = b"locks?", b"end twin", b"exit", 
 
 
 class TrainerFork:
-    """The trainer's side. Raises OSError if the system refuses to fork.
+    """The trainer's handle on a template and its twin. Raises OSError if it cannot fork.
 
-    `addresses` are of memory that workers will need. `door` is the pool's. `is_supervised` tells
-    whether the pool still runs. `resume_handlers` is from `postponed()`, which must be in force.
+    `addresses` point into memory that workers will need, which the children check that they have.
+    `door` is the first end of `Pool.door`. `is_supervised` tells whether the pool still runs. Call
+    this within `_signals.postponed()`, and pass what that yields as `resume_handlers`.
     """
 
     def __init__(
@@ -53,9 +54,9 @@ class TrainerFork:
         is_supervised: Callable[[], bool],
         resume_handlers: Callable[[], None],
     ) -> None:
-        self._children: list[int] = []  # the first template, whose pid names the group, and twin
+        self._children: list[int] = []  # pids of the first template (the group's leader) and twin
         self._loss: str | None = None
-        # Python 3.12 warns of any fork among threads. The supervisor is our answer to that.
+        # Python 3.12 warns that a fork among threads may deadlock. The supervisor catches that.
         if not any(getattr(rule[3], "pattern", "") == __name__ for rule in warnings.filters[:8]):
             warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning, __name__)
         with linux.no_fork, locks.held_across_fork() as release_in_child:
@@ -64,7 +65,7 @@ class TrainerFork:
             self.end = finalize(
                 self, _end, os.getpid(), lifeline, self._channel, self._children, is_supervised
             )
-            self.end.atexit = False  # Its owner ends it then, once the workers have exited.
+            self.end.atexit = False  # At exit the owner calls `end`, after the workers have exited.
             with theirs, contextlib.ExitStack() as undo:
                 undo.callback(os.close, sentinel := os.dup(lifeline.far_end))
                 inheritance = Inheritance(program, descriptors, WorkerProcess(), sentinel)
@@ -82,7 +83,7 @@ class TrainerFork:
                     linux.arm_lifeline(sentinel, self._children[0])
 
     def why_lost(self) -> str | None:
-        """Return "dead" once the template and its twin both are, or "pages" if they lack memory."""
+        """Return "dead" if template and twin both died, or "pages" if the fork left out memory."""
         _reap(self._children[1:], os.WNOHANG)
         if self._loss is None and (message := self._receive(0)) in (b"", _LACKS_PAGES):
             self._loss = "pages" if message else "dead"
@@ -96,7 +97,7 @@ class TrainerFork:
         return pickle.loads(answer) if answer and answer != _LACKS_PAGES else []
 
     def announce_end(self) -> None:
-        """Let the twin go already. Freeing a fork's page tables takes as long as the fork did."""
+        """Let the twin exit early, since freeing its page tables takes as long as the fork did."""
         with contextlib.suppress(OSError):
             self._channel.send(_END_TWIN)
 
@@ -128,9 +129,9 @@ def _fork_into(
                 os.setpgid(0, group[0] if group else 0)
                 for number in (getattr(signal, name) for name in _TRAINERS_SIGNALS):
                     if callable(signal.getsignal(number)):
-                        signal.signal(number, signal.SIG_IGN)  # That drops one which is pending.
+                        signal.signal(number, signal.SIG_IGN)  # This drops a pending signal.
                         signal.signal(number, signal.SIG_DFL)
-                # Or a subprocess that touches the terminal would stop this whole background group.
+                # Otherwise a subprocess that uses the terminal would stop this background group.
                 for number in signal.SIGTTIN, signal.SIGTTOU:
                     signal.signal(number, signal.SIG_IGN)
                 signal.set_wakeup_fd(-1)
@@ -141,7 +142,7 @@ def _fork_into(
             finally:
                 os._exit(1)
         group.append(pid)
-        with contextlib.suppress(OSError):  # Both sides do it, so that neither waits for the other.
+        with contextlib.suppress(OSError):  # The child sets its group too, so neither has to wait.
             os.setpgid(pid, group[0])
     finally:
         if collects:
@@ -162,7 +163,7 @@ def _end(
     """
     if owner != os.getpid():
         return
-    with channel:  # It hangs up when no process has its other end any more.
+    with channel:  # The channel hangs up once no process has its other end.
         with contextlib.suppress(OSError):
             channel.send(_EXIT)
         if is_ready(channel.fileno(), 0, SECONDS_TO_EXIT) and is_supervised():
@@ -187,7 +188,7 @@ def _reap(pids: Iterable[int], options: int) -> None:
 
 
 def _exit(trainer: socket.socket) -> NoReturn:
-    """The kernel would close the files only after it has freed the memory."""
+    """Close all files, then exit. The kernel would close them only after freeing the memory."""
     for fd in set(map(int, os.listdir("/proc/self/fd"))) - {trainer.fileno()}:
         with contextlib.suppress(OSError):
             os.close(fd)
@@ -200,7 +201,7 @@ class _BecameTwin(Exception):
 
 
 class _Child:
-    """The template or its twin. Each holds one end of `partner`, and so notices the other's end."""
+    """The template or its twin. Each notices the other's death on the `partner` socket."""
 
     def __init__(
         self,

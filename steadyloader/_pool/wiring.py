@@ -3,7 +3,7 @@
 The slots are ranges of one sparse file, which takes memory only where it has been written. A
 slot starts with the id of the last attempt that began in it. Only the worker whose attempt holds a
 slot writes to it, and the trainer reads it between `Result` and `Release`. Each supervisor gets a
-new file, so a dying worker of an old one can do no harm.
+new file, so a dying worker of the previous supervisor cannot overwrite a result.
 """
 
 import os
@@ -26,8 +26,8 @@ class Wiring:
     limits: Limits
     warm_up: WarmUp
     files: tuple[int, ...]  # descriptors that programs and payloads refer to
-    socket_handle: int
-    slots: int  # descriptor
+    socket_handle: int  # for `linux.address`, which gives the supervisor's address
+    slots: int  # the descriptor of the file of slots
     slot_size: int
     door: int | None = None  # the socket at which a fork of the trainer reports as the template
 
@@ -48,7 +48,7 @@ class Wiring:
 
 
 def slot_size(limits: Limits) -> int:
-    """As large as `ulimit -f` lets the file be, which is usually beyond any batch."""
+    """Return a slot's bytes: 1 TiB, or less if the file of all slots would exceed `ulimit -f`."""
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
     size = 1 << 40 if limit == resource.RLIM_INFINITY else min(1 << 40, limit // limits.slots)
     return size - size % resource.getpagesize()

@@ -3,8 +3,8 @@
 If two workers asked a server over one connection, each could get the other's answer. So in a
 worker, a local stand-in takes the place of each connection, and shows what user code does with it.
 
-- Code that only writes, such as a log handler, is right on a shared connection. Its bytes are
-  passed on after each job.
+- Code that only writes, such as a log handler, may safely share a connection. Its bytes are
+  forwarded to the real connection after each job.
 - Code that closes the connection and goes on, as a client does that reconnects, needs nothing.
 - Code that reads has to run in the trainer, and its job's result is never used. To show a read,
   the stand-in holds one byte, and then the end of the stream.
@@ -41,6 +41,8 @@ def peer_of(fd: int) -> str | None:
 
 @dataclass(eq=False)
 class _Cut:
+    """One inherited connection that has been replaced by a stand-in socket."""
+
     real: int  # the trainer's connection
     watcher: socket.socket  # the other end of the stand-in
     written: bytearray = field(default_factory=bytearray)
@@ -67,7 +69,7 @@ class _Cut:
         return not (self.is_closed or any(unread))
 
     def relay(self) -> None:
-        with contextlib.suppress(OSError):  # The other end has gone, which a writer cannot mend.
+        with contextlib.suppress(OSError):  # If the peer has gone, the bytes are dropped.
             while self.written:
                 is_ready(self.real, select.POLLOUT, None)
                 with contextlib.suppress(BlockingIOError):
@@ -78,7 +80,7 @@ class _Cut:
 class CutConnections:
     def __init__(self) -> None:
         self._cuts: list[_Cut] = []
-        self._lock = threading.Lock()  # The heartbeat's thread looks too.
+        self._lock = threading.Lock()  # The heartbeat thread also uses `_cuts`.
 
     def cut(self, fd: int) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -93,21 +95,26 @@ class CutConnections:
             os.dup2(stand_in.fileno(), fd, os.get_inheritable(fd))
 
     def after_request(self, *, failed: bool) -> str | None:
-        """Return the peer of a connection that user code needs. `failed` says that it raised."""
+        """Forward what user code wrote, or return the peer of a connection that it tried to read.
+
+        `failed` says that the user code raised.
+        """
         with self._lock:
             for cut in self._cuts:
                 cut.collect()
-                # A client closes a connection that has failed it, which hides whether it read.
+                # A client closes its connection after an error, which hides whether it read.
                 if cut.was_read or (failed and cut.is_closed and cut.written):
                     return cut.peer
             for cut in self._cuts:
-                if cut.written and not cut.is_closed:  # A goodbye would end the trainer's session.
+                # What a client wrote before closing may be a logout, which would end the trainer's
+                # session.
+                if cut.written and not cut.is_closed:
                     cut.relay()
             self._cuts = [cut for cut in self._cuts if not cut.is_closed]
         return None
 
     def drain_for(self, seconds: float) -> None:
-        """Sleep, but wake to take what user code writes, which would else wait for room."""
+        """Sleep, but wake to drain the stand-ins, so that user code's writes do not block."""
         poller = select.poll()
         for cut in list(self._cuts):
             if not cut.is_closed:
@@ -118,7 +125,10 @@ class CutConnections:
                     cut.collect()
 
     def waited_on(self) -> str | None:
-        """At each heartbeat. Code may read the end of the stream again and again, and never end."""
+        """Return the peer of a connection that user code has read since before the last heartbeat.
+
+        Such code may read the end of the stream for ever, so that `after_request` never runs.
+        """
         if not self._lock.acquire(blocking=False):
             return None
         try:

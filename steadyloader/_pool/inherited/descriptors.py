@@ -16,7 +16,7 @@ _is_pipe: dict[int, bool] = {}  # for each socket pair's inode: is it used as a 
 
 
 class OpenDescriptors:
-    """Made in the trainer just before it forks, since its files' positions move on afterwards."""
+    """The trainer's files and connections, listed just before a fork, since positions move on."""
 
     def __init__(self) -> None:
         self._readers: list[tuple[int, int, int]] = []  # descriptor, inode, position
@@ -39,6 +39,7 @@ class OpenDescriptors:
             self._streams.append((fd, status.st_ino))
 
     def _spare_pipes(self) -> None:
+        """Leave alone the socket pairs that serve as pipes, as `multiprocessing.Pipe`'s do."""
         pairs = {inode: fd for fd, inode in self._streams if peer_of(fd) == ""}
         if pairs.keys() - _is_pipe.keys():
             fds = set(sockets_that_are_pipes(gc.get_objects()))
@@ -47,7 +48,7 @@ class OpenDescriptors:
         self._streams = [stream for stream in self._streams if not _is_pipe.get(stream[1])]
 
     def take_over(self) -> CutConnections:
-        """In a worker: get a position of its own in each file, and cut the connections."""
+        """In a worker: reopen files for a private position, and give connections stand-ins."""
         for fd, inode, position in self._readers:
             with contextlib.suppress(OSError):  # Such as a file whose permissions have changed.
                 if os.fstat(fd).st_ino == inode:
@@ -61,7 +62,7 @@ class OpenDescriptors:
 
 
 def _is_stream(fd: int) -> bool:
-    """Through libc: a `socket` object may make the trainer's connection non-blocking."""
+    """Ask libc, since making a `socket` object may turn the trainer's connection non-blocking."""
     kind, size = ctypes.c_int(), ctypes.c_uint(4)
     libc().getsockopt(fd, socket.SOL_SOCKET, socket.SO_TYPE, *map(ctypes.byref, (kind, size)))
     return kind.value == socket.SOCK_STREAM

@@ -1,8 +1,11 @@
 """Keeps the trainer's other threads from holding a lock at the moment of a fork.
 
-A child has no thread that could release such a lock. Logging's locks and the standard streams are
-always taken care of. Finding any others takes a walk over the whole heap, so that is done only
-after a worker has hung (`learn`), and holds for all later forks of this process.
+A child has no thread that could release such a lock. Merely resetting the lock in the child could
+show a worker half-written state, so the trainer holds the locks across the fork.
+
+Logging's locks and the standard streams are always taken care of. Finding any others takes a walk
+over the whole heap, so that is done only after a worker has hung (`learn`), and holds for all later
+forks of this process.
 """
 
 import contextlib
@@ -28,30 +31,29 @@ from steadyloader._compat.cpython import (
 )
 
 SECONDS_TO_ACQUIRE = 2.0  # for all locks together. After that the fork goes ahead without some.
-SECONDS_WHILE_HOLDING = 0.05  # Another thread may need a lock that we have before it releases its.
+SECONDS_WHILE_HOLDING = 0.05  # A lock's holder may be waiting for a lock that we hold.
 SECONDS_TO_FORK = 0.5  # After that the locks are released, in case the fork itself waits for one.
 MAX_LOCKS = 1000
 _GNU_OPENMP = re.compile(r"/\S*/libgomp[^/\s]*$", re.MULTILINE)
 
-_locks: "weakref.WeakSet[LockType]" = (
-    weakref.WeakSet()
-)  # that were held at a fork whose workers hung
-_files: "weakref.WeakSet[object]" = weakref.WeakSet()  # buffered, and open for writing at that time
+# What `learn` has found: locks held at a fork whose workers hung, and buffered files for writing
+_locks: "weakref.WeakSet[LockType]" = weakref.WeakSet()
+_files: "weakref.WeakSet[object]" = weakref.WeakSet()
 _openmp: dict[str, ctypes.CDLL] = {}  # by path
 
 
 @contextlib.contextmanager
 def held_across_fork() -> Iterator[Callable[[], None]]:
-    """Yield the function that a child must call first.
+    """Hold the known locks while the caller forks. Yield the function that a child calls first.
 
-    A helper thread holds the locks, so that it can let go in time. A library's fork hook or an
-    object's finalizer may make the forking thread wait for a thread that needs one of them.
+    A helper thread holds the locks, so that it can release them after `SECONDS_TO_FORK`: a fork
+    hook or a finalizer may make the forking thread wait for a thread that needs one of them.
     """
     streams: list[Any] = [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
     for stream in streams[:2]:  # So that the script's output so far comes before its workers'.
         with contextlib.suppress(AttributeError, ValueError, OSError):
             stream.flush()
-    for library in _openmp.values():  # It starts its threads again when it next needs them.
+    for library in _openmp.values():  # OpenMP restarts its threads when it next needs them.
         library.omp_pause_resource_all(1)
     locks = [*{id(lock): lock for lock in [*locks_of_logging(), *_locks]}.values()]
     held: list[LockType] = []
@@ -86,7 +88,7 @@ def held_across_fork() -> Iterator[Callable[[], None]]:
 
 
 def _acquire(locks: list[LockType], held: list[LockType]) -> None:
-    """Wait for one lock with empty hands, then try the rest. Start again from one that is busy."""
+    """Acquire all locks. If one is busy, release the rest and wait for that one first."""
     give_up_at = time.monotonic() + SECONDS_TO_ACQUIRE
     while len(held) < len(locks):
         lock, left = locks[len(held)], max(give_up_at - time.monotonic(), 0.0)
@@ -97,7 +99,7 @@ def _acquire(locks: list[LockType], held: list[LockType]) -> None:
             locks.insert(0, locks.pop(locks.index(lock)))
         else:
             locks.remove(lock)
-            _locks.discard(lock)  # If it matters, a worker will hang and it is found again.
+            _locks.discard(lock)  # If a worker needs this lock, `learn` will find it again.
 
 
 def _release(held: list[LockType]) -> None:
@@ -123,7 +125,7 @@ def _renew(stream: object) -> None:
 
 
 def ids_of_held_locks() -> list[int]:
-    """In the template. The libraries that mind their own locks at a fork have released those."""
+    """In the template: list the locks that are still held after the libraries' fork hooks."""
     objects = all_objects()
     signals = set(map(id, locks_that_only_signal(objects)))
     locks = (each for each in objects if type(each) in LOCK_TYPES and id(each) not in signals)
@@ -137,7 +139,10 @@ def _is_held(lock: LockType) -> bool:
 
 
 def learn(held: Collection[int]) -> bool:
-    """In the trainer, after a hang. Return whether the next fork will differ from the last."""
+    """In the trainer, after a hang: note the locks, files and OpenMP for later forks to handle.
+
+    `held` is from `ids_of_held_locks`. Return whether anything new was found.
+    """
     ids, libraries, is_news = set(held), len(_openmp), False
     for each in all_objects():
         if type(each) in LOCK_TYPES and id(each) in ids:
@@ -153,7 +158,11 @@ def learn(held: Collection[int]) -> bool:
 
 
 def learn_of_openmp() -> None:
-    """In a child, GNU's OpenMP would wait for the threads that it had started in the trainer."""
+    """Note each loaded copy of GNU OpenMP, so that its threads are stopped before later forks.
+
+    In a child, OpenMP would wait for ever for threads that only the trainer has. Pausing it keeps
+    user code in supervised workers, where the alternative is to run that code in the trainer.
+    """
     for path in set(_GNU_OPENMP.findall(Path("/proc/self/maps").read_text(errors="replace"))):
         with contextlib.suppress(OSError):
             if hasattr(library := ctypes.CDLL(path), "omp_pause_resource_all"):

@@ -16,15 +16,15 @@ class Vitals(NamedTuple):
     state: str  # as psutil names it
     cpu: float  # seconds used so far
     usage: Usage
-    waiting_in: str = ""  # the kernel function
-    # For user code, from `activity`. Only a change of these two numbers means anything.
+    waiting_in: str = ""  # the kernel function in which the process sleeps
+    # Only for workers with user code. The next two values mean nothing, but a change in them does.
     transfers: int = 0  # changes while it reads or writes
     lock_waits: int | None = None  # None unless all its threads wait for locks, without a timeout
-    position: int = 0  # at which batch of its bundle it is
+    position: int = 0  # the index of the batch that the worker has reached in its bundle
 
 
 class Pressure(NamedTuple):
-    """The memory of the job's fullest cgroup."""
+    """The bytes held in the fullest of the trainer's cgroups, and that cgroup's limit."""
 
     held: int
     limit: int
@@ -53,7 +53,10 @@ class Dump(NamedTuple):
 
 
 class Peek(NamedTuple):
-    """Send the incident with the stacks of a worker that computes, which a signal cannot upset."""
+    """Send the incident with the worker's stacks, without a kill.
+
+    This is only for a worker that is computing, where the signal interrupts no system call.
+    """
 
     serial: int
     incident: Incident
@@ -64,7 +67,7 @@ class Kill(NamedTuple):
 
 
 class StartTemplate(NamedTuple):
-    program: int | None = None  # If the trainer forks the template: wait for this program's.
+    program: int | None = None  # If set, wait for the fork of the trainer with this program id.
 
 
 class FreeMemory(NamedTuple):

@@ -2,7 +2,8 @@
 
 - A job is answered once, by a `Result` or by `Failed`, unless it is cancelled first.
 - A job is settled once, when it is no longer wanted and no attempt at it is left.
-- A slot is free, or an attempt's, or the trainer's. An attempt gives it up by answering, or when
+- A job is hedged when it is overdue and a second worker runs it too. The first answer wins.
+- A slot is free, or held by an attempt or the trainer. An attempt gives it up by answering, or when
   its worker has been reaped; never sooner, since until then the worker may write to it.
 """
 
@@ -28,8 +29,8 @@ from steadyloader._pool.timeouts import JobTimes
 
 # After a failure the job waits a moment, or one wave of kills could use up all its attempts.
 RETRY_DELAY = 0.05
-# Killing a worker that fills a cache would leave half a file. So one that has read or written
-# within this share of a learned timeout gets so many times that timeout.
+# Killing a worker that fills a cache would leave half a file. So a worker that has read or written
+# within the last QUIET_SHARE of a learned timeout gets TIMES_WHILE_AT_WORK times that timeout.
 QUIET_SHARE, TIMES_WHILE_AT_WORK = 1 / 3, 10
 
 
@@ -56,8 +57,9 @@ class Attempt:
     slot: int
     started: float
     number: int  # from 1; each has twice the time of the one before
-    is_patient: bool  # It is the job's last, or its worker's first, which may load or compile.
-    is_extra: bool
+    # A job's last attempt gets longer, as does a worker's first, which may compile.
+    is_patient: bool
+    is_extra: bool  # an uncounted third attempt; see `JobTable._may_add`
     winner_took: float = math.inf  # seconds that another attempt took to answer the job
     position: int = 0  # the batch of a bundle that it was last seen at
 
@@ -74,7 +76,7 @@ class Attempt:
 class JobTable:
     def __init__(self, limits: Limits, emit: Callable[[object], None]) -> None:
         self._limits, self._emit = limits, emit
-        self.pending: dict[int, JobState] = {}  # wanted ones, oldest first
+        self.pending: dict[int, JobState] = {}  # the unanswered jobs, oldest first
         self.times: dict[str, JobTimes] = defaultdict(JobTimes)  # by kind
         self._free_slots = list(reversed(range(limits.slots)))
         self._used_by: dict[int, int] = {}  # for each slot with pages, its latest worker's id
@@ -119,7 +121,7 @@ class JobTable:
     def _may_add(self, job: JobState, now: float) -> bool:
         """When all workers hang at once, the hedge may hang too. One extra attempt then follows.
 
-        It is not counted, so the last one still comes late enough for an outage to have passed.
+        It does not count toward `max_attempts`, so the last attempt may still outlast an outage.
         """
         if job.had_extra or len(job.attempts) != 2:
             return False
@@ -141,7 +143,7 @@ class JobTable:
         return elapsed > timeout * (TIMES_WHILE_AT_WORK if is_at_work else 1)
 
     def take_stalled(self, now: float) -> Attempt | None:
-        """Return, once, an attempt at the oldest job if that has long been without an answer."""
+        """Return an attempt at the oldest job if that job is late enough for its one warning."""
         job = next(iter(self.pending.values()), None)
         if job is None or job.warned or job.failures or not job.attempts:
             return None

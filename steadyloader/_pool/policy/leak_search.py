@@ -16,7 +16,7 @@ class LeakSearch:
         self._has_recycled = False
 
     def suspect(self, serial: int) -> None:
-        """This worker grows with each batch, though it is below its limit."""
+        """Start a search in a worker that grows with each batch, though it is below its limit."""
         if self._early_left and not self._searchers_left:
             self._early_left -= 1
             self._searcher, self._searchers_left = serial, MAX_SEARCHERS
@@ -30,7 +30,7 @@ class LeakSearch:
             self._searcher = None
 
     def is_up_to(self, serial: int, living: Container[int]) -> bool:
-        """Ask for each job. If the searcher is gone, this worker takes over."""
+        """Whether this worker is to trace its next job. It takes over if the searcher is gone."""
         if self._searchers_left and (self._searcher is None or self._searcher not in living):
             self._searchers_left -= 1
             self._searcher = serial

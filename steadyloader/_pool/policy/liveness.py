@@ -4,8 +4,9 @@ import math
 
 from steadyloader._pool.policy.events import Vitals
 
-# Seconds without a message after which the supervisor or the template counts as frozen: while the
-# kernel shows it as idle, and as busy. They can be short, since neither runs user code.
+# The supervisor or the template counts as frozen after this many seconds without a message. The
+# first limit applies while the kernel shows the process as idle, and the second while it is busy.
+# Both can be short, since neither process runs user code.
 MAX_IDLE_SILENCE, MAX_BUSY_SILENCE = 2.0, 60.0
 
 
@@ -39,7 +40,7 @@ class LivenessCheck:
         self.heard_at = self.active_at = self._examined_at = now
         self.vitals: Vitals | None = None
         self.transferred_at = -math.inf  # when it was last seen to have read or written
-        self._moved_at = now  # when it was last seen neither stopped nor in the same wait for locks
+        self._moved_at = now  # last seen neither stopped nor still in one wait for locks
 
     def heard(self, now: float) -> None:
         self.heard_at = self.active_at = now
@@ -72,5 +73,5 @@ class LivenessCheck:
         return self._examined_at - self.active_at
 
     def frozen(self, now: float, timeout: float) -> bool:
-        """For the supervisor and the template. `timeout` applies even while it uses CPU."""
+        """Whether a supervisor or template is frozen. `timeout` applies even while it uses CPU."""
         return now - self.active_at > MAX_IDLE_SILENCE or now - self.heard_at > timeout

@@ -96,10 +96,10 @@ class Worker(Process):
     attempt: Attempt | None = None
     usage: UsageHistory = field(default_factory=UsageHistory)
     garbled: bool = False
-    recycle_reason: ExitReason | None = None  # for when its job is done
+    recycle_reason: ExitReason | None = None  # set if it is to be replaced after this job
     leave_reason: ExitReason | None = None  # set once it has been asked to exit
     gone_by: float = math.inf  # when it is killed if it has not exited
-    warned: bool = False  # of its slow start
+    warned: bool = False  # whether its slow start has been reported
     # Its private dirty bytes when the cgroup became nearly full, and what it has gained since
     dirty_baseline: int | None = None
     dirty_growth: int = 0
@@ -113,7 +113,7 @@ class Worker(Process):
         return self.phase is Phase.SERVING and self.attempt is None and not self.is_going
 
     def is_stuck(self, jobs: JobTable, now: float) -> bool:
-        """Whether a job that waits for this worker may wait long."""
+        """Whether this worker is slow to start, or runs an overdue attempt."""
         if self.is_going:
             return False
         if self.starting:
@@ -121,7 +121,7 @@ class Worker(Process):
         return self.attempt is not None and jobs.overdue(self.attempt, now)
 
     def computes_in_silence(self, limits: Limits, now: float) -> bool:
-        """Whether a call holds the GIL, so that no heartbeat can tell where it is."""
+        """Whether a call holds the GIL, so that no heartbeat can bring the worker's stacks."""
         is_silent = now - self.liveness.heard_at > 2 * limits.heartbeat_interval
         return is_silent and self.state == "running"
 
@@ -189,6 +189,7 @@ def check_worker(worker: Worker, jobs: JobTable, limits: Limits, now: float) -> 
 
 
 def leak_reason(usage: UsageHistory, what: str, memory: int = 0) -> ExitReason:
+    """Describe a leak of `what`. `memory` is the growth, if a full cgroup forces the recycling."""
     batches = usage.batches_since_baseline
     if what == "memory":
         cause, growth = "memory_leak", max(memory, usage.growth.memory)
@@ -217,6 +218,7 @@ def stall_incident(slow: Worker, now: float) -> Incident:
 
 
 def hang_at_close(worker: Worker, jobs: JobTable, now: float) -> Incident | None:
+    """Return an incident if the worker's attempt is overdue when the pool closes."""
     attempt = worker.attempt
     if attempt is None or not jobs.overdue(attempt, now):
         return None

@@ -1,24 +1,24 @@
 """The rules of supervision, as a state machine without I/O: `(event, now) -> commands`.
 
 1. A worker has one program and runs one attempt at a time, so no job waits behind a slow one.
-2. The oldest job goes first. One that is overdue is also given to an idle worker. While all workers
-   are stuck, a spare one stands in. If even that brings no answer, the trainer is warned.
+2. The oldest job goes first. An overdue job is also given to an idle worker. While all workers
+   are stuck, a spare worker stands in. If the job still gets no answer, the trainer is warned.
 3. A worker that fails a check (`processes`) is asked for its stacks, then killed. It is replaced,
    and its job retried, once it has been reaped or has had REAP_GRACE to die.
 4. A worker that leaks is recycled between jobs, one at a time. One worker looks for the leak.
-   When the job's cgroup is nearly full, the one that has grown most goes early (`pressure`).
-5. Each loss is charged to one budget: the job's attempts, the worker id's failed starts in a
-   row, or the losses since the last finished job. A good start resets the second, and a result
-   the third.
+   When the cgroup is nearly full, the worker that has grown most is replaced early (`pressure`).
+5. Each lost process is charged to one budget: the job's attempts, the worker id's failed starts
+   in a row, or the losses since the last finished job. A good start resets the failed starts, and
+   a result the losses, so that occasional faults never add up to `PoolFailedError` in a long run.
 6. The workers die with the template. That is one incident, and is charged to no job or worker.
 7. The trainer has no deadline: it may take any time between batches.
 
 A pool with user code has these rules too.
 
-8. Its workers run from `StartWorkers` to `EndWorkers`. A job may be for one of them alone.
+8. Its workers run from `StartWorkers` to `EndWorkers`. A job may be bound to one worker id.
 9. A healthy worker is never killed. It is asked to leave, so that its finalizers run.
-10. A fork of the trainer may be at fault if a worker hangs before its first batch. That is charged
-    to no budget, and nothing starts until the trainer has said whether it forks again.
+10. A fork of the trainer may be at fault if a worker hangs before its first batch. Such a hang is
+    charged to no budget, and nothing starts until the trainer has said whether it forks again.
 """
 
 import dataclasses
@@ -51,9 +51,11 @@ from steadyloader._pool.timeouts import JobTimes
 
 DUMP_GRACE = 0.15  # for a worker to write its stacks before it is killed
 REAP_GRACE = 5.0  # A process that waits for a dead disk outlives SIGKILL.
-MAX_FAILED_STARTS = 5
+MAX_FAILED_STARTS = 5  # in a row, for one worker id or the template (rule 5)
 MAX_LOSSES_PER_WORKER = 10  # with no job finished in between
-KEEP_SLOTS = 2.0  # seconds without workers. Fresh pages are slow, and the next epoch may be near.
+# The slots keep their pages for this many seconds after the workers have ended, since fresh pages
+# are slow and the next epoch may start soon.
+KEEP_SLOTS = 2.0
 
 FromWorker = m.Done | m.Beat | m.Hello | m.Loaded | m.Broken | m.LeakFound | m.NeedsConnection
 _Report = FromWorker | m.Forked | e.Vitals
@@ -80,13 +82,14 @@ class Policy:
         self._losses = 0  # since the last finished job
         self._leak_search, self._first_growth = LeakSearch(), limits.memory_growth
         self._all_forked = self._gave_up = False
-        self._slowest_start = 0.0  # of a worker, among those that have ended or had a warning
+        # The longest that a worker took to load, or had taken when its slow start was reported
+        self._slowest_start = 0.0
         self._inherited = 0
         self._wants_workers = not limits.runs_user_code
         self._is_ending = False  # from `EndWorkers` to `WorkersEnded`
         self._ended_at = self._seconds_to_report = math.inf
         self._is_paused = self._may_fork_again = False
-        self._template_has_served = False  # whether a worker has finished a job since it started
+        self._template_has_served = False  # whether a job has finished since workers were started
 
     def handle(self, event: object, now: float) -> list[object]:
         """Return commands for the supervisor, and messages for the trainer, in order."""
@@ -164,7 +167,10 @@ class Policy:
             worker.gone_by = min(worker.gone_by, self._now + SECONDS_TO_LEAVE)
 
     def _see_workers_out(self) -> None:
-        """As in torch's DataLoader, a worker that had no batch still runs `worker_init_fn`."""
+        """Dismiss idle workers, and send `WorkersEnded` once none is left.
+
+        As in torch's DataLoader, a worker that had no batch still runs `worker_init_fn` first.
+        """
         for worker in self._workers.values():
             if worker.idle and worker.program is None:
                 self._load(worker, self._program)
@@ -180,7 +186,7 @@ class Policy:
     def _process_event(self, event: _Report) -> None:
         process = self._template if event.serial == m.TEMPLATE else self._workers.get(event.serial)
         if process is None or process.kill_reason is not None:
-            if isinstance(event, m.Forked):  # It had no pid for the earlier kills to reach.
+            if isinstance(event, m.Forked):  # Earlier kills missed it, since its pid was not known.
                 self._commands.append(e.Kill(event.serial))
             return
         if isinstance(event, e.Vitals):
@@ -316,7 +322,7 @@ class Policy:
         return any(worker and not worker.is_stuck(self._jobs, self._now) for worker in serving)
 
     def _free_a_worker(self) -> None:
-        """If all workers are stuck and work waits, replace one whose job is done, or add one."""
+        """If all workers are stuck and work waits, kill one that a hedge beat, or add the spare."""
         stuck = [w for w in self._workers.values() if w.is_stuck(self._jobs, self._now)]
         seats = len(self._children) + (self._spare.worker is not None)
         if len(stuck) < seats or not self._jobs.next_job(self._now):
@@ -332,7 +338,7 @@ class Policy:
             self._fork(busy[0][0].worker_id, seat=len(self._children))
 
     def _warn_of_a_stall(self) -> None:
-        """The deadlines are generous, so say well before them where the trainer's batch is."""
+        """Warn of a late batch or a slow start, with stacks, long before its timeout."""
         now, workers = self._now, [w for w in self._workers.values() if w.kill_reason is None]
         attempt = self._jobs.take_stalled(now)
         slow = next((w for w in workers if attempt and w.attempt is attempt), None)
@@ -346,7 +352,7 @@ class Policy:
             self._commands.append(e.Peek(slow.serial, incident) if peeks else incident)
 
     def _slow_starter(self, workers: list[Worker]) -> Worker | None:
-        """Return a worker that is slow to load, if the oldest job has no other to go to."""
+        """Return a worker that is slow to load, if the oldest job can go to no running worker."""
         if (job := next(iter(self._jobs.pending.values()), None)) is None:
             return None
         able = [w for w in workers if job.request.worker_id in (None, w.worker_id)]
@@ -366,7 +372,7 @@ class Policy:
 
     def _recycle_if_leaking(self, worker: Worker) -> bool:
         share, what = worker.usage.excess(self._limits)
-        # A mild leak can wait until no other worker is being replaced.
+        # Workers are recycled one at a time, unless one is 50% over its limit.
         is_due = share >= 1.5 or (share > 1 and all(child.serving for child in self._children))
         if not (is_due or worker.recycle_reason):
             return False
@@ -377,7 +383,10 @@ class Policy:
         return True
 
     def _try_more_growth(self) -> None:
-        """A cache levels off if it is given room. What outgrows all of that room is a leak."""
+        """Double the growth limit, since the growth may be a cache that levels off.
+
+        Growth beyond `most_memory_growth` is a leak, so the limit then returns to its first value.
+        """
         limits = self._limits
         if limits.memory_growth < limits.most_memory_growth:
             growth = min(2 * limits.memory_growth, limits.most_memory_growth)
@@ -388,7 +397,7 @@ class Policy:
             )
 
     def _garbled(self, serial: int | None) -> None:
-        """If it was an answer, the job is now overdue and the usual rules take over."""
+        """Report a worker's first garbled message. If a result was lost, its job gets overdue."""
         worker = None if serial is None else self._workers.get(serial)
         if worker is not None and not worker.garbled:
             worker.garbled = True
@@ -418,8 +427,11 @@ class Policy:
             self._commands.append(m.ForkSuspected(incident))
 
     def _may_be_the_forks_fault(self, worker: Worker, reason: ExitReason) -> bool:
-        """A lock that was held at the fork may first be needed late in an epoch. The worker that
-        meets it is replaced as usual, and its replacement then deadlocks on its first batch."""
+        """Whether the worker hung before its first batch, perhaps on a lock held at the fork.
+
+        Such a lock may first be needed late in an epoch. The worker that meets it is replaced as
+        usual, and its replacement then deadlocks on its first batch.
+        """
         if not (self._may_fork_again and self._wants_workers) or worker.usage.batches:
             return False
         hung = reason.cause in ("hang", "start_hang", "silent") and worker.state != "stopped"
@@ -430,7 +442,7 @@ class Policy:
             self._fork(number, number)
 
     def _fork(self, worker_id: int, seat: int) -> None:
-        """Fill a seat, if it is empty and its time has come."""
+        """Start a worker in this seat, if the seat is empty and its backoff has passed."""
         child, now, template = self._seats[seat], self._now, self._template
         if template is None or template.starting or template.kill_reason or self._gave_up:
             return
@@ -454,7 +466,7 @@ class Policy:
         del self._workers[worker.serial]
         reason = worker.exit_reason(exited)
         if worker.phase is Phase.LOADING and not self._still_needed(worker.program):
-            reason = NO_INCIDENT  # The trainer may have freed what it was loading from.
+            reason = NO_INCIDENT  # The trainer may have freed the program that it was loading.
         incident = reason.incident(worker, exited, self._now)
         if incident and not self._wants_workers and incident.action == "replaced":
             incident = dataclasses.replace(incident, action="ended")
@@ -488,11 +500,11 @@ class Policy:
                 self._terminate(worker, NO_INCIDENT)
         self._send_status()
         self._charge(self._template_child, template, incident)
-        if self._limits.forks_the_trainer:  # Its twin is ready at once.
+        if self._limits.forks_the_trainer:  # The template's standby copy is ready at once.
             self._start_template()
 
     def _charge(self, child: ChildState, process: Process, incident: m.Incident) -> None:
-        """Charge a loss that was no job's fault, and put off the replacement if it keeps coming."""
+        """Count a loss that no job caused. Repeated losses delay the restart, then end the pool."""
         if process.starting:
             failures = child.failed_starts = child.failed_starts + 1
             spent, reason = failures >= MAX_FAILED_STARTS, f"{failures} failed starts in a row"
@@ -502,7 +514,8 @@ class Policy:
             spent = failures >= MAX_LOSSES_PER_WORKER and bool(self._jobs.pending)
             reason = f"{self._losses} workers lost without a batch finishing"
         child.restart_at = self._now + backoff(failures)
-        if spent and child is not self._spare:  # A spare may want what a stuck worker still holds.
+        # The spare may fail only because a stuck worker still holds a resource, so it ends no pool.
+        if spent and child is not self._spare:
             self._give_up(f"{reason}; the last time, {incident.detail}", incident.stacks)
 
     def _give_up(self, detail: str, stacks: str | None = None) -> None:

@@ -17,7 +17,7 @@ class UsageHistory:
         self._batches_at_baseline = 0
         self.baseline: Usage | None = None
         self.growth = Usage(0, 0)
-        self.spike = 0  # What a healthy batch may borrow and give back.
+        self.spike = 0  # the extra memory that a healthy batch has needed while it ran
 
     @property
     def batches(self) -> int:
@@ -41,7 +41,7 @@ class UsageHistory:
         self._batches[kind] += batches
         self.spike = spike
         if self.baseline is None or self._jobs[kind] <= self.WARM_AFTER:
-            # Growth so far still counts: only what this job added is excused.
+            # Move the baseline by what this job added. Growth before this job still counts.
             self.baseline = Usage(*(u - g for u, g in zip(usage, self.growth, strict=True)))
             self._batches_at_baseline = self.batches
         self.growth = Usage(*(u - b for u, b in zip(usage, self.baseline, strict=True)))
@@ -54,7 +54,12 @@ class UsageHistory:
         )
 
     def runaway_limit(self, kind: str, limits: Limits, doublings: int) -> int:
-        """The memory at which a job cannot be allowed to finish."""
+        """Return the memory at which a worker is killed in the middle of a job.
+
+        The worker may gain twice its growth limit plus twice what its batches have needed, doubled
+        with each retry. Until a job of this kind has been measured, `memory_ceiling` applies: half
+        of the machine's or the cgroup's memory.
+        """
         if self.baseline is None or self.is_cold(kind):
             return limits.memory_ceiling
         return self.baseline.memory + (2 * (limits.memory_growth + self.spike) << doublings)
