@@ -35,7 +35,7 @@ _VERBS = {
 class WorkerTraceback(Exception):
     """Chained to an error as its cause, so that Python prints where the worker was."""
 
-    is_outage = False  # The error's own causes do not cross, so the worker has judged them.
+    is_outage = False  # The worker's verdict, since pickling drops the error's chain of causes.
 
     def __str__(self) -> str:
         lines = "\n".join(map(printable, self.args[0].splitlines()))
@@ -61,7 +61,10 @@ def rebuilt(raised: Raised, load: Callable[[bytes], Any]) -> BaseException:
 
 
 def _summarize(incidents: tuple[Incident, ...]) -> str:
-    """Such as "hung 3 times (timeouts 30, 60, 120 s), each time at train.py:57 in add_features"."""
+    """Describe a batch's failed attempts.
+
+    For example: "hung 3 times (timeouts 30, 60, 120 s), each time at train.py:57 in add_features".
+    """
     phrases = []
     for cause, count in Counter(incident.cause for incident in incidents).items():
         these = [incident for incident in incidents if incident.cause == cause]

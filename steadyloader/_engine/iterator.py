@@ -1,7 +1,8 @@
-"""One epoch: keeps an executor fed, and hands over each batch exactly once.
+"""The iterator of one epoch: it keeps an executor busy, and delivers each batch exactly once.
 
-Ctrl-C can end `next()` between any two lines, and a signal handler can call it again from there.
-So it takes no lock, and a batch counts as delivered only when its ticket has been removed.
+Ctrl-C can end `next()` between any two lines, and a signal handler can call `next()` again from
+there. So `next()` takes no lock, and a batch counts as delivered only once its `Ticket` is removed.
+A peek is an iterator that is dropped after one batch: see `epoch/progress.py`.
 """
 
 import copy
@@ -32,8 +33,8 @@ from steadyloader._watch.monitor import Monitor
 from steadyloader._watch.notices import UnsupervisedError
 from steadyloader._watch.stalls import calling_statement
 
-MAX_SKIPS_IN_A_ROW = 20  # Beyond that the fault is in the code, and not in some batches.
-CALLER_INTERVAL = 0.05  # Looking up who calls `next()` takes a walk of the stack.
+MAX_SKIPS_IN_A_ROW = 20  # More failures in a row point to broken code, not to a few bad batches.
+CALLER_INTERVAL = 0.05  # Seconds between look-ups of who calls `next()`, which walk the stack.
 
 
 class EpochView(NamedTuple):
@@ -48,7 +49,7 @@ class EpochView(NamedTuple):
 
 
 def _let_go(attributes: dict[str, Any], iterator_id: int) -> None:
-    """End a dropped iterator's work. In a `__del__`, a signal's exception could be lost."""
+    """Cancel a dropped iterator's work. Not a `__del__`, which could swallow a Ctrl-C."""
     if (executor := attributes.get("_executor")) is not None:
         attributes["_progress"].has_iterator = False
         attributes["_counters"].open_epochs.discard(iterator_id)
@@ -60,7 +61,8 @@ class EpochIterator:
     _executor: Executor
     _is_exhausted = False
 
-    __slots__ = "__dict__", "__weakref__", "_dropped"  # In `__dict__`, `_dropped` would be a cycle.
+    # `_dropped` refers to `__dict__`, so storing it there would make a reference cycle.
+    __slots__ = "__dict__", "__weakref__", "_dropped"
 
     def __init__(
         self,
@@ -74,9 +76,11 @@ class EpochIterator:
         self._tickets: dict[int, Ticket] = {}
         self._source, self._config, self._pool_config = source, order, pool
         self._runtime, self._counters, self._epochs = runtime, runtime.counters, epochs
+        # The batch whose error `next()` has just raised. It counts as done only at the following
+        # `next()`, so that a checkpoint from in between retries the batch.
         self._raised: Task | None = None
         self._calls = 0  # of `next()`
-        self._reader, self._is_epoch = Reader(), False  # Until it is an epoch, it may be a peek.
+        self._reader, self._is_epoch = Reader(), False  # At first, the iterator may be a peek.
         self._returned_at, self._note_caller_at = time.monotonic(), 0.0
         fill_standard_descriptors()
         runtime.monitor.begin_epoch(pool)
@@ -93,15 +97,16 @@ class EpochIterator:
 
     def _begin(self) -> None:
         source, order, pool = self._source, self._config, self._pool_config
-        self._claimed_length = length_of(source)  # A sampler of the user's may only estimate it.
+        self._claimed_length = length_of(source)  # A user's sampler may only estimate its length.
         self._skips = pool.watchdog.on_failure == "skip"
         if self._skips and rank_and_world()[1] > 1:
             warn(
                 'on_failure="skip" can desynchronise DDP: a rank that skips a batch takes one '
                 "step fewer, and the others wait for it. Wrap the loop in model.join()."
             )
-        # The first iterator after loading begins at the loaded place. Peeks after that one should
-        # show other batches, and a loop must not, so here the script's wording has to decide.
+        # The first iterator after `load_state_dict()` starts at the loaded position. Later peeks
+        # should show other batches, but a loop must start there too. Only the script's source can
+        # tell the two apart this early.
         is_peek = self._epochs.has_shown_loaded and is_iter_inside_next()
         progress = order.announced(self._epochs.upcoming(is_peek=is_peek))
         self._follow(progress)
@@ -117,6 +122,7 @@ class EpochIterator:
         self._progress, self._next_number, self._loads = progress, progress.done, self._epochs.loads
 
     def _announce(self) -> None:
+        """Register this iterator's progress, for `state_dict()` and for the stall watch."""
         self._epochs.begin(self._progress)
         self._counters.open_epochs.add(id(self))
         if not self._epochs.current().is_touched:
@@ -138,7 +144,7 @@ class EpochIterator:
 
     @property
     def view(self) -> EpochView:
-        """For the hook."""
+        """The iterator's present state, for the `_hook` through which the soak observes it."""
         parts = self._runtime.monitor, self._config, self._pool_config, self._progress
         return EpochView(*parts, self._executor, self._next_number)
 
@@ -174,14 +180,15 @@ class EpochIterator:
         if self._is_epoch and not self._is_exhausted:
             self._epochs.advance(self._progress)
             self._counters.epoch = self._progress.epoch
-        if (passed_over := self._raised) is not None:  # Until now, resuming would try it again.
+        if (passed_over := self._raised) is not None:
             self._raised = None
             self._note(passed_over)
         if not self._progress.finished and not self._source.is_current(self._executor.plan):
             self._start_over()
-        handled = sys.exc_info()[1]  # The script may be training inside an `except` block.
+        # The script may be training inside an `except` block, whose exception is not an outage.
+        handled = sys.exc_info()[1]
         while (ticket := self._await_ticket()) is not None:
-            # Should this be interrupted, the half-finished batch is not used again.
+            # Take the handoff out, so that a batch left half-finished by Ctrl-C is made anew.
             handoff, ticket.handoff = ticket.handoff, FROM_THE_START
             assert handoff is not None
             try:
@@ -196,7 +203,7 @@ class EpochIterator:
                 if self._outages.wait_to_retry(error, ticket.task, handled):
                     continue
                 if self._tickets.pop(ticket.task.number, None) and not self._skip(ticket, error):
-                    if isinstance(error, StopIteration):  # It must not pass for the epoch's end.
+                    if isinstance(error, StopIteration):  # The loop would take it for the end.
                         raise RuntimeError("user code raised StopIteration") from error
                     raise
                 continue
@@ -205,7 +212,8 @@ class EpochIterator:
             self._outages.batch_made(ticket.task, self._next_number)
             if self._alone:
                 self._alone = False
-                if self._executor.bundle_size == 1:  # Small ones can wait.
+                # Small batches are queued at the next `next()`.
+                if self._executor.bundle_size == 1:
                     self._fill(self._executor.window, spare=1)
             self._source.delivering(batch)
             if self._tickets.pop(ticket.task.number, None):
@@ -218,7 +226,7 @@ class EpochIterator:
         self._progress.finished, self._progress.held_back, self._is_exhausted = True, 0, True
         self._is_epoch = True
         self._counters.open_epochs.clear()
-        # A script may keep a finished iterator, and that must keep nothing of the pool.
+        # A script may keep a finished iterator, which must not keep the pool alive.
         used, self._executor = self._executor, InlineExecutor(self._executor.plan, BufferPool())
         used.close()
         self._source.close()
@@ -228,7 +236,7 @@ class EpochIterator:
         """Return the next ticket that is ready for the calling thread, or None at the end."""
         tickets = self._tickets
         while True:
-            # Before what should be the last batch, look one further to learn whether it is.
+            # If `len()` says this batch is the last, ask the sampler for one more to confirm it.
             may_be_last = self._length is None and self._progress.done + 1 == self._claimed_length
             issued = self._fill(self._executor.window, spare=1 + may_be_last)
             due = tickets.get(self._progress.done)
@@ -253,11 +261,12 @@ class EpochIterator:
                 self._start_over(error)
 
     def _fill(self, jobs: int, *, spare: int) -> bool:
-        """Issue tickets for this many jobs, and `spare` batches more. Return whether any was."""
+        """Queue batches up to `jobs` jobs plus `spare` batches. Return whether any was queued."""
         progress, issued = self._progress, False
         # A user's sampler is asked no further ahead than DataLoader would ask it.
         size = self._executor.bundle_size if self._order.runs_ahead else 1
-        group = size * self._executor.turns if size > 1 else 1  # a bundle for each worker's turn
+        # enough to fill each worker's bundle
+        group = size * self._executor.turns if size > 1 else 1
         while len(self._tickets) + group <= (size if self._alone else jobs * size + spare):
             tasks, end = [], self._next_number
             for number in range(end, end + group):
@@ -281,6 +290,7 @@ class EpochIterator:
         self._tickets.update({ticket.task.number: ticket for ticket in tickets})
 
     def _note(self, task: Task) -> None:
+        """Record the batch as done, whether it was delivered, skipped or raised."""
         if self._hook is not None:
             self._hook.batch_done(self, task)
         self._progress.note(task.number, task.positions)
@@ -302,10 +312,10 @@ class EpochIterator:
         return skip
 
     def _start_over(self, cause: RunInTrainerError | None = None) -> None:
-        """Have a new plan make the batches that are under way."""
+        """Switch to a new plan and executor, and queue the undelivered batches again."""
         old, tickets = self._executor, list(self._tickets.values())
         new = self._runtime.executor(self._source, self._pool_config, self._key, old, cause)
-        for ticket in tickets:  # Should this be interrupted, either executor can take them up.
+        for ticket in tickets:  # If Ctrl-C comes here, either executor can make these batches.
             ticket.handoff = FROM_THE_START
         old.cancel(tickets)
         self._executor = new
@@ -314,7 +324,7 @@ class EpochIterator:
             self._issue(new, [ticket.task])
 
     def _count_call(self) -> None:
-        """Follow what the script has done since `iter()`, and see whether this is an epoch yet."""
+        """Apply what the script has changed since `iter()`, and decide whether this is an epoch."""
         epochs, is_first = self._epochs, self._calls == 0
         if is_first:  # Lightning calls `load_state_dict()` and `set_epoch()` after `iter()`.
             self._reader, self._loop = current_reader(), Loop.calling_next()
@@ -323,7 +333,8 @@ class EpochIterator:
             self._move_to(self._config.announced(epochs.upcoming() if is_stale else self._progress))
         if self._calls >= self._reader.calls_in_a_peek:
             loaded = epochs.loaded if self._loads == epochs.loads else None
-            if loaded is not None and not self._progress.is_resumed:  # It was taken for a peek.
+            # A loop was mistaken for a peek.
+            if loaded is not None and not self._progress.is_resumed:
                 self._move_to(self._config.announced(copy.deepcopy(loaded)))
             self._config.epoch_is_under_way(self._progress)
             self._is_epoch = True

@@ -1,4 +1,4 @@
-"""Waits out a server or a file system that is away: see `Watchdog(retry_on=..., retry_for=...)`."""
+"""Retries a batch while a server or file system is down: see `Watchdog.retry_on`, `retry_for`."""
 
 import random
 import time
@@ -11,12 +11,15 @@ from steadyloader._log.schema import IncidentRecord
 from steadyloader._settings import Watchdog
 from steadyloader._watch.monitor import Monitor
 
+# The pause between retries doubles from the first value to the second (seconds), with jitter.
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 5.0
-SAY_AFTER = 10.0  # The incident comes when the outage is over, so a long one is announced.
-_jitter = random.SystemRandom()  # Ranks must differ, and the script's generators must not move.
+SAY_AFTER = 10.0  # An outage is logged only when it ends, so warn after this many seconds.
+# Ranks must pause for different times, and the script's random generators must not advance.
+_jitter = random.SystemRandom()
 
 
 def is_outage(error: Exception, watchdog: Watchdog, earlier: object = None) -> bool:
+    """Whether to retry. `earlier` is an exception that the script was handling, and is ignored."""
     is_judged_so = (
         isinstance(cause := error.__cause__, failures.WorkerTraceback) and cause.is_outage
     )
@@ -26,17 +29,17 @@ def is_outage(error: Exception, watchdog: Watchdog, earlier: object = None) -> b
 
 
 class Outages:
-    """One for each iterator."""
+    """Paces one iterator's retries, and logs each outage as a single incident."""
 
     def __init__(self, watchdog: Watchdog, monitor: Monitor) -> None:
         self._watchdog, self._monitor = watchdog, monitor
         self._incident: IncidentRecord | None = None  # of the outage that is under way
         self._began, self._pause, self._is_announced = 0.0, FIRST_PAUSE, False
-        # Batches in this range were made ahead, and may hold an error from an outage that is over.
+        # Batches that were prefetched during an outage. Their stale errors are retried at once.
         self._made_ahead = range(0)
 
     def wait_to_retry(self, error: Exception, task: Task, earlier: object) -> bool:
-        """Return whether to make the batch again. If so, the time for that has come."""
+        """Return whether to make the batch again. If so, first sleep until the retry is due."""
         if not is_outage(error, watchdog := self._watchdog, earlier):
             self.end("ended with another error")
             return False

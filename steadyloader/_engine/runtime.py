@@ -22,7 +22,7 @@ _numbers = itertools.count(1)
 
 
 class Runtime:
-    """Belongs to one process: a copy of the loader, forked or unpickled, gets a new one."""
+    """A loader's pool, monitor and buffers. A forked or unpickled loader gets a new runtime."""
 
     def __init__(self, built_at: str | None = None) -> None:
         self.owner = os.getpid()
@@ -45,10 +45,14 @@ class Runtime:
         earlier: Executor | None = None,
         cause: RunInTrainerError | None = None,
     ) -> Executor:
-        """`earlier` is this epoch's executor so far, and `cause` why no worker can go on."""
+        """Return an executor for the source's current plan.
+
+        In mid-epoch, `earlier` is the executor to replace. `cause`, if given, says why no worker
+        can run the user's code, which then runs in the trainer.
+        """
         plan = source.plan(without_workers=cause is not None)
         if cause is not None:
-            if cause.lasts:  # A copy, since a traceback would keep the loader alive.
+            if cause.lasts:  # Keep a copy, since the error's traceback would keep the loader alive.
                 bare = RunInTrainerError(cause.reason, cause.remedy)
                 self._unforkable = bare, (config.for_workers, plan.state())
             self.notices.epoch_in_trainer(cause.reason, cause.remedy, config)

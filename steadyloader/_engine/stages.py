@@ -15,10 +15,10 @@ from steadyloader._pool.worker.preload import Preload
 from steadyloader._pool.worker.results import ResultFormat
 from steadyloader._watch.notices import Unsupervised
 
-# A thread's stage that writes less is left to `next()`: passing the GIL to and fro would cost more.
+# A stage that writes fewer bytes runs at `next()`, since a thread's GIL handovers would cost more.
 MIN_THREAD_BYTES = 1 << 20
-# A job's messages cost as much as a small batch, so several share one. These bound their number,
-# the worker's reply, and what the trainer's thread makes of it ahead of `next()`.
+# A job's messages cost as much as a small batch, so small batches share one job, called a bundle.
+# These limit its batches, the worker's reply, and what the trainer gathers from that reply.
 MAX_BUNDLE_BATCHES, MAX_BUNDLE_BYTES, MAX_EXPANDED_BYTES = 16, 1 << 21, 1 << 25
 
 
@@ -30,7 +30,7 @@ def batches_per_job(reply_bytes: float, expanded_bytes: float) -> int:
 class Place(Enum):
     WORKER = "a worker"  # supervised, and ahead of `next()`
     THREAD = "a thread of the trainer"  # ahead of `next()`, unless the batch is too small to gain
-    CALLER = "the calling thread"  # at `next()`, or when it is queued if no other place came before
+    CALLER = "the calling thread"  # at `next()`; leading stages run when the batch is queued
 
 
 class Stage(NamedTuple):
@@ -39,14 +39,12 @@ class Stage(NamedTuple):
     name: str
     function: StageFunction
     place: Place
-    is_user_code: bool = False  # A worker for it must see what the script has set up.
-    unsupervised: Unsupervised | None = (
-        None  # What to tell the user, if their code is in no worker.
-    )
+    is_user_code: bool = False  # Its worker must then see what the script has set up.
+    unsupervised: Unsupervised | None = None  # the notice to give if user code runs in no worker
 
 
 class Segment(NamedTuple):
-    """Neighbouring stages with one place. In a worker they are one job."""
+    """Consecutive stages that run in the same place. In a worker they are one job."""
 
     place: Place
     stages: tuple[Stage, ...]
@@ -63,7 +61,7 @@ class Segment(NamedTuple):
 
 
 class Route(NamedTuple):
-    """A batch's way with workers that run no user code. Any part but the job may be empty."""
+    """A batch's segments when the workers run no user code. All but `job` may be empty."""
 
     when_queued: Segment
     job: Segment
@@ -74,7 +72,8 @@ class Route(NamedTuple):
 class RunInTrainerError(Exception):
     """No worker can run the user's code. The iterator catches this, and runs the code itself.
 
-    With `lasts`, finding that out was slow, so later epochs do not try until the code has changed.
+    `lasts` marks a failure that was slow to detect. Later epochs then skip the workers, until the
+    user's code or the workers' settings change.
     """
 
     def __init__(self, reason: str, remedy: str, *, lasts: bool = False) -> None:
@@ -84,20 +83,23 @@ class RunInTrainerError(Exception):
 
 @dataclass(frozen=True)
 class Plan:
+    """The stages that make each batch of a loader, and what an executor needs to run them."""
+
     select: Callable[[np.ndarray], object]  # from a batch's positions to its first stage's input
     stages: tuple[Stage, ...]
     seeds: Callable[[Any], list[object]] = list  # from that input to an error's `seeds`
     preloads: frozenset[Preload] = frozenset()  # what the worker stages need loaded
-    files: MappedFiles | None = None  # as they were when the stages were made
-    revision: int = 0  # for the `BatchSource` to know it by
-    unsupervised_reads: Unsupervised | None = None  # of files that workers cannot map
+    files: MappedFiles | None = None  # the mapped files when the plan was made
+    revision: int = 0  # lets `BatchSource.is_current` tell whether the graph was edited since
+    unsupervised_reads: Unsupervised | None = None  # set if the trainer must read mapped files
     # What the thread's stages write for each byte of a worker's reply. It tells whether a batch is
     # large enough to be worth passing to a thread.
     expansion: float = 0.0
     # For workers with user code
     result_format: ResultFormat = field(default_factory=ResultFormat)
-    state: Callable[[], object] = tuple  # Persistent workers last while what it returns is equal.
-    prepare_fork: Callable[[], Collection[tuple[int, int]]] = tuple  # returns what workers read
+    state: Callable[[], object] = tuple  # Persistent workers are replaced when its result changes.
+    # Called before the trainer forks. Returns the (address, size) of the memory that workers read.
+    prepare_fork: Callable[[], Collection[tuple[int, int]]] = tuple
 
     @property
     def uses_workers(self) -> bool:
@@ -133,13 +135,13 @@ class BatchSource(Protocol):
     """A loader, as one epoch's iterator sees it."""
 
     def plan(self, without_workers: bool = False) -> Plan:
-        """`without_workers` is for when the loader has workers, but they cannot run its code."""
+        """Return the plan. `without_workers` is set if the workers cannot run the user's code."""
 
     def close(self) -> None:
         """The epoch is over."""
 
     def is_current(self, plan: Plan) -> bool:
-        """Asked at each `next()`. If not, the batches under way are made again by a new plan."""
+        """Called at each `next()`. If false, a new plan makes the prefetched batches again."""
 
     def delivering(self, batch: object) -> None:
         """The script is about to get this batch."""

@@ -15,7 +15,7 @@ RECORD_VERSION = 1
 
 
 class Task(NamedTuple):
-    """All that tells one batch from another."""
+    """Everything that identifies a batch. `record()` is its JSON form, which `replay()` takes."""
 
     epoch: int
     epoch_key: int
@@ -40,7 +40,7 @@ class Task(NamedTuple):
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Task":
         try:
-            record = record.get("record", record)  # A log's incident holds one.
+            record = record.get("record", record)  # An incident of the log contains the record.
             if (version := record["version"]) == RECORD_VERSION:
                 key, positions = int(record["key"], 16), np.asarray(record["positions"])
                 return cls(record["epoch"], key, record["rank"], record["batch"], positions)
@@ -52,7 +52,7 @@ class Task(NamedTuple):
 
 
 class Handoff(NamedTuple):
-    """What an executor has for `next()` of a batch: a `value`, a `pickled` one, or an `error`."""
+    """What an executor passes to `next()` for a batch: `value`, `pickled` or `error`."""
 
     context: BatchContext | None = None
     value: object = None
@@ -60,12 +60,15 @@ class Handoff(NamedTuple):
     error: Exception | None = None
 
 
-FROM_THE_START = Handoff()  # It has nothing yet, so `next()` makes the whole batch.
+FROM_THE_START = Handoff()  # An empty handoff: `next()` makes the whole batch itself.
 
 
 @dataclass(eq=False)
 class Ticket:
-    """Any thread may set its fields. There is no lock, for Ctrl-C to leave held."""
+    """Tracks one batch from when it is queued until it is delivered.
+
+    Any thread may set the fields. There is no lock, because Ctrl-C could leave a lock held.
+    """
 
     task: Task
     handoff: Handoff | None = None  # None while the pool has the batch
@@ -77,9 +80,9 @@ class Executor(Protocol):
 
     plan: Plan
     window: int  # how many jobs may be under way
-    bundle_size: int  # how many batches should share the next one
-    turns: int  # among how many workers the batches are dealt out
-    starts_alone: bool  # whether an epoch's first batch comes sooner without others beside it
+    bundle_size: int  # how many batches should share the next job
+    turns: int  # Batch n is for worker n mod `turns`. It is 1 if any worker may take any batch.
+    starts_alone: bool  # whether an epoch's first batch is sent before any other is queued
 
     def submit(self, tickets: list[Ticket]) -> None:
         """Start on the batches. Each ticket gets its `handoff`, now or later."""

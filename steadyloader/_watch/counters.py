@@ -11,16 +11,16 @@ class Stats:
     """What `stats()` returns. The counts cover the loader's whole life.
 
     Attributes:
-        supervisor_pid: of the running pool, or None without one.
-        template_pid: of the process that forks its workers.
-        worker_pids: of its workers.
-        batches: delivered to the trainer.
-        skipped: under `Watchdog(on_failure="skip")`.
-        restarts: of workers, the template and the supervisor.
-        retries: jobs that were queued again.
-        hedges: jobs that ran twice at once.
-        wait_seconds: spent in `next()`.
-        log_path: the watchdog log, with all incidents so far written to it.
+        supervisor_pid: the pid of the pool's supervisor, or None if no pool is running.
+        template_pid: the pid of the template, the process from which the workers are forked.
+        worker_pids: the pids of the pool's workers.
+        batches: the number of batches delivered to the trainer.
+        skipped: the number of failed batches that `Watchdog(on_failure="skip")` has left out.
+        restarts: how often a worker, the template or the supervisor was restarted.
+        retries: the number of jobs that were queued again.
+        hedges: the number of overdue jobs that a second worker ran at the same time.
+        wait_seconds: the total time that the trainer has spent in `next()`.
+        log_path: the path of the watchdog log, with all incidents so far written to it.
     """
 
     __module__ = "steadyloader"
@@ -55,8 +55,9 @@ class Counters:
     is_called: bool = False  # `iter()` or `next()` is running
     awaits_pool: bool = False
     awaits_retry: bool = False  # in an outage
-    used_at: float = 0.0  # when such a call last began or ended
-    thread: int = 0  # that made it
+    used_at: float = 0.0  # when `iter()` or `next()` last began or returned
+    thread: int = 0  # the thread that made that call
+    # The script or notebook statement that made the call: see `calling_statement`.
     statement: CodeType | None = None
     # The ids of the iterators that were used since an epoch last ended, for as long as they live
     open_epochs: set[int] = field(default_factory=set)

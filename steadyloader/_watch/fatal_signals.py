@@ -25,7 +25,11 @@ _intercepted: set[str] = set()
 
 @functools.cache
 def native_log() -> "NativeLog | None":
-    """Call it early, on the main thread: the first caller gets faulthandler's only spare stack."""
+    """Return the process's `NativeLog`, or None where there can be none.
+
+    Call this early, on the main thread. faulthandler gives its only alternate signal stack, which a
+    handler needs after a stack overflow, to the first thread that uses it.
+    """
     if sys.platform != "linux":
         return None
     try:
@@ -39,7 +43,10 @@ def native_log() -> "NativeLog | None":
 
 
 def log_signals(file: LogFile) -> None:
-    """Call this often. The script's handlers, and faulthandler, still get each signal."""
+    """Log fatal signals to `file`. The script's handlers, and faulthandler, still get them.
+
+    Call this often, since the script may have replaced our handlers with its own.
+    """
     with _lock:
         if (native := native_log()) is None:
             return

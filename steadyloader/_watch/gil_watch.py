@@ -20,9 +20,11 @@ TICK = 0.5  # seconds
 
 
 class GilWatch:
-    """A timer ticks whenever a thread of ours has not had the GIL for a while, and logs in the end.
+    """Detects a held GIL with a POSIX timer, whose handler is machine code that needs no GIL.
 
-    It counts ticks and not time, so a job that was suspended has one tick when it goes on.
+    A Python thread keeps resetting the timer, so it ticks only while that thread cannot get the
+    GIL. The handler logs a stall at `tick_limit`. It counts ticks and not time, so that a job that
+    was suspended sees only one tick when it continues.
     """
 
     def __init__(self) -> None:
@@ -40,7 +42,7 @@ class GilWatch:
             self._native.memory.tick_limit, self._settings = 0, None
 
     def expect(self, incident: IncidentRecord, seconds: float, *, aborts: bool) -> None:
-        """`incident` names the loader, and is completed here."""
+        """Arm the watch for `seconds`. `incident` names the loader, and is completed here."""
         settings = incident.title, incident.rank, math.ceil(seconds / TICK), aborts
         if self._native is None or settings == self._settings:
             return
@@ -55,7 +57,7 @@ class GilWatch:
 
 
 def _reset_timer(native: "NativeLog", stop: threading.Event) -> None:
-    """At each tick, glibc calls the machine code on a thread of its own."""
+    """Reset the timer until `stop`. If it ticks, glibc calls `on_timer` on a new thread."""
     timers, timer, on_a_thread = ctypes.CDLL("librt.so.1"), ctypes.c_void_p(), 2
     event = ctypes.create_string_buffer(struct.pack("PiiP", 0, 0, on_a_thread, native.on_timer), 64)
     period = (ctypes.c_long * 4)(*2 * (0, int(TICK * 1e9)))

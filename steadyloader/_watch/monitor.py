@@ -29,7 +29,8 @@ from steadyloader._watch.counters import Counters
 from steadyloader._watch.fatal_signals import log_signals, native_log
 from steadyloader._watch.stalls import TrainerWatch
 
-MIN_INTERVAL, MAX_INTERVAL = 1.0, 10.0  # Samples come often at first, so that a short run has some.
+# Seconds between the log's samples. The interval grows with the pool's age, so short runs get some.
+MIN_INTERVAL, MAX_INTERVAL = 1.0, 10.0
 
 _Any = TypeVar("_Any", bound=Record)
 _Counted = TypeVar("_Counted", bound=schema.CountsRecord)
@@ -59,7 +60,7 @@ class WatchedPool(Protocol):
 
 @dataclass(eq=False)
 class Section:
-    """The log from a `pool_started` to its `pool_closed`. Without workers there is no pool."""
+    """One pool's part of the log, `pool_started` to `pool_closed`. `num_workers=0` has one too."""
 
     file: LogFile
     has_pool: bool = False
@@ -68,13 +69,13 @@ class Section:
 
 
 class Monitor:
-    """One for each loader. From `begin_epoch` to `close`, it keeps the log's thread running."""
+    """Logs one loader's records. From `begin_epoch` to `close`, it keeps the log's thread alive."""
 
     def __init__(self, identity: Identity, counters: Counters) -> None:
         self.identity, self.counters, self._owner = identity, counters, os.getpid()
         self.file: LogFile | None = None
         self.stall_timeout: float | None = None
-        self.aborts = False  # on a stall
+        self.aborts = False  # whether a stall ends the process
         self.where: str | None = None  # the trainer's line, while no batch comes or is asked for
         self._rank = 0
         native_log()
@@ -122,7 +123,8 @@ class Monitor:
 
     def close_section(self, section: Section) -> None:
         try:
-            self._sections.remove(section)  # The last sample must not be of a pool half gone.
+            # First, or the log's thread could sample a closing pool.
+            self._sections.remove(section)
         except ValueError:
             return
         if self._owner != os.getpid():
@@ -149,7 +151,7 @@ class Monitor:
         return record
 
     def abort(self, incident: IncidentRecord) -> NoReturn:
-        """On the log's thread. The stuck thread may hold any lock, such as that of `logging`."""
+        """Log a stall and exit. It avoids `logging`, whose lock the stuck thread may hold."""
         try:
             locate(self.labelled(incident))
             if self.file is not None:
@@ -192,7 +194,7 @@ class Monitor:
         return any(pool.has_work for section in list(self._sections) if (pool := section.pool))
 
     def sample_if_due(self, *, is_latest: bool) -> None:
-        """A script may keep hundreds of loaders, so an idle one without a pool is passed over."""
+        """Log a sample if one is due. Idle loaders without a pool, maybe hundreds, are left out."""
         now, counters = time.monotonic(), self.counters
         for section in self._sections[-1:] if now >= self._sample_at else ():
             age = now - self._opened_at
@@ -262,6 +264,7 @@ def _shared_recorder() -> Recorder:
 
 
 def _tick(watch: TrainerWatch) -> None:
+    """The log's thread calls this regularly, to check for stalls and to log samples."""
     monitors = [monitor for monitor in _monitors.copy() if monitor._owner == os.getpid()]
     monitors.sort(key=lambda monitor: monitor.counters.used_at)
     try:

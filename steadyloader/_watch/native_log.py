@@ -1,9 +1,9 @@
 """Machine code that appends a record with all Python stacks to the log, when no Python can run.
 
-That is so in a crash, under a fatal signal, and while a call holds the GIL. `faulthandler.enable()`
-and `dump_traceback_later()` each have one setting for the whole process, which is the user's, and
-cannot write JSON. So these are handlers of our own, which LLVM compiles in milliseconds. They call
-only what is safe in a signal handler, and get the stacks from faulthandler's.
+No Python can run in a crash, under a fatal signal, or while a call holds the GIL.
+`faulthandler.enable()` and `dump_traceback_later()` cannot write JSON, and each has one setting for
+the whole process, which belongs to the user. So we compile handlers of our own with LLVM, in
+milliseconds. They make only async-signal-safe calls, and get the stacks from faulthandler.
 """
 
 import atexit
@@ -21,8 +21,8 @@ from llvmlite import binding, ir
 from steadyloader._log.schema import Record, as_dict
 from steadyloader._memory.libc import MEMFD_CREATE
 
-# faulthandler's handler for this is called directly. The signal is never sent: Lightning resets
-# every signal to its default after a fit, and this one would then end the process.
+# We register faulthandler for this signal only to call its handler directly. The signal is never
+# sent: Lightning resets all signals after a fit, and this one would then end the process.
 DUMP_SIGNAL = signal.SIGRTMIN + 8
 MAX_STACKS, MAX_TEXT = 1 << 15, 1 << 13  # bytes
 _SA_SIGINFO, _SA_ONSTACK = 4, 0x08000000
@@ -45,15 +45,15 @@ class Memory(ctypes.Structure):
     """What Python prepares for the handlers, and their scratch space."""
 
     _fields_ = (
-        ("owner", ctypes.c_int64),  # A forked child has the handlers too, and must log nothing.
+        ("owner", ctypes.c_int64),  # the pid that may log. Forked children inherit the handlers.
         ("dump", ctypes.c_size_t),  # faulthandler's handler, or 0 once Python is exiting
         ("is_writing", ctypes.c_int64),
         ("ticks", ctypes.c_int64),  # of the timer, since Python last ran
-        ("tick_limit", ctypes.c_int64),  # at which the stall is logged
-        ("exit_status", ctypes.c_int64),  # If not 0, the process then ends with it.
+        ("tick_limit", ctypes.c_int64),  # the count of ticks at which a stall is logged
+        ("exit_status", ctypes.c_int64),  # If not 0, a stall ends the process with this status.
         ("clock", ctypes.c_int64 * 2),
         ("previous", Action * 32),  # by signal
-        ("heads", _Text * 32),  # by signal, or at 0 for a stall: a record up to its stacks
+        ("heads", _Text * 32),  # each signal's record up to its stacks; a stall's is at index 0
         ("path", _Text),
         ("message", _Text),  # for standard error, at a stall
         ("tail", ctypes.c_char * 8),
@@ -70,7 +70,8 @@ class NativeLog:
         memory = self.memory = Memory(tail=b'"}\n')
         for byte in range(1, 256):
             memory.escapes[byte].value = json.dumps(chr(byte))[1:-1].encode()
-        # The handlers take this descriptor only while they write, so the script cannot close it.
+        # faulthandler writes to this descriptor number. The handlers open it only while they write,
+        # so the script cannot have closed it.
         spare = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**63, 1 << 16) - 1
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
@@ -103,13 +104,14 @@ class NativeLog:
         self.memory.path, self.memory.owner = os.fsencode(path), os.getpid()
 
     def prepare(self, number: int, record: Record) -> None:
+        """Store the record to log for a signal, or for a stall at 0, as a `snprintf` format."""
         fields = {k: v for k, v in as_dict(record).items() if k not in ("time", "stacks")}
         text = json.dumps(fields, separators=(",", ":"))[1:-1].replace("%", "%%")
         self.memory.heads[number].value = f'{{"time":%ld.%03ld,{text},"stacks":"'.encode()
 
 
 class _Function(ir.IRBuilder):
-    """All its values are 64-bit integers, addresses included."""
+    """Builds one LLVM function over `Memory`. All its values, even addresses, are 64-bit ints."""
 
     def __init__(self, module: ir.Module, name: str, arguments: list[ir.Type], base: int) -> None:
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), arguments), name)
@@ -166,6 +168,7 @@ def _handlers(base: int, spare: int) -> ir.Module:
 
 
 def _log_function(f: _Function, spare: int) -> ir.Function:
+    """Build `log_record`: dump the stacks to a memfd, escape them as JSON, and append a line."""
     # Several threads may crash at once. The others wait, or they would end the process too soon.
     with f.when(f.atomic_rmw("xchg", f.pointer(f.at("is_writing")), _WORD(1), "seq_cst"), "!=", 0):
         f.libc("sleep", 1)

@@ -13,11 +13,11 @@ _USER_CODE = "this loader's transform, sampler or other code"
 
 
 class Unsupervised(NamedTuple):
-    """Something that may hang, and that no worker does."""
+    """A part of making a batch that may hang, and that runs in the trainer, not in a worker."""
 
     what: str
     reason: str
-    is_known: bool  # The user has asked for it, or is told in another way.
+    is_known: bool  # The user asked for this or gets a separate warning, so the log only notes it.
     remedy: str = ""  # how to get supervision back
 
 
@@ -35,7 +35,7 @@ class Notices:
             warn(printable(message))
 
     def unsupervised(self, part: Unsupervised, config: PoolConfig) -> None:
-        """What the user asked for is only noted in the log."""
+        """Log once that `part` is unsupervised, and raise under `on_unsupervised="raise"`."""
         detail = f"{part.what} runs in the trainer, without supervision, because {part.reason}"
         if part.remedy and not part.is_known:
             detail += f". {_consequences(config)} {part.remedy.rstrip('.')}"

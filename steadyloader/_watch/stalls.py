@@ -1,7 +1,8 @@
 """Finds the line at which the trainer itself is stuck. It runs on the log's thread.
 
-There are two stalls. In one, `next()` or `iter()` does not return, though no worker is to blame. In
-the other the loop stops asking, in an epoch or between two, and shows no sign of other work.
+There are two kinds of stall. In a `loader_stall`, `next()` or `iter()` does not return, though no
+worker is to blame. In a `trainer_stall`, the training loop stops asking for batches, in an epoch or
+between two, and shows no sign of other work.
 """
 
 import inspect
@@ -24,10 +25,13 @@ from steadyloader._watch.counters import Counters
 from steadyloader._watch.gil_watch import GilWatch
 from steadyloader._watch.signs_of_work import SignsOfWork
 
+# Seconds that `next()` or `iter()` may be stuck in the trainer before the warning. At a line that
+# was slow before, the limit is at least twice the longest wait so far.
 CALL_TIMEOUT = 15.0
-# Well before a collective's own timeout, which ends the job after 10 minutes at the earliest.
+# By default, the loop may stand still for the longer of these seconds and this multiple of its
+# longest pause. The minimum is well below a collective's own timeout, which is 10 minutes or more.
 MIN_LOOP_TIMEOUT, TIMES_LONGEST_PAUSE = 180.0, 4
-LOCATE_AFTER = 5.0  # From then on, samples say where the trainer is.
+LOCATE_AFTER = 5.0  # After this many seconds of waiting, the log's samples name the trainer's line.
 
 _DEBUGGER = re.compile(r"[/\\](bdb\.py|pydevd\.py|_pydevd_bundle[/\\])")
 _COMPILER = os.path.join("numba", "core", "compiler")  # The first compile may take a minute.
@@ -48,11 +52,11 @@ class Watched(Protocol):
 
 @dataclass
 class _Pause:
-    """A time in which a loader's `used_at` stays the same."""
+    """A period in which no `iter()` or `next()` of a loader begins or returns."""
 
     used_at: float
     began: float
-    still_since: float  # the last sign of progress, or excuse for the lack of it
+    still_since: float  # the last time that the trainer showed work, or had a reason to wait
     is_reported: bool = False
     signs: SignsOfWork = field(default_factory=SignsOfWork)
 
@@ -61,7 +65,7 @@ class TrainerWatch:
     def __init__(self) -> None:
         self._clock = AwakeClock(time.monotonic())
         self._pauses: dict[Watched, _Pause] = {}
-        self._longest_pause = 0.0  # of the loop, among those that ended
+        self._longest_pause = 0.0  # the longest that the loop has stood still and then gone on
         self._slow_lines: set[str | None] = set()
         self._gil_watch = GilWatch()
         self._abort_after = math.inf  # the longest timeout among the loaders that abort
@@ -71,7 +75,7 @@ class TrainerWatch:
         return loader.stall_timeout or learned
 
     def look_at(self, loaders: Sequence[Watched]) -> None:
-        """The loader that was used last comes last."""
+        """Check for a stall. `loaders` is sorted by last use, with the most recent at the end."""
         now, before = self._clock.read(time.monotonic()), self._pauses
         called = [loader for loader in loaders if loader.counters.is_called]
         watched, self._pauses = called or loaders[-1:], {}
@@ -116,9 +120,9 @@ class TrainerWatch:
         waited, where = now - pause.still_since, _line_in(stack)
         loader.where = where if waited > LOCATE_AFTER else None
         timeout = min(loader.stall_timeout or CALL_TIMEOUT, CALL_TIMEOUT)
-        if where in self._slow_lines:  # It has come back from there, so it may only be slow.
+        if where in self._slow_lines:  # This line was reported before and returned, so be patient.
             timeout = max(timeout, 2 * counters.longest_wait)
-        # What runs in the trainer may only be slow, so ending it waits for the loop's timeout.
+        # Code in the trainer may only be slow, so abort only after the loop's longer timeout.
         aborts = waited > self._abort_after
         if aborts or (waited > timeout and not pause.is_reported):
             pause.is_reported = True
@@ -134,7 +138,8 @@ class TrainerWatch:
         statement, is_mid_epoch = loader.counters.statement, bool(loader.counters.open_epochs)
         is_in_loop = statement is None or any(frame.f_code is statement for frame in stack)
         reads_ahead = any(frame.f_code.co_name == "put" for frame in stack[:2])
-        if reads_ahead or (statement is None and not is_mid_epoch):  # The loop is another thread's.
+        # A prefetching thread calls the loader, so look for the loop on the main thread.
+        if reads_ahead or (statement is None and not is_mid_epoch):
             thread = threading.main_thread().ident or 0
             stack = _stack_of(thread)
             is_in_loop = any(is_users_file(frame.f_code.co_filename) for frame in stack)
@@ -168,7 +173,7 @@ def calling_statement() -> CodeType | None:
 
 
 def _stack_of(thread: int) -> list[FrameType]:
-    """The innermost frame is first. Holding one would keep its tensors alive, so none is stored."""
+    """Return the frames, innermost first. Do not store them: that keeps their tensors alive."""
     innermost = sys._current_frames().get(thread)
     return [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
 

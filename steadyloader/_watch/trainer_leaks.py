@@ -1,7 +1,8 @@
 """Names the line that leaks when user code runs in the trainer, where no worker can be recycled.
 
-Tracing there slows the training step too, and a loop that collects its outputs grows just as
-steadily. So it traces only once a container that the user's code can reach is seen to grow.
+Tracing allocations in the trainer slows the training step too, and a loop that collects its outputs
+grows as steadily as a leak. So tracing starts only once a container that the user's code can reach
+is seen to grow.
 """
 
 import os
@@ -13,14 +14,17 @@ from steadyloader._leaks.growth_watch import GrowthWatch
 from steadyloader._log.schema import IncidentRecord
 from steadyloader._watch.monitor import Monitor
 
+# The steady growth that starts a search. Each further search needs four times as many bytes.
 MIN_BYTES, MIN_DESCRIPTORS, MAX_SEARCHES = 8 << 20, 16, 3
+# The largest share of the trainer's time that measuring its memory may take.
 SHARE_OF_TIME = 0.005
+# Containers' lengths are compared across this many batches, to decide whether to trace.
 BATCHES_TO_COMPARE = 4
-MAX_TRACED_SECONDS = 20.0  # The script may stop taking batches at any time.
+MAX_TRACED_SECONDS = 20.0  # A timer ends the tracing, since the script may take no more batches.
 
 
 class TrainerLeakSearch:
-    """One for each loader. With `suspects_all`, any steady growth is traced, the loop's too."""
+    """One loader's search. With `suspects_all`, it traces any steady growth, the loop's too."""
 
     def __init__(self, monitor: Monitor, *, suspects_all: bool = False) -> None:
         self._monitor, self._watch, self._suspects_all = (
@@ -32,7 +36,7 @@ class TrainerLeakSearch:
         self._lengths: dict[str, int] = {}
         self._least = 0  # bytes that a container must gain to explain the growth
         self._tracing: tuple[LeakFinder, threading.Timer] | None = None
-        self.growth: Growth | None = None  # the latest verdict
+        self.growth: Growth | None = None  # the latest result of `GrowthWatch`
 
     def after_batch(self, code: object) -> None:
         if (tracing := self._tracing) is not None:

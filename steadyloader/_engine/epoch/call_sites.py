@@ -1,4 +1,4 @@
-"""Where the script calls `iter()` and `next()`. It settles what the calls alone leave open."""
+"""Inspects where the script calls `iter()` and `next()`, to tell a peek from a training loop."""
 
 import dis
 import inspect
@@ -30,7 +30,7 @@ class Loop(NamedTuple):
 
     @classmethod
     def calling_next(cls) -> "Loop | None":
-        """Generators in between, such as tqdm's, are passed over."""
+        """Return the loop that calls `next()`, if any, looking past generators such as tqdm's."""
         for frame in outside_frames():
             if not frame.f_code.co_flags & inspect.CO_GENERATOR:
                 is_loop = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"

@@ -1,7 +1,8 @@
-"""Carries what any sampler yields as a batch's positions, which the engine checks and records.
+"""Converts whatever a sampler yields to an int64 array of positions, and back.
 
-Usually that is a list of whole numbers from 0 on, or one such number without batching. But a
-dataset's keys may be anything. Those become `ENCODED`, followed by the bytes of a JSON text.
+The engine checks and records batches in that form. A sampler usually yields a list of integers from
+0 on, or one integer without batching. But a dataset's keys may be any objects. Those are stored as
+`ENCODED`, followed by the bytes of a JSON text.
 """
 
 import copy
@@ -19,7 +20,7 @@ _SPANS: dict[str, Callable[..., object]] = {"slice": slice, "range": range}
 
 
 class _Encoded(np.ndarray):
-    index: object  # as the sampler gave it. Only a record needs decoding.
+    index: object  # the sampler's own object, so that only `replay()` has to decode the JSON
 
     def __reduce__(self) -> tuple[object, ...]:
         return _encoded, (np.asarray(self), self.index)

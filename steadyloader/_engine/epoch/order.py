@@ -30,7 +30,7 @@ from steadyloader._ranks import rank_and_world
 
 
 class EpochListener:
-    """A `set_epoch` for the sampler that DataLoader makes, which has none."""
+    """Serves as `set_epoch` for DataLoader's default samplers, and remembers the epoch."""
 
     epoch = 0
 
@@ -39,15 +39,15 @@ class EpochListener:
 
 
 class Order(Protocol):
-    draws_at_iter: bool  # If not, it is first asked at `next()`.
-    runs_ahead: bool  # whether it may be asked further ahead than DataLoader would ask it
+    draws_at_iter: bool  # whether the first batches are drawn at `iter()`, and not at `next()`
+    runs_ahead: bool  # whether batches may be drawn further ahead than DataLoader would draw them
 
     def positions(self, number: int) -> np.ndarray | None:
         """Return a batch's positions in the dataset, or None past the epoch's end."""
 
 
 def length_of(batches: Any) -> int | None:
-    """A sampler need not have a length, and PyG's `DynamicBatchSampler` raises ValueError."""
+    """Return the length, or None. PyG's `DynamicBatchSampler` has none, and raises ValueError."""
     try:
         return len(batches)
     except Exception as error:
@@ -58,7 +58,7 @@ def length_of(batches: Any) -> int | None:
 @dataclass(frozen=True)
 class OrderConfig:
     batches: Iterable[object]  # DataLoader's batch sampler, or without one its sampler
-    count: int  # of the dataset
+    count: int  # the length of the dataset
     seed: int | None
     generator: torch.Generator | None
     in_order: bool
@@ -89,10 +89,10 @@ class OrderConfig:
     # The epoch's number
 
     def announced(self, progress: Progress) -> Progress:
-        """After a `set_epoch()`, return that epoch in place of one that has delivered nothing.
+        """Return `progress`, moved to the epoch from `set_epoch()` if no batch is done yet.
 
-        Ranks that share out the seeds must agree, so there `set_epoch()` may also go back.
-        Elsewhere it only moves the count forward, as for a run that is resumed between epochs.
+        With `shard=`, the ranks must agree on the epoch, so `set_epoch()` may also go back.
+        Otherwise it only moves the count forward, as for a run that is resumed between epochs.
         """
         counts = moved = progress.epoch, progress.iteration, progress.peeks
         if isinstance(sampler := self.sampler, ShardSampler):
@@ -118,7 +118,7 @@ class OrderConfig:
     # The epoch's key and order
 
     def begin(self, progress: Progress) -> Order:
-        """Give an epoch its rank, and its key unless it has one."""
+        """Set the epoch's rank, draw its key unless it has one, and return its order of batches."""
         self._take_rank(progress)
         batches, sampler = self.batches, self.sampler
         if not self._follows_the_key:
@@ -146,25 +146,27 @@ class OrderConfig:
 
     @property
     def _follows_the_key(self) -> bool:
-        """Without a seed, a sampler of the user's draws what it would draw in a DataLoader."""
+        """Whether the epoch's key decides the order. If not, the sampler draws as in DataLoader."""
         is_ours = type(self.batches) is BatchSampler or self.batches is self.sampler
         is_ours = is_ours and (self._is_plain or type(self.sampler) is ShardSampler)
         return is_ours or self.seed is not None
 
     @property
     def _is_plain(self) -> bool:
+        """Whether the sampler is the one that DataLoader makes for `shuffle=True` or False."""
         if type(sampler := self.sampler) is RandomSampler:
             whole = len(sampler) == len(sampler.data_source) == self.count
             return whole and not sampler.replacement and sampler.generator is self.generator
         return type(sampler) is SequentialSampler and len(sampler) == self.count
 
     def _take_rank(self, progress: Progress) -> None:
+        """Give `progress` this rank, and note whether another rank's state has another shuffle."""
         generators = [self._users_sampler().generator]
         if self.seed is None:
             generators += [self.generator, torch.default_generator]
         rank, rank_seed = rank_and_world()[0], derive(*(g.initial_seed() for g in generators if g))
         if progress.key is not None and progress.rank != rank:
-            progress.checksum = None  # All ranks resume from one's state, but have other seeds.
+            progress.checksum = None  # The saving rank had other batches than this rank.
             # A sampler of the user's may also differ through NumPy, whose seed cannot be read.
             may_differ = self.seed is None and not all(map(is_known_code, self.layers))
             progress.is_foreign = progress.rank_seed is not None and (
@@ -173,7 +175,7 @@ class OrderConfig:
         progress.rank, progress.rank_seed = rank, rank_seed
 
     def _begin_as_stock(self, progress: Progress) -> Order:
-        """Use up the random numbers that DataLoader does, so that the sampler gets the same."""
+        """Draw the random numbers that DataLoader draws, so the sampler shuffles as it would."""
         # Lightning calls `set_epoch()` after `iter()`, so a sampler with one waits for `next()`.
         waits = any(hasattr(layer, "set_epoch") for layer in self.layers)
         draws_at_iter = self.has_workers and not waits
@@ -185,13 +187,12 @@ class OrderConfig:
             spare = torch.Generator(source.device).set_state(source.get_state())
             progress.key = derive(global_generators.draw_key(spare), progress.iteration)
             return order
-        if self.has_workers:  # DataLoader makes an iterator and drops it.
+        if self.has_workers:  # With workers, DataLoader calls `iter()` once more, and drops that.
             iter(self.batches)
         elif not waits:
             order.open()
-        progress.key = global_generators.draw_key(
-            self.generator
-        )  # DataLoader seeds its workers with it.
+        # This is the draw with which DataLoader seeds its workers.
+        progress.key = global_generators.draw_key(self.generator)
         return order
 
     def _users_sampler(self) -> UsersSampler:
@@ -206,7 +207,7 @@ class OrderConfig:
 
 @dataclass(frozen=True)
 class DatasetOrderConfig(OrderConfig):
-    """For `supervise()`: a dataset's keys may be anything, and `shuffle=True` draws as in stock."""
+    """For `supervise()`: indices may be any objects, and `shuffle=True` draws as in DataLoader."""
 
     is_batched: bool = True
 
@@ -220,7 +221,7 @@ class DatasetOrderConfig(OrderConfig):
 
 
 class PlainOrder:
-    """`shuffle=True` or False, without a Python list of all the seeds."""
+    """The order for `shuffle=True` or False, computed without a Python list of all the seeds."""
 
     draws_at_iter = runs_ahead = True
 
@@ -242,7 +243,7 @@ class PlainOrder:
 
 
 class ShardOrder:
-    """`shard=`. The epoch's number decides, since the ranks may not agree on its key."""
+    """The order for `shard=`. It follows the epoch's number, since ranks' keys may differ."""
 
     draws_at_iter = runs_ahead = True
 

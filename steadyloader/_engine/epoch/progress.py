@@ -1,8 +1,9 @@
-"""How far each iterator has come, and which of them `state_dict()` speaks of.
+"""How far each iterator has come, and which iterator's progress `state_dict()` saves.
 
-Scripts call `next(iter(loader))` to initialise lazy layers or to show a batch. Such a peek cannot
+Scripts call `next(iter(loader))` to initialise lazy layers or to show a batch. Such a *peek* cannot
 be told from an epoch when it begins. So an iterator counts as an epoch only once its caller asks
-for a second batch. Until then it moves neither the count of epochs nor a loaded place.
+for a second batch. Until then it changes neither the count of epochs nor the position that
+`load_state_dict()` has loaded.
 """
 
 import copy
@@ -15,8 +16,8 @@ import numpy as np
 from steadyloader._engine.epoch.call_sites import Loop
 from steadyloader._engine.epoch.sampler_draws import Draws
 
-# After `load_state_dict()`, so many peeks all show the batch at the loaded place. Further iterators
-# begin with a new batch. Otherwise a script whose epochs have one step would repeat it for ever.
+# After `load_state_dict()`, up to this many peeks show the batch at the loaded position. Later ones
+# show a new batch, or a script whose epochs have one step would repeat that batch for ever.
 MAX_PEEKS_AT_A_PLACE = 8
 MAX_READ_AHEAD = 4  # batches that `without_latest` can take back
 
@@ -28,11 +29,11 @@ def checksum(number: int, positions: np.ndarray) -> int:
 @dataclass(eq=False)
 class Progress:
     epoch: int
-    iteration: int  # how many `iter()` calls came before, peeks included. It decides a seeded key.
-    peeks: int = 0  # how many of those came since the previous epoch's last batch
+    iteration: int  # earlier `iter()` calls, peeks included. With `seed=`, it decides the key.
+    peeks: int = 0  # how many `iter()` calls came since the previous epoch's last batch
     key: int | None = None  # None until the epoch has begun
     rank: int = 0
-    rank_seed: int | None = None  # Ranks that differ in this shuffle differently.
+    rank_seed: int | None = None  # A hash of the rank's seeds. If it differs, so does the shuffle.
     done: int = 0  # The batches below this number are done,
     done_early: set[int] = field(default_factory=set)  # and with `in_order=False`, these too.
     finished: bool = False
@@ -43,11 +44,11 @@ class Progress:
     checksum: int | None = None  # of the first `done` batches
     first_checksum: int | None = None  # of batch 0
 
-    # These are not stored.
+    # `state_dict()` does not save the fields below.
     is_resumed: bool = False
-    is_foreign: bool = False  # It was saved by a rank that shuffles differently from this one.
+    is_foreign: bool = False  # The state was saved by a rank that shuffles differently.
     has_iterator: bool = False
-    loop: Loop | None = None  # that takes the iterator's batches, if a `for` statement does
+    loop: Loop | None = None  # the `for` statement that takes the iterator's batches, if any
     held_back: int = 0  # delivered batches that a prefetching wrapper has not passed on yet
     _early_checksums: dict[int, int] = field(default_factory=dict)
     _latest: tuple[tuple[int, int], ...] = ()  # the number and checksum of the last few batches
@@ -68,7 +69,7 @@ class Progress:
         self._latest = (*self._latest[1 - MAX_READ_AHEAD :], (number, own))
         self.done_early.add(number)
         while (reached := self.done) in self.done_early:
-            # One that was done before resuming has left no checksum, which ends the check.
+            # A batch done out of order before a resume has no checksum, so the total is unknown.
             part = self._early_checksums.pop(reached, None)
             total = None if part is None or self.checksum is None else self.checksum ^ part
             self.done, self.checksum = reached + 1, total
@@ -90,18 +91,18 @@ class Progress:
 
 @dataclass
 class Epochs:
-    """A loader's place in its run."""
+    """A loader's count of epochs, and the progress of all its iterators."""
 
     next_epoch: int = 0
     iterations: int = 0  # calls of `iter()`
     peeks: int = 0  # iterators begun since an epoch last delivered a batch
     loads: int = 0  # calls of `load_state_dict()`
-    loaded: Progress | None = None  # It waits for an epoch to go on from it.
+    loaded: Progress | None = None  # from `load_state_dict()`, until an epoch resumes from it
     _iterations_loaded: int = 0
     _resumptions: int = 0  # iterators that have begun at `loaded`
     _latest_epoch: Progress | None = None
-    _interrupted: Progress | None = None  # was under way when `_latest_epoch` began
-    _undecided: list[Progress] = field(default_factory=list)  # Each may be a peek.
+    _interrupted: Progress | None = None  # the epoch in progress when `_latest_epoch` began
+    _undecided: list[Progress] = field(default_factory=list)  # iterators that may still be peeks
     _live: list[Progress] = field(default_factory=list)  # of all iterators, the oldest first
 
     def __deepcopy__(self, _memo: object) -> "Epochs":
@@ -128,7 +129,7 @@ class Epochs:
     def upcoming(self, *, is_peek: bool = False) -> Progress:
         """Return where a new iterator starts.
 
-        One that is taken for a peek starts beside `loaded`, and jumps there if it proves a loop.
+        With `is_peek`, it does not start at `loaded`, but jumps there if it turns out to be a loop.
         """
         if self.loaded is None or is_peek or self._resumptions >= MAX_PEEKS_AT_A_PLACE:
             self._return_to_interrupted()
@@ -146,9 +147,9 @@ class Epochs:
             self.iterations, self.peeks = progress.iteration + 1, progress.peeks + 1
 
     def advance(self, progress: Progress) -> None:
-        """An iterator that is no peek has been asked for a batch."""
+        """Make `progress` the latest epoch. Its iterator is no peek, and was asked for a batch."""
         if self.loaded is not None:
-            if not progress.is_resumed:  # It is from before `load_state_dict()`.
+            if not progress.is_resumed:  # The iterator is older than `load_state_dict()`.
                 return
             self.loaded = None
             self.iterations = max(self._iterations_loaded, progress.iteration + 1)
@@ -158,7 +159,7 @@ class Epochs:
         self._undecided.clear()
 
     def _return_to_interrupted(self) -> None:
-        """A few batches from a second iterator, which is then dropped, are a peek too."""
+        """Go back to the outer epoch if a second iterator took a few batches and was dropped."""
         inner, outer = self._latest_epoch, self._interrupted
         is_dropped = inner and not (inner.has_iterator or inner.finished)
         if inner and is_dropped and outer and outer.is_under_way and inner.done < outer.done:
@@ -178,7 +179,11 @@ class Epochs:
         return self.loaded or self._latest_epoch or self.upcoming()
 
     def to_save(self, untrained: int, *, ends_epoch: bool) -> tuple[Progress, int]:
-        """Return the arguments for `load`. A finished epoch is saved as the start of the next."""
+        """Return the arguments for `load`. A finished epoch is saved as the start of the next.
+
+        `untrained` counts the batches that Lightning has fetched but not trained on. `ends_epoch`
+        says that Lightning's epoch is over, even if the loader has batches left.
+        """
         current = self.current()
         progress = current.without_latest(current.held_back + untrained)
         is_waiting = self.loaded is not None and progress.is_resumed

@@ -20,8 +20,9 @@ import torch
 from steadyloader._random import global_generators
 from steadyloader._random.keys import derive
 
-GLOBAL, OWN = ("python", "numpy", "torch"), "own"  # The latter is the sampler's `generator`.
-# This bounds a state's size, at up to 10 kB a step. Later steps draw from generators of their own.
+GLOBAL, OWN = ("python", "numpy", "torch"), "own"  # "own" is the sampler's `generator`.
+# A recorded step adds up to 10 kB to `state_dict()`. Beyond this many, the sampler draws from
+# private generator states, which need no more records.
 MAX_RECORDED_STEPS = 256
 _PYTHON, _NUMPY_TAIL = struct.Struct("<625Id"), struct.Struct("<iid")
 
@@ -31,8 +32,8 @@ State = bytes | int  # A number is a key to seed the generator with.
 @dataclass
 class Draws:
     states: dict[str, dict[str, str]] = field(default_factory=dict)  # by step, then by generator
-    steps: int = 0  # that the sampler has taken
-    is_private: bool = False  # whether the trainer's generators are now left alone
+    steps: int = 0  # how many steps the sampler has taken
+    is_private: bool = False  # whether the sampler now draws from private generator states
 
     @classmethod
     def following(cls, key: int) -> "Draws":
@@ -65,14 +66,14 @@ def as_bytes(states: global_generators.RandomState) -> dict[str, bytes]:
 
 
 class SamplerGenerators:
-    """One for each pass over a sampler. The steps that `draws` already has are repeated."""
+    """Records the generators for one pass over a sampler, or replays the steps in `draws`."""
 
     def __init__(self, draws: Draws, own: torch.Generator | None, *, is_known_code: bool) -> None:
         self._draws, self._own, self._is_known_code = draws, own, is_known_code
         self._repeats = draws.steps
         self._left: dict[str, bytes] = {}  # each generator as the sampler last left it
-        # After the repeated steps, a generator goes on from where the sampler left it. But one
-        # that the training had drawn from in between goes on from the trainer's present state.
+        # After the replayed steps, a generator continues from where the sampler left it, unless the
+        # training draws from it too. Such a shared generator continues from the trainer's state.
         shared = {name for step, names in draws.states.items() if int(step) > 1 for name in names}
         self._continued = set(GLOBAL) - shared if draws.steps else set()
 
@@ -95,10 +96,10 @@ class SamplerGenerators:
             after = self._read()
 
         used = {name for name in after if after[name] != before[name]}
-        if given and is_new and not draws.is_private:  # The trainer's generators move, as in stock.
+        if given and is_new and not draws.is_private:  # Advance the generators as DataLoader does.
             self._write({name: after[name] for name in used})
             self._continued -= used
-        if number <= 1 and not self._is_known_code:  # It may have drawn under `fork_rng()`.
+        if number <= 1 and not self._is_known_code:  # A draw under `fork_rng()` leaves no trace.
             used = set(after)
         if is_new and len(draws.states) < MAX_RECORDED_STEPS:
             moved = (name for name in used - set(given) if before[name] != self._left.get(name))

@@ -12,7 +12,8 @@ from steadyloader._engine.epoch.sampler_draws import Draws, SamplerGenerators
 from steadyloader._engine.epoch.shard import ShardSampler
 from steadyloader._errors import warn
 
-# Their samplers draw from the global generators at the start only, and do not follow the training.
+# Samplers from these packages use the global generators only at an epoch's start, and do not react
+# to the training. So they can safely be read far ahead.
 _KNOWN_PACKAGES = "builtins", "torch", "accelerate", "steadyloader"
 
 
@@ -29,7 +30,7 @@ class UsersSampler:
 
 
 class SamplerOrder:
-    """With `draws_at_iter`, the first batches are drawn at `iter()`, as they are for workers."""
+    """Reads a sampler's batches. `draws_at_iter` starts at `iter()`, as DataLoader's workers do."""
 
     def __init__(self, sampler: UsersSampler, progress: Progress, *, draws_at_iter: bool) -> None:
         self._sampler, self._progress, self.draws_at_iter = sampler, progress, draws_at_iter
@@ -39,7 +40,7 @@ class SamplerOrder:
         self._drawing = False
 
     def open(self) -> None:
-        """Call the sampler's `__iter__`, in which some shuffle."""
+        """Restore the sampler's epoch and call its `__iter__`, where some samplers shuffle."""
         progress, sampler = self._progress, self._sampler
         inner = sampler.layers[-1]
         if isinstance(inner, ShardSampler):
@@ -55,7 +56,7 @@ class SamplerOrder:
             self._iterator, self._latest = iter(sampler.batches), (-1, None)
 
     def positions(self, number: int) -> np.ndarray | None:
-        """Call with numbers that never decrease."""
+        """Return a batch's positions, or None past the end. `number` must never decrease."""
         if number > self._latest[0]:
             if self._drawing:
                 raise RuntimeError(
@@ -82,7 +83,7 @@ class SamplerOrder:
             self._progress.first_checksum = checksum(0, positions)
 
     def _pass_over_what_is_done(self) -> None:
-        """On resuming, see that the batches which are done come out the same."""
+        """On resuming, skip the batches that are done, and check that they come out the same."""
         progress, name = self._progress, type(self._sampler.layers[-1]).__name__
         if progress.is_foreign:
             self._open_for_another_rank()
@@ -136,5 +137,6 @@ def warn_of_another_order(progress: Progress) -> None:
 
 
 def is_known_code(sampler: object) -> bool:
+    """Whether the sampler has a length, and its `__iter__` comes from `_KNOWN_PACKAGES`."""
     owner = next((c for c in type(sampler).__mro__ if "__iter__" in vars(c)), type(sampler))
     return isinstance(sampler, Sized) and owner.__module__.partition(".")[0] in _KNOWN_PACKAGES

@@ -18,22 +18,23 @@ from steadyloader._random.keys import derive
 from steadyloader._ranks import has_process_group, rank_and_world
 
 MIN_PEEKS_FOR_NEW_SHARES = 32
-# Tells samplers with the same count and seed apart, by the order of their first passes.
+# Numbers the samplers with equal count and seed, in the order of their first epochs, so that each
+# has its own keys in the process group's store.
 _alike: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 
 
 class Deal(NamedTuple):
-    """One pass over the seeds."""
+    """How one pass over the seeds is divided among the ranks."""
 
     number: int  # It decides the order, and so which rank gets which seeds.
-    shift: int = 0  # This rank begins so many seeds into its share, and takes those last.
+    shift: int = 0  # rotates this rank's share by this many seeds, so that peeks differ
 
 
 class ShardSampler(DistributedSampler[int]):
-    """Deals one order of the seeds, the same on every rank, round the ranks.
+    """Gives each rank every `world_size`-th seed of an order that all ranks agree on.
 
-    It is a `DistributedSampler` so that Lightning does not add one. The rank is asked for when it
-    is needed, because a loader may be made before the process group.
+    It is a `DistributedSampler` so that Lightning does not add one. The rank is looked up at each
+    use, because a loader may be made before the process group.
     """
 
     is_announced = False  # whether `epoch` is from a `set_epoch()` that no pass has used up
@@ -43,22 +44,23 @@ class ShardSampler(DistributedSampler[int]):
     def __init__(self, count: int, *, shuffle: bool, padded: bool, seed: int | None) -> None:
         self.count, self.shuffle, self.padded = count, shuffle, padded
         self.seed, self.epoch = seed or 0, 0
-        self.deal: Deal | None = None  # The loader's own, once it has asked.
+        self.deal: Deal | None = None  # set by the loader before it calls `__iter__`
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch, self.is_announced = int(epoch), True
 
     def deal_for(self, progress: Progress, batch_size: int) -> Deal:
-        """One rank may peek while the others do not, so a peek must not change the shares."""
+        """Return an iterator's deal. A peek keeps the shares, since other ranks may not peek."""
         if self.num_replicas == 1:
             return Deal(progress.iteration)
-        # A script that trains on nothing but peeks gets new shares after each pass over its own.
+        # A script that trains only on `next(iter(loader))` gets new shares once it has used up its
+        # share. The minimum keeps a few real peeks at a short loader from having that effect.
         laps = progress.peeks // max(-(-len(self) // batch_size), MIN_PEEKS_FOR_NEW_SHARES)
         number = derive(progress.epoch, laps) if laps else progress.epoch
         return Deal(number, progress.peeks * batch_size * self.shuffle)
 
     def epoch_is_under_way(self, epoch: int) -> None:
-        """Later epochs count on from here. Warn if another rank's same pass is another epoch."""
+        """Use up `set_epoch()`, and warn if another rank is in a different epoch in this pass."""
         self.is_announced = self.is_announced and epoch != self.epoch
         self._passes += 1
         if not (self.shuffle and has_process_group()):
@@ -87,7 +89,7 @@ class ShardSampler(DistributedSampler[int]):
         return rank_and_world()[1]
 
     def share(self) -> range:
-        """This rank's places in the order. Those past its end start again from its beginning."""
+        """Return this rank's indices into the order. With padding, they wrap around its end."""
         rank, world = rank_and_world()
         return range(rank, -(-self.count // world) * world if self.padded else self.count, world)
 

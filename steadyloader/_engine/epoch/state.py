@@ -1,4 +1,4 @@
-"""The stored form of a loader's place. docs/resuming.md describes the format.
+"""Writes and reads a loader's `state_dict()`. docs/resuming.md describes the format.
 
 It holds only what any JSON tool keeps intact: text, and numbers that a float64 holds exactly.
 """
@@ -31,10 +31,8 @@ _FIELDS = (
     "draws",
     "setup",
 )
-_GRAPHS = (
-    "graph",
-    "graph_as_built",
-)  # They differ once the script has edited edges, times or weights.
+# The graph's two hashes, which differ once the script has edited edges, times or weights
+_GRAPHS = "graph", "graph_as_built"
 
 
 def dump(progress: Progress, iterations: int, setup: dict[str, object]) -> dict[str, object]:
@@ -105,6 +103,7 @@ def _whole_if_it_is(text: str) -> float:
 
 
 def _check_setup(saved: dict[str, object], setup: dict[str, object]) -> None:
+    """Raise if the settings differ. The graph may match either as edited or as first built."""
     setup = json.loads(json.dumps(setup))
     if {saved.get(name) for name in _GRAPHS} & {setup.get(name) for name in _GRAPHS} - {None}:
         setup.pop("graph")

@@ -1,4 +1,4 @@
-"""Makes batches with workers that run no user code. The methods are in the order of a batch's way.
+"""Makes batches with workers that run no user code. A batch passes the methods top to bottom.
 
 The calling thread picks the seeds, a worker samples, a thread of the trainer gathers, and `next()`
 does the rest. A finished batch is always in the trainer's private memory.
@@ -43,6 +43,7 @@ class _Batch:
 
 
 class CleanWorkerExecutor(PoolUser):
+    # An epoch's first batch is sent alone, so that it has the cores to itself.
     starts_alone, turns = True, 1
 
     def __init__(
@@ -62,7 +63,8 @@ class CleanWorkerExecutor(PoolUser):
         self._thread_work = handle.threads.for_stages.chores
         # A second stage in the job reads rows from a disk, which are neither small nor quick.
         self._may_bundle = len(route.job.stages) == 1
-        self._quick_enough = MAX_BUNDLE_BATCHES  # It follows the replies, as `bundle_size` does.
+        # The most batches that a worker is expected to finish in the time allowed for a bundle.
+        self._quick_enough = MAX_BUNDLE_BATCHES
 
     # On the calling thread, when a batch is queued
 
@@ -127,7 +129,7 @@ class CleanWorkerExecutor(PoolUser):
             self._pass_on(batch, Contents(head, []))
 
     def _on_bundle_reply(self, batches: list[_Batch], answer: Reply | Failed) -> None:
-        """Batches that the worker had no time for, or all after a failure, go one by one."""
+        """Pass on a bundle's finished batches, and submit each of the others as its own job."""
         self._jobs.pop(batches[0].ticket, None)
         pickles: list[bytes] = []
         if isinstance(answer, Reply):
@@ -145,8 +147,8 @@ class CleanWorkerExecutor(PoolUser):
         unanswered = deque(batches)
         for head in pickles:
             self._pass_on(unanswered.popleft(), Contents(head, []))
-        # We cannot tell which batch of the bundle cost the worker. Charge each of them an attempt,
-        # but leave each at least one.
+        # We cannot tell which batch of the bundle killed or hung the worker. Charge each of them an
+        # attempt, but leave each at least one.
         incidents = answer.incidents if isinstance(answer, Failed) else ()
         failed = incidents[: self._config.watchdog.max_attempts - 1]
         for batch in unanswered:

@@ -24,7 +24,7 @@ _REFUSES_FORKS = re.compile(
     r"|autograd's threading in combination with fork"
 )
 _FORK_REFUSED = re.compile(r"could not be forked \((.*?)\)")
-# The innermost frames of a thread that waits for another to take on some work
+# Matches the innermost frames of a thread that waits for a thread pool or a queue.
 _HANDS_OVER = re.compile(r'/(concurrent/futures/\w+|multiprocessing/pool|queue)\.py", line')
 _PINNED = (
     "it uses memory that a fork does not get, such as pinned or RDMA pages",
@@ -68,7 +68,11 @@ def waits_for_a_thread(hang: Incident) -> bool:
 
 
 def in_failures(details: list[str], has_served: bool) -> RunInTrainerError | None:
-    """`details` has an exception's summary, or what became of each attempt or start."""
+    """Return the error to raise if these failures show that no fork can run the user's code.
+
+    `details` has an exception's summary, or how each attempt or worker start ended. `has_served`
+    says whether these workers have delivered a batch.
+    """
     if found := _REFUSES_FORKS.search(details[-1]):
         reason = f'it uses a library that the trainer has started and a fork cannot ("{found[0]}")'
         return RunInTrainerError(reason, f"To have it supervised, keep it on the CPU, {_SPAWN}.")
@@ -80,7 +84,8 @@ def in_failures(details: list[str], has_served: bool) -> RunInTrainerError | Non
         return RunInTrainerError(reason, remedy, lasts=True)
     if not has_served and all("killed by SIGSEGV" in detail for detail in details):
         maps = Path("/proc/self/smaps").read_text(errors="replace")
-        if re.search(r"^VmFlags:(?!.* io ).* dc ", maps, re.MULTILINE):  # "Do not copy"
+        # dc: a fork lacks these pages
+        if re.search(r"^VmFlags:(?!.* io ).* dc ", maps, re.MULTILINE):
             return RunInTrainerError(*_PINNED, lasts=True)
     return None
 

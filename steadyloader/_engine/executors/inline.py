@@ -24,7 +24,7 @@ class InlineExecutor:
             ticket.handoff = FROM_THE_START
 
     def finish(self, task: Task, handoff: Handoff = FROM_THE_START) -> object:
-        if self._leaks is not None:  # Before this batch exists, so that it does not count.
+        if self._leaks is not None:  # Measure first, so that the new batch is not seen as growth.
             self._leaks.after_batch(self._functions)
         inputs = self.plan.select(task.positions)
         context = BatchContext(task.key, inputs, BatchAllocator(self._buffers, HELD_BY_THE_USER))

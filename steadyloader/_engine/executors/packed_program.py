@@ -1,4 +1,4 @@
-"""Pickles a program for a clean template's workers, with large buffers where all can map them."""
+"""Pickles the code and data that workers load, with large buffers in memory that all can map."""
 
 import itertools
 import pickle
@@ -15,10 +15,10 @@ program_ids = itertools.count()
 
 
 class PackedProgram:
-    """While it lives, the memory that `program` refers to stays valid.
+    """A pickled program. While this object lives, the memory that the pickle refers to is valid.
 
-    A buffer that is shared or on disk already stays where it is. Any other is copied into `arena`.
-    If nothing differs from the `earlier` program, that is kept, so workers need not load again.
+    A buffer that is already shared or on disk stays where it is. Any other is copied into `arena`.
+    If the pickle equals that of `earlier`, its id is kept, so workers need not load it again.
     """
 
     def __init__(

@@ -17,11 +17,11 @@ from steadyloader._watch.monitor import Monitor, Section
 if TYPE_CHECKING:
     from steadyloader._engine.executors.user_workers import UserWorkers
 
-MAX_STAGE_THREADS = 8  # By then, memory bandwidth is the limit.
+MAX_STAGE_THREADS = 8  # With more gather threads than this, memory bandwidth is the limit.
 
 
 class TrainerThreads:
-    """The threads that a pool with these limits needs. They can serve a later pool too."""
+    """The trainer's threads that serve a pool. A later pool can reuse them."""
 
     def __init__(self, limits: Limits) -> None:
         self.for_stages = Threads("steadyloader-gather", _stage_threads(limits))
@@ -36,12 +36,12 @@ class TrainerThreads:
 
 
 def _stage_threads(limits: Limits) -> int:
-    most = 0 if limits.runs_user_code else MAX_STAGE_THREADS  # Those workers gather themselves.
+    most = 0 if limits.runs_user_code else MAX_STAGE_THREADS  # Workers with user code gather too.
     return min(limits.workers, len(os.sched_getaffinity(0)), most)
 
 
 class PoolHandle:
-    """The pool ends when this is closed, when nothing refers to it, or with the trainer."""
+    """Owns a pool, which ends when the handle is closed or dropped, or when the trainer exits."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class PoolHandle:
         self.preloads, self.log, self.threads = preloads, section.file, threads
         self.monitor = monitor
         self.users: weakref.WeakSet[object] = weakref.WeakSet()  # the executors of live iterators
-        self.running_workers: weakref.ref[UserWorkers] | None = None  # until they end
+        self.running_workers: weakref.ref[UserWorkers] | None = None  # None once they have ended
         calls = sorted(map(tuple, preloads), key=str)
         warm_up = "steadyloader._pool.worker.preload", "warm_up", (calls, progress.has_announced)
         self.pool = Pool(limits, warm_up, files, monitor.report, threads.for_pool, job_times)

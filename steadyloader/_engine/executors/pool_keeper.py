@@ -27,10 +27,11 @@ from steadyloader._pool.worker.user_program import UserProgram
 from steadyloader._watch.monitor import Monitor
 from steadyloader._watch.notices import Notices
 
-# NeighborLoader's workers end with the epoch, so a script may keep hundreds of loaders. Beyond this
-# many idle pools, one ends that lacks `persistent_workers=True`.
+# NeighborLoader's workers end with the epoch, so a script may keep hundreds of loaders. Ours stay,
+# so limit the idle pools of loaders without `persistent_workers=True`.
 MAX_IDLE_POOLS = 8
-# It is chosen by lot. In a round over many loaders, the one unused for longest is needed next.
+# Picks the idle pool to end. Ending the least recently used would be worst for a script that cycles
+# through its loaders, since that pool is needed next.
 _chance = random.Random(0)
 
 _not_persistent: "weakref.WeakSet[PoolKeeper]" = weakref.WeakSet()
@@ -43,13 +44,14 @@ class PoolKeeper:
         self._handles: weakref.WeakSet[PoolHandle] = weakref.WeakSet()  # Old iterators hold theirs.
         self._memory: tuple[Arena, BufferPool] | None = None
         self._packed: PackedProgram | None = None
-        self._persistent: tuple[UserWorkers, object] | None = None  # with the state that they saw
-        self._job_times: dict[str, JobTimes] = {}  # what the supervisors of user code have learned
+        # Persistent workers, and the loader's state when they started. A change replaces them.
+        self._persistent: tuple[UserWorkers, object] | None = None
+        self._job_times: dict[str, JobTimes] = {}  # measured job times, passed on to later pools
 
     def executor(
         self, plan: Plan, config: PoolConfig, key: int, earlier: Executor | None
     ) -> Executor:
-        """`earlier` is the executor that the same iterator has had so far."""
+        """Return an executor with a running pool. In mid-epoch, it replaces `earlier`."""
         if plan.runs_user_code_in_workers or config.worker_init_fn is not None:
             return self._for_user_code(plan, config, key, earlier)
         self._retire_persistent_workers()
@@ -161,14 +163,15 @@ class PoolKeeper:
         return handle
 
     def _let_pool_go(self, limits: Limits) -> TrainerThreads | None:
-        """It ends with its last iterator. Return its threads, if they are free and will do."""
+        """Drop the pool, which ends with its last iterator. Return its threads if reusable."""
         if self.handle is None:
             return None
         pool, threads, self.handle = self.handle.pool, self.handle.threads, None
         return threads if threads.suit(limits) and pool.has_ended() else None
 
     def close(self) -> None:
-        handles, self.handle = list(self._handles), None  # First, or closed threads may be reused.
+        # Forget the handle first, or a new pool could reuse its threads after they are closed.
+        handles, self.handle = list(self._handles), None
         self._persistent = None
         for handle in handles:
             if workers := handle.running_workers and handle.running_workers():

@@ -9,10 +9,13 @@ from steadyloader._pool.messages import Limits
 from steadyloader._ranks import rank_and_world
 from steadyloader._settings import parse_size
 
+# A worker is recycled once it has gained this many bytes, or this many descriptors (at most a
+# quarter of `ulimit -n`).
 DEFAULT_GROWTH, MAX_LEAKED_DESCRIPTORS = 1 << 30, 256
 
 
-# Slots that batches in the script's hands may occupy: two in a loop, and two held across a fork.
+# A slot is the shared memory in which a worker returns a job's batches. The script may hold this
+# many before it gets copies: two batches in a loop, and two that it held across a fork.
 MAX_KEPT_SLOTS = 4
 
 
@@ -33,6 +36,7 @@ def limits_for(
         memory_growth=growth,
         most_memory_growth=growth if watchdog.max_memory_growth else _most_growth(config),
         descriptor_growth=min(MAX_LEAKED_DESCRIPTORS, descriptors // 4),
+        # A job is killed at this size while the worker has no baseline to measure growth from.
         memory_ceiling=memory_limit().size // 2,
         cgroups=binding_cgroups(),
         runs_user_code=runs_user_code,
@@ -42,7 +46,10 @@ def limits_for(
 
 
 def _most_growth(config: PoolConfig) -> int:
-    """How large a cache may get by default, if a third of the memory holds one for each worker."""
+    """Return how far the default growth limit may rise, in case the growth is a user's cache.
+
+    The workers of all ranks on this machine must still fit in a third of its memory.
+    """
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     workers = config.num_workers * (int(ranks) if ranks.isdigit() else rank_and_world()[1])
     return int(min(4 * DEFAULT_GROWTH, memory_limit().size // 3 // max(workers, 1)))

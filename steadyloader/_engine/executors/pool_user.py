@@ -13,6 +13,7 @@ from steadyloader._pool.client import Job, Pool
 from steadyloader._pool.config import PoolConfig
 from steadyloader._pool.messages import Failed
 
+# Seconds after which `wait()` returns anyway, so that the next call can notice a failed pool.
 CHECK_INTERVAL = 0.1
 
 
@@ -23,7 +24,7 @@ class PoolUser:
         self.plan, self._config, self.window, self.bundle_size = plan, config, config.window, 1
         self._handle: PoolHandle | None = handle
         self._pool, self._monitor, self._log = handle.pool, handle.monitor, handle.log.path
-        self._jobs: dict[Ticket, Job] = {}  # by the first batch of each
+        self._jobs: dict[Ticket, Job] = {}  # by the ticket of each job's first batch
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         handle.users.add(self)
 
@@ -73,7 +74,7 @@ class PoolUser:
             counters.awaits_pool = False
 
     def _await(self, ticket: Ticket, send: Callable[[Ticket], None]) -> Handoff:
-        """Have a worker do a job now, for a batch that `next()` is in the middle of."""
+        """Send one job and wait for its handoff, for a batch that `next()` is finishing."""
         try:
             send(ticket)
             while ticket.handoff is None:
@@ -92,7 +93,7 @@ class PoolUser:
         self._pool.cancel(job)
 
     def close(self) -> None:
-        """Jobs refer to this object, so it has to let go of the handle for the pool to end."""
+        """Drop the handle, so that the pool can end although jobs still refer to this executor."""
         if (handle := self._handle) is not None:
             self._handle = None
             handle.users.discard(self)

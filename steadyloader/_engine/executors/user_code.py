@@ -1,7 +1,7 @@
-"""Makes batches with workers that run user code. The methods are in the order of a batch's way.
+"""Makes batches with workers that run user code. A batch passes the methods top to bottom.
 
-Usually one job makes the whole batch, and `next()` only reads it from its slot. Batch n is for
-worker n mod N, and each worker gets its batches in order, as in torch's DataLoader.
+Usually one job makes the whole batch, and `next()` only reads it from a slot of shared memory.
+Batch n is for worker n mod N, and each worker gets its batches in order, as in torch's DataLoader.
 """
 
 import contextlib
@@ -52,7 +52,7 @@ class _Queued(NamedTuple):
     ticket: Ticket
     segment: Segment
     request: bytes
-    failed: tuple[Incident, ...] = ()  # if it has cost a worker in a bundle. It then goes alone.
+    failed: tuple[Incident, ...] = ()  # its failures in a bundle. With any, it gets its own job.
 
     @property
     def label(self) -> JobLabel:
@@ -71,7 +71,8 @@ class _Turn:
 
     worker_id: int | None
     waiting: deque[_Queued] = field(default_factory=deque)
-    # A bundle may come back unfinished. So that the rest of it is next, no job follows until then.
+    # A bundle (a job of several batches) may come back unfinished. To keep the batches in order,
+    # the worker gets no other job until the bundle's reply is in.
     has_bundle_out: bool = False
 
 
@@ -93,7 +94,7 @@ class UserCodeExecutor(PoolUser):
         self._first_job, *self._later = plan.segments
         self.turns, takes_turns = config.num_workers, config.in_order and not config.watchdog.hedge
         self._turns = [_Turn(n if takes_turns else None) for n in range(config.num_workers)]
-        # A fault in a bundle makes all its batches run again, so they must be allowed to.
+        # A fault in a bundle makes all its batches run again, which `max_attempts=1` forbids.
         self._may_bundle = config.watchdog.max_attempts > 1
         self._classes: dict[int, type] = {}
         # If pinning follows the job, a thread does that ahead of `next()`.
@@ -172,7 +173,7 @@ class UserCodeExecutor(PoolUser):
             self._send_waiting()
 
     def _take_results(self, batches: list[_Queued], reply: Reply) -> int:
-        """Return how many of the batches the worker has made."""
+        """Pass on the batches in the reply, and return how many the worker has made."""
         assert isinstance(reply.parcel.head, bytes)
         answer: Answer = pickle.loads(reply.parcel.head)
         if self._may_bundle and batches[0].segment is self._first_job:
@@ -181,7 +182,7 @@ class UserCodeExecutor(PoolUser):
         slots.release_what_children_left()
         try:
             loan = Loan(slots, reply.parcel.buffers[0], reply.release)
-            if len(slots.lent) > self._pool.limits.lent_slots:  # The workers would run out.
+            if len(slots.lent) > self._pool.limits.lent_slots:  # Workers need free slots, so copy.
                 copy = np.empty(loan.size, np.uint8)
                 ctypes.memmove(copy.ctypes.data, loan.address, loan.size)
                 loan.move_to(copy)
@@ -198,7 +199,7 @@ class UserCodeExecutor(PoolUser):
     # On a thread of the trainer, if batches are pinned
 
     def _on_thread(self, ticket: Ticket, handoff: Handoff) -> None:
-        """Whatever goes wrong here happens again at `next()`, which knows what to do about it."""
+        """Read and pin a batch. After an error, `next()` repeats both and handles the error."""
         result = handoff.value
         assert isinstance(result, _Result)
         with contextlib.suppress(Exception):
@@ -248,7 +249,7 @@ class UserCodeExecutor(PoolUser):
         return self._await(Ticket(task), send)
 
     def _read(self, task: Task, handoff: Handoff) -> object:
-        """Return a job's result for this batch, or raise what the worker had to say instead."""
+        """Return a job's result for this batch, or raise the error that the worker reported."""
         if handoff.error is not None:
             raise handoff.error
         if isinstance(handoff.value, Failed):
@@ -274,7 +275,7 @@ class UserCodeExecutor(PoolUser):
         return value
 
     def _reader(self, loan: Loan) -> ResultReader:
-        # A script that keeps its batches gets copies, once it holds a few slots.
+        # Tensors point straight into the slot, unless the script already holds too many slots.
         may_adopt = loan.is_in_slot and (loan.is_adopted or loan.slots.kept < MAX_KEPT_SLOTS)
         allocator = BatchAllocator(self._private, HELD_BY_THE_USER)
         return ResultReader(loan, self._format, allocator, self._classes, may_adopt)
@@ -286,7 +287,7 @@ class UserCodeExecutor(PoolUser):
 
     def _cancel_job(self, ticket: Ticket, job: Job) -> None:
         super()._cancel_job(ticket, job)
-        if job.is_bundle:  # It will never be answered.
+        if job.is_bundle:  # A cancelled bundle gets no reply, which would have cleared this flag.
             self._turns[ticket.task.number % self.turns].has_bundle_out = False
 
     def close(self) -> None:

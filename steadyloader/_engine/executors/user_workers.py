@@ -1,7 +1,9 @@
 """The workers of a loader with user code, from their start to their end.
 
 They last for one iterator, as the workers of torch's DataLoader do. With `persistent_workers=True`
-they last until the loader has changed. Their pool's supervisor outlives them.
+they last until the loader has changed. Their pool's supervisor outlives them. They are forked from
+a *template* process, which is a fork of the trainer or, for "spawn", a clean interpreter. A forked
+template has a standby copy, its *twin*.
 """
 
 import dataclasses
@@ -33,16 +35,16 @@ from steadyloader._pool.worker.spawning import ProcessState, SpawnPickler
 from steadyloader._pool.worker.user_program import UserProgram
 from steadyloader._signals import finalize, postponed
 
-# How often an epoch forks again because workers hung. A hang that took a whole timeout to tell,
-# and was no deadlock, uses up all of these.
+# How often in an epoch the trainer forks again because workers deadlocked. Any other hang takes a
+# whole timeout to detect, so it uses up all of these forks at once.
 MAX_FORKS_AFTER_HANGS = 4
-MAX_LOST_FORKS = 5  # with no batch delivered in between
+MAX_LOST_FORKS = 5  # The pool fails if this many templates die with no batch delivered in between.
 _NEWER = "forked the trainer again, so workers see the script's state as it is now, not at iter()"
 
 
 @dataclass(frozen=True)
 class _SpawnedProgram:
-    """Classes are listed last, when pickling has met them all."""
+    """What a spawned worker loads. `classes` is last, because pickling `program` fills it."""
 
     process_state: ProcessState  # first, so that the program's imports already see it
     program: UserProgram
@@ -76,7 +78,8 @@ class _Running:
     def end(self) -> None:
         if self.owner != os.getpid():
             return
-        if self.handle.pool.is_on_own_thread:  # The collector has run there, and it must not wait.
+        # The garbage collector called this on the pool's thread, which must not wait for itself.
+        if self.handle.pool.is_on_own_thread:
             threading.Thread(target=self.end, name="steadyloader-ending", daemon=True).start()
             return
         fork, self.fork = self.fork, None
@@ -91,9 +94,9 @@ class _Running:
 
 
 class UserWorkers:
-    """With `packed` they come from a clean template, and otherwise from a fork of the trainer.
+    """One set of workers: from a clean template with `packed`, else from a fork of the trainer.
 
-    This holds no plan or program. Those may refer to the loader, which would then never be dropped.
+    It keeps no plan or user program, since those may refer to the loader and would keep it alive.
     """
 
     def __init__(
@@ -113,7 +116,7 @@ class UserWorkers:
         self._running = _Running(handle, packed)
         self.end = finalize(self, self._running.end)
         self._addresses: Collection[int] = ()
-        self._had_threads = False  # besides the calling one and ours, at the latest fork
+        self._had_threads = False  # whether the script had other threads at the latest fork
         self._forks_left, self._lacked_a_thread = MAX_FORKS_AFTER_HANGS, False
         self._lost, self._batches_at_loss = 0, 0
         self._batches_at_start = handle.monitor.counters.batches
@@ -137,7 +140,7 @@ class UserWorkers:
         return self.handle.monitor.counters.batches > self._batches_at_start
 
     def begin_epoch(self) -> None:
-        """Persistent workers go on, and a hang may again lead to a new fork."""
+        """Reuse persistent workers for a new epoch, with a fresh allowance of forks after hangs."""
         was_spent, self._forks_left = self._forks_left <= 0, MAX_FORKS_AFTER_HANGS
         if was_spent and self._pool.suspicion is None:
             self._start(may_fork_again=True)
@@ -148,7 +151,7 @@ class UserWorkers:
             self.end()
 
     def stop_persisting(self) -> None:
-        """An iterator that still uses them keeps them until it ends."""
+        """End the workers now, or once the last iterator that uses them has ended."""
         self.is_persistent = False
         if not self.users:
             self.end()
