@@ -1,1 +1,1 @@
-"""Graph tables, neighbor sampling and feature gather, in numpy and numba. Knows no processes."""
+"""Graph tables, neighbor sampling and feature gather, in numpy and numba, within one process."""

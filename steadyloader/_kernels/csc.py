@@ -8,7 +8,7 @@ from steadyloader._kernels.streams import GOLDEN, mix
 
 @kernel
 def digest(values: np.ndarray, start: int) -> np.uint64:
-    """Hash int64 values with their positions, counted from `start`. Hashes of chunks add up."""
+    """Hash a chunk that begins at position `start`. A vector's hash is the sum over its chunks."""
     total = np.uint64(0)
     for i in range(len(values)):
         total += mix(mix(np.uint64(values[i])) + np.uint64(start + i) * GOLDEN)
@@ -41,7 +41,7 @@ def place(
 
 @kernel
 def sort_by_time(indptr: np.ndarray, times: np.ndarray, edges: np.ndarray) -> None:
-    """Sort each node's edges by time and then by id. Shell's sort, since it needs no memory."""
+    """Sort each node's edges by time and then by id. Shell sort needs no extra memory."""
     for node in range(len(indptr) - 1):
         low, high = np.int64(indptr[node]), np.int64(indptr[node + 1])
         gap = high - low

@@ -8,13 +8,14 @@ import numpy as np
 from steadyloader._kernels.graph import SOURCE, TARGET, TIMES_AT
 from steadyloader._kernels.neighbors.sampler import Sampler
 
-MAX_EDGES_A_HOP = 1 << 20  # Beyond that, each edge that is looked at stands for several.
+# Of a hop with more edges, only this many are followed, and the counts are scaled up.
+MAX_EDGES_A_HOP = 1 << 20
 
 
 class BatchSize(NamedTuple):
     nodes: list[float]  # for each node type
     edges: list[float]  # for each relation
-    workspace: float | None = None  # bytes to sample it in, unless as for neighbor sampling
+    workspace: float | None = None  # the sampler's scratch bytes; None for a neighbor sampler's
 
 
 class _Nodes(NamedTuple):
@@ -23,7 +24,10 @@ class _Nodes(NamedTuple):
 
 
 def estimate(sampler: Sampler, seeds: list[tuple[int, np.ndarray]], weight: float) -> BatchSize:
-    """Follow the degrees from (type, nodes) pairs. Half of the edges with times count as past."""
+    """Estimate a batch's size by following edges from `seeds`, which are (type, nodes) pairs.
+
+    Each seed counts `weight` times. Half of the edges with times are assumed to precede the seed.
+    """
     graph, random = sampler.graph, np.random.default_rng(0)
     size = BatchSize([0.0] * len(graph.num_nodes), [0.0] * len(graph.num_edges))
     seen = [np.empty(0, np.int64)] * len(graph.num_nodes)
@@ -33,7 +37,7 @@ def estimate(sampler: Sampler, seeds: list[tuple[int, np.ndarray]], weight: floa
         if not sampler.disjoint:
             ids, repeats = np.unique(ids[~np.isin(ids, seen[kind])], return_counts=True)
             seen[kind] = np.concatenate([seen[kind], ids])
-            # Nodes that were met once tell how many the edges that were not looked at would add.
+            # The nodes that were reached only once predict how many the skipped edges would add.
             unmet = max(graph.num_nodes[kind] - size.nodes[kind] - len(ids), 1.0)
             more = np.count_nonzero(repeats == 1) * max(each - 1, 0)
             count = len(ids) + unmet * -math.expm1(-more / unmet)

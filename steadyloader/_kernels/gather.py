@@ -15,19 +15,20 @@ from steadyloader._kernels.jit import (
     stream_line,
 )
 
-# The start of a row is prefetched this many rows ahead, which covers the walk of the page tables.
-# The hardware follows the rest by itself, and asking for it as well only fills the queues.
+# The first BYTES_AHEAD of a row are prefetched ROWS_AHEAD rows early, which hides a walk of the
+# page tables. The CPU prefetches the rest of the row itself; asking too would only fill its queues.
 ROWS_AHEAD, BYTES_AHEAD = 16, 4 * CACHE_LINE
-# A result this large will not stay in a cache. Writing past it saves reading each line first, which
-# halves the time. Short rows have too few whole lines for that.
+# A result this large will not stay in the CPU's cache, so it is "streamed": written with
+# non-temporal stores, which do not read each cache line first. That halves the time. Rows shorter
+# than STREAM_FROM_ROW have too few whole cache lines to gain.
 STREAM_FROM_BYTES, STREAM_FROM_ROW = 1 << 22, 4 * CACHE_LINE
-MIN_BYTES_PER_THREAD = 1 << 20  # Starting one takes as long as gathering a fifth of this.
+MIN_BYTES_PER_THREAD = 1 << 20  # Starting a thread takes as long as gathering a fifth of this.
 
 Task = tuple[int, int, int, int, int, int, int]
 
 
 def gather(tasks: Sequence[Task], threads: int = 1, memory: object = None) -> int | None:
-    """Copy `source[index]` to `target` for each task. `memory` keeps all three alive.
+    """Copy `source[index]` to `target` for each task. `memory` keeps those arrays alive.
 
     A task is: the source's address, its number of rows, the bytes from one row to the next, the
     bytes in a row; the address and length of an int64 index; the target's address.
@@ -42,7 +43,8 @@ def gather(tasks: Sequence[Task], threads: int = 1, memory: object = None) -> in
         return None if (failed := _gather(table, 0, 1)) < 0 else failed
     results = [-1] * threads
 
-    def do_share(share: int, _memory: object) -> None:  # It may outlast a caller that Ctrl-C hits.
+    # Each thread holds `_memory`, because it may still be copying after Ctrl-C ends this call.
+    def do_share(share: int, _memory: object) -> None:
         results[share] = _gather(table, share, threads)
 
     helpers = [threading.Thread(target=do_share, args=[n, memory]) for n in range(1, threads)]
@@ -57,7 +59,10 @@ def gather(tasks: Sequence[Task], threads: int = 1, memory: object = None) -> in
 def gather_ragged(
     items: np.ndarray, itemsize: int, offsets: np.ndarray, cells: int, index: np.ndarray
 ) -> np.ndarray:
-    """Take rows of `cells` lists each. Return the bytes of their offsets, then of their items."""
+    """Gather rows of a ragged column, in which each row holds `cells` lists of any length.
+
+    Return one byte array: the new int64 offsets of the lists, followed by their items.
+    """
     rows = (len(offsets) - 1) // cells
     if len(index) and not 0 <= index.min() <= index.max() < rows:
         raise IndexError(f"a ragged column has {rows} rows, but row {index.max()} is needed")
@@ -73,7 +78,7 @@ def gather_ragged(
 
 
 def load() -> None:
-    """Compile both kernels, or load them."""
+    """Compile both gather kernels, or load them from the disk cache."""
     gather([(0, 0, 0, 0, 0, 0, 0)])
     gather_ragged(np.empty(0, np.uint8), 1, np.zeros(1, np.int64), 1, np.empty(0, np.int64))
 
@@ -100,7 +105,7 @@ def _gather_ragged(
 
 @kernel
 def _gather(tasks: np.ndarray, share: int, shares: int) -> int:
-    """Do one share of each task's rows."""
+    """Copy part `share` of `shares` of each task's rows. Return a task with a bad index, or -1."""
     for t in range(len(tasks)):
         source, num_rows, stride, size = tasks[t, 0], tasks[t, 1], tasks[t, 2], tasks[t, 3]
         index, count, target = tasks[t, 4], tasks[t, 5], tasks[t, 6]
@@ -120,7 +125,7 @@ def _gather(tasks: np.ndarray, share: int, shares: int) -> int:
                 copy_bytes(to, from_, 8)
             elif size == 4:
                 copy_bytes(to, from_, 4)
-            elif streams:  # Kept inline: a call's own stores would wait behind the streamed ones.
+            elif streams:  # Not a function: a call's stack writes would wait behind streamed ones.
                 head = -to % CACHE_LINE
                 tail = size - (size - head) % CACHE_LINE
                 if head:

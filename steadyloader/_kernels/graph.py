@@ -1,4 +1,4 @@
-"""A checked graph, as the flat tables that the kernels read."""
+"""A checked graph, as the flat tables that the kernels read. A "relation" is a PyG edge type."""
 
 import functools
 import math
@@ -32,15 +32,18 @@ class Relation:
     targets: np.ndarray
     edge_times: np.ndarray | None = None
     weights: np.ndarray | None = None
-    # The edges' ids, if those are not their positions here. `weights` is indexed by id.
+    # The edges' ids, if they differ from the positions in `sources`. `weights` is indexed by id.
     ids: np.ndarray | None = None
 
 
 class Tables(NamedTuple):
-    """All relations end to end. Within a relation, the edges into node `n` are the rows
-    `indptr[n]:indptr[n + 1]` of the last three tables, by time and then by edge id."""
+    """The edges of all relations in CSC form, one relation after another.
 
-    node_offsets: np.ndarray  # [node types + 1]: gives every node one id across types
+    Within a relation, the edges into node `n` are the rows `indptr[n]:indptr[n + 1]` of `edges`,
+    `times` and `weights`, sorted by time and then by edge id. Such a row number is a "position".
+    """
+
+    node_offsets: np.ndarray  # [node types + 1]: added to an id, makes it unique across types
     relations: np.ndarray  # [relations, 6]
     indptr: np.ndarray
     edges: np.ndarray  # [edges, 2]: source node, edge id; int32 where both fit
@@ -72,7 +75,7 @@ class Graph:
 
 
 class TableSpec(NamedTuple):
-    """A table of a graph, before it exists."""
+    """The name, shape and dtype of a table, which are known before it is allocated."""
 
     name: str
     shape: tuple[int, ...]
@@ -115,7 +118,7 @@ class GraphBuilder:
             self._layout.append([r.source_type, r.target_type, *np.where(present, ends, -1)])
             ends += present * np.array([count + 1, size, size, size], object)
         pointers, edges, timed_edges, weighted_edges = ends
-        # Their names lack the hashes that `specs` adds. The sizes are known without those.
+        # The tables' sizes, which need no hashing. `specs` adds a content hash to each name.
         self.unhashed = (
             TableSpec("indptr", (pointers,), index_type),
             TableSpec("edges", (edges, 2), index_type),
@@ -149,7 +152,8 @@ class GraphBuilder:
     @property
     def missing_bytes(self) -> int:
         """The size of the tables that do not exist yet."""
-        # Hashing loads a kernel and reads every edge, which a refusal should not have to wait for.
+        # Hashing loads a kernel and reads every edge, which would delay the error for a graph that
+        # does not fit in memory. So hash only if a stored table's shape suggests a match.
         known = any(table.shape == self.unhashed[0].shape for table in store.tables.values())
         specs = self.specs if known else self.unhashed
         return sum(spec.size for spec in specs if spec.name not in store.tables)
@@ -161,9 +165,9 @@ class GraphBuilder:
         *,
         anew: bool = False,
     ) -> Graph:
-        """Make the tables that do not exist; or make all `anew`, and share none.
+        """Build the tables that `store` lacks. With `anew`, build all and leave `store` alone.
 
-        `advance` is called with each number of bytes that has been written.
+        `advance` reports progress: it is called with the number of bytes just written.
         """
         specs, (edges_key, _, _, key) = self.specs, self._keys
         found = [None if anew else store.tables.get(spec.name) for spec in specs]

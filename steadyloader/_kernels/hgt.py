@@ -1,8 +1,8 @@
 """Budget sampling, from the Heterogeneous Graph Transformer (Hu et al., 2020).
 
 For each relation, a node that joins the batch shares a budget of 1 among its incoming edges'
-sources. Each hop then draws a fixed number of nodes of every type, by their squared budgets. What
-is not drawn keeps its budget for the next hop. A last pass finds the edges among the nodes.
+sources. Each hop then draws a fixed number of nodes of every type, by their squared budgets. A node
+that is not drawn keeps its budget for the next hop. A last pass finds the edges among the nodes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,10 +20,11 @@ from steadyloader._kernels.neighbors.sampler import Sample, Seeds
 from steadyloader._kernels.vectors import as_int64
 from steadyloader._memory.limits import check_fits
 
-TARGETS_AT_ONCE = 512  # Their edges stay in the cache from one kernel to the next.
-# Most sources that are looked up are not in the batch, which only an empty entry shows at once.
+TARGETS_AT_ONCE = 512  # The edges of this many nodes stay in the CPU's cache between two kernels.
+# The hash table of the batch's nodes is kept this sparse because most lookups miss, and a miss
+# probes until it finds an empty entry.
 ENTRIES_PER_ROW = 8
-BUDGET_BYTES = 56  # for a node that is met: two hashed entries, its place, budget and running sum
+BUDGET_BYTES = 56  # per node with a budget: two hash entries, their index, budget, running sum
 _NONE = np.empty(0, np.int64)
 
 
@@ -32,7 +33,7 @@ def _check_fits(size: int) -> None:
 
 
 class _Budget:
-    """The nodes of one type that a batch has met. It is as large as the largest batch so far."""
+    """The budgets of one type's nodes in a batch. The arrays are reused, and only ever grow."""
 
     def __init__(self, num_nodes: int) -> None:
         self._num_nodes, self._rows = num_nodes, np.empty((0, 2), np.int64)
@@ -65,7 +66,7 @@ class _Budget:
         self._count = 0
 
     def rows_of(self, ids: np.ndarray) -> np.ndarray:
-        """Return a hashed table of the batch's nodes alone, which is small enough for the cache."""
+        """Return a hash table from id to row of only the batch's nodes, to fit the CPU's cache."""
         if (size := ENTRIES_PER_ROW * len(ids) + 1) > len(self._rows):
             _check_fits(16 * size)
             self._rows = np.empty((size, 2), np.int64)
@@ -75,7 +76,7 @@ class _Budget:
 
 
 class _Workspace:
-    """What one batch is sampled in. Kept between batches, since fresh pages are slow."""
+    """Scratch arrays for one batch. They are reused, since touching fresh pages is slow."""
 
     def __init__(self, graph: Graph) -> None:
         self.budgets = [_Budget(count) for count in graph.num_nodes]
@@ -88,7 +89,7 @@ class _Workspace:
         self._shares, self._kept = np.empty(self._found.shape[1]), np.empty_like(self._found)
 
     def _list_edges(self, r: int, targets: np.ndarray) -> Iterator[int]:
-        """Fill `_found` for one stretch of the targets after another, and yield each count."""
+        """For each chunk of `targets`, put its incoming edges in `_found` and yield their count."""
         for at in range(0, len(targets), TARGETS_AT_ONCE):
             some = targets[at : at + TARGETS_AT_ONCE]
             yield kernels.list_edges(
@@ -111,7 +112,7 @@ class _Workspace:
 
 @dataclass(eq=False)
 class BudgetSampler:
-    """Stands in for a `Sampler`. Any number of threads may use one at once."""
+    """Budget sampling, called like the neighbor `Sampler`. Threads may share one instance."""
 
     graph: Graph
     num_samples: list[list[int]]  # for each node type, a count for each hop
@@ -126,7 +127,7 @@ class BudgetSampler:
 
     @contextmanager
     def sample(self, groups: Sequence[Seeds], key: int) -> Iterator[Sample]:
-        """Each type has one group at most. Its nodes are the seeds, then each hop's as drawn."""
+        """Sample around `groups`, at most one per type. Seeds come first, then each hop's nodes."""
         frontier, ends = [_NONE] * len(self.graph.num_nodes), self._ends
         for kind, seeds, _ in groups:
             check_ids(seeds, self.graph.num_nodes[kind], "seed nodes")
@@ -154,7 +155,7 @@ class BudgetSampler:
         ]
         for budget in work.budgets:
             budget.clear()
-        self._idle.append(work)  # Not after an interruption, which leaves its tables dirty.
+        self._idle.append(work)  # After an exception the workspace is dirty, and is not reused.
         yield Sample(
             nodes, None, [e[:EDGE_ID] for e in edges], [e[EDGE_ID] for e in edges], None, None
         )
@@ -178,10 +179,10 @@ class BudgetSampler:
             nodes += frontier
         edges = []
         for degree, (source, target) in zip(degrees, ends, strict=True):
-            # Ends are in the batch together by chance, or because one was drawn for the other.
+            # An edge's ends are both in the batch by chance, or because one led to the other.
             by_chance = degree * nodes[target] * nodes[source] / totals[source]
             edges.append(min(degree * nodes[target], by_chance + nodes[source] + nodes[target]))
-        # A budget has room to spare, and nodes that are drawn have more edges than the mean.
+        # Times 3, as `_Budget` over-allocates and drawn nodes have more edges than the mean.
         room = np.minimum(3 * met, totals).sum()
         tables = BUDGET_BYTES * room + 16 * ENTRIES_PER_ROW * nodes.sum() + 24 * sum(edges)
         at_once = 56 * MAX_NEIGHBORS * TARGETS_AT_ONCE + self.graph.largest_degree

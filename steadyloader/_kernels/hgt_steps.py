@@ -1,6 +1,7 @@
 """The steps of budget sampling. Each works on one relation or one node type.
 
-`state` holds the random stream's one word. A hashed table is as in `label.py`.
+`state[0]` is the random generator's state. `hashed` is a hash table whose entries are (node id,
+number plus one), with 0 in the second column for an empty entry; see `neighbors/label.py`.
 """
 
 import numpy as np
@@ -62,9 +63,9 @@ def add_shares(
     ids: np.ndarray,
     shares: np.ndarray,
 ) -> int:
-    """Add each share to its node's budget, and return how many nodes have been met.
+    """Add each share to its node's budget, and return the new `count` of nodes with a budget.
 
-    Nodes are numbered as they are met. `entries` has each one's place in `hashed`.
+    Nodes are numbered by first appearance. `entries[number]` is the node's index in `hashed`.
     """
     for i in range(len(ids)):
         if i + AHEAD < len(ids):
@@ -81,7 +82,7 @@ def add_shares(
 
 @kernel
 def draw(budgets: np.ndarray, sums: np.ndarray, state: np.ndarray, out: np.ndarray) -> int:
-    """Take nodes in turn, each by its squared budget among those left. Return how many there were.
+    """Draw distinct nodes into `out`, in proportion to their squared budgets. Return how many.
 
     A draw that hits a node already taken is repeated. The running sums are made anew once half of
     their total is taken, so a node costs fewer than two draws on average.
@@ -112,7 +113,7 @@ def draw(budgets: np.ndarray, sums: np.ndarray, state: np.ndarray, out: np.ndarr
 
 @kernel
 def forget(hashed: np.ndarray, entries: np.ndarray) -> None:
-    """Empty a table at a cost that follows this batch, and not the largest one so far."""
+    """Clear only the entries in use, since the table is sized for the largest batch so far."""
     for i in range(len(entries)):
         if i + AHEAD < len(entries):
             prefetch_row(hashed, entries[unsigned(i + AHEAD)])
@@ -121,7 +122,7 @@ def forget(hashed: np.ndarray, entries: np.ndarray) -> None:
 
 @kernel
 def enter_rows(hashed: np.ndarray, ids: np.ndarray) -> None:
-    """Fill an empty table. A repeated seed is known by its last row, as in torch-sparse."""
+    """Map each id to its row in an empty table. As in torch-sparse, a repeat's last row wins."""
     for row in range(len(ids)):
         at = entry_of(hashed, ids[row])
         hashed[at, 0], hashed[at, 1] = ids[row], row + 1
@@ -129,7 +130,7 @@ def enter_rows(hashed: np.ndarray, ids: np.ndarray) -> None:
 
 @kernel
 def keep_inside(hashed: np.ndarray, found: np.ndarray, count: int, out: np.ndarray, at: int) -> int:
-    """Append the edges whose source has a row to `out[:, :at]`, and return the new end."""
+    """Append the edges whose source is in the batch to `out[:, :at]`, and return the new end."""
     for i in range(count):
         row = hashed[unsigned(entry_of(hashed, found[ROW, i])), 1]
         if row:

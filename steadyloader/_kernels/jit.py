@@ -1,4 +1,7 @@
-"""How kernels are compiled and cached, and the machine operations that numba lacks."""
+"""How kernels are compiled and cached, and the machine operations that numba lacks.
+
+A "kernel" is a compiled function that Python calls. A "step" is one that only compiled code calls.
+"""
 
 import functools
 import hashlib
@@ -23,9 +26,9 @@ F = TypeVar("F", bound=Callable[..., object])
 # memory with a miss of the TLB.
 AHEAD = 48
 CACHE_LINE = 64
-# numba tests each signed index for being negative, which slows a tight loop.
+# Cast an index with this in a tight loop: numba tests each signed index for being negative.
 unsigned: Any = np.uint64
-ZERO: Any = np.int64(0)  # numba would compile a step once more for a literal 0.
+ZERO: Any = np.int64(0)  # Pass this for 0: numba would compile a step once more for the literal.
 
 _SOURCES = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
@@ -33,9 +36,13 @@ _SOURCES = hashlib.sha256(
 
 
 class _Kernel(CPUDispatcher):
-    """numba runs a little Python when a kernel returns, and Python runs signal handlers there."""
+    """A dispatcher that lets a signal handler's exception through, such as KeyboardInterrupt.
 
-    cache_advice = ""  # if it cannot be cached
+    numba runs a little Python when a kernel returns. Pending signal handlers run there, and their
+    exceptions come out wrapped in SystemError.
+    """
+
+    cache_advice = ""  # shown when the kernel compiles; set only if it cannot be cached on disk
 
     def __call__(self, *arguments: object, **named: object) -> object:
         try:
@@ -59,12 +66,12 @@ def step(function: F, **options: object) -> F:
 
 
 def inner_step(function: F) -> F:
-    """For a step that runs for each edge. It allocates nothing, and so counts no references."""
+    """Compile a step of a hot loop: inlined, without reference counts, so it must not allocate."""
     return step(function, forceinline=True, _nrt=False)
 
 
 def allocating_step(function: F) -> F:
-    """For a step that allocates though an `inner_step` calls it, whose options it would inherit."""
+    """Compile a step that allocates. Below an `inner_step` it would inherit `_nrt=False`."""
     return step(function, _nrt=True)
 
 

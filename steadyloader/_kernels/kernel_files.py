@@ -21,7 +21,7 @@ def _digest(content: bytes) -> bytes:
 
 
 class KernelFiles:
-    """One kernel's files. A key ends with the hash of the sources."""
+    """Loads and saves one kernel's cache files. `tools` names Python's and libraries' versions."""
 
     def __init__(
         self, folder: str, name: str, tools: str, dumps: Callable[[object], bytes]
@@ -45,7 +45,7 @@ class KernelFiles:
         for other in self._folder.glob(f"{glob.escape(self._name)}-*.nb[ci]"):
             if not other.name.startswith(path.name.rpartition("-")[0]):
                 with contextlib.suppress(OSError):
-                    other.unlink()  # It was made from other sources.
+                    other.unlink()  # This file was compiled from another version of the sources.
         draft = path.with_suffix(f".{uuid.uuid4().hex[:16]}.tmp")
         try:
             draft.write_bytes(b"%s\n%s" % (_digest(content), content))

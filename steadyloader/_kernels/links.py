@@ -25,14 +25,18 @@ class LinkSampler:
     source_type: int
     target_type: int
     negatives: Negatives | None
-    # The relations that must not show the seed edges, each with whether it runs the other way
+    # (relation, is_reverse) for each relation in which the seed edges must not be sampled
     hidden: tuple[tuple[int, bool], ...] | None = None
 
     @contextmanager
     def sample(
         self, sources: np.ndarray, targets: np.ndarray, times: np.ndarray | None, key: int
     ) -> Iterator[Sample]:
-        """`labels` is (edge_label_index,), or (source, positive, negative) rows for triplets."""
+        """Sample around the seed edges and their negatives.
+
+        The sample's `labels` are PyG's (edge_label_index,), or for triplets its (src_index,
+        dst_pos_index, dst_neg_index).
+        """
         positives, negatives = len(sources), self.negatives
         source = Seeds(self.source_type, sources, times)
         target = Seeds(self.target_type, targets, times)
@@ -83,11 +87,12 @@ class LinkSampler:
 
 
 def _pairs(negatives: Negatives | None) -> bool:
+    """Whether the labels are (source, target) pairs, and not triplets."""
     return negatives is None or negatives.sources is not None
 
 
 def _extended(seeds: Seeds, drawn: np.ndarray) -> Seeds:
-    """Append negatives. They take the positives' times in turn."""
+    """Append the negatives to the seeds, and repeat the positives' times cyclically for them."""
     nodes = np.concatenate([as_int64(seeds.nodes), drawn])
     times = None if seeds.times is None else np.resize(seeds.times, len(nodes))
     return Seeds(seeds.node_type, nodes, times)

@@ -12,13 +12,13 @@ from steadyloader._kernels.streams import below
 from steadyloader._kernels.vectors import as_int64, fingerprint, time_keys
 from steadyloader._random.keys import derive
 
-# A pair that is still a real edge after this many draws has few alternatives, so they are listed.
+# If this many draws in a row hit real edges, few non-edges exist, and `_search` lists them instead.
 REDRAWS = 32
 
 
 @kernel
 def _draw(limits: np.ndarray, sums: np.ndarray, key: int) -> None:
-    """Replace each limit by a draw from [0, limit), by weight if `sums` gives those any."""
+    """Replace each limit by a draw from [0, limit): by weight if `sums` has any, else evenly."""
     state = np.uint64(key)
     for i in range(len(limits)):
         if len(sums) and sums[limits[i] - 1] > 0:
@@ -41,9 +41,9 @@ def load_kernels() -> None:
 
 
 class Candidates:
-    """The nodes of one type that may be negatives: by weight, and no later than the seed edge.
+    """Draws negative nodes of one type: by weight, and only nodes no later than the seed edge.
 
-    `nodes`, if given, are sorted, distinct and not empty; some of them must have a weight.
+    `nodes` limits the choice. They must be sorted and distinct, and one must have a weight above 0.
     """
 
     def __init__(
@@ -91,6 +91,7 @@ class Candidates:
         return [table for table in (self._order, self._times, self._sums) if table is not None]
 
     def _limits(self, count: int, times: np.ndarray | None) -> np.ndarray:
+        """For each draw, how many of the candidates, sorted by time, exist at its time."""
         if self._times is None or times is None:
             return np.full(count, self._count, np.int64)
         existing = np.searchsorted(self._times, time_keys(times, self._float_times), "right")
@@ -110,7 +111,7 @@ class Candidates:
 
 
 class RealEdges:
-    """A set of pairs, as sorted numbers: `source * targets + target`."""
+    """The pairs that must not be negatives, as sorted codes `source * num_targets + target`."""
 
     def __init__(
         self,
@@ -120,7 +121,7 @@ class RealEdges:
         positives: tuple[np.ndarray, np.ndarray],
         allocate: store.Allocate,
     ) -> None:
-        """The set has the edges of a relation, and the `positives`, which may be held out of it."""
+        """Hold the relation's edges and the `positives`, which may be held out of the graph."""
         self._width = width = graph.num_nodes[ends[1]]
         if graph.num_nodes[ends[0]] * width >= 2**63:
             raise ValueError("true_negatives=True needs fewer than 2**63 possible pairs of nodes")
@@ -155,7 +156,7 @@ class RealEdges:
 
 @dataclass(frozen=True)
 class Negatives:
-    """`amount` for each positive edge. Triplets draw only destinations, so have no `sources`."""
+    """Draws `amount` negatives per positive edge. For triplets, `sources` is None."""
 
     amount: float
     sources: Candidates | None
@@ -170,7 +171,7 @@ class Negatives:
     def draw(
         self, sources: np.ndarray, times: np.ndarray | None, key: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return a pair for each of `sources`, which only triplets keep."""
+        """Return a negative pair for each of `sources`. Only triplets keep the given source."""
         sources, targets = np.array(sources, np.int64), np.empty(len(sources), np.int64)
         left = np.arange(len(sources))
         for attempt in range(REDRAWS):

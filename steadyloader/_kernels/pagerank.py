@@ -21,12 +21,14 @@ from steadyloader._kernels.neighbors.sampler import Sample, Sampler, Seeds
 from steadyloader._kernels.vectors import as_int64
 from steadyloader._memory.limits import check_fits
 
-KEY, ENTRY, DEGREE, QUEUED = range(4)  # Columns of the nodes that one seed's push has met,
-SCORE, RESIDUAL = range(2)  # and of their mass.
+# Columns of `met` and of `mass`, which have a row for each node that one seed's pushes reached.
+# KEY is the node's id across all types, and ENTRY its index in the hash table.
+KEY, ENTRY, DEGREE, QUEUED = range(4)
+SCORE, RESIDUAL = range(2)
 
 
 def degree_table(graph: Graph, allocate: store.Allocate) -> np.ndarray:
-    """Each node's incoming edges over all relations, as int32."""
+    """Return each node's in-degree over all relations, as int32."""
 
     def make() -> np.ndarray:
         offsets = graph.tables.node_offsets
@@ -41,9 +43,9 @@ def degree_table(graph: Graph, allocate: store.Allocate) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class PageRank:
-    """Stands in for a `Sampler`. Each seed gets its own nodes, and the edges among them."""
+    """Called like the neighbor `Sampler`. Each seed gets its top nodes and the edges among them."""
 
-    inducer: Sampler  # with no hops, disjoint and induced
+    inducer: Sampler  # finds the edges among the chosen nodes: no hops, disjoint and induced
     degrees: np.ndarray
     top_k: int
     restart: float
@@ -63,7 +65,8 @@ class PageRank:
             check_ids(group.nodes, graph.num_nodes[group.node_type], "seed nodes")
         seeds = np.concatenate([as_int64(g.nodes) + offsets[g.node_type] for g in groups])
         narrowing = narrowing_of(graph, bans or [], seeds[:0])
-        # A push moves `restart * tolerance` for each edge that it follows, out of a total of 1.
+        # `most` bounds the nodes that a seed reaches. A push turns at least `restart * tolerance`
+        # of residual into score for each edge that it follows, and the residual starts at 1.
         most = math.ceil(min(offsets[-1], 1 / self.restart / self.tolerance)) + 2
         shape = len(seeds), 1 + min(self.top_k, most)
         check_fits(8 * math.prod(shape), "ranking a batch", "Lower top_k or batch_size.")
@@ -122,7 +125,7 @@ def _rank(
     Pushing ends when every node's residual is below `tolerance` times its degree.
     """
     for seed in range(len(keys)):
-        # Nodes met, and the ends of the queue, which is a ring that has each node at most once.
+        # (nodes reached, queue head, queue tail). The queue is a ring with no node in it twice.
         counts = np.zeros(3, np.int64)
         _add(keys[seed, 0], 1.0, degrees, tolerance, hashed, met, mass, queue, counts)
         while counts[1] < counts[2]:
@@ -164,7 +167,7 @@ def _rank(
 
 @inner_step
 def _window(graph: Tables, narrowing: Narrowing, r: int, key: int) -> tuple[int, int, int, int]:
-    """Return a node's positions in a relation, and which of `narrowing.banned` are among them."""
+    """Return the range of a node's edges in relation `r`, and their range in `narrowing.banned`."""
     kind, start = graph.relations[r, TARGET], narrowing.starts[r]
     if not graph.node_offsets[kind] <= key < graph.node_offsets[kind + 1]:
         return start, start, start, start
@@ -205,7 +208,7 @@ def _add(
 
 @step
 def _insert(keys: np.ndarray, scores: np.ndarray, key: int, score: float) -> None:
-    """Keep the best in order after the seed's own place. The lower key wins a tie."""
+    """Insert a node by descending score, after the seed at index 0. The lower key wins a tie."""
     at = len(keys)
     while at > 1 and (score > scores[at - 1] or (score == scores[at - 1] and key < keys[at - 1])):
         at -= 1

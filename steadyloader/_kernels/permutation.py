@@ -6,8 +6,8 @@ from steadyloader._kernels.jit import kernel
 from steadyloader._kernels.streams import GOLDEN, mix
 from steadyloader._kernels.vectors import chunks
 
-ROUNDS, MIN_HALF_BITS = 8, 4  # Narrower halves need more rounds to mix well.
-BLOCK = 256  # nodes of a mask for each running count
+ROUNDS, MIN_HALF_BITS = 8, 4  # of the Feistel network. Narrower halves need more rounds to mix.
+BLOCK = 256  # `MaskIndex` keeps one int64 count of the set bits so far per this many nodes.
 
 
 @kernel
@@ -34,7 +34,10 @@ def permute(positions: np.ndarray, count: int, key: int) -> None:
 
 
 class MaskIndex:
-    """`mask.nonzero()`, in 1.25 bits for each node of the mask."""
+    """Indexes like `mask.nonzero()`, so that no rank of a sharded epoch has to list the seeds.
+
+    It costs 1.25 bits a node: the packed mask, and a running count for each `BLOCK`.
+    """
 
     def __init__(self, mask: np.ndarray) -> None:
         blocks = -(-len(mask) // BLOCK)
@@ -52,7 +55,7 @@ class MaskIndex:
         return int(self._before[-1])
 
     def __getitem__(self, positions: np.ndarray) -> np.ndarray:
-        """`positions` must be in range."""
+        """Return the n-th set node for each n in `positions`, which must be in range."""
         blocks = np.searchsorted(self._before, positions, "right") - 1
         nodes = blocks.astype(np.int64) * BLOCK
         _skip(self.bits, nodes, positions - self._before[blocks])
@@ -61,7 +64,7 @@ class MaskIndex:
 
 @kernel
 def _skip(bits: np.ndarray, nodes: np.ndarray, counts: np.ndarray) -> None:
-    """Move each node on to a set bit, past as many as its count."""
+    """Advance `nodes[i]` past `counts[i]` set bits, and stop it on the next set bit."""
     for i in range(len(nodes)):
         node, left = nodes[i] - 1, counts[i]
         while left >= 0:

@@ -24,9 +24,9 @@ def table_name(kind: str, key: int) -> str:
 def shared(
     kind: str, key: int, make: Callable[[], np.ndarray], allocate: Allocate, peak: int = 0
 ) -> np.ndarray:
-    """Return the living table, or else a copy of what `make` gives in memory from `allocate`.
+    """Return the table if it exists. Otherwise copy `make()` into memory from `allocate`.
 
-    `peak` is the least number of bytes that this takes, with the temporary arrays.
+    `peak` is a lower bound on the bytes that building takes, temporary arrays included.
     """
     name = table_name(kind, key)
     if (table := tables.get(name)) is None:

@@ -1,4 +1,4 @@
-"""The user's vectors as the kernels take them: in chunks, as int64, and known by their content."""
+"""The user's vectors as the kernels take them: in chunks, as int64, and hashed by content."""
 
 import math
 import sys
@@ -20,7 +20,7 @@ def chunks(size: int) -> Iterator[slice]:
 
 
 def as_int64(values: np.ndarray) -> np.ndarray:
-    """The one array type that kernels are compiled for. Copies only where it must."""
+    """Return writable, contiguous int64, which kernels are compiled for. Copy only if needed."""
     if values.dtype == np.int64 and values.flags.carray:
         return values
     return np.array(values, np.int64, order="C")
@@ -37,7 +37,7 @@ def fingerprint(values: np.ndarray | None) -> int:
 
 
 def compares_as_float(times: Mapping[str, np.ndarray]) -> bool:
-    """Choose float64 or int64 for a graph's times, by name: whichever holds them all exactly."""
+    """Whether float64, and not int64, holds all `times` exactly. The keys are names for errors."""
     floats = {name: t for name, t in times.items() if t.dtype.kind == "f"}
     integers = {name: t for name, t in times.items() if name not in floats}
     if not floats or not (large := _first_inexact(integers)):

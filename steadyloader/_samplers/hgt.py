@@ -33,9 +33,9 @@ _LACKS = {
 class HGTSampler(KernelSampler):
     """Samples as PyG's `HGTLoader` does. Pass it as `neighbor_sampler=`, or to a `NodeLoader`.
 
-    Each hop adds a fixed number of nodes of each type, and favours those that many of the batch's
-    nodes have edges from. A batch has the edges among its nodes, of which each node looks at 50 at
-    most for each edge type.
+    Each hop adds a fixed number of nodes of each type, and favours nodes with many edges into the
+    batch. A batch has the edges among its nodes. At most 50 incoming edges are considered for each
+    node and edge type.
 
     Args:
         data: the heterogeneous graph that the loader has.
@@ -110,7 +110,7 @@ class HGTSampler(KernelSampler):
             )
         counts = list(self.options()["num_samples"].values())
         known, sampler = self._cached.get("sampler", (None, None))
-        if counts != known:  # A sampler keeps its warm workspace.
+        if counts != known:  # Otherwise reuse the sampler, whose scratch arrays are allocated.
             sampler = BudgetSampler(self.topology.graph, counts)
             self._cached["sampler"] = counts, sampler
         return sampler
@@ -131,7 +131,7 @@ def _read_num_samples(value: object, schema: Schema) -> dict[NodeKey, list[int]]
     for kind in value:
         schema.node_number(kind, "num_samples")
     given = {kind: _counts(counts, f"num_samples[{kind!r}]") for kind, counts in value.items()}
-    for source, *_ in schema.named_edge_types:  # No other type can be drawn.
+    for source, *_ in schema.named_edge_types:  # Only an edge's source type can be drawn.
         if source not in given:
             raise ValueError(
                 f"num_samples has no entry for the node type {source!r}; "

@@ -43,9 +43,13 @@ from steadyloader._samplers.seeds import MixedInput, SamplerInput
 
 
 class KernelSampler(BaseSampler):
-    """The public attributes may be changed between epochs, and the graph edited in place."""
+    """Holds the sorted graph and the options, and makes the `KernelStep` that samples with them.
 
-    _runs_in_the_kernels = True  # A user's subclass may override anything, so does not inherit it.
+    Between epochs, the public attributes may be changed and the graph may be edited in place.
+    """
+
+    # `is_native` ignores an inherited value, because a user's subclass may override any method.
+    _runs_in_the_kernels = True
 
     def __init__(
         self,
@@ -68,7 +72,7 @@ class KernelSampler(BaseSampler):
         self.replace, self.temporal_strategy = replace, temporal_strategy
         self.disjoint = disjoint or time_attr is not None
         self.subgraph_type = _subgraph_type(subgraph_type)
-        self.options()  # Bad options should not wait for a large graph to be sorted.
+        self.options()  # Raise for bad options now, before a large graph is sorted.
         self.topology = read_topology(data, schema, time_attr, weight_attr, is_sorted)
         self._sources = Sources(data, (time_attr, weight_attr))
         self.fingerprint_as_built = self.topology.graph.fingerprint
@@ -141,14 +145,14 @@ class KernelSampler(BaseSampler):
 
     @property
     def variants(self) -> frozenset[str]:
-        """The optional kernels that it needs."""
+        """The names of the optional kernels that `kernel_step.load` must load for this sampler."""
         narrows = self.time_window is not None or self.links.hidden is not None
         return frozenset(["narrowing"] if narrows else [])
 
     def tables(
         self, inputs: SamplerInput, neg_sampling: NegativeSampling | None
     ) -> list[np.ndarray]:
-        """Return all that was derived from the graph for these seeds."""
+        """Return every array that was derived from the graph to sample around `inputs`."""
         sampler = self.kernel_step(inputs, neg_sampling).sampler
         tables = [
             *self.topology.graph.tables,
@@ -162,10 +166,10 @@ class KernelSampler(BaseSampler):
     def kernel_step(
         self, inputs: SamplerInput, neg_sampling: NegativeSampling | None
     ) -> KernelStep:
-        """Freeze the options as they are now, for seeds of the kind of `inputs`."""
+        """Return the sampling stage with the current options, for seeds of the kind of `inputs`."""
         options = self.options()
         known, sampler = self._cached.get("sampler", (None, None))
-        if options != known:  # A sampler keeps its warm workspace.
+        if options != known:  # Otherwise reuse the sampler, whose scratch arrays are allocated.
             sampler = self._frozen(options)
             self._cached["sampler"] = options, sampler
         if not isinstance(inputs, EdgeSamplerInput):
@@ -218,7 +222,8 @@ class KernelSampler(BaseSampler):
                     raise ValueError(f"{what} must have a positive entry{among}, got only zeros")
             times = self.topology.node_times[kind]
             candidates = Candidates(count, weights, times, nodes, shareable_zeros)
-            self._cached[argument] = version, (candidates, given)  # Held, so its id stays its own.
+            # Keep `given` alive, so that no other tensor can get the `id()` in `version`.
+            self._cached[argument] = version, (candidates, given)
         return candidates
 
     def kernel_seeds(self, inputs: SamplerInput) -> KernelSeeds:
@@ -246,7 +251,8 @@ class KernelSampler(BaseSampler):
             sampler = sampler.sampler
         if isinstance(sampler, Sampler):
             return estimate(sampler, groups, weight)
-        graph = self.topology.graph  # PageRank takes all that it may, and about two edges a node.
+        # For PageRank, assume that each seed gets all `top_k` nodes, and about two edges a node.
+        graph = self.topology.graph
         count = weight * sum(len(nodes) for _, nodes in groups) * (1 + self.options()["ppr"][0])
         nodes = [count * n / sum(graph.num_nodes) for n in graph.num_nodes]
         return BatchSize(
@@ -287,6 +293,7 @@ class KernelSampler(BaseSampler):
 
 
 def is_native(sampler: object) -> bool:
+    """Whether the sampler's class is exactly one of ours, so that sampling runs no user code."""
     return bool(vars(type(sampler)).get("_runs_in_the_kernels"))
 
 
@@ -299,6 +306,7 @@ def _subgraph_type(value: SubgraphType | str) -> SubgraphType:
 
 
 def narrowed(sample: Sample, dtype: torch.dtype) -> Sample:
+    """Convert `nodes`, `roots` and `edge_index` to `dtype`: PyG gives int32 for an int32 graph."""
     if dtype == torch.int64:
         return sample
     narrow = convert_arrays(sample, lambda tensor: tensor.to(dtype))

@@ -1,4 +1,4 @@
-"""The stages that the kernels do alone. Workers run them without torch."""
+"""The stages that sample and read files. They need only the kernels, so run without torch."""
 
 import functools
 import operator
@@ -31,16 +31,18 @@ _SIZE = operator.attrgetter("nbytes")
 
 
 class Sampled(NamedTuple):
-    """What any sampler gives."""
+    """The result of the sampling stage, from our samplers and from a user's alike."""
 
     sample: Sample
     file_rows: list[np.ndarray | None]  # for each `FileColumn`, the batch's rows
     metadata: Metadata | None = None  # if a sampler gave any
-    extras: tuple[tuple["TypeKey", str, object], ...] = ()  # to set on the batch, by name
+    extras: tuple[tuple["TypeKey", str, object], ...] = ()  # (type, name, value) for the batch
 
 
 @dataclass(frozen=True)
 class KernelStep:
+    """The sampling stage: samples one batch in the kernels."""
+
     sampler: Sampler | PageRank | BudgetSampler | LinkSampler
 
     def __call__(self, seeds: KernelSeeds, context: BatchContext) -> Sampled:
@@ -49,7 +51,7 @@ class KernelStep:
             sampling = self.sampler.sample(seeds[0], seeds[1], seeds[2], context.key)
         else:
             sampling = self.sampler.sample([Seeds(*group) for group in seeds], context.key)
-        with sampling as sample:  # Its arrays are the sampler's workspace.
+        with sampling as sample:  # Copy the arrays out: the sampler will reuse their memory.
             if (allocator := context.allocator) is not None:
                 largest = max(map(_SIZE, sample.nodes + sample.edge_index))
                 small, pooled = largest < allocator.smallest, functools.partial(_copy_of, allocator)
@@ -87,15 +89,15 @@ class ReadFiles:
         return sampled._replace(file_rows=[column.read(sampled.sample) for column in self.columns])
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        """A worker has just mapped the files."""
+        """Unpickling has mapped the files in a worker. Turn readahead off if they are large."""
         vars(self).update(state)
         spare_readahead([column.rows.span for column in self.columns])
 
 
 def load(index_type: str, variants: tuple[str, ...]) -> None:
-    """Compile the kernels, or load them.
+    """Compile the kernels, or load them from the disk cache, by sampling a graph of one node.
 
-    `variants` are of "hgt", "narrowing", "negatives" and "pagerank".
+    `variants` names the optional kernels: any of "hgt", "narrowing", "negatives" and "pagerank".
     """
     tables = Tables(  # one node, and one relation without edges
         np.array([0, 1]),
@@ -112,7 +114,7 @@ def load(index_type: str, variants: tuple[str, ...]) -> None:
         sampler = PageRank(neighbors, np.zeros(1, np.int32), 1, 0.5, 0.5)
     bans = [(0, node, node)] if "narrowing" in variants else None
     sampling = sampler.sample([Seeds(0, node)], 0, bans)
-    if "hgt" in variants:  # It needs none of the neighbor sampler's kernels.
+    if "hgt" in variants:  # Budget sampling needs none of the neighbor sampler's kernels.
         sampling = BudgetSampler(graph, [[1]]).sample([Seeds(0, node)], 0)
     with sampling:
         gather([(0, 0, 0, 0, 0, 0, 0)])

@@ -20,11 +20,13 @@ NAMES = "exclude_target_edges", "true_negatives", "negative_nodes"
 
 @dataclass(frozen=True)
 class LinkOptions:
-    hidden: tuple[tuple[int, bool], ...] | None = None  # as `LinkSampler` takes it
-    real: RealEdges | None = None
+    # For `exclude_target_edges`: (relation, is_reverse) for each relation that hides the seed edges
+    hidden: tuple[tuple[int, bool], ...] | None = None
+    real: RealEdges | None = None  # for `true_negatives`: the pairs that must not be drawn
     negative_nodes: dict[int, np.ndarray] = field(default_factory=dict)  # by the type's number
     edge_type: EdgeKey = None  # The seeds' type. The options are not valid for another.
-    positives: tuple[Tensor, Tensor] | None = field(default=None, compare=False)  # for `real`
+    # All seed edges, kept so that `real` can be rebuilt after the graph is edited
+    positives: tuple[Tensor, Tensor] | None = field(default=None, compare=False)
 
     def for_graph(self, graph: Graph, schema: Schema) -> "LinkOptions":
         """Return these options with the table of this graph's real edges, if they need one."""
@@ -37,6 +39,7 @@ class LinkOptions:
         return replace(self, real=real)
 
     def described(self) -> dict[str, object]:
+        """Return the options as plain values, for a saved loader state."""
         nodes = [f"type {kind}: {summary_of(ids)}" for kind, ids in self.negative_nodes.items()]
         hidden = self.hidden and [list(pair) for pair in self.hidden]
         values = hidden, self.real is not None, ", ".join(nodes)
@@ -88,6 +91,7 @@ def read_link_options(
 
 
 def _hidden(value: object, kind: EdgeKey, schema: Schema) -> tuple[tuple[int, bool], ...]:
+    """Read `exclude_target_edges`: list the seeds' edge type, `kind`, and its reverse types."""
     kinds, named = schema.edge_types, schema.named_edge_types
     opposite = [k for k in named if kind is not None and k[::2] == kind[::-2]]
     if value is not True:

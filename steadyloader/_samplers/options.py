@@ -47,7 +47,7 @@ def as_num_neighbors(value: object) -> NumNeighbors:
 
 
 def read_fanouts(num_neighbors: NumNeighbors, schema: Schema) -> np.ndarray:
-    """Return [relations, hops], with -1 for all neighbours."""
+    """Return the fan-outs as an array of shape [edge types, hops], with -1 for all neighbours."""
     values, default = num_neighbors.values, num_neighbors.default
     if not isinstance(values, Mapping):
         row = _fanouts(values, "num_neighbors")

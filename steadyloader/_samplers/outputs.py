@@ -39,7 +39,10 @@ def to_output(sample: Sample, schema: Schema, metadata: Metadata) -> Output:
 def from_output(
     out: Output, schema: Schema, permutation: Tensor | Mapping[EdgeKey, Tensor | None] | None
 ) -> Sampled:
-    """A type that the output leaves out is empty, as in PyG. Edge ids go through `permutation`."""
+    """Convert PyG's sampler output. As in PyG, a type that the output leaves out is empty.
+
+    `permutation` maps the sampler's edge ids to those of the user's graph.
+    """
     expected = HeteroSamplerOutput if schema.hetero else SamplerOutput
     if not isinstance(out, expected):
         raise TypeError(f"the sampler must give a {expected.__name__}, got {type(out).__name__}")

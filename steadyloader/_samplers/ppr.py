@@ -24,7 +24,8 @@ class PPRSampler(KernelSampler):
         data: the graph that the loader has.
         top_k: the most nodes for each seed, besides the seed.
         restart_probability: how often the walk returns to the seed. Higher stays closer.
-        tolerance: the residual for each edge at which a node is left alone. A seed takes at most
+        tolerance: lower is more exact, and slower. A node passes on its residual PageRank only if
+            that reaches `tolerance` times its in-degree. A seed takes at most
             `1 / (restart_probability * tolerance)` steps, and nodes with more than `1 / tolerance`
             edges are never taken.
     """

@@ -35,17 +35,17 @@ class EpochSampler(Protocol):
 
     @property
     def sample(self) -> StageFunction:
-        """From what `seeds` returns to a `Sampled`."""
+        """The stage that takes what `seeds` returns, and gives a `Sampled`."""
 
     @property
     def as_tensors(self) -> Callable[[Sampled, SamplerInput], Sampled]:
-        """Gives it with tensors in its sample, and with PyG's metadata."""
+        """The function that turns a `Sampled`'s arrays into tensors, and adds PyG's metadata."""
 
     def max_nodes_per_seed(self) -> float:
-        """An upper bound, or infinity."""
+        """An upper bound on the nodes that one seed adds to a batch, or infinity if unknown."""
 
     def estimate(self, inputs: SamplerInput) -> BatchSize | None:
-        """How large that batch would be, if that can be told without sampling it."""
+        """Estimate the size of the batch for `inputs`, or return None if only sampling can tell."""
 
 
 def epoch_sampler(
@@ -80,7 +80,7 @@ class AsTensors:
 
 
 class CompiledSampler:
-    """Neighbor sampling or PageRank in the kernels, with the options as they are now."""
+    """One of our samplers, run in the kernels with the options that it had when the epoch began."""
 
     is_user_code = False
 
@@ -139,7 +139,7 @@ class UserSampler:
 
 @dataclass(frozen=True)
 class CallSampler:
-    """Without a `schema`, it returns PyG's output as it is."""
+    """Calls a PyG sampler and `hook`. Gives a `Sampled`, or PyG's output if `schema` is None."""
 
     sampler: BaseSampler
     neg_sampling: NegativeSampling | None

@@ -1,4 +1,7 @@
-"""A sampler over the whole graph would show a training split its held-out edges."""
+"""Checks that a sampler was built for the loader's graph, by comparing the numbers of edges.
+
+A sampler built for the whole graph would put held-out edges into a training split's batches.
+"""
 
 from steadyloader._graph.schema import GraphData
 from steadyloader._samplers.kernel_sampler import KernelSampler

@@ -97,7 +97,8 @@ class TypeSeeds:
         self._is_mask = isinstance(nodes, np.ndarray) and nodes.dtype == bool
         self._count = int(np.count_nonzero(nodes)) if self._is_mask else len(nodes)
         self._nodes: Any = nodes
-        if isinstance(value, Tensor):  # `share_memory_()` would free the memory under a view.
+        # Keep the tensor or a copy: a later `share_memory_()` would free a NumPy view's data.
+        if isinstance(value, Tensor):
             as_given = type(value) is Tensor and value.ndim == 1 and value.dtype in _KEPT_DTYPES
             self._nodes = value if as_given else np.array(nodes)
         self.time = read_seed_times(time, len(self), f"input_time{of_type}")
@@ -154,7 +155,7 @@ class TypeSeeds:
 
 @dataclass(frozen=True)
 class MixedInput:
-    """A batch's seeds of several types. A type that has none in the batch is there, and empty."""
+    """A batch's seeds of several types. A type with no seeds in this batch has an empty part."""
 
     parts: tuple[NodeSamplerInput, ...]
 
@@ -163,7 +164,7 @@ SamplerInput: TypeAlias = NodeSamplerInput | EdgeSamplerInput | MixedInput
 
 
 class MixedSeeds:
-    """The seeds of several types, end to end."""
+    """The seeds of several types, indexed as if their lists were concatenated."""
 
     def __init__(self, parts: list[TypeSeeds]) -> None:
         self.parts = parts

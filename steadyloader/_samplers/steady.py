@@ -1,4 +1,4 @@
-"""SteadySampler: the kernels' neighbor sampling, with the face of PyG's `NeighborSampler`."""
+"""SteadySampler: the kernels' neighbor sampling, with the API of PyG's `NeighborSampler`."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -23,7 +23,7 @@ from steadyloader._samplers.kernel_sampler import KernelSampler
 from steadyloader._samplers.outputs import Output
 from steadyloader._samplers.seeds import MixedInput
 
-# The only value that each of these can have
+# PyG's options that are not supported: name -> (the only value allowed, advice for the error)
 _UNSUPPORTED = {
     "sample_direction": ("forward", "Sample a graph whose edges are reversed instead."),
     "keep_orig_edges": (False, "Call to_bidirectional(True) in transform_sampler_output instead."),
@@ -78,7 +78,7 @@ class SteadySampler(KernelSampler, NeighborSampler):
 
     @classmethod
     def _for_loader(cls, data: object, schema: Schema, **options: Any) -> "SteadySampler":
-        """A loader has read the schema already, and has a `time_window`."""
+        """Build without `__init__`, which would read the schema again and lacks `time_window`."""
         sampler = cls.__new__(cls)
         sampler._read(data, schema, **options)
         return sampler
@@ -91,7 +91,7 @@ class SteadySampler(KernelSampler, NeighborSampler):
         KernelSampler.__init__(self, data, schema, **options)
 
     def __setattr__(self, name: str, value: object) -> None:
-        """Lightning's data modules assign `eval_loader_kwargs` to a copy of the sampler."""
+        """Check assigned options: Lightning sets `eval_loader_kwargs` on a copy of the sampler."""
         if name in _UNSUPPORTED and value != _UNSUPPORTED[name][0]:
             raise NotImplementedError(
                 f"SteadySampler does not support {name}={value!r}. {_UNSUPPORTED[name][1]}"
@@ -145,7 +145,8 @@ class SteadySampler(KernelSampler, NeighborSampler):
         else:
             inputs = NodeSamplerInput(None, seed, seed_time)
         sampler = self
-        if SubgraphType(self.subgraph_type) is SubgraphType.bidirectional:  # The caller does that.
+        # PyG's public methods call `to_bidirectional()` on this method's result themselves.
+        if SubgraphType(self.subgraph_type) is SubgraphType.bidirectional:
             sampler = copy.copy(self)
             sampler.subgraph_type = SubgraphType.directional
         out = sampler._output(inputs, None, None)
@@ -183,13 +184,13 @@ class SteadySampler(KernelSampler, NeighborSampler):
 
     @property
     def node_time(self) -> _ByType:
-        """A copy, since other samplers and the workers share the times."""
+        """A copy of the node times, since other samplers and the workers share the originals."""
         pairs = zip(self.schema.node_types, self.topology.node_times, strict=True)
         return self._by_type({kind: torch.tensor(t) for kind, t in pairs if t is not None})
 
     @property
     def edge_time(self) -> _ByType:
-        """By edge id, as int64 or float64."""
+        """The edge times by edge id, as int64 or float64. None if the nodes have times."""
         graph = self.topology.graph
         if any(times is not None for times in self.topology.node_times):
             return None
@@ -197,7 +198,7 @@ class SteadySampler(KernelSampler, NeighborSampler):
 
     @property
     def edge_weight(self) -> _ByType:
-        """By edge id, scaled so that the heaviest edge into each node weighs 1."""
+        """The weights by edge id, scaled so that the heaviest edge into each node weighs 1."""
         return self._by_edge(self.topology.graph.tables.weights[:, 0], WEIGHTS_AT)
 
     def _by_edge(

@@ -1,9 +1,11 @@
 """The step that chooses edges: which of each node's incoming edges join the batch.
 
-A window is the range of positions [low, high) that a node may draw from. Every way to choose
-writes positions from the window into `out`, whose length is the number wanted.
+A "window" is the range [low, high) of positions in the edge table that a node may draw from.
+`windows[0]` holds each node's low, and `windows[1]` its high. Every way to choose writes positions
+from the window into `out`, whose length is the number wanted.
 
-`marks` has one byte for each edge of the largest neighbourhood, and is all zero between calls.
+`marks` flags the edges of a window that are already drawn. It is as long as the largest degree, and
+all zero between calls.
 """
 
 import math
@@ -21,10 +23,11 @@ from steadyloader._kernels.jit import (
 )
 from steadyloader._kernels.streams import State, below, fraction
 
-# Running sums cannot resolve what is left once it is this small a share of the total weight.
+# Once the undrawn weight is this small a share of the total, the running sums are too imprecise.
 RESOLUTION = 1e-9
-SEARCHES_AT_ONCE = 64
-# Drawing in turn takes time in the square of the number drawn, and a race in the degree.
+SEARCHES_AT_ONCE = 64  # binary searches that `limit_by_time` interleaves, to overlap cache misses
+# Drawing k weighted edges one by one takes O(k**2) time, and `_finish_by_race` takes O(degree).
+# The race is used if k is above the first limit, and k**2 above the second times the degree.
 MAX_DRAWN_IN_TURN, RACE_STEPS_PER_EDGE = 1024, 200
 
 
@@ -53,7 +56,7 @@ def open_windows(indptr: np.ndarray, nodes: np.ndarray, windows: np.ndarray) -> 
 def limit_by_time(
     times: np.ndarray, roots: np.ndarray, seed_times: np.ndarray, windows: np.ndarray
 ) -> None:
-    """Drop edges later than the root seed's time.
+    """Shrink each window to the edges that are no later than the time of its node's seed.
 
     Each probe of a binary search waits for memory. So a group of searches takes its probes in
     turn, and each prefetches its next.
@@ -61,7 +64,7 @@ def limit_by_time(
     sizes = np.empty(SEARCHES_AT_ONCE, np.int64)
     for first in range(0, len(roots), SEARCHES_AT_ONCE):
         count, largest = min(SEARCHES_AT_ONCE, len(roots) - first), 0
-        at = windows[1][first:]  # The answer is within `sizes` of this.
+        at = windows[1][first:]  # Search i's answer is in [at[i], at[i] + sizes[i]].
         for i in range(count):
             sizes[i], at[i] = at[i] - windows[0, first + i], windows[0, first + i]
             prefetch_row(times, at[i] + (sizes[i] >> 1))
@@ -147,7 +150,7 @@ def distinct(low: int, high: int, marks: np.ndarray, state: State, out: np.ndarr
 
 @step
 def by_weight(sums: np.ndarray, low: int, high: int, state: State) -> tuple[State, int]:
-    """Draw one position in proportion to its weight. `sums` runs from `low` and ends above 0."""
+    """Draw one position in proportion to its weight. The running `sums` must end above 0."""
     while True:
         state, share = fraction(state)
         position = first_above(sums, low, high, share * sums[high - 1])
@@ -165,15 +168,17 @@ def distinct_by_weight(
     out: np.ndarray,
     done: int,
 ) -> State:
-    """Draw `out[done:]` in turn, each in proportion among those left. `out[:j]` stays sorted.
+    """Draw `out[done:]` by weight without replacement. `out[:done]` is drawn already, and sorted.
 
-    A point is drawn on the weight that is left and moved past the stretches already taken, so the
-    cost grows with the logarithm of the degree, even where one edge holds most of the weight.
+    Each draw picks a point within the undrawn weight, shifts it past the drawn edges' weights, and
+    finds it in the running sums. No draw is repeated, so the cost grows with the logarithm of the
+    degree, even where one edge holds most of the weight.
     """
     if len(out) - done > MAX_DRAWN_IN_TURN and len(out) ** 2 > RACE_STEPS_PER_EDGE * (high - low):
         return _finish_by_race(weights, low, high, state, out, done)
     sums = weights[:, 1]
-    total, before = sums[high - 1], sums[low] - weights[low, 0]  # A window may start late.
+    # `before` is above 0 if the window starts after the node's first edge, as with a time window.
+    total, before = sums[high - 1], sums[low] - weights[low, 0]
     left = total - before
     for j in range(done):
         left -= weights[out[j], 0]
@@ -212,7 +217,8 @@ def _finish_by_race(
         times[offset] = math.log(wait) - math.log(weight) if weight > 0 else 1000 + share
     for j in range(done):
         times[out[j] - low] = 2000.0
-    early, late = -1000.0, 1002.0  # Too few times are up to `early`, and enough up to `late`.
+    # Bisect for the cut-off time: too few edges come by `early`, and enough by `late`.
+    early, late = -1000.0, 1002.0
     for _ in range(64):
         middle, count = (early + late) / 2, done
         for time in times:
@@ -237,7 +243,7 @@ def _finish_by_scan(
     out: np.ndarray,
     done: int,
 ) -> State:
-    """Draw `out[done:]` from the weights themselves, and uniformly once only zeros are left."""
+    """Draw `out[done:]` by scanning the weights, not their sums; uniformly once all left are 0."""
     for j in range(done):
         marks[out[j] - low] = 1
     any_weight = True

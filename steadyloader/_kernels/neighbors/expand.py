@@ -1,8 +1,11 @@
 """The one sampling loop, for every type and every variant.
 
-Nodes and edges are appended to two logs in the order they are found. A run is a stretch of the
-node log with one type: the seeds of a type, or what one relation found in one hop. A hop's
-frontier is the runs of the hop before. At the end the logs are regrouped by type.
+Nodes and edges are appended to two growing arrays, the "logs", in the order they are found. A "run"
+is a slice of the node log with one type: the seeds of a type, or what one relation found in one
+hop. A hop's frontier is the runs of the hop before. At the end the logs are regrouped by type.
+
+A node's "root" is the index of the seed that led to it, which is PyG's `batch`. Its "row" is its
+index among the batch's nodes of its type. `label.py` explains `dense`, `hashed` and `stride`.
 """
 
 import numpy as np
@@ -37,7 +40,7 @@ from steadyloader._kernels.streams import State
 ID, ROOT = range(2)  # Rows of the node log.
 ROW, COL, EDGE_ID, EDGE_ROOT = range(4)  # Rows of the edge log.
 TYPE, HOP, START, STOP, FIRST_ROW = range(5)  # Columns of the runs.
-MAX_COUNTED = 1 << 56  # More edges than any memory holds. Counting on could overflow.
+MAX_COUNTED = 1 << 56  # More edges than any memory holds. Counting further could overflow.
 
 
 @kernel
@@ -69,8 +72,8 @@ def expand(
     `fanouts` is [relations, hops], and `seed_groups` has a (type, count) for each stretch of
     `seeds`. The counts, zero on entry, are [types, hops + 1] and [relations, hops + 1]; the last
     column of `edge_counts` is for induced edges. `dense` is empty to ask for the hashed table.
-    Each seed is its own root, unless there are `seed_roots`. Without a `narrowing`, its steps are
-    not even compiled.
+    Each seed is its own root, unless there are `seed_roots`. If `narrowing` is None, numba compiles
+    a version without the steps of `narrow.py`.
     """
     nodes, edges, windows, space, result = scratch
     hops, num_relations = fanouts.shape[1], len(graph.relations)
@@ -201,7 +204,7 @@ def _enter_all(
     runs: np.ndarray,
     stride: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Enter all nodes so far. A hashed table is made anew, with room for twice `most` nodes."""
+    """Put all nodes so far in the label table. A hashed one is rebuilt for twice `most` nodes."""
     size = 0 if len(dense) else 4 * most + 1
     if size > len(space):
         space = np.empty((2 * size, 2), np.int64)
@@ -218,8 +221,8 @@ def _enter_all(
 def _forget(
     graph: Tables, dense: np.ndarray, nodes: np.ndarray, runs: np.ndarray, num_nodes: int
 ) -> None:
-    """Leave the dense table zero again, at a cost that follows the batch."""
-    if len(dense) <= 32 * num_nodes:  # Sweeping it all is then faster than seeking.
+    """Zero the dense table again, in time proportional to the batch's size."""
+    if len(dense) <= 32 * num_nodes:  # Then one sequential pass beats scattered writes.
         for i in range(len(dense)):
             dense[i] = 0
     else:

@@ -1,9 +1,10 @@
 """The step that labels nodes: it gives each its row in the batch, by first appearance.
 
-A node's key is its id across all types; in a disjoint batch, `root * all nodes` is added. A table
-maps a key to its row plus one, with zero for a node not seen yet. It has two forms:
+A node's key is `root * stride + offset + id`. `offset` makes ids unique across node types. `stride`
+is the graph's number of nodes in a disjoint batch, where each seed has its own nodes, and else 0.
+The label table maps a key to its row plus one, with zero for a node not seen yet. It has two forms:
 
-- dense, indexed by key: the fastest, but as large as the graph, and only for plain ids;
+- dense, indexed by key: the fastest, but as large as the graph, and not for disjoint batches;
 - hashed, with linear probing: as large as the batch. Each entry is (key, row plus one).
 """
 
@@ -15,6 +16,7 @@ from steadyloader._kernels.streams import GOLDEN
 
 @step
 def home_of(hashed: np.ndarray, key: int) -> int:
+    """Return the entry at which probing for `key` starts."""
     return int(np.int64(high_product(np.uint64(key) * GOLDEN, np.uint64(len(hashed)))))
 
 
@@ -37,7 +39,7 @@ def remember(
     stride: int,
     first_row: int,
 ) -> None:
-    """Enter nodes that have their rows already. A repeated node is known by its first row."""
+    """Put nodes in the table with rows from `first_row` on. A repeated node keeps its first row."""
     for i in range(len(ids)):
         if len(dense):
             if dense[offset + ids[i]] == 0:

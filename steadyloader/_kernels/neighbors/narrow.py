@@ -1,7 +1,8 @@
-"""The steps that take edges out of a window: those too old, and those that a batch bans.
+"""The steps that take edges out of a node's window, which is its range of edge positions.
 
-A banned edge must not use up fan-out. So windows are renumbered as if the banned positions did not
-exist, edges are chosen as ever, and the choices are numbered back.
+`time_window` drops old edges, and `exclude_target_edges` "bans" a batch's seed edges. A banned edge
+must not use up fan-out. So `close_gaps` renumbers the windows as if the banned positions did not
+exist, edges are chosen as usual, and `reopen_gaps` turns the choices back into real positions.
 """
 
 from typing import Any, NamedTuple
@@ -18,13 +19,13 @@ Pairs = tuple[int, np.ndarray, np.ndarray]  # relation, sources, targets
 
 class Narrowing(NamedTuple):
     earliest: np.ndarray  # for each seed, the oldest time that it may use; or empty
-    starts: np.ndarray  # [relations + 1]: each relation's share of the next two
+    starts: np.ndarray  # [relations + 1]: where each relation begins in `banned` and `gaps`
     banned: np.ndarray  # positions, ascending within a relation
-    gaps: np.ndarray  # for each, how many allowed positions come before it
+    gaps: np.ndarray  # for each banned position, how many allowed positions come before it
 
 
 def narrowing_of(graph: Graph, bans: list[Pairs], earliest: np.ndarray) -> Narrowing:
-    """Ban every edge between one of the pairs, parallel ones too."""
+    """Ban every edge that joins a (source, target) pair of `bans`, parallel edges included."""
     found = [earliest[:0]] * len(graph.num_edges)
     for r, sources, targets in bans:
         order = np.lexsort((sources, targets))

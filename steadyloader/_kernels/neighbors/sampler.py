@@ -14,13 +14,13 @@ from steadyloader._kernels.neighbors.narrow import Narrowing, Pairs, narrowing_o
 from steadyloader._kernels.vectors import as_int64, earliest_keys, time_keys
 from steadyloader._memory.limits import check_fits
 
-# The dense label table costs every worker 4 bytes a node. Past this, the hashed one is used.
+# The dense label table costs every worker 4 bytes a node. Larger graphs use the hashed table.
 DENSE_LIMIT = 1 << 22
 _NONE = np.empty(0, np.int64)
-# A batch with more edges is interrupted, and sampled again once it is known that they fit.
+# A batch with more edges is abandoned, and sampled again after a check that they fit in memory.
 UNCHECKED_EDGES = 1 << 21
-# The least that an edge takes: in the kernel's log, in its result and the batch's copy of that, and
-# in the hashed label table.
+# The fewest bytes that an edge takes: in the kernel's edge log; in the kernel's result plus the
+# batch's copy of that result; and in the hashed label table.
 LOG_BYTES, RESULT_BYTES, HASHED_BYTES = 32, 48, 64
 
 
@@ -31,9 +31,8 @@ class Sample(NamedTuple):
     roots: list[Any] | None  # For each node, the position of its seed. Only when disjoint.
     edge_index: list[Any]  # [2, edges], in rows of `nodes`
     edge_ids: list[Any]  # None for a relation that `bidirectional` merged with its reverse
-    node_counts: (
-        Sequence[list[int] | None] | None
-    )  # By hop; None for induced and bidirectional subgraphs
+    # The numbers of nodes and edges by hop; None for induced and bidirectional subgraphs
+    node_counts: Sequence[list[int] | None] | None
     edge_counts: list[Any] | None
     labels: tuple[Any, ...] = ()  # For links: where the seed edges' ends are in `nodes`
     attributes: tuple[tuple[str, list[Any]], ...] = ()  # More values for each node, by name
@@ -48,7 +47,7 @@ class Seeds(NamedTuple):
 
 
 class _Workspace:
-    """What one call of the kernel writes to. Kept between calls, since fresh pages are slow."""
+    """Scratch arrays for one call of `expand`. Reused, since touching fresh pages is slow."""
 
     def __init__(self, graph: Graph, hashed: bool, max_edges: int) -> None:
         self.max_edges = max_edges
@@ -69,7 +68,8 @@ class Sampler:
     newest_only: bool = False
     induced: bool = False
     time_window: float | None = None
-    # For a bidirectional subgraph: (relation, its reverse, whether the reverse mirrors the result)
+    # For a bidirectional subgraph: (relation, its reverse, mirror). The relation gets the edges of
+    # both. With `mirror`, the reverse relation becomes a flipped copy of those edges.
     reverses: Sequence[tuple[int, int, bool]] | None = None
     keep_edge_ids: bool = False  # Whether bidirectional edges keep an id
     _idle: list[_Workspace] = field(default_factory=list, init=False, repr=False)
@@ -119,7 +119,7 @@ class Sampler:
     def induce(
         self, groups: Sequence[Seeds], roots: np.ndarray, narrowing: Narrowing
     ) -> AbstractContextManager[Sample]:
-        """Take nodes that are already chosen and checked, each with its root."""
+        """Find the edges among chosen, checked nodes. `roots` gives the seed of each node."""
         return self._expand(groups, _NONE, roots, narrowing, 0)
 
     @contextmanager
@@ -164,7 +164,7 @@ class Sampler:
             )
             if edges <= work.max_edges:
                 break
-            # With a quarter to spare, so that the next batches are not all sampled twice.
+            # Raise the limit by an extra quarter, so that the next batches are not sampled twice.
             work = _Workspace(graph, self._hashed, edges + edges // 4)
             self._check_fits(edges, f"a batch with {edges:,} edges or more")
         sample = self._split(work.scratch[-1][0], node_counts.tolist(), edge_counts.tolist())
