@@ -36,8 +36,8 @@ __all__ = [
     "supervise",
 ]
 
-# The supervisor, the workers and the command line import this package too, and must not pay the
-# seconds that torch takes.
+# These names are imported on first use. The supervisor, the workers and the command line import
+# this package too, and should not wait the seconds that importing torch takes.
 _NEED_TORCH = {
     "SteadyLoader": "_loaders.node",
     "SteadyLinkLoader": "_loaders.link",

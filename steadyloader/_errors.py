@@ -1,4 +1,4 @@
-"""The public errors, and how the package words, raises and warns."""
+"""The public exceptions, and helpers for issuing warnings and inspecting exceptions."""
 
 import inspect
 import itertools
@@ -72,9 +72,10 @@ def summary(error: BaseException) -> str:
 def is_caused_by(
     error: BaseException | None, kinds: tuple[type[BaseException], ...], earlier: object
 ) -> bool:
-    """Clients such as `requests` wrap the system's error in one of their own.
+    """Whether `error`, or an exception in its chain of causes, is an instance of `kinds`.
 
-    `earlier` is what the script was handling before the batch began, which is no cause.
+    Clients such as `requests` wrap the system's error in their own. The search stops at `earlier`,
+    the exception that the script was already handling when the batch began.
     """
     seen = {id(earlier)}
     while error is not None and id(error) not in seen:
@@ -85,19 +86,21 @@ def is_caused_by(
     return False
 
 
-INTERRUPT_MARK = "_steadyloader_interrupt"  # on a handler's exception that is raised again later
+INTERRUPT_MARK = "_steadyloader_interrupt"  # set by `_signals.raise_later` on an exception
 
 
 def raise_if_interrupt(error: Exception) -> None:
-    """Raise again what a signal handler raised. Like Ctrl-C, it is no fault of the code it hit."""
+    """Re-raise `error` if a signal handler raised it, as the interrupted code is not at fault."""
     if is_interrupt(error):
         raise error
 
 
 def is_interrupt(error: BaseException) -> bool:
-    """A handler is known by the interrupted frame among its arguments, or by being installed."""
+    """Whether `error` is a KeyboardInterrupt or was raised by a signal handler."""
     if isinstance(error, KeyboardInterrupt) or INTERRUPT_MARK in vars(error):
         return True
+    # A frame in the traceback is a handler's if its function is installed as a handler, or if it
+    # has the frame that it interrupted as an argument.
     installed = [getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()]
     for (caller, _), (frame, _) in itertools.pairwise(traceback.walk_tb(error.__traceback__)):
         spec = inspect.getargvalues(frame)

@@ -20,32 +20,32 @@ VARIABLE = "STEADYLOADER_HOOK"
 
 
 class Growth(NamedTuple):
-    """What a process has gained batch by batch since it was warm. Other growth is left out."""
+    """What a process has gained steadily, batch by batch. Any other growth is reported as 0."""
 
     age: int  # batches in its life so far
-    batches: int  # over which it was measured
+    batches: int  # the number of batches over which the gain was measured
     memory: int
     descriptors: int
     threads: int
 
 
 class Worker(Protocol):
-    """The worker that this process is."""
+    """What a hook may use of the worker in whose process it runs."""
 
     runs_user_code: bool
-    memory_limit: int  # its `max_memory_growth`
-    jobs: int  # that it has finished since it loaded its program
+    memory_limit: int  # the worker's `max_memory_growth`, in bytes
+    jobs: int  # how many jobs the worker has finished since it loaded its program
     last_answer: bytes
 
     def send(self, frame: bytes) -> None:
-        """Send anything to the supervisor."""
+        """Send raw bytes to the supervisor, whether or not they are a valid message."""
 
 
 worker: Worker | None = None  # Set in every worker, with or without a hook.
 
 
 class Hook:
-    """The engine calls these."""
+    """Callbacks from the engine. The defaults change nothing."""
 
     # In the trainer
 
@@ -53,18 +53,18 @@ class Hook:
         pass
 
     def begin_epoch(self, monitor: "Monitor", begin: Callable[[], None]) -> None:
-        """Stands around each `iter()`."""
+        """Wraps each `iter()`, and must call `begin`."""
         begin()
 
     def next_batch(self, iterator: "EpochIterator", take: Callable[[], object]) -> object:
-        """Stands around each `next()`. It may read `iterator.view`."""
+        """Wraps each `next()`, and must return `take()`. It may read `iterator.view`."""
         return take()
 
     def batch_done(self, iterator: "EpochIterator", task: "Task") -> None:
         """The iterator is about to count a batch as delivered, skipped or passed over."""
 
     def pool_changed(self, pool: "Pool", *, dismisses: bool, is_closed: bool) -> None:
-        """On the pool's thread. With `dismisses`, it is ending its workers on purpose."""
+        """Called on the pool's thread. `dismisses` means that workers are ended on purpose."""
 
     # In a worker
 
@@ -76,7 +76,7 @@ class Hook:
         return result
 
     def has_made_it_grow(self) -> bool:
-        """Whether this worker's growth is the hook's own doing."""
+        """Whether the hook has leaked in this worker on purpose, which turns leak detection off."""
         return False
 
     def growth_measured(self, growth: Growth) -> None:

@@ -1,4 +1,4 @@
-"""What `--workers` and `--watchdog` set. It is in the environment, for ranks and children."""
+"""Passes `--workers` and `--watchdog` on in the environment, which ranks and children inherit."""
 
 import contextlib
 import dataclasses
@@ -13,9 +13,12 @@ _WORDS = {"none": None, "null": None, "true": True, "false": False}
 
 
 def variables_for(workers: int | None, settings: Iterable[str]) -> dict[str, str]:
-    """`settings` are texts such as "batch_timeout=60". Raises TypeError or ValueError."""
+    """Return the environment variables for `--workers` and for texts such as "batch_timeout=60".
+
+    Raises TypeError or ValueError for an invalid setting.
+    """
     given = dict(map(_read_setting, settings))
-    # The script's own modules are not imported here, so its exceptions are looked up later.
+    # The script's modules are not imported here, so dotted names in `retry_on` are checked later.
     names = str(given.get("retry_on") or "").split(",")
     as_watchdog(given | {"retry_on": [name for name in names if name and "." not in name]})
     variables = {WORKERS: str(workers)} if workers else {}
@@ -36,10 +39,11 @@ def _read_setting(text: str) -> tuple[str, object]:
 
 
 def workers_for_a_loader_without() -> int:
+    """Return the number of workers that `--workers` gives a loader with `num_workers=0`."""
     return int(os.environ.get(WORKERS) or 0)
 
 
 def watchdog_in_force(given: object) -> Watchdog:
-    """The command line wins over the script, setting by setting."""
+    """Return the script's `watchdog=`, with each setting from `--watchdog` overriding its own."""
     watchdog, settings = as_watchdog(given) or Watchdog(), os.environ.get(WATCHDOG)
     return dataclasses.replace(watchdog, **json.loads(settings)) if settings else watchdog

@@ -20,24 +20,27 @@ class Watchdog:
     """How a loader's workers are supervised. The defaults suit a long run. Times are in seconds.
 
     Args:
-        batch_timeout: how long a worker may spend on a batch; it doubles with each retry.
-            None takes the loader's `timeout`, or else learns it from finished batches.
+        batch_timeout: how long a worker may spend on a batch. The limit doubles with each retry.
+            None takes the loader's `timeout`, or else derives a limit from finished batches' times.
         heartbeat_interval: how often a worker says that it is alive.
         heartbeat_timeout: how long a worker may be silent while also using no CPU.
-        start_timeout: how long a worker may take over its imports and `worker_init_fn`.
-        max_memory_growth: the memory that a warm worker may gain before it is recycled, in bytes
-            or as text such as "512MiB". None is 1 GiB, or for a cache that levels off up to 4 GiB.
+        start_timeout: how long a worker may take to start. The limit applies once to the imports
+            and the first compile, and again to `worker_init_fn`.
+        max_memory_growth: how much memory a worker may gain after its first few batches before it
+            is replaced, in bytes or as text such as "512MiB". Shared memory that only the worker
+            maps counts too. None is 1 GiB, or up to 4 GiB if the growth levels off like a cache's.
         max_attempts: how often a batch may crash or hang a worker before it fails.
-        hedge: whether an idle worker also computes a batch that is overdue. None does that only
-            for loaders without user code. True does it for your code too, which may then run twice
-            at once for a batch, and in any worker.
+        hedge: whether an idle worker also computes a batch that is overdue. None does so only for
+            loaders without user code. True does so for your code too, which may then run twice at
+            once for the same batch, and in any worker.
         on_failure: whether to "raise" or "skip" when a batch fails.
-        retry_on: the exceptions that mean an outage, as classes or by name. A batch that raises
-            one, or an error that was caused by one, is made again after a pause.
+        retry_on: the exceptions that mean that a server is down (an outage), as classes or names. A
+            batch that raises one of them, or an error caused by one, is retried after a pause.
         retry_for: how long an outage may last before the exception is raised. 0 retries nothing.
-        stall_timeout: how long the trainer may stand still before its stacks are logged. None
-            learns it.
-        on_stall: whether to "warn" then, or to "abort" the trainer with exit status 86.
+        stall_timeout: how long the trainer may be stuck before its stacks are logged. None is 180
+            seconds, or longer if the training loop has had long pauses before.
+        on_stall: whether to "warn" after `stall_timeout`, or to "abort" the trainer with exit
+            status 86.
         on_unsupervised: whether to "warn" or "raise" when user code or a store runs in the trainer.
         log_dir: where the log goes. None takes $STEADYLOADER_LOG_DIR, or else the user's state
             directory.
@@ -103,7 +106,7 @@ def check_setting(name: object) -> None:
 
 
 def as_watchdog(given: object) -> Watchdog | None:
-    """Take what `watchdog=` takes."""
+    """Convert a loader's `watchdog=` argument: a Watchdog, a mapping of settings, or None."""
     if isinstance(given, Mapping):
         for name in given:
             check_setting(name)
@@ -114,7 +117,7 @@ def as_watchdog(given: object) -> Watchdog | None:
 
 
 def _exceptions(given: object) -> tuple[type[Exception], ...]:
-    """A configuration file or a command line can only name them."""
+    """Convert `retry_on` to classes. Configuration files and command lines can give only names."""
     if isinstance(given, str):
         given = [name.strip() for name in given.split(",") if name.strip()]
     kinds = []

@@ -26,11 +26,11 @@ def _is_main_thread() -> bool:
 
 
 def raise_later(error: BaseException) -> None:
-    """In a finalizer: have the main thread raise an interrupt soon. Other errors are raised now."""
+    """From a finalizer, have the main thread raise an interrupt soon. Raise other errors now."""
     if not (_is_main_thread() and is_interrupt(error)) or sys.is_finalizing():
         raise error
-    vars(error)[INTERRUPT_MARK] = True  # It will get a new traceback, without the handler.
-    # Python takes only a class, and calls it for the exception.
+    vars(error)[INTERRUPT_MARK] = True  # Its next traceback will not show the signal handler.
+    # PyThreadState_SetAsyncExc takes only a class, so make a class whose call returns `error`.
     carrier = type(type(error).__name__, (type(error),), {"__new__": lambda _: error})
     main = ctypes.c_ulong(threading.get_ident())
 
@@ -38,7 +38,7 @@ def raise_later(error: BaseException) -> None:
         time.sleep(DELAY)
         ctypes.pythonapi.PyThreadState_SetAsyncExc(main, ctypes.py_object(carrier))
 
-    _thread.start_new_thread(deliver, ())  # `threading` has locks that this thread may hold.
+    _thread.start_new_thread(deliver, ())  # `threading` needs locks that we may be holding.
 
 
 def finalize(owner: object, function: Callable[..., object], *args: object) -> weakref.finalize:
@@ -49,7 +49,7 @@ def finalize(owner: object, function: Callable[..., object], *args: object) -> w
         try:
             function(*args)
         except BaseException as error:
-            if is_alive() is not None:  # It was called, and has a caller to raise to.
+            if is_alive() is not None:  # This is an explicit call, whose caller gets the error.
                 raise
             raise_later(error)
 
@@ -80,7 +80,7 @@ def _call_when_closed(
 
 
 class KeepsInterrupts:
-    """While `iter()` or `next()` runs, covers other libraries' finalizers and callbacks too."""
+    """Within `iter()` and `next()`, re-raises interrupts that any library's finalizer swallows."""
 
     def __enter__(self) -> None:
         self._hook = sys.unraisablehook
@@ -101,9 +101,10 @@ class KeepsInterrupts:
 
 @contextlib.contextmanager
 def postponed() -> Iterator[Callable[[], None]]:
-    """Run Python's signal handlers only after the block. A forked child calls what this yields.
+    """Delay Python's signal handlers until the block ends.
 
-    An exception in a fork hook would leave a lock held for good, such as that of `logging`.
+    An exception in a fork hook would leave a lock held for good, such as that of `logging`. A child
+    that is forked in the block must call the yielded function to get the handlers back.
     """
     arrived: list[int] = []
     numbers = signal.valid_signals() if _is_main_thread() else ()
@@ -124,7 +125,7 @@ def postponed() -> Iterator[Callable[[], None]]:
 
 
 def _set_python_handler(number: int, handler: _Handler) -> None:
-    """`signal.signal` alone would also drop the flags, and a C handler such as faulthandler's."""
+    """Replace only the Python handler. Keep the flags, and any C handler such as faulthandler's."""
     sigaction, action = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(512)
     sigaction(number, None, action)
     signal.signal(number, handler)

@@ -1,1 +1,1 @@
-"""The private APIs of other libraries, one module for each. More of numba's: `_kernels/jit.py`."""
+"""Other libraries' private APIs, one module for each. `_kernels/jit.py` uses more of numba's."""

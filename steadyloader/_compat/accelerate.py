@@ -36,7 +36,10 @@ def rebuilding_function() -> str | None:
 
 
 class _SupervisedAdapter:
-    """The adapter reads a batch ahead, so its `state_dict()` is one that it took before that."""
+    """A mixin for accelerate's adapter, which reads a batch ahead of the script.
+
+    The adapter's `state_dict()` returns `dl_state_dict`, the state from before it read ahead.
+    """
 
     _adapter: type
     base_dataloader: Any
@@ -45,10 +48,10 @@ class _SupervisedAdapter:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.base_dataloader.load_state_dict(state_dict)
         self.dl_state_dict = self.base_dataloader.state_dict()
-        self.iteration = state_dict["epoch"]  # It tells the sampler this at each `iter()`.
+        self.iteration = state_dict["epoch"]  # The adapter passes this to `set_epoch()`.
 
     def __iter__(self) -> Iterator[object]:
-        """A peek must not leave its own state behind."""
+        """Restore the state if only one batch is taken, as by `next(iter(loader))`."""
         before, count = self.dl_state_dict, 0
         try:
             for count, batch in enumerate(super().__iter__(), 1):  # type: ignore[misc]  # noqa: B007
@@ -59,7 +62,7 @@ class _SupervisedAdapter:
             raise
 
     def _fetch_batches(self, iterator: object) -> object:
-        """With `dispatch_batches`, it reads a batch ahead for each process."""
+        """Save the state first: `dispatch_batches` reads one batch ahead for each process."""
         before = self.base_dataloader.state_dict()
         fetched = super()._fetch_batches(iterator)  # type: ignore[misc]
         self.dl_state_dict = before

@@ -32,11 +32,11 @@ def interpreter_flags() -> list[str]:
 
 
 class WorkerProcess(multiprocessing.context.ForkProcess):
-    """What `multiprocessing` knows a worker as. Whoever makes it is its `parent_process()`."""
+    """A worker's `multiprocessing.current_process()`. Its creator is the `parent_process()`."""
 
     @property
     def daemon(self) -> bool:
-        """Libraries ask this before they start a pool. Unlike torch's workers, ours may."""
+        """Say True, as torch's workers do, for libraries that check before they start a pool."""
         return True
 
     @daemon.setter
@@ -46,6 +46,7 @@ class WorkerProcess(multiprocessing.context.ForkProcess):
     def become(self, number: int, run: Callable[[], None], parent_sentinel: int | None) -> None:
         """In a child, call `run` between the after-fork hooks and the finalizers."""
         own: Any = self
+        # `Process.start()` checks `_config`, so our workers, unlike torch's, may have children.
         own._target, own._config["daemon"] = run, False
         own._identity = (*own._identity[:-1], number + 1)
         own._name = f"Process-{':'.join(map(str, own._identity))}"

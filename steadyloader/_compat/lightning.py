@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 
 def _fit_loop(function: str | None = None) -> Any:
+    """Return Lightning's fit loop if it is on the call stack, in `function` if that is given."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__") in _FIT_LOOPS and function in (
             None,
@@ -27,11 +28,12 @@ def load_overlooked_states() -> None:
 
 class Checkpoint(NamedTuple):
     untrained: int = 0  # batches that Lightning has fetched, and will ask for again on resuming
-    ends_epoch: bool = False  # It resumes with the next epoch, as after `limit_train_batches`.
+    # Lightning will resume with the next epoch, as after `limit_train_batches`.
+    ends_epoch: bool = False
 
 
 def checkpoint_being_saved() -> Checkpoint:
-    """Say where Lightning's own counts stand, if it is what calls `state_dict()`."""
+    """If Lightning is calling `state_dict()`, say how far it has got by its own counts."""
     loop = _fit_loop("on_save_checkpoint")
     fetcher: Any = getattr(loop, "_data_fetcher", None)
     # A `training_step` with `dataloader_iter` has another fetcher, and takes any number of batches.

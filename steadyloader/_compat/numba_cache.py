@@ -11,7 +11,7 @@ from numba.core.caching import FunctionCache
 
 from steadyloader._errors import raise_if_interrupt
 
-# From a folder, a kernel's name, the tools' versions and a pickler, to what loads and saves it
+# Makes what loads and saves a kernel's files, from a folder, its name, tool versions and a pickler.
 Files = Callable[[str, str, str, Callable[[object], bytes]], object]
 
 
@@ -34,7 +34,7 @@ class KernelCache(FunctionCache):
         self._sources, self._on_miss = sources, on_miss
 
     def _index_key(self, sig: object, codegen: object) -> tuple[object, ...]:
-        # numba watches a kernel's own file only, but kernels inline steps from their neighbours.
+        # numba checks only a kernel's own file, so add the hash of the files that it inlines from.
         return (*super()._index_key(sig, codegen), self._sources)
 
     def load_overload(self, *arguments: object) -> object:

@@ -9,9 +9,9 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import BaseStorage, EdgeStorage, GlobalStorage, NodeStorage
 from torch_geometric.typing import EdgeType, TensorFrame
 
-Fields = dict[Any, dict[str, Any]]  # A value of None removes the attribute.
+Fields = dict[Any, dict[str, Any]]  # attributes by node or edge type; None removes an attribute
 
-# Attributes that reading a graph or a dataset assigns
+# PyG sets these attributes when a graph or dataset is merely read, so they are not edits.
 CACHES = "_cached_attr", "_data_list"
 _NOTHING: dict[str, object] = {}
 _STORES = NodeStorage, EdgeStorage, GlobalStorage, BaseStorage
@@ -29,7 +29,7 @@ def mappings_of(data: Data | HeteroData) -> list[dict[str, Any]]:
 
 
 def _stores_of(data: Data | HeteroData) -> tuple[BaseStorage, ...]:
-    """`data.stores` is several times slower, and this runs for every batch."""
+    """Return `data.stores` several times faster, since this runs for every batch."""
     if isinstance(data, Data):
         return (data._store,)
     return data._global_store, *data._node_store_dict.values(), *data._edge_store_dict.values()
@@ -101,7 +101,7 @@ def _filled(
 
 
 def _reduce_graph(data: Data | HeteroData) -> tuple[object, ...]:
-    """A store's own pickle costs more than a small batch's tensors do, so send only its dict."""
+    """Reduce a graph to its stores' dicts. A store's pickle costs more than small tensors do."""
     try:
         stores = [
             (_STORES.index(type(s)), {**s.__dict__, "_parent": None}) for s in _stores_of(data)
@@ -142,6 +142,6 @@ GRAPH_REDUCERS: dict[type, Callable[[Data | HeteroData], tuple[object, ...]]] = 
 
 
 def set_frame_length(frame: TensorFrame, count: int) -> None:
-    """pytorch-frame stores a frame's length only if it was given one."""
+    """Update a frame's length, which pytorch-frame stores only if the frame was given one."""
     if getattr(frame, "_num_rows", None) is not None:
         frame._num_rows = count

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode
 from torch.utils.data._utils import fetch, pin_memory, worker
 
-# A function of a tensor that changes with each edit in place. Inference tensors have no counter.
+# Its result changes with each in-place edit of a tensor. Inference tensors have no such counter.
 edit_state: Callable[[Tensor], tuple[int, bool]] = operator.attrgetter("_version", "requires_grad")
 
 
@@ -41,7 +41,7 @@ def become_worker(worker_id: int, num_workers: int, base_seed: int, dataset: Siz
 
 @contextlib.contextmanager
 def without_worker_info() -> Iterator[None]:
-    """In a worker, torch's and PyG's collation would put each tensor into a file in /dev/shm."""
+    """Hide `get_worker_info()`, or torch's and PyG's collation would put tensors into /dev/shm."""
     info, worker._worker_info = worker._worker_info, None
     try:
         yield
@@ -78,7 +78,8 @@ def replace_default_generator(stand_in: object) -> None:
 def drawing_from(generator: torch.Generator) -> Iterator[None]:
     """On this thread alone, have CPU operations draw from `generator` instead of the global one."""
     # Entering the mode with `with` would also set flags that torch.compile reads on other threads.
-    mode = _GeneratorMode(generator)  # torch's pop reads it after dropping its own reference.
+    # Hold a reference: torch's pop uses the mode after dropping its own.
+    mode = _GeneratorMode(generator)
     torch._C._push_on_torch_dispatch_stack(mode)
     try:
         yield

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def check_numpy() -> None:
-    """pip allows this pair, since those versions of torch do not declare what they need."""
+    """Refuse torch before 2.3 with NumPy 2. pip allows the pair, as torch declares no bound."""
     release = tuple(map(int, torch.__version__.split(".")[:2]))
     if release < (2, 3) and not np.__version__.startswith("1."):
         raise ImportError(
@@ -18,7 +18,7 @@ def check_numpy() -> None:
 
 
 def can_pin() -> bool:
-    """Pinning raises on Apple's GPUs, where `DataLoader` goes on without it too."""
+    """Whether memory can be pinned. On Apple's GPUs pinning raises, and `DataLoader` skips it."""
     if not hasattr(torch, "accelerator"):  # before torch 2.6
         return torch.cuda.is_available()
     if not torch.accelerator.is_available():
@@ -40,6 +40,6 @@ def set_device(index: int) -> None:
 
 
 def may_map_a_file(tensor: Tensor) -> bool:
-    """False if torch has allocated its memory. Old versions of torch do not tell."""
+    """Return False if torch allocated the tensor's memory. Old versions of torch cannot tell."""
     storage: Any = tensor.untyped_storage()
     return not (hasattr(storage, "resizable") and storage.resizable())

@@ -1,5 +1,5 @@
 """Whether a process leaks (`trend`), and from which line (`finder`). It imports no torch or NumPy.
 
-`trend` is the one judge of growth. `steadyloader report` gives it the log's samples, the soak gives
-it readings of the process tree, and `growth_watch` gives it a process's own allocations.
+All growth is judged by `trend`: the log's samples for `steadyloader report`, the process tree's
+readings for the soak, and a process's own allocations for `growth_watch`.
 """

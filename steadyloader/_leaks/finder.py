@@ -1,4 +1,4 @@
-"""In a process that grows: finds the line that allocates, and the container that holds on.
+"""Finds the line that allocates a leak, and the container that keeps the leaked objects.
 
 Tracing allocations slows Python down, so it lasts only until some growth has been seen.
 """
@@ -21,7 +21,7 @@ from steadyloader._leaks.growth_watch import count_descriptors
 from steadyloader._leaks.holders import containers_in
 from steadyloader._log.stacks import is_users_file, traceback_of
 
-LOOKS = 2, 8, 32, 128  # batches after the first look
+LOOKS = 2, 8, 32, 128  # Compare with the first snapshot (`_Look`) after this many batches.
 MAX_SECONDS = 60.0
 MIN_BYTES = 1 << 15
 MAX_FRAMES = 24
@@ -29,23 +29,23 @@ MAX_FRAMES = 24
 _WORKER = os.path.join(PACKAGE, "_pool", "worker", "loop.py")
 _ITERATOR = os.path.join(PACKAGE, "_engine", "iterator.py")
 
-Line = tracemalloc.Frame | None  # None stands for all that no line of the user's has allocated.
+Line = tracemalloc.Frame | None  # None stands for every allocation outside the user's code.
 
 
 class Finding(NamedTuple):
     what: str = ""  # in words, or empty if nothing was found
-    stacks: str = ""  # of the allocation
+    stacks: str = ""  # the traceback of the leaking allocation
 
 
 class _Look(NamedTuple):
     sizes: Counter[Line]
     examples: dict[Line, list[tracemalloc.Frame]]
     lengths: dict[str, int]
-    handles: int  # descriptors and threads, whose Python objects are small
+    handles: int  # open descriptors plus threads, whose leaks take too few bytes to show in `sizes`
 
 
 class LeakFinder:
-    """It traces from now on, until it has returned a finding or is stopped."""
+    """Traces allocations from its creation until it has returned a finding or is stopped."""
 
     def __init__(self) -> None:
         self._began, self._batches = time.monotonic(), -1
@@ -56,7 +56,7 @@ class LeakFinder:
             _tracers.add(self)
 
     def after_batch(self, code: object) -> Finding | None:
-        """`code` is where to look for containers. Return None while the search goes on."""
+        """Return None while the search goes on. Containers are looked for starting from `code`."""
         self._batches += 1
         is_last = self._batches >= LOOKS[-1] or time.monotonic() - self._began > MAX_SECONDS
         try:
@@ -99,7 +99,7 @@ def lengths_in(code: object) -> dict[str, int]:
 
 
 def grown_containers(code: object, lengths: dict[str, int], least: int) -> list[str]:
-    """Describe those that have gained `least` bytes since `lengths`, the largest gain first."""
+    """Describe the containers that gained at least `least` bytes since `lengths`, most first."""
     gains = {}
     for name, value in containers_in(code).items():
         if (gain := len(value) - lengths.get(name, len(value))) > 0:
@@ -111,13 +111,14 @@ def _compare(first: _Look, code: object, batches: int) -> Finding:
     now = _look(code)
     least = 1 if now.handles - first.handles >= max(batches / 32, 2) else MIN_BYTES
     grown = grown_containers(code, first.lengths, least)
-    # A line that only holds the latest batch has about as much as at the first look.
+    # Require a line's bytes to have doubled, which rules out one that holds only the latest batch.
     lines = {
         line: gain
         for line, gain in (now.sizes - first.sizes).items()
         if gain >= max(least, now.sizes[line] / 2)
     }
-    # If the user's lines account for little, they keep what others allocated, such as the batch.
+    # Prefer a line of the user's, unless other code allocated ten times as much. In that case the
+    # user's code keeps objects that it did not allocate, such as the batch.
     line = max(lines, key=lambda line: lines[line] * (1 if line else 0.1), default=None)
     if not (grown or line):
         return Finding()
@@ -162,7 +163,7 @@ def _look(code: object) -> _Look:
             continue
         found = (f for f in frames if is_users_file(f.filename) or f.filename == _ITERATOR)
         line = next(found, None)
-        if line and line.filename == _ITERATOR:  # The loop's `for` line only asked for it.
+        if line and line.filename == _ITERATOR:  # The loader allocated it, not the user's loop.
             line = None
         by_line[line] += size
         examples.setdefault(line, frames[::-1])

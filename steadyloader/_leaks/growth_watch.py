@@ -1,7 +1,7 @@
-"""Whether a process gains memory, descriptors or threads with each batch, within its own life.
+"""Lets a process check whether it gains memory, descriptors or threads with each batch.
 
 It counts what malloc and Python have handed out and not got back. Resident memory would not do: a
-heap's free space hides a slow leak for hundreds of batches, and its fragments look like one.
+heap's free space hides a slow leak for hundreds of batches, and fragmentation looks like a leak.
 """
 
 import contextlib
@@ -19,8 +19,8 @@ from steadyloader._hook import Growth
 from steadyloader._leaks.trend import Point, keeps_rising, windows
 
 WARM_BATCHES, MIN_POINTS = 2, 6
-BYTES_A_BLOCK = 64  # of Python's own allocator, which only counts them
-# Less than this is what libraries' caches and free lists gain.
+BYTES_A_BLOCK = 64  # assumed, since Python's allocator reports only its number of blocks
+# Smaller gains are ignored, because libraries' caches and free lists grow by that much.
 MIN_BYTES_A_BATCH, MIN_BYTES, MIN_COUNT = 1 << 10, 1 << 17, 3
 
 
@@ -44,7 +44,7 @@ def count_descriptors() -> int:
 
 
 class GrowthWatch:
-    """Measuring walks the heap, so it gets `share` of the time at most, and becomes rarer."""
+    """Measures ever more rarely, and for at most `share` of the time, as that walks the heap."""
 
     def __init__(self, share: float) -> None:
         self._share, self.batches = share, 0
@@ -54,7 +54,7 @@ class GrowthWatch:
         self._threads: list[Point] = []
 
     def after_batch(self) -> Growth | None:
-        """Return a new verdict, now and then."""
+        """Return the growth, or None if no measurement is due or there are too few of them."""
         self.batches += 1
         if self.batches <= self._due_after or (began := time.monotonic()) < self._due_at:
             return None
@@ -75,11 +75,11 @@ class GrowthWatch:
 
 
 def _steady_gain(points: list[Point], *, is_count: bool = False) -> tuple[int, int]:
-    """Return over how many batches it gained how much, or a gain of 0 unless that was steady.
+    """Return the span in batches and the gain over it. The gain is 0 unless it was steady.
 
-    These measurements are exact, so three windows are enough. Each stands for its lowest point,
-    which leaves out what single batches hold. A count of rare events varies by its square root,
-    which must not pass for slowing down.
+    These measurements are exact, so three windows are enough. Each window is represented by its
+    lowest point, which leaves out what single batches hold. A count of rare events varies by its
+    square root, and that variation must not be taken for growth that slows down.
     """
     first, middle, last = (min(third, key=lambda point: point[1]) for third in windows(points, 3))
     chance = 2 * max(last[1] - middle[1], 0) ** 0.5 / (last[0] - middle[0]) if is_count else 0

@@ -1,6 +1,6 @@
-"""Names the lists, dicts and sets that leaking code may be filling, as its author would.
+"""Finds the containers that leaking code may be filling, and names them as the code does.
 
-It only words a diagnosis. A container that it misses is missing from the log, and nothing more.
+The names only go into a leak's description in the log, so a missed container does no other harm.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from typing import Any
 
 from steadyloader._log.stacks import is_users_file, is_users_module
 
-MAX_ITEMS, MAX_VALUES = 200, 20_000  # of one container, and in all
+MAX_ITEMS, MAX_VALUES = 200, 20_000  # items visited in one container, and values visited in all
 _ATOMS = str, bytes, int, float, bool, type(None)
 _CONTAINERS = list, dict, set, deque, bytearray, str
 
@@ -22,7 +22,7 @@ Named = tuple[str, object]
 
 
 def containers_in(code: object) -> dict[str, Any]:
-    """Search from `code` outwards. Libraries' globals are not followed."""
+    """Return the containers reachable from `code`, by name. Libraries' globals are not followed."""
     found: list[Named] = [(type(code).__name__, code)]
     seen = set()
     for name, value in found:

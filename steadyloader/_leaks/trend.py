@@ -1,4 +1,4 @@
-"""The one judge of whether a series of measurements shows a leak.
+"""Judges whether a series of measurements shows a leak.
 
 A leak keeps going. So the points after warm-up are cut into a few windows, and each window's median
 must lie above the one before, by a slope that does not fade. That rules out the usual false alarms:
@@ -13,13 +13,16 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 WARM_UP = 0.25  # the share of a process's samples that is not judged
-LATE_STARTS = 0.6, 0.8  # A leak may also begin hours into a run.
+LATE_STARTS = 0.6, 0.8  # Judge again from these shares of the run on: a leak may begin late.
 WINDOWS, MIN_IN_A_WINDOW = 5, 3
 MIN_SAMPLES = round(WINDOWS * MIN_IN_A_WINDOW / (1 - WARM_UP))
-MIN_SLOPE = 0.4  # of the median slope: leaks that come once an epoch are not smooth
-MIN_LAST_SLOPE = 0.6  # of the early slopes: growth that slows down more is a cache filling
-MAX_SLOPE = 3  # times the median slope: a steeper one holds a step, which would skew the rate
-MIN_NOISE_RATIO = 4  # of the whole growth to the typical jump between two samples
+# Each slope must reach this share of the median slope. A leak that comes once an epoch is uneven.
+MIN_SLOPE = 0.4
+# The last slope must reach this share of the least early slope, or else it is a cache filling up.
+MIN_LAST_SLOPE = 0.6
+# A slope of this many times the median contains a step, which would skew a fitted rate.
+MAX_SLOPE = 3
+MIN_NOISE_RATIO = 4  # The growth must be this many times the typical jump between two samples.
 # A new process's heap grows by up to this share of its size while the allocator settles, which is
 # over after this many seconds.
 SETTLING_SHARE, SETTLED_AFTER = 0.1, 1800.0
@@ -75,7 +78,7 @@ def keeps_rising(levels: Sequence[Point], tolerance: float = 0.0) -> bool:
 
 
 def settling(heap: float, seconds: float) -> float:
-    """How much a heap of this size may grow without leaking, if it was watched for only so long."""
+    """How much a new heap of this size may grow without a leak, if watched for only `seconds`."""
     return SETTLING_SHARE * heap * max(0.0, 1 - seconds / SETTLED_AFTER)
 
 

@@ -18,9 +18,10 @@ from steadyloader._signals import when_dropped
 
 # Smaller arrays come from the ordinary allocator, which reuses memory well at that size.
 MIN_POOLED_BYTES = 1 << 20
-HELD_BY_THE_USER = 2  # batches: a `for` loop holds the last while it asks for the next.
-BUDGET_BATCHES = 64  # The budget follows the largest of the last one to two times this many.
-ALIGNMENT = 64  # torch's own; some of its results depend on it in the last bit.
+HELD_BY_THE_USER = 2  # batches: a `for` loop still holds one batch while the next is made
+# A pool's budget is the most that any batch wanted in the last 64 to 128 batches.
+BUDGET_BATCHES = 64
+ALIGNMENT = 64  # as in torch's allocator; the last bit of some results depends on the alignment
 
 
 def private_buffer(size: int) -> np.ndarray:
@@ -97,7 +98,7 @@ def private_buffers() -> BufferPool:
 class Allocator(Protocol):
     """Where a batch's large tensors get their memory."""
 
-    is_private: bool  # whether that is the trainer's own
+    is_private: bool  # whether the memory is the trainer's private memory
 
     @property
     def smallest(self) -> float:
@@ -107,7 +108,7 @@ class Allocator(Protocol):
 
 
 class BatchAllocator:
-    """Takes the buffers of one batch, and has the pool keep enough for `depth` such batches."""
+    """Allocates one batch's buffers, and sets the pool's budget to fit `depth` such batches."""
 
     def __init__(self, pool: BufferPool, depth: int) -> None:
         self._pool, self._depth, self._taken = pool, depth, 0

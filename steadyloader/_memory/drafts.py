@@ -1,4 +1,7 @@
-"""Several writers of one folder: whose turn it is, and the drafts that they write beside it."""
+"""Coordinates processes that save a graph to the same folder at the same time.
+
+Each writes a *draft*, a hidden folder beside the target, and renames it when it is complete.
+"""
 
 import contextlib
 import errno
@@ -23,6 +26,7 @@ _thread_locks: dict[Path, contextlib.AbstractContextManager[bool]] = defaultdict
 
 
 def is_free(path: Path) -> bool:
+    """Whether nothing has been saved at `path`: it is missing, or an empty folder."""
     return not path.exists() or (path.is_dir() and not any(path.iterdir()))
 
 
@@ -52,12 +56,14 @@ def turn_to_write(path: Path) -> Iterator[None]:
                 "one graph at the same time each do all the work"
             )
         else:
-            for draft in drafts_of(path, _host()):  # of writers that died
+            for draft in drafts_of(path, _host()):  # With the lock held, their writers are dead.
                 discard(draft)
         try:
             yield
         finally:
-            if not is_free(path):  # Any sooner, and two writers could lock different files.
+            # If the lock file were deleted before the graph exists, two writers could each lock a
+            # different file.
+            if not is_free(path):
                 lock.unlink(missing_ok=True)
 
 
@@ -74,7 +80,7 @@ def _lock(fd: int, path: Path) -> None:
 
 
 def _host() -> str:
-    """Some file systems keep a lock on its own machine, so it says nothing of others' drafts."""
+    """Tag this host's drafts. A lock may be local to a host, so others' drafts may be in use."""
     return xxhash.xxh32_hexdigest(os.fsencode(os.uname().nodename))
 
 
@@ -88,7 +94,7 @@ def new_draft(path: Path) -> Path:
 
 
 def discard(draft: Path) -> None:
-    """It is renamed first, so that a writer which still lives cannot publish half of it."""
+    """Delete a draft. Rename it first, so that a live writer cannot publish what is left of it."""
     with contextlib.suppress(OSError):
         stem = draft.name.removesuffix(".partial")
         shutil.rmtree(draft.rename(draft.with_name(f"{stem}.discarded")), ignore_errors=True)

@@ -27,11 +27,11 @@ _open: "weakref.WeakValueDictionary[tuple[int, int, bool], File]" = weakref.Weak
 
 
 class MappedFiles:
-    """This process's mapped files, as they were when it was first asked."""
+    """This process's mapped files. /proc/self/maps is read only once, at the first lookup."""
 
     def __init__(self) -> None:
         self._unwritten = functools.cache(equals_its_file)
-        self._located: set[File] = set()  # They stay open, so a second answer is the same.
+        self._located: set[File] = set()  # kept open, so that `locate` repeats its descriptors
 
     @functools.cached_property
     def _mappings(self) -> list[tuple[bytes, ...]]:
@@ -67,9 +67,9 @@ class MappedFiles:
 
 
 def _file_of(mapping: tuple[bytes, ...]) -> File | None:
-    """A deleted file, such as a temporary one, is reached through its mapping if this process is
-    privileged, and else through the descriptor that Python's `mmap` keeps."""
+    """Open the file behind a mapping, even if it has been deleted, as a temporary file is."""
     start, end, *_, inode, path = mapping
+    # map_files needs privileges. The last resort is the descriptor that Python's `mmap` keeps.
     names = [path, b"/proc/self/map_files/%x-%x" % (int(start, 16), int(end, 16))]
     for name in itertools.chain(names, _descriptors(path)):
         if file := _reopen(name, int(inode)):
@@ -85,9 +85,9 @@ def _descriptors(path: bytes) -> Iterator[bytes]:
 
 
 def spare_readahead(arrays: list[np.ndarray]) -> None:
-    """If these mapped arrays cannot all stay in memory, have a fault read its own page alone.
+    """Turn off the kernel's readahead for mapped arrays that cannot all stay in memory.
 
-    Otherwise each row would push out the pages of dozens of others.
+    Otherwise reading one row would evict the cached pages of dozens of other rows.
     """
     if arrays and sum(array.nbytes for array in arrays) > memory_limit().size // 2:
         for array in arrays:
@@ -96,7 +96,7 @@ def spare_readahead(arrays: list[np.ndarray]) -> None:
 
 
 def _most_files() -> int:
-    """A graph may have a file for each of thousands of types. The script needs descriptors too."""
+    """Limit our open files: a graph may have thousands, and the script needs descriptors too."""
     import resource
 
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
@@ -115,6 +115,6 @@ def _reopen(path: bytes, inode: int) -> File | None:
 
 
 def one_per_inode(file: File, *, writable: bool) -> File:
-    """Prefer a descriptor that a running pool may have inherited already."""
+    """Return the `File` already open for this inode, if any: workers may have inherited it."""
     status = os.fstat(file.fd)
     return _open.setdefault((status.st_dev, status.st_ino, writable), file)

@@ -1,6 +1,6 @@
 """A folder of .npy arrays with a JSON manifest: written whole or not at all, and read by mapping.
 
-docs/memory.md describes the format. Any change but an addition needs a new version.
+docs/disk.md describes the format. Any change but an addition needs a new version.
 """
 
 import contextlib
@@ -29,7 +29,9 @@ from steadyloader._memory.shared import File, Mapping, map_private
 
 FORMAT, VERSIONS, MANIFEST = "steadyloader-graph", (1, 2), "manifest.json"
 PIECE = 1 << 22  # bytes that are written or checked at a time
-MAX_COMMITTED_SHARE = 1 / 16  # Each of a machine's ranks opens the graph, and training needs most.
+# Under vm.overcommit_memory=2, a graph is mapped writable only if it needs at most this share of
+# the uncommitted memory. Each of a machine's ranks opens it, and training needs most of the rest.
+MAX_COMMITTED_SHARE = 1 / 16
 
 Advance = Callable[[int], object]
 
@@ -53,11 +55,11 @@ class Draft:
             discard(draft)
         self._draft.mkdir()
         with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(self._path, self._draft)  # An empty folder may be private.
+            shutil.copymode(self._path, self._draft)  # Keep the permissions of an empty target.
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        """Raises FileExistsError if another writer has won."""
+        """Delete the draft. Raise FileExistsError if it failed because another writer won."""
         self._open.clear()  # NFS cannot delete a file that is mapped.
         shutil.rmtree(self._draft, ignore_errors=True)
         if not is_free(self._path):
@@ -144,7 +146,7 @@ class Folder:
         self._is_writable = self._can_be_writable()
 
     def _can_be_writable(self) -> bool:
-        """A kernel that does not overcommit reserves memory for all of a writable mapping."""
+        """Whether a kernel that does not overcommit can afford to map the arrays writable."""
         if (room := commit_room()) is None:
             return True
         arrays = self.manifest["arrays"].values()
@@ -210,7 +212,10 @@ class Folder:
 def _saved_pieces(
     path: Path, status: os.stat_result, mapping: Mapping
 ) -> Iterator[bytes | memoryview]:
-    """From the file, as the mapping may have been edited, unless that file has left its path."""
+    """Yield an array's bytes from its file, as the copy-on-write mapping may have been edited.
+
+    If the file has been deleted or replaced, only the mapping is left to read.
+    """
     _, offset, size = mapping.extent
     file = None
     with contextlib.suppress(FileNotFoundError):

@@ -17,8 +17,10 @@ from steadyloader._memory.pages import is_resident_and_private
 from steadyloader._memory.shared import PAGE
 
 MIN_ARRAY = 1 << 23  # The TLB covers smaller ones well enough.
-MAX_STRETCH = 1 << 26  # at a time, unless the batch itself is larger
-SECONDS_FOR_OTHERS = 0.05  # Unlike features, these speed up only the forks of later epochs.
+MAX_STRETCH = 1 << 26  # the most bytes to collapse for one batch, unless the batch is larger
+# Time limits before a fork: for arrays other than features, where collapsing only speeds up the
+# forks of later epochs, and for the features.
+SECONDS_FOR_OTHERS = 0.05
 SECONDS_BEFORE_FORK = 1.0
 _ANONYMOUS = re.compile(rb"^(\w+)-(\w+) rw-p 0+ 00:00 0 *$", re.MULTILINE)
 _MADV_COLLAPSE = 25
@@ -26,7 +28,7 @@ _MADV_COLLAPSE = 25
 
 @functools.cache
 def _huge_page() -> int:
-    """Its size, or 0 if the machine has them turned off."""
+    """Return the size of a huge page, or 0 if transparent huge pages are turned off."""
     settings = Path("/sys/kernel/mm/transparent_hugepage")
     try:
         allowed = "[never]" not in (settings / "enabled").read_text()
@@ -36,28 +38,28 @@ def _huge_page() -> int:
 
 
 class Collapser:
-    """Works through one array, a stretch at a time."""
+    """Collapses one array's small pages into huge pages (MADV_COLLAPSE), a stretch at a time."""
 
     def __init__(self, size: int) -> None:
         self._size, self._done = size, 0 if size >= MIN_ARRAY and _huge_page() else size
 
     def advance(self, address: int, rows: int, row_bytes: int) -> None:
-        """Do as many more pages as a batch reads, which spreads the cost over the first ones.
+        """Collapse as many more pages as a batch reads, to spread the cost over the first batches.
 
-        It gives up at the first refusal.
+        Once a stretch cannot be collapsed, the rest of the array is left alone.
         """
         amount = max(rows * row_bytes, min(rows * PAGE, MAX_STRETCH))
         if self._done < self._size and amount >= _huge_page() and not self._next(address, amount):
             self._done = self._size
 
     def advance_until(self, address: int, deadline: float) -> None:
-        """Go on for as long as there is time, and pass over the stretches that are refused."""
+        """Collapse until the deadline, and skip any stretch that cannot be collapsed."""
         while self._done < self._size and time.monotonic() < deadline:
             if not self._next(address, max(MIN_ARRAY, _huge_page())):
                 self._done += MAX_STRETCH
 
     def _next(self, address: int, most: int) -> bool:
-        """Collapse the next stretch. Pages that are absent or shared would take new memory."""
+        """Collapse the next stretch, unless it has absent or shared pages, which cost memory."""
         huge = _huge_page()
         start = -(-(address + self._done) // huge) * huge
         length = min(most, address + self._size - start) // huge * huge
@@ -84,7 +86,7 @@ def _collapse(arrays: Iterable[tuple[int, int]], seconds: float) -> None:
 
 @functools.lru_cache(maxsize=1)
 def _large_mappings(_memory_level: int) -> list[tuple[int, int]]:
-    """Listing them takes milliseconds, so it waits until the process has grown or shrunk."""
+    """List the large anonymous mappings. That takes milliseconds, so it is cached by memory use."""
     found = _ANONYMOUS.findall(Path("/proc/self/maps").read_bytes())
     spans = [(int(start, 16), int(end, 16) - int(start, 16)) for start, end in found]
     return [span for span in spans if span[1] >= MAX_STRETCH]

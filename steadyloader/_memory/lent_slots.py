@@ -1,7 +1,8 @@
-"""The trainer's side of the shared memory that results cross in. `slots` is a worker's.
+"""The trainer's side of the shared memory that carries results. `slots` is a worker's side.
 
-A slot is lent to the trainer once its worker has answered, and no worker writes to it until the
-trainer has released it. A batch's large tensors can therefore stay where the worker made them.
+A slot is *lent* to the trainer once its worker has answered, and no worker writes to it until the
+trainer has released it. A batch's large tensors can therefore stay where the worker made them. The
+slot is then *adopted*, and is released only when the script has dropped those tensors.
 """
 
 import mmap
@@ -25,8 +26,8 @@ class LentSlots:
     def __init__(self, file: File, slot_size: int, count: int) -> None:
         self.file, self._slot_size, self._count = file, slot_size, count
         self.lent: set[int] = set()
-        self.adopted: set[_Claim] = set()  # that a batch has tensors in
-        # Slots that a forked child can still read, each with the pipe that closes when none can
+        self.adopted: set[_Claim] = set()  # the slots that hold tensors of a delivered batch
+        # Slots that a forked child can still read: `_Claim.pipe`'s reading end, and the release.
         self._in_children: dict[File, Callable[[], None]] = {}
         self._mappings: dict[int, Mapping] = {}  # by the slot's start
 
@@ -36,7 +37,7 @@ class LentSlots:
         return len(self.adopted) + len(self._in_children)
 
     def mapping_of(self, extent: Extent) -> Mapping:
-        """Slots stay mapped: a new mapping for each batch would cost more than a copy of it."""
+        """Return a slot's mapping. It is cached, as mapping a batch costs more than copying it."""
         mapping = self._mappings.get(extent.offset)
         if mapping is None or mapping.extent.size < extent.size:
             larger = Extent(self.file.fd, extent.offset, min(2 * extent.size, self._slot_size))
@@ -52,7 +53,7 @@ class LentSlots:
                 release()
 
     def free_the_rest(self) -> None:
-        """When the workers are gone. One batch that is kept must not keep the whole file."""
+        """Free the unlent slots once the workers are gone, so a kept batch holds only its own."""
         self._mappings.clear()
         for slot in set(range(self._count)) - self.lent:
             punch_hole(self.file.fd, slot * self._slot_size, self._slot_size)
@@ -79,7 +80,7 @@ class _Claim:
 
 
 class Loan:
-    """One job's results. Its slot is released when nothing refers to this any more."""
+    """One job's results. Their slot is released when nothing refers to the loan any more."""
 
     def __init__(self, slots: LentSlots, extent: Extent, release: Callable[[], None]) -> None:
         self.slots, self.size, self._claim = slots, extent.size, _Claim(slots, release)

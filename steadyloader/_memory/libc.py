@@ -10,7 +10,7 @@ import tempfile
 from steadyloader._descriptors import fill_standard_descriptors
 from steadyloader._log.progress import say_once
 
-# By number: glibc has named it only since 2.27.
+# System call numbers, because glibc has had a `memfd_create` function only since 2.27.
 MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 
 

@@ -29,7 +29,7 @@ def memory_limit() -> Limit:
 
 
 def room() -> int:
-    """What the limit leaves, beside this process's private memory."""
+    """Return the memory limit minus this process's private memory."""
     return memory_limit().size - _private_bytes()
 
 
@@ -68,7 +68,7 @@ def warn_unless_it_fits(size: int, need: str, advice: str) -> None:
 
 
 def commit_room() -> int | None:
-    """What can still be mapped for writing, if the kernel grants no more than it has."""
+    """Return the bytes that can still be committed under vm.overcommit_memory=2, or else None."""
     with contextlib.suppress(OSError):
         if OVERCOMMIT.read_text().strip() == "2":
             return _meminfo(b"CommitLimit") - _meminfo(b"Committed_AS")
@@ -76,13 +76,13 @@ def commit_room() -> int | None:
 
 
 def binding_cgroups() -> tuple[str, ...]:
-    """The files of those limits that are lower than the machine's, for `fullest_cgroup`."""
+    """Return the files of the cgroup limits that are lower than the machine's memory."""
     total = psutil.virtual_memory().total
     return tuple(str(file) for size, file in _cgroups() if size < total)
 
 
 def fullest_cgroup(files: tuple[str, ...]) -> tuple[int, int] | None:
-    """Return what it holds and its limit, which may have been changed since the start."""
+    """Return the usage and the limit of the fullest cgroup. Limits can change, so are reread."""
     found = []
     for file in map(Path, files):
         with contextlib.suppress(OSError, ValueError):
@@ -98,7 +98,7 @@ def _meminfo(field: bytes) -> int:
 
 
 def _free_swap() -> int:
-    """psutil's `swap_memory()` warns where /proc/vmstat is hidden."""
+    """Read /proc/meminfo, since psutil's `swap_memory()` warns where /proc/vmstat is hidden."""
     return _meminfo(b"SwapFree")
 
 
@@ -120,7 +120,7 @@ def _held(limit_file: Path) -> int:
 
 
 def _swap_left_in_cgroups() -> Iterator[int]:
-    """Version 2 limits swap by itself, and version 1 the sum of memory and swap."""
+    """Yield each cgroup's allowance of swap. v2 limits swap alone, and v1 memory plus swap."""
     for folder in _cgroup_folders():
         if (most := _number(folder / "memory.swap.max")) is not None:
             yield max(most - (_number(folder / "memory.swap.current") or 0), 0)
@@ -129,7 +129,7 @@ def _swap_left_in_cgroups() -> Iterator[int]:
 
 
 def _cgroups() -> Iterator[tuple[int, Path]]:
-    """Yield each limit and its file. Above `memory.high`, the kernel all but stops the job."""
+    """Yield each limit and its file. `memory.high` counts, as a job above it is all but stopped."""
     for folder in _cgroup_folders():
         for name in "memory.max", "memory.high", "memory.limit_in_bytes":
             if (size := _number(folder / name)) is not None:
@@ -144,7 +144,7 @@ def _number(file: Path) -> int | None:
 
 
 def _cgroup_folders() -> Iterator[Path]:
-    """Yield those of this process's cgroup and of its ancestors, whose limits bind too."""
+    """Yield the folders of this process's cgroup and of its ancestors, whose limits apply too."""
     lines = []
     with contextlib.suppress(OSError):
         lines = MEMBERSHIP.read_text().splitlines()

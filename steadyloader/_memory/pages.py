@@ -12,12 +12,12 @@ _PAGES_AT_A_TIME = 1 << 16
 
 
 def equals_its_file(address: int, size: int) -> bool:
-    """For a private mapping of a file. A write would have given the process a page of its own."""
+    """Whether a private file mapping is unedited. A write would have made a page anonymous."""
     return _all(address, size, lambda p: (p & (_PRESENT | _SWAPPED) == 0) | (p & _OF_A_FILE != 0))
 
 
 def is_unwritten_since_fork(address: int, size: int) -> bool:
-    """In a forked child. A write would have given the child a page that its parent lacks."""
+    """Whether a forked child has left these bytes alone. A write gives it an exclusive page."""
     return _all(
         address, size, lambda p: (p & (_OF_A_FILE | _EXCLUSIVE) != _EXCLUSIVE) & (p & _SWAPPED == 0)
     )

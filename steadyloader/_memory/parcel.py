@@ -1,4 +1,4 @@
-"""An object in transit: a small pickle, whose large buffers stay in shared memory."""
+"""Pickles an object for another process, with its large buffers in shared memory."""
 
 import io
 import pickle
@@ -22,15 +22,17 @@ class Extent(NamedTuple):
 
 
 class ConstantExtent(Extent):
-    """One that nothing writes to. It is mapped read-only, which needs no reserve of memory."""
+    """An extent that nothing writes to. Mapped read-only, it counts against no commit limit."""
 
     __slots__ = ()
 
 
 class Parcel(NamedTuple):
+    """A pickle (`head`), and where its out-of-band buffers are."""
+
     head: bytes | Extent
     buffers: tuple[Extent, ...] = ()
-    batches: int = 1  # how many a reply is for
+    batches: int = 1  # in a worker's reply, the number of batches that it holds
 
     @property
     def extents(self) -> tuple[Extent, ...]:
@@ -75,7 +77,7 @@ def fetch(parcel: Parcel, get: Callable[[Extent], Buffer]) -> Contents:
 
 
 def reduce_array(value: Any) -> Any:
-    """For `reducer_override`. NumPy's own pickles load through Python code, which is slow."""
+    """Reduce a plain array. NumPy's own pickles load through Python code, which is slow."""
     kind = type(value)
     is_array = kind.__name__ == "ndarray" and kind.__module__ == "numpy"
     if is_array and value.flags.carray and value.dtype.kind in "biuf" and value.dtype.isnative:

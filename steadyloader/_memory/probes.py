@@ -1,7 +1,7 @@
-"""Notices writes that torch does not count, such as those through `.data` or NumPy.
+"""Notices writes that torch's version counter misses, such as those through `.data` or NumPy.
 
-Reading a whole graph for each batch would cost more than the batch. So a few stretches of each
-array are compared, which any write to all rows, or to a column, must touch.
+Reading a whole graph for each batch would cost more than the batch. So only a few short byte ranges
+(*stretches*) of each array are compared. A write to all rows, or to a column, must touch them.
 """
 
 import os
@@ -16,10 +16,11 @@ from steadyloader._memory.files import MappedFiles
 from steadyloader._memory.shared import Part, span_of
 from steadyloader._memory.tensors import is_plain
 
-# A stretch is a row, within these bytes. An array of a few long rows, such as `edge_index`, has no
-# columns that a script would edit, and gets shorter stretches.
+# A stretch is as wide as a row, within these bounds in bytes. An array of a few long rows, such as
+# `edge_index`, has no columns that a script would edit, and gets shorter stretches.
 MIN_WIDTH, MAX_WIDTH, MAX_WIDTH_OF_FEW, FEW_ROWS = 64, 1 << 16, 1 << 12, 16
-_in_files = WeakTensorKeyDictionary()  # Finding out takes a millisecond, and each `iter()` asks.
+# Caches `maps_a_file`, which takes a millisecond and is needed at each `iter()`.
+_in_files = WeakTensorKeyDictionary()
 
 
 class Probe:
@@ -60,7 +61,7 @@ class Probe:
         return bool(_in_files[self.value][1])
 
     def stretches(self, count: int) -> list[memoryview]:
-        """Return so many, spread evenly from the first byte to the last."""
+        """Return up to `count` stretches, spread evenly from the first byte to the last."""
         if self._width < self._step and self.rows > FEW_ROWS:
             return [self.row((self.rows - 1) * n // (count - 1)) for n in range(count)]
         room = len(self.memory) - self._width
@@ -75,7 +76,7 @@ def address_of(value: Tensor | np.ndarray) -> int:
 
 
 def probes_of(values: Iterable[object]) -> list[Probe]:
-    """Leave out what is empty, read-only, or not in this process's memory."""
+    """Return a probe of each tensor and array that is writable, not empty, and in CPU memory."""
     found: list[Tensor | np.ndarray] = []
     for value in values:
         if isinstance(value, np.ndarray) and value.flags.writeable and value.size:

@@ -1,7 +1,7 @@
-"""Anonymous shared memory (`memfd_create`), and mappings of it and of files.
+"""Anonymous shared memory (`memfd_create`), and mappings of that memory and of files.
 
-It has no name, so /dev/shm's size does not limit it and a crash leaves nothing behind. Mappings are
-made through libc, because Python's `mmap` spends a descriptor on each.
+The memory has no name, so /dev/shm's size does not limit it and a crash leaves nothing behind.
+Mappings are made through libc, because Python's `mmap` spends a descriptor on each.
 """
 
 import ctypes
@@ -39,7 +39,7 @@ def address_of(buffer: Buffer) -> int:
 
 
 def span_of(array: np.ndarray) -> tuple[int, int, int]:
-    """Return where a strided array's bytes start, how far they reach, and its offset in them."""
+    """Return an array's lowest address, the bytes that it spans, and its first item's offset."""
     reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
     offset = -sum(reach for reach in reaches if reach < 0)
     return array.ctypes.data - offset, sum(map(abs, reaches)) + array.itemsize, offset
@@ -77,7 +77,7 @@ class Mapping:
 
 
 class Part:
-    """Some of the bytes that `owner` keeps valid. `np.asarray` of this keeps both alive."""
+    """A range of the memory that `owner` keeps valid. `np.asarray(part)` keeps `owner` alive."""
 
     def __init__(self, owner: Any, address: int, size: int) -> None:
         self.owner, self.address, self.size = owner, address, size
@@ -111,18 +111,19 @@ _allocations: "weakref.WeakValueDictionary[int, Mapping]" = weakref.WeakValueDic
 
 
 class Arena(File):
-    """One file that arrays are allocated from. Only the process that made it writes to them.
+    """A shared-memory file that arrays are allocated from. Only its creator writes to them.
 
-    With `frees_early`, an array's pages go back to the system with the array. Otherwise they stay
-    until every process has let go of the file, which a forked child of the trainer can rely on.
-    That kind is for the graph's tables, which workers map read-only.
+    With `frees_early`, an array's pages go back to the system when the array is dropped. Otherwise
+    they stay until every process has closed the file, so a forked child of the trainer can still
+    read them. The graph's tables, which workers map read-only, are in an arena of the second kind.
     """
 
     def __init__(self, purpose: str, *, frees_early: bool) -> None:
         super().__init__(memfd("steadyloader"))
         self.purpose, self.frees_early = purpose, frees_early
         self._end = 0
-        self.holes: dict[int, int] = {}  # offset: length. Finalizers add to it, on any thread.
+        # The length of each freed range, by its offset. Finalizers add to it, on any thread.
+        self.holes: dict[int, int] = {}
         self._lock = threading.RLock()
 
     def allocate(self, size: int) -> np.ndarray:

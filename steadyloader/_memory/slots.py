@@ -1,6 +1,7 @@
-"""A worker's side of the shared memory that its results cross in. `lent_slots` is the trainer's.
+"""A worker's side of the shared memory that carries results. `lent_slots` is the trainer's side.
 
-A slot is written only by the worker whose attempt holds it, and only until that attempt ends.
+The pool has one file for results, divided into equal ranges called *slots*. Each attempt at a job
+gets a slot. Only that attempt's worker writes to the slot, and only until the attempt ends.
 """
 
 import ctypes
@@ -17,7 +18,7 @@ from steadyloader._memory.libc import libc
 from steadyloader._memory.parcel import Extent
 from steadyloader._memory.shared import PAGE, Mapping, Part, shortage
 
-HEADER = 4096  # The pool notes there which attempt began in the slot.
+HEADER = 4096  # bytes at a slot's start, for the attempt's number and the position in the bundle
 GROWTH = 1 << 20  # Claiming memory takes a system call, so a slot grows by at least this much.
 # A smaller tensor is quicker to make in ordinary memory and then copy.
 MIN_DIRECT_BYTES = 1 << 18
@@ -37,7 +38,7 @@ class Slot:
     after_batch: Callable[[], None] = lambda: None  # The job calls it once a batch is written.
 
     def note_position(self, position: int) -> None:
-        """Should the worker be lost, this tells the supervisor at which batch of the bundle."""
+        """Record which of the job's batches is being made, in case the worker dies or hangs."""
         os.pwrite(self.fd, position.to_bytes(8, "little"), self.start + 8)
 
     def reserve(self, size: int, alignment: int = ALIGNMENT) -> int:
@@ -66,7 +67,7 @@ class _MappedSlot:
 
 
 class SlotMemory:
-    """Lets a batch be made right in its slot. It is the allocator for that batch's tensors.
+    """Allocates a batch's large tensors directly in the job's slot, which saves copying them.
 
     Slots stay mapped from job to job, since mapping their pages costs as much as filling them.
     """
@@ -76,13 +77,13 @@ class SlotMemory:
     def __init__(self) -> None:
         self.smallest: float = MIN_DIRECT_BYTES
         self._slots: dict[int, _MappedSlot] = {}  # by their start
-        self._lent: weakref.WeakSet[Part] = weakref.WeakSet()  # for the batch that is being made
+        self._lent: weakref.WeakSet[Part] = weakref.WeakSet()  # the current batch's live buffers
 
     def begin(self, slot: Slot) -> None:
         self._slot = slot
 
     def take(self, size: int) -> np.ndarray:
-        """Whole pages, so that `detach_kept` can take them out of the slot."""
+        """Allocate in the slot, in whole pages so that `detach_kept` can remap them."""
         mapping, offset = self._reserve(-(-size // PAGE) * PAGE, PAGE)
         self._lent.add(part := Part(mapping, mapping.address + offset, size))
         return np.asarray(part)
@@ -95,21 +96,22 @@ class SlotMemory:
         return None
 
     def reserve(self, size: int) -> tuple[int, int]:
-        """Return the address and the offset of room for a copy."""
+        """Reserve `size` bytes to copy into. Return their address and their offset in the slot."""
         mapping, offset = self._reserve(size, ALIGNMENT)
         return mapping.address + offset, offset
 
     def detach_kept(self) -> None:
-        """After a batch: give the tensors that user code has kept of it pages of their own.
+        """After a batch, move any tensor that user code has kept from the slot to private pages.
 
-        Code that keeps one will keep more, so later batches are made in ordinary memory instead.
+        The slot's next job would overwrite the tensor. Code that keeps one tensor will keep more,
+        so later batches are made in ordinary memory instead.
         """
         for part in list(self._lent) if self._lent else ():
             offset = self._slot.start + part.address - part.owner.address
             access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
             if libc().mmap(part.address, part.size, access, flags, self._slot.fd, offset) == -1:
                 raise shortage(part.size, "a kept tensor", os.strerror(ctypes.get_errno()))
-            np.asarray(part)[::PAGE] |= 0  # Until it is written to, a page follows the file.
+            np.asarray(part)[::PAGE] |= 0  # Writing to each page makes the kernel copy it.
             self._slots.pop(self._slot.start, None)
             self.smallest = float("inf")
             self._lent.remove(part)
@@ -125,10 +127,10 @@ class SlotMemory:
         slot = self._slot
         end = min(-(-slot.used // GROWTH) * GROWTH, slot.capacity)
         if mapped is None or end > mapped.mapping.extent.size:
-            # Addresses cost nothing, and each new mapping has to be filled with pages again.
+            # Map more than is needed: address space is free, but each new mapping faults again.
             extent = Extent(slot.fd, slot.start, min(4 * end + 32 * GROWTH, slot.capacity))
             mapped = self._slots[slot.start] = _MappedSlot(Mapping(extent, mmap.MAP_SHARED))
-        try:  # Claimed now, so that no later access can fail with SIGBUS.
+        try:  # Allocate the pages now, so that no later access can fail with SIGBUS.
             os.posix_fallocate(slot.fd, slot.start + mapped.ready, end - mapped.ready)
         except OSError as error:
             raise shortage(end, "a worker's result", error.strerror) from error

@@ -88,7 +88,7 @@ def empty(allocator: Allocator, shape: tuple[int, ...], dtype: torch.dtype) -> T
 
 
 def empty_pinned(device: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """torch's allocator reuses it only once a `non_blocking` copy has ended, as ours would not."""
+    """Pin with torch's allocator, which unlike ours waits for `non_blocking` copies to end."""
     if current_device() != device:  # Each thread starts on the first GPU.
         set_device(device)
     return torch.empty(shape, dtype=dtype, device=_CPU, pin_memory=True)

@@ -1,1 +1,1 @@
-"""Keys, and the control of the global random generators that makes user code repeatable."""
+"""Random keys, and the seeding of the global generators that makes user code repeatable."""

@@ -1,4 +1,4 @@
-"""Makes user code's random numbers follow a key, and leaves the trainer's own as they were."""
+"""Seeds the global generators from a key while user code runs, and then restores their state."""
 
 import contextlib
 import random
@@ -30,7 +30,8 @@ def draw_key(generator: torch.Generator | None = None) -> int:
     return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
-# torch takes a key's low 32 bits, so NumPy gets others. `torch.manual_seed` would seed GPUs too.
+# torch uses only a seed's low 32 bits, so NumPy is seeded with the key's high bits.
+# `torch.manual_seed` is avoided because it would seed the GPUs too.
 SEEDERS: dict[str, Callable[[int], object]] = {
     "python": lambda key: random.seed(key),
     "numpy": lambda key: np.random.seed(key >> 31),
@@ -55,10 +56,10 @@ def set_state(state: RandomState) -> None:
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    """Whatever the block seeds or draws, the trainer's random numbers go on as without it.
+    """Keep whatever the block seeds or draws from changing the trainer's random numbers.
 
-    On the main thread the generators are put back afterwards. Another thread runs beside the
-    training, where that would make the trainer repeat its draws, so it gets generators of its own.
+    On the main thread, the generators' states are restored afterwards. On another thread, a restore
+    would rewind the draws that training made meanwhile, so that thread gets generators of its own.
     """
     on_main = threading.current_thread() is threading.main_thread()
     with contextlib.nullcontext() if on_main else private_generators():
@@ -69,7 +70,7 @@ def undisturbed() -> Iterator[None]:
             set_state(state)
 
 
-is_worker = False  # A worker has no random numbers of its own to protect.
+is_worker = False  # True in a worker, where `keyed` need not restore the generators.
 
 
 @contextlib.contextmanager

@@ -1,8 +1,9 @@
-"""Gives one thread its own stand-ins for the global random generators.
+"""Gives one thread its own stand-ins for the global generators of Python, NumPy and torch.
 
-None of the three libraries has per-thread state. So the modules `random` and `numpy.random` get a
-class that looks up their functions by thread, and torch's operations get a generator passed in.
-Other threads keep the very functions that they had. All is put back when the last block ends.
+None of the three has per-thread state. So while a `private_generators()` block is open, the modules
+`random` and `numpy.random` get a class that looks up their functions by thread, and torch's
+operations get a generator passed in. Other threads keep the functions that they had. The patches
+are removed when the last block ends.
 """
 
 import contextlib
@@ -38,12 +39,11 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _used_by_others: set[str] = set()  # the modules whose global generator other threads have used
-_unexplained: Counter[str] = (
-    Counter()
-)  # by module: blocks in which its generator moved all the same
-# Another thread may be in a function that it looked up before the block, so one proves nothing.
+# For each module, the number of blocks during which its real global generator changed state.
+_unexplained: Counter[str] = Counter()
+# One such block proves nothing: another thread may be in a function that it looked up earlier.
 BLOCKS_FOR_A_WARNING = 3
-_blocks: set[object] = set()  # that are open, on any thread
+_blocks: set[object] = set()  # the `private_generators()` blocks that are open, on any thread
 _lock = threading.RLock()
 
 

@@ -1,14 +1,14 @@
-"""Carries `install()` over to the interpreters that this one starts.
+"""Carries `install()` over to the Python interpreters that this process starts.
 
 Lightning's DDP and multiprocessing's spawn start the script again with plain `python`, and our
-workers never run it. All that they inherit is the environment. So it gets a folder on `PYTHONPATH`
-whose `sitecustomize` Python imports at startup.
+workers never run the script. All that they inherit is the environment. So `PYTHONPATH` gets a
+folder with a `sitecustomize` module, which Python imports at startup.
 """
 
 import os
 import sys
 
-# Its value is the environment's prefix. An interpreter of another environment is left alone.
+# Holds `sys.prefix`, so that an interpreter of another virtual environment is left alone.
 VARIABLE = "STEADYLOADER_INSTALL"
 _FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 
@@ -23,7 +23,7 @@ def install_in_children() -> None:
 
 
 def variables_for_children() -> dict[str, str]:
-    """Our own processes ask at their start, since the script may have overwritten `PYTHONPATH`."""
+    """Return a new child's `PYTHONPATH`. The script may have overwritten ours since `install()`."""
     if not is_inherited():
         return {}
     entries = path.split(os.pathsep) if (path := os.environ.get("PYTHONPATH")) else []

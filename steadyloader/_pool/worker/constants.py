@@ -10,10 +10,11 @@ from steadyloader._memory.shared import PAGE
 
 
 class Constant:
-    """In a worker. A write through NumPy or `.data` moves no version counter.
+    """A worker's check on one graph-level tensor that it has inherited from the trainer.
 
-    But any write gives the worker a page of its own, which the kernel shows. Other objects share
-    the tensor's first and last page, so there the bytes are compared.
+    torch's version counter misses writes through NumPy or `.data`. But any write makes the kernel
+    copy the page for the worker, which /proc/self/pagemap shows. The tensor's first and last page
+    also hold other objects, so the bytes at both ends are compared instead.
     """
 
     def __init__(self, number: int, tensor: Tensor) -> None:
@@ -21,7 +22,7 @@ class Constant:
         self._outline = self._take_outline()
 
     def is_unchanged(self) -> bool:
-        """In doubt, the answer is no."""
+        """Whether the tensor is certain to be as it was at the fork."""
         if self._take_outline() != self._outline:
             return False
         storage = self._tensor.untyped_storage()

@@ -7,9 +7,10 @@ from steadyloader._memory.buffers import Allocator
 
 
 class BatchContext(NamedTuple):
-    key: int  # All of the batch's randomness follows from it.
-    inputs: Any = None  # What the first stage was given. Workers without user code lack it.
-    # None where the result is pickled before anything else runs, so it may use borrowed memory.
+    key: int  # All of the batch's random numbers are derived from this key.
+    inputs: Any = None  # the first stage's input, or None in a worker without user code
+    # Provides memory for large tensors. It is None where the result is pickled before anything else
+    # runs, so that a stage may return views of buffers that it reuses.
     allocator: Allocator | None = None
 
 

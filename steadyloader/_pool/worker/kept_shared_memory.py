@@ -1,7 +1,7 @@
-"""The shared memory that a worker's own code keeps, as after `share_memory_()`.
+"""Measures the shared memory that user code keeps in a worker, as after `share_memory_()`.
 
-A process's private memory leaves it out, and its RSS mixes it with the pool's buffers and with
-what the trainer has shared. So the mappings are read, but only when that part of RSS has moved.
+Private memory does not include it, and RssShmem also counts the pool's buffers and what the trainer
+has shared. So /proc/self/smaps is read instead, but only when RssShmem has changed.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ _OWN_KIB = rb".*\n(?:.+: .*\n)*?Private_Clean: +(\d+) kB\nPrivate_Dirty: +(\d+)"
 
 
 class KeptSharedMemory:
-    """Made before any user code runs. It counts again whenever RSS has moved by `step` bytes."""
+    """Create this before user code runs. It counts again when RssShmem moves by `step` bytes."""
 
     def __init__(self, step: int) -> None:
         self._step, self._resident, self._bytes = step, 0, 0

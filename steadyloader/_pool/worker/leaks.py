@@ -1,4 +1,4 @@
-"""A worker's part in finding a leak: it says that it grows, and traces when it is told to."""
+"""Reports that a worker grows, and traces its allocations when the supervisor asks for that."""
 
 from collections.abc import Callable
 
@@ -7,8 +7,9 @@ from steadyloader._leaks.finder import Finding, LeakFinder
 from steadyloader._leaks.growth_watch import WARM_BATCHES, GrowthWatch
 from steadyloader._pool.messages import Usage
 
+# The largest share of a worker's time that measuring its heap may take.
 SHARE_OF_TIME = 0.01
-# Resident memory also shows what malloc does not count, but only this much of it means anything.
+# Resident memory also shows leaks that bypass malloc, but it is noisy, so less growth is ignored.
 MIN_RESIDENT_GROWTH = 128 << 20
 
 
@@ -41,7 +42,7 @@ class WorkerLeaks:
                 self._finder = LeakFinder()
 
     def grows(self, usage: Usage) -> bool:
-        """After each job. A worker that has searched already would find nothing new."""
+        """Whether the worker grows enough to be searched for a leak. Each is searched only once."""
         if self._warm_memory is None and self._watch.batches > WARM_BATCHES:
             self._warm_memory = usage.memory
         is_larger = usage.memory - (self._warm_memory or usage.memory) > MIN_RESIDENT_GROWTH

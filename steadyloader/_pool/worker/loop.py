@@ -35,18 +35,19 @@ from steadyloader._pool.wiring import Wiring
 from steadyloader._pool.worker.kept_shared_memory import KeptSharedMemory
 from steadyloader._pool.worker.leaks import WorkerLeaks
 
-# How soon the supervisor hears of a reason why a wait for a lock is or is not a deadlock
+# Seconds between checks of `_waits()`. A change is sent at once in an early heartbeat, because the
+# supervisor needs it to tell whether a wait for a lock is a deadlock.
 LOOK_INTERVAL = 0.2
-STACKS_AFTER = 3.0  # seconds at one request, from when heartbeats say where it is
-# A transform allocates its tensors afresh for each batch, and fresh pages cost more than it does.
-# So malloc serves large blocks from its heap too, and keeps this much of what is freed.
+STACKS_AFTER = 3.0  # After this many seconds at one request, heartbeats carry the worker's stack.
+# A transform allocates new tensors for each batch, and the page faults cost more than its own work.
+# So malloc is set to serve large blocks from its heap too, and to keep this many freed bytes.
 KEPT_FREE_BYTES, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1 << 28, -1, -4
-_SELF = resource.RUSAGE_SELF  # Its peak stands in for VmHWM, which gVisor lacks.
+_SELF = resource.RUSAGE_SELF  # `ru_maxrss` stands in for VmHWM, which gVisor lacks.
 
 
 @dataclass(frozen=True)
 class Inheritance:
-    """What a worker has from the trainer, if its template is a fork of that."""
+    """What a worker inherits when its template (the process that forks it) is a trainer's fork."""
 
     program: Any  # has `load(worker_id)`
     descriptors: OpenDescriptors
@@ -74,7 +75,7 @@ def main(wiring: Wiring, request: m.Fork, dump: int, inheritance: Inheritance | 
         except BaseException as error:
             os.write(dump, traceback.format_exc().encode(errors="replace"))
             has_status = isinstance(error, SystemExit) and isinstance(error.code, int | None)
-            # Without waiting for threads that user code has started.
+            # Unlike a normal exit, this does not wait for threads that user code has started.
             os._exit(getattr(error, "code", 0) or 0 if has_status else 1)
 
     with exiting_on_error():
@@ -110,7 +111,7 @@ class _WorkerLoop:
         self._descriptors = os.open("/proc/self/fd", os.O_RDONLY)
         self._inherited = private_bytes(os.getpid()) if inheritance else 0
         self._shared = KeptSharedMemory(step=wiring.limits.memory_growth // 16)
-        self._trimmed_at = 0  # its memory when malloc last gave back what was free
+        self._trimmed_at = 0  # the worker's memory after the last `malloc_trim`
         if wiring.limits.runs_user_code:
             libc().mallopt(_M_MMAP_MAX, 0)
             libc().mallopt(_M_TRIM_THRESHOLD, KEPT_FREE_BYTES)
@@ -175,7 +176,7 @@ class _WorkerLoop:
             self.send(self.last_answer)
 
     def relay_output(self) -> None:
-        """Finalizers may have written to a connection."""
+        """Pass on whatever finalizers have written to the trainer's connections, before exiting."""
         self._connections.after_request(failed=False)
 
     def _load(self, program: m.Program) -> m.Loaded:
@@ -196,7 +197,7 @@ class _WorkerLoop:
         reply = self._job_function(fetch(request.payload, _mapped), slot)
         usage, spike = self._measure()
         if usage.memory - self._trimmed_at > self._wiring.limits.memory_growth // 4:
-            libc().malloc_trim(0)  # What is free must not pass for a leak.
+            libc().malloc_trim(0)  # Memory that malloc keeps for reuse must not look like a leak.
             usage, spike = self._measure()
             self._trimmed_at = usage.memory
         self.jobs += 1
@@ -206,6 +207,7 @@ class _WorkerLoop:
         )
 
     def _measure(self) -> tuple[m.Usage, int]:
+        """Return the present usage, and by how many bytes the peak RSS exceeds the present RSS."""
         status = os.pread(self._status, 8192, 0)
         peak = status_bytes(status, b"VmHWM") or 1024 * resource.getrusage(_SELF).ru_maxrss
         spike = max(peak - status_bytes(status, b"VmRSS"), 0)
@@ -222,7 +224,8 @@ def _threads() -> set[int]:
 
 
 def _waits() -> tuple[tuple[int, ...], bool]:
-    """Return a beat's `bystanders` and `has_alarm`. Any progress bar starts tqdm's monitor."""
+    """Return a heartbeat's `bystanders` and `has_alarm`, which the deadlock check needs."""
+    # Any progress bar starts tqdm's monitor thread, which wakes up but releases no user's lock.
     monitors = (each for each in threading.enumerate() if type(each).__module__ == "tqdm._monitor")
     has_alarm = signal.getitimer(signal.ITIMER_REAL)[0] > 0
     return tuple(thread.native_id or 0 for thread in monitors), has_alarm

@@ -1,4 +1,4 @@
-"""What the template loads, or the trainer before it forks, so that no worker has to."""
+"""Imports and warm-up calls that run once before workers are forked, so that no worker has to."""
 
 import importlib
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ class Preload(NamedTuple):
 FOR_JOBS = Preload("steadyloader._pool.worker.sampling_program")
 FOR_USER_CODE = Preload("steadyloader._engine.executors.user_workers")
 
-_called: set[tuple[object, ...]] = set()  # A template that was forked has most of it already.
+_called: set[tuple[object, ...]] = set()  # A forked template inherits these, and skips them.
 
 
 def warm_up(preloads: Iterable[Preload], has_announced: bool) -> None:

@@ -1,6 +1,8 @@
 """How a result of user code gets from a worker to the trainer: as tensors and a pickle in a slot.
 
-As in torch's own workers, a tensor keeps its strides, and views of one storage stay views.
+Each tensor storage is put into the slot (see `_memory/slots.py`) as a numbered *block*, and the
+pickle refers to blocks by number. As in torch's own workers, a tensor keeps its strides, and views
+of one storage stay views.
 """
 
 import ctypes
@@ -25,10 +27,11 @@ from steadyloader._memory.shared import Part
 from steadyloader._memory.slots import MIN_DIRECT_BYTES, SlotMemory
 from steadyloader._pool.worker.constants import Constant
 
-# A tensor stays in its slot only if it is this share of what the slot holds. Otherwise a script
-# that keeps a batch's labels would keep its features too.
+# The trainer uses a tensor in place ("adopts" it) only if it is at least this share of the slot's
+# contents. Otherwise a script that keeps a batch's labels would keep the batch's features too.
 MIN_ADOPTED_SHARE = 1 / 64
-# A view takes its whole storage along, unless that is over both this many times its size and bytes.
+# A view is sent with its whole storage, unless the storage is over MAX_STORAGE_TIMES times the
+# view's size and over SMALL_STORAGE bytes. Then only the view's own elements are sent.
 MAX_STORAGE_TIMES, SMALL_STORAGE = 4, 1 << 16
 
 _CPU = torch.device("cpu")
@@ -39,7 +42,7 @@ _IN_BOTH = {
     for name in ("bool", "uint8", "int32", "int64", "float16", "float32", "float64")
 }
 _NUMPY_DTYPES = [_IN_BOTH.get(dtype) for dtype in _DTYPES]
-# Unlike `ctypes.memmove` it keeps the GIL, which a busy thread would be slow to give back.
+# A memcpy that keeps the GIL. `ctypes.memmove` releases it, and a busy thread is slow to yield it.
 _copy = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ("memcpy", ctypes.CDLL(None))
 )
@@ -53,16 +56,17 @@ class NeedsGradientsError(pickle.PicklingError):
 
 @dataclass(frozen=True)
 class ResultFormat:
-    """What the trainer and its workers agree on, since they both have it."""
+    """What both the trainer and its workers know in advance, and so need not send with a result."""
 
     constants: Sequence[Tensor] = ()  # Large tensors that every batch has. They are never sent.
-    reducers: Mapping[type, Callable[[Any], Reduced]] = field(default_factory=dict)  # quicker ones
-    # For workers that are no forks: the classes that they got by value, with the trainer's ids
+    # Reducers that are faster than a class's own pickling.
+    reducers: Mapping[type, Callable[[Any], Reduced]] = field(default_factory=dict)
+    # For spawned workers: each class that was pickled by value, with its `id()` in the trainer.
     copied_classes: list[tuple[type, int]] | None = None
 
 
 def _in_the_trainer(name: str) -> Callable[..., object]:
-    """Return a stand-in for an attribute of `ResultReader`, for pickles to name."""
+    """Return a function for pickles to name. `_Unpickler` swaps in `ResultReader`'s attribute."""
 
     def refuse(*_arguments: object) -> object:
         raise pickle.UnpicklingError("only a ResultReader can load this")
@@ -75,7 +79,7 @@ _block, _constant, _class = map(_in_the_trainer, ("_block", "_constant", "_class
 
 
 def _small(address: int, size: int, dtype: int, shape: tuple[int, ...]) -> Tensor:
-    """Copy through NumPy, which keeps the GIL where each of torch's factories would release it."""
+    """Copy a block into a new tensor. NumPy allocates it, as torch would release the GIL."""
     if size and (numpy_dtype := _NUMPY_DTYPES[dtype]) is not None:
         memory = np.empty(size + ALIGNMENT, np.uint8)
         skip = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % ALIGNMENT
@@ -99,24 +103,25 @@ class _Block:
 
 
 class ResultWriter:
-    """In a worker. A result's pickle refers by number to blocks: the storages of its tensors."""
+    """Pickles results in a worker, and writes each pickle and its blocks into the job's slot."""
 
     def __init__(self, result_format: ResultFormat, memory: SlotMemory) -> None:
         self._format, self._memory = result_format, memory
         constants = enumerate(result_format.constants)
         self._constants = {id(tensor): Constant(at, tensor) for at, tensor in constants}
-        self._code: dict[int, tuple[object, object]] = {}  # by id: classes and functions met so far
-        # By address and size: each block's number, dtype and shape, and what keeps it alive
+        self._code: dict[int, tuple[object, object]] = {}  # `_name`'s results, by the object's id
+        # Maps (address, size) to a block's number, dtype and shape, and the owner of its memory.
         self._blocks: dict[tuple[int, int], tuple[int, int, tuple[int, ...], object]] = {}
 
     def dumps(self, result: object) -> bytes:
-        pickler = _Pickler(stream := io.BytesIO(), protocol=4)  # 5 would keep arrays read-only.
+        # Protocol 5 would bring a read-only array back as read-only.
+        pickler = _Pickler(stream := io.BytesIO(), protocol=4)
         pickler.reduce = self._reduce
         pickler.dump(result)
         return stream.getvalue()
 
     def write(self, pickled: bytes) -> tuple[int, int]:
-        """Put the pickle and its blocks into the slot. Return where their index is."""
+        """Put the blocks and the pickle into the slot. Return their index's offset and size."""
         blocks, self._blocks, memory, table = self._blocks, {}, self._memory, []
         large = (place for place in blocks if place[1] >= MIN_DIRECT_BYTES)
         in_slot = {place: at for place in large if (at := memory.offset_of(*place)) is not None}
@@ -192,7 +197,10 @@ class ResultWriter:
         return _Block(self._blocks.setdefault((address, size), new)[0])
 
     def _name(self, code: Any) -> object:
-        """An instance of the script's class must come back with that class, and not with a copy."""
+        """Reduce a class or function so that the trainer gets its own object back, not a copy.
+
+        Return None if the trainer has no such object, so that cloudpickle sends it by value.
+        """
         found, copied = sys.modules.get(code.__module__), self._format.copied_classes
         for part in code.__qualname__.split("."):
             found = getattr(found, part, None)
@@ -202,7 +210,8 @@ class ResultWriter:
             return None
         if copied is not None:
             return next(((_class, (at, code.__name__)) for cls, at in copied if cls is code), None)
-        # The collector lists only what was made since the fork: the rest is frozen.
+        # A class from before the fork has the same id in the trainer. Such objects are frozen
+        # (`gc.freeze`), so `gc.get_objects()` lists only the newer ones.
         is_new = any(each is code for each in gc.get_objects())
         return None if is_new else (_class, (id(code), code.__name__))
 
@@ -226,12 +235,12 @@ class _Unpickler(pickle.Unpickler):
 
 @dataclass
 class ResultReader:
-    """In the trainer, for one batch."""
+    """Reads one batch's result from its slot, in the trainer."""
 
     loan: Loan
     result_format: ResultFormat
     allocator: BatchAllocator
-    classes: dict[int, type]  # by id: those that were looked up before
+    classes: dict[int, type]  # the classes that `_class` has found so far, by id
     may_adopt: bool  # whether large tensors may stay in the slot
 
     def read(self, offset: int, size: int) -> object:
@@ -262,6 +271,7 @@ class ResultReader:
         return self.result_format.constants[position]
 
     def _class(self, class_id: int, name: str) -> type:
+        """Find the trainer's class with this id, by searching the subclasses of `object`."""
         pending, seen = [object], set()
         while pending and class_id not in self.classes:
             if id(cls := pending.pop()) == class_id and cls.__name__ == name:

@@ -17,12 +17,14 @@ from steadyloader._memory.parcel import Contents, Parcel, pack, reduce_array
 from steadyloader._memory.slots import Slot
 from steadyloader._pool.worker.context import BatchContext, StageFunction, run_in_turn
 
-BUNDLE_SECONDS = 0.02  # A bundle has the timeout of one batch, so it must take little longer.
+# A bundle is a job of several batches. It has the timeout of a single batch, so the worker begins
+# no further batch of it after this many seconds.
+BUNDLE_SECONDS = 0.02
 Pickled = TypeVar("Pickled")
 
 
 class Raised(NamedTuple):
-    """A reply: a stage raised. `forms` are pickles of the error, the most faithful first."""
+    """The result of a stage that raised. `forms` are pickles of the error, most faithful first."""
 
     summary: str
     traceback: str
@@ -41,13 +43,13 @@ class Raised(NamedTuple):
 
 @dataclass(frozen=True)
 class SamplingProgram:
-    """A job's payload lists each batch's key and the input of the first function.
+    """Runs jobs whose payload lists, for each batch, its key and the first function's input.
 
-    The reply is the result, or for a bundle a list of pickled results.
+    The reply is the batch's result, or for a bundle a list of pickled results.
     """
 
     functions: tuple[StageFunction, ...]
-    cores: tuple[tuple[int, ...], ...] | None  # for each worker
+    cores: tuple[tuple[int, ...], ...] | None  # the CPU affinity of each worker
 
     def load(self, worker_id: int) -> Callable[[Contents, Slot], Parcel]:
         inherited = os.sched_getaffinity(os.getppid())
@@ -55,11 +57,11 @@ class SamplingProgram:
         return self._run
 
     def _run(self, payload: Contents, slot: Slot) -> Parcel:
-        slot.after_batch()  # for the previous job, whose result is gone by now
+        slot.after_batch()  # The leak check runs now, when the last job's result has been freed.
         if len(batches := payload.load()) == 1:
             key, value = batches[0]
             return self._one(key, value, lambda result: pack(result, slot.put))
-        # A bundle: the first batches, for as long as they are quick.
+        # A bundle: make its batches in order, and leave out the rest once the time is up.
         until, pickles = time.monotonic() + BUNDLE_SECONDS, []
         for key, value in batches:
             pickles.append(self._one(key, value, _dumps))
@@ -89,7 +91,7 @@ def _dumps(value: object) -> bytes:
 
 
 def raise_if_exhausted(error: Exception) -> None:
-    """Running out is the worker's state and not the batch's fault, so a fresh worker should try."""
+    """Re-raise a lack of memory or descriptors, so that a fresh worker retries the batch."""
     no_descriptors = isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
     if no_descriptors or isinstance(error, MemoryError):
         raise error

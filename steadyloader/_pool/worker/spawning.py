@@ -1,4 +1,4 @@
-"""Pickles user code for workers that are no forks, under `multiprocessing_context="spawn"`.
+"""Pickles user code for the workers of `multiprocessing_context="spawn"`, which inherit none.
 
 This is plain cloudpickle: the script's own functions and classes go by value, and modules are
 imported. Only tensors are treated specially, so that all workers map one copy of each.
@@ -27,7 +27,7 @@ from steadyloader._startup import variables_for_children
 
 
 class ProcessState:
-    """Loading its pickle gives a worker what a freshly spawned child of the trainer would have."""
+    """Unpickling this gives a worker the trainer's environment, directory, `sys.path` and so on."""
 
     def __reduce__(self) -> tuple[object, ...]:
         key, variables = multiprocessing.current_process().authkey, variables_for_children()
@@ -52,7 +52,7 @@ def _adopt(
 
 
 class SpawnPickler(cloudpickle.Pickler):
-    """It adds the classes that it copies to `classes`, and what workers must inherit to `files`."""
+    """Adds classes pickled by value to `classes`, and files that workers must map to `files`."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class SpawnPickler(cloudpickle.Pickler):
         return reduced
 
     def _storage_of(self, tensor: Tensor) -> "_Storage":
-        """After `share_memory_()`, each side must still see what the other writes."""
+        """Reduce a storage once. After `share_memory_()`, both sides see each other's writes."""
         storage = tensor.untyped_storage()
         address, size = place = storage.data_ptr(), storage.nbytes()
         if place not in self._storages:
@@ -106,6 +106,6 @@ def _shared(extent: Extent) -> Tensor:
 
 
 def _private(buffer: bytearray | memoryview) -> Tensor:
-    """A small one came inside the pickle, without the alignment that torch gives its own."""
+    """Wrap a storage's bytes. A bytearray came inside the pickle, and is cloned to be aligned."""
     contents = torch.frombuffer(buffer, dtype=torch.uint8)
     return contents.clone() if isinstance(buffer, bytearray) else contents

@@ -26,8 +26,8 @@ from steadyloader._pool.worker.sampling_program import (
 from steadyloader._random import global_generators
 
 BUNDLE_BYTES = 1 << 23  # Larger batches gain nothing from sharing a job, and would take memory.
-# A worker's connection does not outlive a restart of the server. So one that has met nothing but an
-# outage for this many seconds is replaced, and its successor connects again.
+# A connection that user code has opened stays broken after its server restarts. So a worker whose
+# batches have all failed with an outage for this many seconds is replaced by one that reconnects.
 RETIRE_AFTER = 2.0
 
 
@@ -39,10 +39,9 @@ class Request(NamedTuple):
 
 
 def request_for(key: int, positions: np.ndarray, values: tuple[object, ...]) -> tuple[object, ...]:
-    """`values` has the result of the stage before, if the trainer ran that."""
-    is_plain = (
-        type(positions) is np.ndarray
-    )  # Pickling an array takes a part of a small batch's time.
+    """Describe one batch. `values` has the previous stage's result, if the trainer ran that."""
+    # Pickling an array takes a noticeable part of a small batch's time, so its bytes are sent.
+    is_plain = type(positions) is np.ndarray
     return key, positions.astype(np.int64).tobytes() if is_plain else positions, values
 
 
@@ -50,14 +49,14 @@ class Answer(NamedTuple):
     """The head of a job's reply. A bundle ends early once it has taken long or grown large."""
 
     results: list[tuple[int, int]]  # for each batch, what `ResultWriter.write` returned
-    fitting: int  # how many such batches a bundle has room for
+    fitting: int  # how many batches like these would fit into a bundle's time and bytes
 
 
 class CannotCross(NamedTuple):
-    """A batch's result: its input or its real result cannot pass between the processes."""
+    """Sent in place of a result if the batch's input or result cannot pass between processes."""
 
     reason: str
-    holds_for_all: bool = False  # whether the epoch's other batches will be the same
+    holds_for_all: bool = False  # whether the epoch's other batches will fail in the same way
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class UserProgram:
     dataset: Sized
     base_seed: int
     threads: int
-    cores: tuple[tuple[int, ...], ...] | None  # for each worker
+    cores: tuple[tuple[int, ...], ...] | None  # the CPU affinity of each worker
     retry_on: tuple[type[Exception], ...] = ()
 
     def load(self, worker_id: int) -> "_JobRunner":
@@ -93,9 +92,8 @@ class _JobRunner:
         except Exception as error:
             if not is_caused_by(error, program.retry_on, self._handled):
                 raise
-            self.has_failed_to_start = (
-                True  # Each batch tries again, and the trainer keeps the time.
-            )
+            # An outage. Each batch calls `worker_init_fn` again; the trainer enforces `retry_for`.
+            self.has_failed_to_start = True
         self._program, self._memory = program, SlotMemory()
         self._writer = ResultWriter(program.result_format, self._memory)
 

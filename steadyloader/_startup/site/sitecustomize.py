@@ -22,9 +22,12 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
 class _Watcher(threading.local):
-    """Follows our own modules too: if one of them imports PyG, it must be complete first."""
+    """An import hook that replaces the loaders once PyG has been imported.
 
-    depth = 0  # of this thread's imports that are under way
+    It tracks steadyloader's imports too: a module of ours that imports PyG must finish first.
+    """
+
+    depth = 0  # how many tracked imports are under way on this thread
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -69,7 +72,7 @@ def _start() -> None:
     if os.environ.get("STEADYLOADER_INSTALL") == sys.prefix:
         sys.meta_path.insert(0, watcher := _Watcher())
         watcher.imported()  # A .pth file may have imported PyG.
-    # This module hides any other of its name, such as the distribution's.
+    # Run any other `sitecustomize` that this module hides, such as the Linux distribution's.
     own = sys.modules.pop(__name__)
     try:
         if importlib.util.find_spec(__name__) is not None:
