@@ -33,7 +33,7 @@ class Worker(Protocol):
     """What a hook may use of the worker in whose process it runs."""
 
     runs_user_code: bool
-    memory_limit: int  # the worker's `max_memory_growth`, in bytes
+    growth_limit: int  # the worker's `max_memory_growth`, in bytes
     jobs: int  # how many jobs the worker has finished since it loaded its program
     last_answer: bytes
 

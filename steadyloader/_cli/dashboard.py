@@ -9,7 +9,7 @@ from rich.text import Text
 
 from steadyloader._cli.analysis.causes import style_of
 from steadyloader._cli.analysis.diagnosis import title_of
-from steadyloader._cli.analysis.ending import RunState, stall, state_of
+from steadyloader._cli.analysis.ending import RunState, describe_stall, state_of
 from steadyloader._cli.analysis.history import History, LoaderHistory, TrainerHistory
 from steadyloader._cli.words import count, duration, figure, listing, numbered
 from steadyloader._log.processes import find_process, measure, on_this_host
@@ -62,7 +62,7 @@ class Dashboard:
                 )
         if any(state.is_abrupt for state in states.values()):
             yield Text("Its figures are those of the last sample.", "dim")
-        stalls = [stall(trainer) for trainer in states if trainer.open_loaders]
+        stalls = [describe_stall(trainer) for trainer in states if trainer.open_loaders]
         if any(stalls):
             yield Text(listing(filter(None, stalls), limit=1), "yellow")
 

@@ -153,11 +153,10 @@ class Assembler:
     def _add_column(self, part: _Part, name: str, value: object, dim: int) -> None:
         if self._leave_to_workers(part, name, value, dim):
             return
+        part.in_memory.append((value, dim))
         if isinstance(value, Ragged):
             part.other.append((name, _rows_step(value)))
-            return
-        part.in_memory.append((value, dim))
-        if dense := columns.as_dense(value, dim):
+        elif dense := columns.as_dense(value, dim):
             part.dense.append((name, dense))
         else:
             part.other.append((name, _rows_step(columns.selector(value, dim))))

@@ -13,6 +13,7 @@ from torch_geometric.typing import SparseTensor, TensorFrame
 from steadyloader._compat.torch import stored_entries, version_of
 from steadyloader._compat.torch_versions import may_map_a_file
 from steadyloader._features.file_columns import Strided
+from steadyloader._features.frames import Ragged
 from steadyloader._memory.hugepages import Collapser
 from steadyloader._memory.tensors import is_plain, over
 
@@ -86,6 +87,8 @@ def bytes_per_row(value: Any, dim: int) -> float:
     """Return the average size of a row. A sparse entry is taken to have two int64 indices."""
     if isinstance(value, list | tuple):
         return 8
+    if isinstance(value, Ragged):
+        return value.rows.row_bytes
     if isinstance(value, np.ndarray):
         return value.nbytes / max(value.shape[dim], 1)
     size = sum(

@@ -3,11 +3,10 @@
 import functools
 from collections.abc import Iterable
 from itertools import chain
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data, FeatureStore, GraphStore, HeteroData
 from torch_geometric.typing import TensorFrame
 
 from steadyloader._compat.pyg import key_of, mappings_of
@@ -16,10 +15,8 @@ from steadyloader._features.assemble import PART_OF, Assembler
 from steadyloader._features.columns import tensors_in
 from steadyloader._features.silent_edits import SilentEdits
 from steadyloader._features.stores import StoreState
-from steadyloader._graph.schema import Schema
+from steadyloader._graph.schema import GraphData, Schema
 from steadyloader._memory.files import MappedFiles
-
-GraphData: TypeAlias = Data | HeteroData | tuple[FeatureStore, GraphStore]
 
 
 class _Versions(NamedTuple):
@@ -83,11 +80,11 @@ class LiveGraph:
         data: GraphData,
         schema: Schema,
         custom_cls: type | None,
-        files: MappedFiles | None = None,
         *,
         is_read_ahead: bool = False,
     ) -> None:
-        self._schema, self._custom_cls, self.files = schema, custom_cls, files
+        self._schema, self._custom_cls = schema, custom_cls
+        self.files: MappedFiles | None = None
         self.edits = 0  # how many times `refresh` has found the graph edited
         self._take(data)
         is_store = isinstance(data, tuple | list)

@@ -29,7 +29,7 @@ class Schema:
     def named_edge_types(self) -> list[tuple[str, str, str]]:
         return [kind for kind in self.edge_types if kind is not None]
 
-    def largest_id(self) -> str:
+    def advice_on_ids(self) -> str:
         """Return advice to renumber the nodes, for an error about a table that is too large."""
         count = max(self.num_nodes, default=0)
         kind = self.node_types[self.num_nodes.index(count)] if self.num_nodes else None
@@ -37,7 +37,7 @@ class Schema:
 
     def __post_init__(self) -> None:
         if sum(self.num_nodes) >= 2**63:
-            raise ValueError(f"a graph must have fewer than 2**63 nodes. {self.largest_id()}")
+            raise ValueError(f"a graph must have fewer than 2**63 nodes. {self.advice_on_ids()}")
 
     def ends(self, edge_type: EdgeKey) -> tuple[int, int]:
         """Return the numbers of an edge type's source and destination types."""

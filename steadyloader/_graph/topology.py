@@ -62,7 +62,7 @@ def read_topology(
 def advice_on_size(builder: GraphBuilder, schema: Schema) -> str:
     """Advise renumbering the nodes if the per-node table is larger than the table of edges."""
     indptr, edges = builder.unhashed[:2]
-    return schema.largest_id() if indptr.size > edges.size else ""
+    return schema.advice_on_ids() if indptr.size > edges.size else ""
 
 
 def read_graph(

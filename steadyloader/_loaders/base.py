@@ -77,7 +77,7 @@ class SteadyBase(EngineClient, _PyGLoader):
         if kwargs.get("sampler") is None:
             self.sampler.set_epoch = EpochListener()
         # With an explicit `filter_per_worker=True`, workers run the whole `collate_fn` on a store.
-        self._stores_travel = arguments["filter_per_worker"] is True
+        self._asks_to_filter_in_workers = arguments["filter_per_worker"] is True
         self._start_afresh(building_line(self))
         # Raise for invalid negative sampling options now, and not only at `iter()`.
         if is_native(sampler := self._graph_sampler):
@@ -92,7 +92,7 @@ class SteadyBase(EngineClient, _PyGLoader):
 
     def __iter__(self) -> EpochIterator:
         with naming_limits(starts_a_pool=uses_workers(self)):
-            source = self._source(**self._places(self))
+            source = self._source(**self._source_options(self))
             if not self._runtime.has_checked_memory:
                 self._runtime.has_checked_memory = True
                 self._memory_planner(source).warn_if_too_large()
@@ -160,7 +160,9 @@ class SteadyBase(EngineClient, _PyGLoader):
             needed = own_filter or self.transform_sampler_output is not None
             sample = CallSampler(self._graph_sampler, self._neg_sampling)
             return CollateSample(self.input_data, sample) if needed else None
-        sends_stores = self._stores_travel and not isinstance(self.data, Data | HeteroData)
+        sends_stores = self._asks_to_filter_in_workers and not isinstance(
+            self.data, Data | HeteroData
+        )
         if not (own_collate or own_filter or sends_stores):
             return None
         return Collate(self)

@@ -103,7 +103,7 @@ class EngineClient:
 
     # Iteration
 
-    def _places(self, loader: DataLoader[object]) -> dict[str, bool]:
+    def _source_options(self, loader: DataLoader[object]) -> dict[str, bool]:
         """Return the arguments of `_source`, and warn of options that cannot be followed."""
         has_workers, pins = uses_workers(loader), pins_memory(loader)
         if loader.num_workers and not has_workers:

@@ -41,7 +41,7 @@ class Driver(EngineClient):
     def iterate(self) -> EpochIterator:
         self.has_iterated = True
         with naming_limits(starts_a_pool=uses_workers(self.loader)):
-            return self._iterate(self._source(**self._places(self.loader)))
+            return self._iterate(self._source(**self._source_options(self.loader)))
 
     def _source(self, *, has_workers: bool, pins: bool) -> BatchSource:
         follow_edits_in(self.loader)

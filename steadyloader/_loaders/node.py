@@ -74,7 +74,9 @@ class SteadyNodeLoader(SteadyBase, NodeLoader):
         # Check that the seeds fit in memory before building the sampler, which sorts the edges and
         # is slow. Check again afterwards, when the sorted edges take memory too.
         size = first.list_bytes * listed + 4 * count * bool(kwargs.get("shuffle"))
-        advice = f"Give fewer input_nodes, or shard=True, which lists none. {schema.largest_id()}"
+        advice = (
+            f"Give fewer input_nodes, or shard=True, which lists none. {schema.advice_on_ids()}"
+        )
         check_fits(size, f"the list of {count:,} seeds", advice)
         sampler = sampler_for(schema, parts)
         check_fits(size, f"the list of {count:,} seeds", advice)

@@ -9,7 +9,7 @@ import threading
 import traceback
 from types import FrameType
 
-from steadyloader._log.logfile import open_files
+from steadyloader._log.logfile import logs_of_this_process
 from steadyloader._log.recorder import write
 from steadyloader._log.schema import ExitRecord, FinishedRecord
 from steadyloader._log.stacks import dump_of
@@ -56,8 +56,8 @@ def _log_exit(outermost: FrameType | None) -> None:
     elif outermost and "RETURN" not in dis.opname[outermost.f_code.co_code[outermost.f_lasti]]:
         detail, stacks = "SystemExit", dump_of("Thread", 0, outermost)
     else:
-        for file in open_files():
+        for file in logs_of_this_process():
             write(file, FinishedRecord(rank=file.rank))
         return
-    for file in open_files():
+    for file in logs_of_this_process():
         write(file, ExitRecord(rank=file.rank, detail=detail, stacks=stacks))

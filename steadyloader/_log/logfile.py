@@ -113,5 +113,5 @@ def log_file(directory: str | os.PathLike[str] | None, rank: int, world_size: in
     return _files.get(key) or _files.setdefault(key, LogFile(key[1], rank, world_size))
 
 
-def open_files() -> list[LogFile]:
+def logs_of_this_process() -> list[LogFile]:
     return [file for (pid, _), file in list(_files.items()) if pid == os.getpid()]

@@ -85,7 +85,7 @@ def _host() -> str:
 
 
 def drafts_of(path: Path, host: str = "") -> list[Path]:
-    pattern = re.compile(rf"\.{re.escape(path.name)}(\.{host}[0-9a-f]+)?\.partial")
+    pattern = re.compile(rf"\.{re.escape(path.name)}(\.{host}[0-9a-f]+)?\.(partial|discarded)")
     return [entry for entry in path.parent.iterdir() if pattern.fullmatch(entry.name)]
 
 
@@ -96,8 +96,7 @@ def new_draft(path: Path) -> Path:
 def discard(draft: Path) -> None:
     """Delete a draft. Rename it first, so that a live writer cannot publish what is left of it."""
     with contextlib.suppress(OSError):
-        stem = draft.name.removesuffix(".partial")
-        shutil.rmtree(draft.rename(draft.with_name(f"{stem}.discarded")), ignore_errors=True)
+        shutil.rmtree(draft.rename(draft.with_suffix(".discarded")), ignore_errors=True)
 
 
 def is_abandoned(draft: Path) -> bool:

@@ -104,7 +104,9 @@ class Pool:
         self._waiting: dict[int, Job] = {}
         self._unsettled: dict[int, Job] = {}  # answered or cancelled, but perhaps still running
         self._losses, self._restart_at = 0, 0.0
-        self._forks = True  # whether to use the fork server; False once that has failed this pool
+        self._uses_fork_server = (
+            True  # whether to use the fork server; False once that has failed this pool
+        )
         self._closed, self._ended = False, threading.Event()
         self._thread = thread
         thread.chores.put(self._run)
@@ -334,7 +336,9 @@ class Pool:
         fds = tuple(file.fd for file in self.files)
         limits, door = self.limits, self.door[1].fd if self.door else None
         try:
-            self._link = SupervisorLink(context, limits, self._warm_up, fds, now, self._forks, door)
+            self._link = SupervisorLink(
+                context, limits, self._warm_up, fds, now, self._uses_fork_server, door
+            )
         except (OSError, zmq.ZMQError) as error:
             self._lose_link("supervisor_lost", f"the supervisor could not start: {error}", now)
             return
@@ -346,7 +350,10 @@ class Pool:
     def _lose_link(self, cause: str, detail: str, now: float) -> None:
         cost = now - self._link.liveness.heard_at if self._link else 0.0
         facts = {"resubmitted": len(self._waiting)}
-        pid, self._forks = self.supervisor_pid, self._forks and self.supervisor_pid is not None
+        pid, self._uses_fork_server = (
+            self.supervisor_pid,
+            self._uses_fork_server and self.supervisor_pid is not None,
+        )
         if cause:
             self._report(m.Incident(cause, "restarted", detail, cost, pid=pid, facts=facts))
         self._drop_link()

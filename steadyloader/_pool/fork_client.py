@@ -27,7 +27,7 @@ class ForkServer:
 
     def __init__(self, key: object) -> None:
         self.key, self._lifeline = key, linux.Lifeline()
-        self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.control, theirs = linux.message_pair()
         self.control.setblocking(False)
         processes: list[subprocess.Popen[bytes]] = []
         self.end = finalize(self, _end, os.getpid(), self._lifeline, self.control, processes)
@@ -84,7 +84,7 @@ class ForkedSupervisor:
         environment = linux.environment_with(ONE_THREAD)
         cores, folder = os.sched_getaffinity(0), linux.working_directory()
         start = Start(config, fds, environment, folder, cores, os.nice(0), limits)
-        self.socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.socket, theirs = linux.message_pair()
         with theirs, contextlib.ExitStack() as undo:
             undo.enter_context(self.socket).setblocking(False)
             for message in config[0].warm_up, start:

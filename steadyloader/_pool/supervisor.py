@@ -348,7 +348,7 @@ class _Supervisor:
             child.is_orphan = serial != m.TEMPLATE
 
     def _fork_template(self, own_fds: list[int]) -> tuple[_Forked, socket.socket]:
-        (ours, theirs), parent = socket.socketpair(type=socket.SOCK_SEQPACKET), os.getpid()
+        (ours, theirs), parent = linux.message_pair(), os.getpid()
         if (pid := os.fork()) == 0:
             for fd in ours.detach(), *own_fds:
                 os.close(fd)
@@ -361,7 +361,7 @@ class _Supervisor:
             (self._template, self._channel), self._forked = self._forked, None
             self._poller.register(self._channel.fileno(), zmq.POLLIN)
             return m.Forked(m.TEMPLATE, self._template.pid)
-        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._channel, theirs = linux.message_pair()
         self._poller.register(self._channel.fileno(), zmq.POLLIN)
         with theirs:
             try:

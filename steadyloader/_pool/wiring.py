@@ -36,7 +36,7 @@ class Wiring:
         doors = () if self.door is None else (self.door,)
         return (*self.files, self.socket_handle, self.slots, *doors)
 
-    def note_begun(self, slot: int, attempt: int) -> None:
+    def note_begun(self, attempt: int, slot: int) -> None:
         os.pwrite(self.slots, attempt.to_bytes(16, "little"), slot * self.slot_size)
 
     def has_begun(self, attempt: int, slot: int) -> bool:

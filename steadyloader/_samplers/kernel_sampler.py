@@ -288,7 +288,7 @@ class KernelSampler(BaseSampler):
         allocator = BatchAllocator(buffers, HELD_BY_THE_USER)
         context = BatchContext(draw_key() if key is None else key, inputs, allocator)
         sample = convert_arrays(step(self.kernel_seeds(inputs), context).sample, torch.from_numpy)
-        sample = narrowed(sample, self.topology.index_dtype)
+        sample = with_index_dtype(sample, self.topology.index_dtype)
         return to_output(sample, self.schema, metadata_of(inputs, sample, neg_sampling))
 
 
@@ -305,7 +305,7 @@ def _subgraph_type(value: SubgraphType | str) -> SubgraphType:
         raise ValueError(f"subgraph_type must be one of {names}, got {value!r}") from None
 
 
-def narrowed(sample: Sample, dtype: torch.dtype) -> Sample:
+def with_index_dtype(sample: Sample, dtype: torch.dtype) -> Sample:
     """Convert `nodes`, `roots` and `edge_index` to `dtype`: PyG gives int32 for an int32 graph."""
     if dtype == torch.int64:
         return sample

@@ -19,7 +19,12 @@ from steadyloader._pool.worker.context import BatchContext, StageFunction
 from steadyloader._pool.worker.preload import Preload
 from steadyloader._random.global_generators import keyed
 from steadyloader._random.keys import derive
-from steadyloader._samplers.kernel_sampler import KernelSampler, is_native, metadata_of, narrowed
+from steadyloader._samplers.kernel_sampler import (
+    KernelSampler,
+    is_native,
+    metadata_of,
+    with_index_dtype,
+)
 from steadyloader._samplers.kernel_step import KernelSeeds, Sampled, convert_arrays
 from steadyloader._samplers.outputs import Output, from_output
 from steadyloader._samplers.seeds import SamplerInput
@@ -75,7 +80,9 @@ class AsTensors:
     neg_sampling: NegativeSampling | None  # without its weights
 
     def __call__(self, sampled: Sampled, inputs: SamplerInput) -> Sampled:
-        sample = narrowed(convert_arrays(sampled.sample, torch.from_numpy), self.index_dtype)
+        sample = with_index_dtype(
+            convert_arrays(sampled.sample, torch.from_numpy), self.index_dtype
+        )
         return Sampled(sample, sampled.file_rows, metadata_of(inputs, sample, self.neg_sampling))
 
 

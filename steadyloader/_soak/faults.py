@@ -139,7 +139,7 @@ def _batches_to_the_limit() -> int:
 
 def _memory_limit() -> int:
     """Return this worker's `max_memory_growth`, or 128 MiB in NeighborLoader, which has none."""
-    return _hook.worker.memory_limit if _hook.worker else 128 * MIB
+    return _hook.worker.growth_limit if _hook.worker else 128 * MIB
 
 
 def _worker() -> _hook.Worker:

@@ -115,3 +115,14 @@ def test_a_folder_of_version_2_opens_and_names_the_library_that_it_needs(monkeyp
     monkeypatch.setitem(sys.modules, "torch_frame", None)
     with pytest.raises(ImportError, match="pip install pytorch-frame"):
         open_graph(ROOT / "tests/fixtures/graph-v2")
+
+
+def test_the_memory_plan_counts_ragged_columns():
+    def buffers(longest):
+        data = ring()
+        column = {stype.multicategorical: ragged(40, 1, longest=longest)}
+        data.tf = TensorFrame(column, {stype.multicategorical: ["tags"]})
+        return SteadyLoader(data, [], batch_size=40).memory_plan().buffers, column
+
+    (short, _), (long, column) = buffers(0), buffers(1000)
+    assert long - short == pytest.approx(2 * column[stype.multicategorical].values.nbytes, rel=0.01)

@@ -246,3 +246,10 @@ def test_long_steps_show_progress(tmp_path, monkeypatch, capsys):
     shown = capsys.readouterr().err
     for step in "saving the graph", "checking the saved edges", "sorting the edges":
         assert f"steadyloader: {step}: 100%" in shown
+
+
+def test_a_draft_whose_deletion_was_cut_short_is_deleted_by_the_next_save(tmp_path):
+    (draft := tmp_path / ".graph.0123abcd.discarded").mkdir()
+    (draft / "000-x.npy").touch()
+    save_graph(ring(), tmp_path / "graph")
+    assert [path.name for path in tmp_path.iterdir()] == ["graph"]

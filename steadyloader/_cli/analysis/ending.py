@@ -104,7 +104,7 @@ def find_ending(history: History, now: float) -> list[Finding]:
         details = _details(first, state, history.incidents, now)
         if len(trainers) > 1 and state not in (*_FINE, RunState.EXITED):
             details.insert(0, f"The log of rank {first.rank} stops first.")
-        stalls = [(trainer.rank, text) for trainer in trainers if (text := stall(trainer))]
+        stalls = [(trainer.rank, text) for trainer in trainers if (text := describe_stall(trainer))]
         if state.over and state is not RunState.KILLED:
             stalls = []
         for rank, text in stalls[:4]:
@@ -126,7 +126,7 @@ def find_ending(history: History, now: float) -> list[Finding]:
     return findings
 
 
-def stall(trainer: TrainerHistory) -> str | None:
+def describe_stall(trainer: TrainerHistory) -> str | None:
     """Describe a long time without a batch at the log's end, inside or outside `next()`."""
     for loader in trainer.open_loaders:
         stuck = itertools.takewhile(

@@ -35,7 +35,8 @@ def find_hangs(history: History) -> list[Finding]:
             findings.insert(0, _at_line(history, group, "hang"))
     if not any(finding.level is Level.PROBLEM for finding in findings):
         findings.insert(0, Finding(Level.FINE, "No worker hung."))
-    if slow := [i for i in slow if _attempt(i) not in set(map(_attempt, warned))]:
+    counted = set(map(_attempt, warned))
+    if slow := [i for i in slow if _attempt(i) not in counted]:
         verb = "was" if len(slow) == 1 else "were"
         headline = f"{count(len(slow), 'batch')} {verb} slow, and went to a second worker too."
         findings.append(Finding(Level.NOTE, headline, [when_and_where(history, slow)]))

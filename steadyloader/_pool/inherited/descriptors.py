@@ -25,7 +25,7 @@ class OpenDescriptors:
             with contextlib.suppress(OSError):  # Another thread may have closed it.
                 if fd > 2:
                     self._note(fd, os.fstat(fd))
-        self._spare_pipes()
+        self._leave_pipes_alone()
 
     def _note(self, fd: int, status: os.stat_result) -> None:
         if stat.S_ISREG(status.st_mode):
@@ -38,7 +38,7 @@ class OpenDescriptors:
         elif stat.S_ISSOCK(status.st_mode) and _is_stream(fd) and peer_of(fd) is not None:
             self._streams.append((fd, status.st_ino))
 
-    def _spare_pipes(self) -> None:
+    def _leave_pipes_alone(self) -> None:
         """Leave alone the socket pairs that serve as pipes, as `multiprocessing.Pipe`'s do."""
         pairs = {inode: fd for fd, inode in self._streams if peer_of(fd) == ""}
         if pairs.keys() - _is_pipe.keys():

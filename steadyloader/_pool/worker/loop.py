@@ -98,7 +98,7 @@ class _WorkerLoop:
         self._job_function: Callable[[Contents, Slot], Parcel] | None = None
         self._busy_since = math.inf
         self._hook, _hook.worker = _hook.current(), self
-        self.runs_user_code, self.memory_limit = (
+        self.runs_user_code, self.growth_limit = (
             wiring.limits.runs_user_code,
             wiring.limits.memory_growth,
         )
@@ -191,7 +191,7 @@ class _WorkerLoop:
 
     def _run(self, request: m.Run, slot: Slot) -> m.Done:
         assert self._job_function is not None
-        self._wiring.note_begun(request.slot, request.attempt)
+        self._wiring.note_begun(request.attempt, request.slot)
         self._leaks.is_searching = request.finds_leaks
         slot.after_batch = functools.partial(self._leaks.after_batch, self._job_function)
         reply = self._job_function(fetch(request.payload, _mapped), slot)

@@ -26,7 +26,7 @@ DISMISSED_KEPT = 256
 _numbers = itertools.count()
 
 
-class Line(Protocol):
+class HookLink(Protocol):
     """The hook's connection to the observer."""
 
     scratch: Path
@@ -86,24 +86,24 @@ def _hang_timeout(pool: Pool) -> float:
 class Probe:
     """The trainer's half of the hook. It keeps a `PoolReport` for each pool up to date."""
 
-    def __init__(self, line: Line) -> None:
-        self._line = line
+    def __init__(self, hook: HookLink) -> None:
+        self._hook = hook
         self._reports: weakref.WeakKeyDictionary[Pool, PoolReport] = weakref.WeakKeyDictionary()
         self._iter_took: weakref.WeakKeyDictionary[Monitor, float] = weakref.WeakKeyDictionary()
 
     def report_of(self, pool: Pool) -> PoolReport:
         return self._reports.get(pool) or self._reports.setdefault(
-            pool, PoolReport(self._line.scratch)
+            pool, PoolReport(self._hook.scratch)
         )
 
     def begin_epoch(self, monitor: Monitor, begin: Callable[[], None]) -> None:
         _offer_stacks(os.getpid())
-        self._line.loader, began = name_of(monitor), time.monotonic()
+        self._hook.loader, began = name_of(monitor), time.monotonic()
         begin()
         self._iter_took[monitor] = time.monotonic() - began
 
     def next_batch(self, iterator: EpochIterator, take: Callable[[], object]) -> object:
-        name = self._line.loader = name_of((view := iterator.view).monitor)
+        name = self._hook.loader = name_of((view := iterator.view).monitor)
         if (pool := pool_of(view)) is None:
             return take()
         report, file = self.report_of(pool), view.monitor.file

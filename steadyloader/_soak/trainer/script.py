@@ -21,7 +21,7 @@ from steadyloader._errors import PoolFailedError, raise_if_interrupt, summary
 from steadyloader._memory.buffers import BufferPool
 from steadyloader._soak import channel
 from steadyloader._soak.digests import Digests, differences, digests_of
-from steadyloader._soak.trainer.probe import Line, Probe, name_of, pool_of
+from steadyloader._soak.trainer.probe import HookLink, Probe, name_of, pool_of
 from steadyloader._watch.monitor import Monitor
 from steadyloader._watch.trainer_leaks import TrainerLeakSearch
 
@@ -44,8 +44,8 @@ class _Epoch:
 
 
 class ScriptProbe(Probe):
-    def __init__(self, line: Line) -> None:
-        super().__init__(line)
+    def __init__(self, hook: HookLink) -> None:
+        super().__init__(hook)
         self._epochs: weakref.WeakKeyDictionary[EpochIterator, _Epoch] = weakref.WeakKeyDictionary()
         self._first_waits: weakref.WeakKeyDictionary[Monitor, float] = weakref.WeakKeyDictionary()
         self._leaks: TrainerLeakSearch | None = None
@@ -60,7 +60,7 @@ class ScriptProbe(Probe):
         super().begin_epoch(monitor, begin)
 
     def next_batch(self, iterator: EpochIterator, take: Callable[[], object]) -> object:
-        say, monitor, pool = self._line.say, iterator.view.monitor, pool_of(iterator.view)
+        say, monitor, pool = self._hook.say, iterator.view.monitor, pool_of(iterator.view)
         epoch = self._epochs.setdefault(iterator, _Epoch(disturbance=self._at_iter[monitor]))
         is_first, epoch.calls, asked = not epoch.calls, epoch.calls + 1, time.monotonic()
         if pool is None:
@@ -113,7 +113,7 @@ class ScriptProbe(Probe):
         if search.growth is not None and search.growth is not before:
             # The trainer's memory has a check of its own, which allows for the training's warm-up.
             growth = search.growth._replace(memory=0)
-            self._line.say("growth", loader=channel.THE_LOOP, growth=growth, repeats=False)
+            self._hook.say("growth", loader=channel.THE_LOOP, growth=growth, repeats=False)
 
     def batch_done(self, iterator: EpochIterator, task: Task) -> None:
         view, epoch = iterator.view, self._epochs[iterator]
@@ -134,7 +134,7 @@ class ScriptProbe(Probe):
 
     def _disturbance(self, monitor: Monitor) -> tuple[int, int] | None:
         with contextlib.suppress(FileNotFoundError):  # This process has outlived the soak.
-            return self._line.orders.last_fault(), monitor.counters.incidents.total()
+            return self._hook.orders.last_fault(), monitor.counters.incidents.total()
         return None
 
     def _compare(self, view: EpochView, task: Task, batch: object) -> bool:
@@ -190,11 +190,11 @@ class ScriptProbe(Probe):
         if not executor.plan.runs_user_code_in_workers:
             # Compute in this process, so that the result does not depend on the pool under test.
             executor = InlineExecutor(executor.plan, BufferPool())
-        with self._line.orders.sparing(task.key):
+        with self._hook.orders.sparing(task.key):
             return executor.finish(task, FROM_THE_START)
 
     def _fail(self, check: str, detail: str) -> None:
-        self._line.say("failed", check=check, detail=clipped(detail, MAX_DETAIL))
+        self._hook.say("failed", check=check, detail=clipped(detail, MAX_DETAIL))
 
 
 def _where(view: EpochView, task: Task) -> str:
