@@ -1,5 +1,6 @@
 """The manual against the code: its examples run, and it leaves out no name, command or message."""
 
+import torch_geometric
 import ast
 import re
 import runpy
@@ -32,7 +33,7 @@ def test_a_pages_examples_run_from_top_to_bottom(page, tmp_path, monkeypatch):
         assert "restarts=0" in output and "without supervision. Wrap" not in errors
         return
     monkeypatch.chdir(tmp_path)
-    torch.manual_seed(0)
+    torch_geometric.seed_everything(0)  # FakeHeteroDataset draws its edge types with `random`.
     names = {"__name__": "example"}
     for block in blocks(page, "python"):
         exec(block, names)

@@ -72,7 +72,7 @@ def _has_storage(tensor: Tensor) -> bool:
 class LiveGraph:
     """The user's graph, with an `Assembler` that `refresh` replaces after each edit.
 
-    With `files`, the attributes on disk become `file_columns`, for workers to read.
+    If `files` is set, the attributes on disk become `file_columns`, for workers to read.
     """
 
     def __init__(
