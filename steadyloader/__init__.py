@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from steadyloader._loaders.node import SteadyLoader
     from steadyloader._loaders.supervised import supervise
     from steadyloader._samplers.hgt import HGTSampler
+    from steadyloader._samplers.labor import LaborSampler
     from steadyloader._samplers.ppr import PPRSampler
     from steadyloader._samplers.steady import SteadySampler
     from steadyloader._watch.counters import Stats
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BatchFailedError",
     "HGTSampler",
+    "LaborSampler",
     "MemoryPlan",
     "PPRSampler",
     "PoolFailedError",
@@ -43,6 +45,7 @@ _NEED_TORCH = {
     "SteadyLinkLoader": "_loaders.link",
     "PPRSampler": "_samplers.ppr",
     "HGTSampler": "_samplers.hgt",
+    "LaborSampler": "_samplers.labor",
     "SteadySampler": "_samplers.steady",
     "install": "_loaders.install",
     "supervise": "_loaders.supervised",

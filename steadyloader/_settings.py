@@ -28,7 +28,8 @@ class Watchdog:
             and the first compile, and again to `worker_init_fn`.
         max_memory_growth: how much memory a worker may gain after its first few batches before it
             is replaced, in bytes or as text such as "512MiB". Shared memory that only the worker
-            maps counts too. None is 1 GiB, or up to 4 GiB if the growth levels off like a cache's.
+            maps counts too. None is 1 GiB, doubled up to 4 GiB with each replacement, so that a
+            cache can fill.
         max_attempts: how often a batch may crash or hang a worker before it fails.
         hedge: whether an idle worker also computes a batch that is overdue. None does so only for
             loaders without user code. True does so for your code too, which may then run twice at
@@ -72,8 +73,7 @@ class Watchdog:
         object.__setattr__(self, "retry_on", _exceptions(self.retry_on))
         if self.retry_for != 0:
             check_seconds("retry_for", self.retry_for)
-        if self.on_stall not in ("warn", "abort"):
-            raise ValueError(f"on_stall must be 'warn' or 'abort', got {self.on_stall!r}")
+        check_choice("on_stall", self.on_stall, ("warn", "abort"))
         for name in ("batch_timeout", "stall_timeout"):
             if getattr(self, name) is not None:
                 check_seconds(name, getattr(self, name))
@@ -89,12 +89,8 @@ class Watchdog:
         check_count("max_attempts", self.max_attempts, least=1)
         if not isinstance(self.hedge, bool | None):
             raise TypeError(f"hedge must be True, False or None, got {self.hedge!r}")
-        if self.on_failure not in ("raise", "skip"):
-            raise ValueError(f"on_failure must be 'raise' or 'skip', got {self.on_failure!r}")
-        if self.on_unsupervised not in ("warn", "raise"):
-            raise ValueError(
-                f"on_unsupervised must be 'warn' or 'raise', got {self.on_unsupervised!r}"
-            )
+        check_choice("on_failure", self.on_failure, ("raise", "skip"))
+        check_choice("on_unsupervised", self.on_unsupervised, ("warn", "raise"))
         if not isinstance(self.log_dir, str | os.PathLike | None):
             raise TypeError(f"log_dir must be a path or None, got {self.log_dir!r}")
 
@@ -140,6 +136,12 @@ def check_seconds(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a number of seconds, got {value!r}")
     if not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be a positive, finite number of seconds, got {value!r}")
+
+
+def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        *others, last = map(repr, choices)
+        raise ValueError(f"{name} must be {', '.join(others)} or {last}, got {value!r:.80}")
 
 
 def check_count(name: str, value: object, least: int) -> None:

@@ -10,6 +10,7 @@ COMMANDS = {
     "soak": ("steadyloader._soak.command", "train for hours through faults, and check every batch"),
     "stalls": ("stress.stalls", "measure the wait after each kind of fault"),
     "bench": ("stress.bench.command", "time SteadyLoader beside NeighborLoader"),
+    "labor": ("stress.labor", "train with layer-neighbor sampling beside uniform sampling"),
     "gpu": ("stress.gpu", "time loading, the copy to a GPU and a training step"),
     "memory": ("stress.memory.command", "measure what loaders, workers and ranks add to memory"),
 }

@@ -29,7 +29,7 @@ def pytest_sessionstart(session):
         from steadyloader._kernels import gather, graph, streams
         from steadyloader._samplers import kernel_step
 
-        for variants in ["negatives"], ["narrowing", "pagerank"], ["hgt"]:
+        for variants in ["negatives"], ["extras", "pagerank"], ["outgoing"], ["hgt"]:
             kernel_step.load("int32", variants)
         gather.load()
         one = np.zeros(1, np.int64)

@@ -56,6 +56,10 @@ def test_movielens_learns_that_films_are_rated_when_they_are_new(tmp_path, run):
     assert float(run("movielens.py", tmp_path, "--workers=0").split()[-1]) > 0.9
 
 
+def test_the_knowledge_graphs_missing_facts_are_found(run):
+    assert float(run("knowledge_graph.py", "--workers=0", "--epochs=4").split()[-1]) > 0.85
+
+
 def test_relational_predicts_churn_from_past_orders_alone(run):
     # Guessing gives 0.5. A model that saw the orders to come would be right every time.
     assert 0.75 < float(run("relational.py", "--workers=0", "--epochs=2").split()[-1]) < 0.97

@@ -1,6 +1,5 @@
 """The manual against the code: its examples run, and it leaves out no name, command or message."""
 
-import torch_geometric
 import ast
 import re
 import runpy
@@ -9,7 +8,7 @@ import sys
 import time
 
 import pytest
-import torch
+import torch_geometric
 
 import steadyloader
 from steadyloader._cli.arguments import build_parser

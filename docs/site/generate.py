@@ -26,7 +26,7 @@ NOTICE = "<!-- Written by docs/site/generate.py. Edit the code, then run `make r
 SECTIONS = {
     "Loaders": ["SteadyLoader", "SteadyLinkLoader", "supervise", "install"],
     "Supervision": ["Watchdog", "Stats", "BatchFailedError", "PoolFailedError"],
-    "Samplers": ["SteadySampler", "HGTSampler", "PPRSampler"],
+    "Samplers": ["SteadySampler", "HGTSampler", "LaborSampler", "PPRSampler"],
     "Memory and disk": ["save_graph", "open_graph", "MemoryPlan"],
 }
 ONLY_RECEIVED = {"Stats", "MemoryPlan", "BatchFailedError", "PoolFailedError"}  # so no signature

@@ -25,7 +25,7 @@ from steadyloader._compat.pyg import key_of
 from steadyloader._graph import opened
 from steadyloader._graph.frames import Entry, describe_frame, read_frame
 from steadyloader._graph.schema import TypeKey, name_of, read_schema
-from steadyloader._graph.topology import advice_on_size, read_graph
+from steadyloader._graph.topology import TableOptions, advice_on_size, read_graph
 from steadyloader._log.progress import progress
 from steadyloader._log.text import size_text
 from steadyloader._memory.drafts import is_free, turn_to_write
@@ -42,6 +42,7 @@ def save_graph(
     *,
     time_attr: str | None = None,
     weight_attr: str | None = None,
+    sample_direction: str = "forward",
 ) -> None:
     """Write a `Data` or `HeteroData`, with its sorted edges, to a new folder for `open_graph`.
 
@@ -52,12 +53,13 @@ def save_graph(
             time; otherwise each process builds its own time-sorted table.
         weight_attr: the `weight_attr` that your loaders will use. The table for weighted sampling
             is then saved too; otherwise each process builds its own.
+        sample_direction: the same, for the loaders' `sample_direction`.
     """
-    folder = _resolved(path)
+    folder, options = _resolved(path), TableOptions(time_attr, weight_attr, sample_direction)
     with turn_to_write(folder):
         if not is_free(folder):
             raise FileExistsError(f"{str(folder)!r} exists; delete it, or save under another name")
-        _write(data, folder, time_attr, weight_attr)
+        _write(data, folder, options)
 
 
 def open_graph(
@@ -66,6 +68,7 @@ def open_graph(
     build: Callable[[], Data | HeteroData] | None = None,
     time_attr: str | None = None,
     weight_attr: str | None = None,
+    sample_direction: str = "forward",
 ) -> Any:
     """Map a folder from `save_graph`, and return its `Data` or `HeteroData`.
 
@@ -76,10 +79,13 @@ def open_graph(
             the result while the others wait; if that one dies, the next takes over.
         time_attr: as in `save_graph`, for saving the graph that `build` returns.
         weight_attr: as in `save_graph`, for saving the graph that `build` returns.
+        sample_direction: the same, for the loaders' `sample_direction`.
     """
-    folder = _resolved(path)
-    if build is None and (time_attr, weight_attr) != (None, None):
-        raise ValueError("time_attr and weight_attr are for saving, so they need build=")
+    folder, options = _resolved(path), TableOptions(time_attr, weight_attr, sample_direction)
+    if build is None and options != TableOptions():
+        raise ValueError(
+            "sample_direction, time_attr and weight_attr are for saving, so they need build="
+        )
     if build is not None and not callable(build):
         raise TypeError(
             f"build must be a function that returns a graph, got {type(build).__name__}"
@@ -90,7 +96,7 @@ def open_graph(
             if is_free(folder):  # `build` may have called `save_graph` itself.
                 # Where file locks do not work, another process may have saved the graph first.
                 with contextlib.suppress(FileExistsError):
-                    _write(data, folder, time_attr, weight_attr)
+                    _write(data, folder, options)
     return _read(Folder(folder))
 
 
@@ -98,7 +104,7 @@ def _resolved(path: AnyPath) -> Path:
     return Path(path).expanduser().resolve()
 
 
-def _write(data: object, folder: Path, time_attr: str | None, weight_attr: str | None) -> None:
+def _write(data: object, folder: Path, options: TableOptions) -> None:
     if not isinstance(data, Data | HeteroData):
         raise TypeError(f"only a Data or a HeteroData can be saved, got {type(data).__name__}")
     arrays: dict[str, Tensor | np.ndarray] = {}
@@ -112,7 +118,7 @@ def _write(data: object, folder: Path, time_attr: str | None, weight_attr: str |
         for store in data.stores
     ]
     schema = read_schema(data)
-    builder = read_graph(data, schema, time_attr, weight_attr)[0]
+    builder = read_graph(data, schema, options)[0]
     advice, table_bytes = advice_on_size(builder, schema), sum(s.size for s in builder.unhashed)
     total = table_bytes + sum(math.prod(a.shape) * a.itemsize for a in arrays.values())
     check_fits(builder.cursor_bytes, "sorting the edges", advice, mapped=table_bytes)

@@ -19,10 +19,27 @@ from steadyloader._log.progress import progress
 from steadyloader._memory.limits import check_fits
 from steadyloader._memory.shared import Arena
 from steadyloader._random.keys import derive
+from steadyloader._settings import check_choice
 
 # Smaller tables are ordinary arrays, which are copied for the workers. Shared memory costs a file
 # descriptor for each table, and a script with thousands of small graphs would run out of those.
 SHARE_FROM_BYTES = 1 << 21
+
+
+class TableOptions(NamedTuple):
+    """The sampling options that decide what is in the graph's sorted tables."""
+
+    time_attr: str | None = None
+    weight_attr: str | None = None
+    sample_direction: str = "forward"
+    is_sorted: bool = False
+
+    @property
+    def directions(self) -> tuple[bool, ...]:
+        """As `Graph.directions`."""
+        choices = {"forward": (False,), "backward": (True,), "both": (False, True)}
+        check_choice("sample_direction", self.sample_direction, choices)
+        return choices[self.sample_direction]
 
 
 class Topology(NamedTuple):
@@ -37,10 +54,8 @@ def shareable_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return Arena("the graph's edges", frees_early=False).zeros(shape, dtype)
 
 
-def read_topology(
-    data: object, schema: Schema, time_attr: str | None, weight_attr: str | None, is_sorted: bool
-) -> Topology:
-    builder, node_times, narrow = read_graph(data, schema, time_attr, weight_attr, is_sorted)
+def read_topology(data: object, schema: Schema, options: TableOptions) -> Topology:
+    builder, node_times, narrow = read_graph(data, schema, options)
     size = builder.missing_bytes
     try:
         check_fits(size + builder.cursor_bytes if size else 0, "sorting the edges")
@@ -66,13 +81,12 @@ def advice_on_size(builder: GraphBuilder, schema: Schema) -> str:
 
 
 def read_graph(
-    data: object,
-    schema: Schema,
-    time_attr: str | None,
-    weight_attr: str | None,
-    is_sorted: bool = False,
+    data: object, schema: Schema, options: TableOptions
 ) -> tuple[GraphBuilder, list[np.ndarray | None], bool]:
     """Check the graph. Return its builder, each node type's times, and whether ids are int32."""
+    time_attr, weight_attr, directions = options.time_attr, options.weight_attr, options.directions
+    # For PyG's backward sampler, `is_sorted` speaks of the sources. The tables need neither order.
+    is_sorted = options.is_sorted and options.sample_direction != "backward"
     edges = read_edge_lists(data, schema)
     adopt_tables(e.sources for e in edges)
     sizes = [len(e.sources) for e in edges]
@@ -109,4 +123,5 @@ def read_graph(
     timed = zip((*schema.node_types, *schema.edge_types), (*node_times, *edge_times), strict=True)
     floats = compares_as_float({name_of(kind): t for kind, t in timed if t is not None})
     narrow = bool(edges) and all(e.targets.dtype == np.int32 for e in edges)
-    return GraphBuilder(schema.num_nodes, relations, node_times, floats), node_times, narrow
+    builder = GraphBuilder(schema.num_nodes, relations, node_times, floats, directions)
+    return builder, node_times, narrow

@@ -14,7 +14,7 @@ MAX_EDGES_A_HOP = 1 << 20
 
 class BatchSize(NamedTuple):
     nodes: list[float]  # for each node type
-    edges: list[float]  # for each relation
+    edges: list[float]  # for each edge type
     workspace: float | None = None  # the sampler's scratch bytes; None for a neighbor sampler's
 
 
@@ -66,4 +66,5 @@ def estimate(sampler: Sampler, seeds: list[tuple[int, np.ndarray]], weight: floa
                 ranks = np.arange(count) + random.integers(1 << 31, size=len(ids))[owners]
                 sources = graph.edges_of(r)[starts[owners] + ranks % degrees[owners], 0]
                 add(found, int(relation[SOURCE]), sources.astype(np.int64), total / count)
-    return size
+    by_type = np.reshape(size.edges, (-1, len(graph.directions))).sum(1)
+    return size._replace(edges=by_type.tolist())

@@ -35,6 +35,10 @@ class Relation:
     # The edges' ids, if they differ from the positions in `sources`. `weights` is indexed by id.
     ids: np.ndarray | None = None
 
+    def swapped(self) -> "Relation":
+        ends = self.target_type, self.source_type, self.targets, self.sources
+        return Relation(self.name, *ends, self.edge_times, self.weights, self.ids)
+
 
 class Tables(NamedTuple):
     """The edges of all relations in CSC form, one relation after another.
@@ -62,6 +66,23 @@ class Graph:
     fingerprint: int
     float_times: bool
     edges_key: int = 0  # A hash of the edges alone, for the tables that depend on nothing else.
+    # For each of the user's edge types, the tables have one relation for each entry here. True
+    # stands for a relation with its ends swapped, through which sampling follows outgoing edges.
+    directions: tuple[bool, ...] = (False,)
+
+    def relations_of(self, edge_type: int) -> list[tuple[int, bool]]:
+        """Return the numbers of an edge type's relations, each with whether it is swapped."""
+        return list(enumerate(self.directions, start=edge_type * len(self.directions)))
+
+    def ends_of(self, edge_type: int) -> tuple[int, int]:
+        """Return the numbers of its source and destination type."""
+        r, is_swapped = self.relations_of(edge_type)[0]
+        source, target = self.tables.relations[r, [SOURCE, TARGET]].tolist()
+        return (target, source) if is_swapped else (source, target)
+
+    @property
+    def edges_by_type(self) -> tuple[int, ...]:
+        return self.num_edges[:: len(self.directions)]
 
     def __deepcopy__(self, memo: object) -> "Graph":
         return self
@@ -99,7 +120,15 @@ class GraphBuilder:
         relations: Sequence[Relation],
         node_times: Sequence[np.ndarray | None] = (),
         float_times: bool = False,
+        directions: tuple[bool, ...] = (False,),
     ) -> None:
+        advice = f". Set the number of nodes to cover it. {RENUMBER}"
+        for r in relations:
+            check_ids(r.sources, num_nodes[r.source_type], f"the source nodes of {r.name}", advice)
+            count = num_nodes[r.target_type]
+            check_ids(r.targets, count, f"the destination nodes of {r.name}", advice)
+        relations = [r.swapped() if swaps else r for r in relations for swaps in directions]
+        self._directions = directions
         self._num_nodes, self._relations = tuple(num_nodes), relations
         self._node_times = node_times = node_times or [None] * len(num_nodes)
         self._num_edges, self._float_times = tuple(len(r.sources) for r in relations), float_times
@@ -108,11 +137,8 @@ class GraphBuilder:
 
         self._layout = []
         ends = np.zeros(4, object)  # Python's integers, since raw ids could overflow int64.
-        advice = f". Set the number of nodes to cover it. {RENUMBER}"
         for r, size in zip(relations, self._num_edges, strict=True):
-            check_ids(r.sources, num_nodes[r.source_type], f"the source nodes of {r.name}", advice)
             count = num_nodes[r.target_type]
-            check_ids(r.targets, count, f"the destination nodes of {r.name}", advice)
             timed = r.edge_times is not None or node_times[r.source_type] is not None
             present = np.array([True, True, timed, r.weights is not None])
             self._layout.append([r.source_type, r.target_type, *np.where(present, ends, -1)])
@@ -196,7 +222,7 @@ class GraphBuilder:
                 largest = max(largest, int((indptr[1:][part] - indptr[part]).max()))
         if not anew:
             store.tables.update(zip((spec.name for spec in specs), arrays, strict=True))
-        return Graph(tables, *sizes, largest, key, self._float_times, edges_key)
+        return Graph(tables, *sizes, largest, key, self._float_times, edges_key, self._directions)
 
     def _sort_by_time(
         self,

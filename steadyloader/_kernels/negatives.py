@@ -116,7 +116,7 @@ class RealEdges:
     def __init__(
         self,
         graph: Graph,
-        relation: int | None,
+        edge_type: int | None,
         ends: tuple[int, int],
         positives: tuple[np.ndarray, np.ndarray],
         allocate: store.Allocate,
@@ -127,18 +127,22 @@ class RealEdges:
             raise ValueError("true_negatives=True needs fewer than 2**63 possible pairs of nodes")
 
         def of_the_graph() -> np.ndarray:
-            if relation is None:
+            if edge_type is None:
                 return np.empty(0, np.int64)
-            codes = np.repeat(np.arange(width), np.diff(graph.indptr_of(relation)))
-            codes += np.multiply(graph.edges_of(relation)[:, 0], width, dtype=np.int64)
+            r, is_swapped = graph.relations_of(edge_type)[0]
+            degrees = np.diff(graph.indptr_of(r))
+            codes = np.repeat(np.arange(len(degrees)) * (width if is_swapped else 1), degrees)
+            codes += np.multiply(
+                graph.edges_of(r)[:, 0], 1 if is_swapped else width, dtype=np.int64
+            )
             codes.sort()
             return codes
 
         def held_out() -> np.ndarray:
             return np.sort(self._codes(*positives)[~self.has(*positives)])
 
-        key = derive(graph.edges_key, str(relation), *ends)
-        peak = 0 if relation is None else 16 * max(width, graph.num_edges[relation])
+        key = derive(graph.edges_key, str(edge_type), *ends, *graph.directions)
+        peak = 0 if edge_type is None else 16 * max(width, graph.edges_by_type[edge_type])
         self.tables = [store.shared("pairs", key, of_the_graph, allocate, peak)]
         key = derive(key, *map(fingerprint, positives))
         self.tables.append(store.shared("held-out-pairs", key, held_out, allocate))

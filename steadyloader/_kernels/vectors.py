@@ -103,3 +103,24 @@ def earliest_keys(times: np.ndarray, span: float, as_float: bool) -> np.ndarray:
     return time_keys(
         np.array([math.nextafter(n, math.inf) if n < s else n for n, s in pairs]), True
     )
+
+
+def latest_keys(times: np.ndarray, is_strict: bool, as_float: bool) -> np.ndarray:
+    """Return the `time_keys` of the newest times that are up to `times`, or strictly before."""
+    keys = time_keys(times, as_float)
+    if not is_strict:
+        return keys
+    if (keys == MIN_INT64).any():
+        raise ValueError(
+            f"strict_time=True needs seed times above -2**63, got {times[keys.argmin()]}; "
+            "a missing date becomes that number"
+        )
+    # A time that was rounded down to its key is already later than any edge with that key.
+    if as_float:
+        return keys - (times.dtype.kind == "f" or _floor_to_int(float_times(keys)) == times)
+    return keys - (times.dtype.kind != "f" or (np.floor(times) == times) & (keys < MAX_INT64))
+
+
+def float_times(keys: np.ndarray) -> np.ndarray:
+    """The inverse of `time_keys`, for a graph with float times."""
+    return np.where(keys < 0, keys ^ np.int64(MAX_INT64), keys).view(np.float64)

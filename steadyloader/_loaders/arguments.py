@@ -13,7 +13,7 @@ from steadyloader._errors import warn
 from steadyloader._graph.schema import Schema
 from steadyloader._overrides import workers_for_a_loader_without
 from steadyloader._samplers.hgt import HGTSampler
-from steadyloader._samplers.kernel_sampler import is_native
+from steadyloader._samplers.kernel_sampler import KernelSampler, is_native
 from steadyloader._samplers.ppr import PPRSampler
 from steadyloader._samplers.steady import SteadySampler
 from steadyloader._settings import as_watchdog, check_count, check_seconds
@@ -26,8 +26,17 @@ _LIVE_OPTIONS = (
     "disjoint",
     "temporal_strategy",
     "time_window",
+    "strict_time",
+    "time_from",
 )
-_SAMPLING_OPTIONS = (*_LIVE_OPTIONS, "time_attr", "weight_attr", "is_sorted")
+_SAMPLING_OPTIONS = (*_LIVE_OPTIONS, "time_attr", "weight_attr", "is_sorted", "sample_direction")
+# PyG ignores its own options if it is given a sampler. Ours are refused unless at these defaults.
+_OUR_DEFAULTS = {
+    "time_window": None,
+    "strict_time": False,
+    "time_from": "seed",
+    "sample_direction": "forward",
+}
 _READ_AT_CONSTRUCTION = {
     *_SAMPLING_OPTIONS,
     *("directed", "neighbor_sampler", "shard", "input_nodes", "input_time", "input_id"),
@@ -74,8 +83,11 @@ def number_of_workers(given: int) -> int:
 
 def make_sampler(data: object, schema: Schema, arguments: Mapping[str, object]) -> BaseSampler:
     if (sampler := arguments["neighbor_sampler"]) is not None:
-        if arguments["time_window"] is not None:
-            raise ValueError("time_window cannot be used with neighbor_sampler")
+        for name, default in _OUR_DEFAULTS.items():
+            if arguments[name] != default:
+                raise ValueError(
+                    f"{name} cannot be used with neighbor_sampler, which has options of its own"
+                )
         return checked_sampler(sampler, "neighbor_sampler", schema, arguments)
     options = {name: arguments[name] for name in (*_SAMPLING_OPTIONS, "directed")}
     return SteadySampler._for_loader(data, schema, **options)
@@ -93,10 +105,8 @@ def checked_sampler(
         raise TypeError(f"{name} must be a PyG sampler, got {sampler!r:.80}")
     if is_native(sampler) and sampler.schema != schema:
         raise ValueError(f"{name} is for {sampler.schema}, but data has {schema}")
-    if isinstance(sampler, PPRSampler):
-        sampler.check_graph(arguments["data"])
-    if isinstance(sampler, HGTSampler):
-        sampler.check_loader(arguments["data"], arguments)
+    if isinstance(sampler, KernelSampler):
+        sampler.check_loader(arguments)
     return sampler
 
 

@@ -1,11 +1,12 @@
 """Describes a loader in plain values, so that `load_state_dict()` can refuse another's state."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import LinkLoader, NodeLoader
-from torch_geometric.sampler import BaseSampler
+from torch_geometric.sampler import BaseSampler, EdgeSamplerInput
 
 from steadyloader._engine.epoch.shard import ShardSampler
 from steadyloader._graph.reading import read_edges
@@ -13,7 +14,7 @@ from steadyloader._graph.schema import Schema
 from steadyloader._kernels.vectors import fingerprint
 from steadyloader._random.keys import derive
 from steadyloader._samplers.kernel_sampler import KernelSampler
-from steadyloader._samplers.seeds import MixedSeeds, TypeSeeds, summary_of
+from steadyloader._samplers.seeds import MixedSeeds, TypeSeeds, link_parts, summary_of
 
 
 def describe_setup(
@@ -38,10 +39,12 @@ def describe_setup(
 
     of_type = "" if inputs.input_type is None else f" of {inputs.input_type!r}"
     if isinstance(loader, LinkLoader):
-        setup["edge_label_index"] = summary_of(inputs.row, inputs.col) + of_type
-        setup["edge_label_time"] = inputs.time if inputs.time is None else summary_of(inputs.time)
+        of_edges = [_describe_edges(part) for part in link_parts(inputs)]
+        described = of_edges[0] if len(of_edges) == 1 else map(list, zip(*of_edges, strict=True))
+        setup["edge_label_index"], setup["edge_label_time"] = described
         if (negatives := loader.neg_sampling) is not None:
-            weights = [w for w in (negatives.src_weight, negatives.dst_weight) if w is not None]
+            given = (w for w in (negatives.src_weight, negatives.dst_weight) if w is not None)
+            weights = [v for w in given for v in (w.values() if isinstance(w, Mapping) else [w])]
             by = f", weights {summary_of(*weights)}" if weights else ""
             setup["neg_sampling"] = f"{negatives.mode.value} x {negatives.amount:g}{by}"
     elif isinstance(inputs, TypeSeeds | MixedSeeds):
@@ -55,6 +58,12 @@ def describe_setup(
     setup |= describe_order(loader, loader.seed)
     setup["shard"] = loader.shard or None
     return {name: setup.get(name) for name in (*setup, "neg_sampling", "neighbor_sampler", "ppr")}
+
+
+def _describe_edges(seeds: EdgeSamplerInput) -> tuple[str, str | None]:
+    of_type = "" if seeds.input_type is None else f" of {seeds.input_type!r}"
+    times = None if seeds.time is None else summary_of(seeds.time)
+    return summary_of(seeds.row, seeds.col) + of_type, times
 
 
 def describe_order(loader: DataLoader[object], seed: int | None) -> dict[str, object]:

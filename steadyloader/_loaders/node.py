@@ -123,6 +123,11 @@ class SteadyLoader(SteadyNodeLoader, NeighborLoader):
         shard: True gives each rank of a distributed job its share of the seeds, repeating a few so
             that all have as many batches. "unpadded" repeats none, for evaluation.
         time_window: with `time_attr`, takes only edges at most this much older than the seed.
+        sample_direction: "forward" follows each node's incoming edges, "backward" its outgoing
+            ones, and "both" up to the fan-out of each. Edges keep their orientation in the batch.
+        strict_time: with `time_attr`, True also leaves out edges at the very time of the seed.
+        time_from: with `time_attr`, "parent" measures a node's edges against the time of the edge
+            that reached the node, in place of the seed's time.
 
     `input_nodes` may also be a dict by node type; `input_time` and `input_id` are then dicts too.
     """
@@ -153,6 +158,9 @@ class SteadyLoader(SteadyNodeLoader, NeighborLoader):
         watchdog: Watchdog | Mapping[str, object] | None = None,
         shard: bool | Literal["unpadded"] = False,
         time_window: float | None = None,
+        sample_direction: str = "forward",
+        strict_time: bool = False,
+        time_from: str = "seed",
         custom_cls: type | None = None,
         input_id: Any = None,
         **kwargs: Any,

@@ -44,7 +44,7 @@ class Row(NamedTuple):
     name: str  # of the stage, in the log
     # The usual place of the stage, for each kind of worker. User workers have the script's code and
     # data. Clean workers have neither the seeds nor the features, so the stages that need those
-    # stay in the trainer.
+    # stay in the trainer. A stage with `user_code` always gets user workers.
     with_clean_workers: Place
     with_user_workers: Place
     obstacles: frozenset[Obstacle]

@@ -69,7 +69,7 @@ class Select:
         if isinstance(inputs, list):
             inputs = self(np.array(inputs))
         if isinstance(inputs, MixedInput):
-            return [[part.input_type, node] for part in inputs.parts for node in part.node.tolist()]
+            return [[part.input_type, seed] for part in inputs.parts for seed in self.seeds(part)]
         ids = inputs.node if hasattr(inputs, "node") else torch.stack([inputs.row, inputs.col], 1)
         return list(ids.tolist())
 

@@ -12,9 +12,10 @@ class JobTimes:
     FIRST_DEADLINE, FIRST_OVERDUE = 300.0, 5.0
     MIN_SAMPLES = 8  # With fewer finished jobs, the median may be that of a cold start.
     # The deadline is far beyond any healthy batch, even one 50 times slower than the median. The
-    # trainer seldom waits for it: an overdue job is also given to another worker (hedged), or if it
-    # has user code, is checked for a deadlock. `deadline` shows how these four combine.
-    MIN_DEADLINE, DOUBLED_TIMES_TYPICAL, TIMES_TYPICAL, TIMES_SLOW = 30.0, 25, 55, 4
+    # trainer seldom waits for it: an overdue job is also given to another worker (hedged), and a
+    # worker with user code is killed as soon as it is seen to be deadlocked.
+    MIN_DEADLINE, DOUBLED_TIMES_TYPICAL = 30.0, 25  # seconds and medians, doubled with each retry
+    TIMES_TYPICAL, TIMES_SLOW = 55, 4  # in medians and in recent slow jobs, the same for each retry
     # A job is overdue early, since a needless hedge only takes an idle worker's time.
     MIN_OVERDUE, OVERDUE_TIMES_TYPICAL = 0.5, 5
     MIN_WARNING = 10.0

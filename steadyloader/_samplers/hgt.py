@@ -4,7 +4,7 @@ import contextlib
 import operator
 from collections.abc import Mapping
 
-from torch_geometric.sampler import EdgeSamplerInput, NegativeSampling
+from torch_geometric.sampler import NegativeSampling
 
 from steadyloader._graph.schema import GraphData, NodeKey, Schema, read_schema
 from steadyloader._kernels.estimate import BatchSize
@@ -13,21 +13,9 @@ from steadyloader._kernels.neighbors.sampler import Seeds
 from steadyloader._memory.tensors import is_sequence
 from steadyloader._samplers.kernel_sampler import KernelSampler
 from steadyloader._samplers.kernel_step import KernelStep
+from steadyloader._samplers.loader_checks import check_same_graph, refuse_options
 from steadyloader._samplers.options import MAX_FANOUT, Options
-from steadyloader._samplers.same_graph import check_same_graph
-from steadyloader._samplers.seeds import SamplerInput
-
-# Options of neighbor sampling that budget sampling lacks, each with the value that leaves it off.
-_LACKS = {
-    "time_attr": None,
-    "time_window": None,
-    "temporal_strategy": "uniform",
-    "weight_attr": None,
-    "replace": False,
-    "disjoint": False,
-    "subgraph_type": "directional",
-    "directed": True,
-}
+from steadyloader._samplers.seeds import SamplerInput, link_parts
 
 
 class HGTSampler(KernelSampler):
@@ -81,13 +69,12 @@ class HGTSampler(KernelSampler):
     def variants(self) -> frozenset[str]:
         return frozenset(["hgt"])
 
-    def check_loader(self, data: GraphData, arguments: Mapping[str, object]) -> None:
-        """Raise unless a loader with these arguments would get the batches that they ask for."""
-        check_same_graph(self, data)
-        _refuse_options(arguments)
+    def check_loader(self, arguments: Mapping[str, object]) -> None:
+        check_same_graph(self, arguments["data"])
+        refuse_options(arguments, "HGTSampler")
 
     def options(self) -> Options:
-        _refuse_options(vars(self))
+        refuse_options(vars(self), "HGTSampler")
         return {"num_samples": _read_num_samples(self.num_samples, self.schema)}
 
     def kernel_step(
@@ -99,7 +86,7 @@ class HGTSampler(KernelSampler):
         return self._sampler_for(inputs).estimate([Seeds(*g) for g in self.kernel_seeds(inputs)])
 
     def _sampler_for(self, inputs: SamplerInput) -> BudgetSampler:
-        if isinstance(inputs, EdgeSamplerInput):
+        if link_parts(inputs):
             raise ValueError(
                 "HGTSampler samples around nodes, so a link loader cannot use it; "
                 "give that loader num_neighbors or a PPRSampler"
@@ -114,13 +101,6 @@ class HGTSampler(KernelSampler):
             sampler = BudgetSampler(self.topology.graph, counts)
             self._cached["sampler"] = counts, sampler
         return sampler
-
-
-def _refuse_options(given: Mapping[str, object]) -> None:
-    for name, off in _LACKS.items():
-        value = given.get(name, off)
-        if getattr(value, "value", value) != off:  # `subgraph_type` may be PyG's enum.
-            raise ValueError(f"{name}={value!r} cannot be used with HGTSampler")
 
 
 def _read_num_samples(value: object, schema: Schema) -> dict[NodeKey, list[int]]:

@@ -1,11 +1,11 @@
 """The kernels behind PyG's sampler interface: the base of all our samplers."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch_geometric.sampler import (
     BaseSampler,
     EdgeSamplerInput,
@@ -16,12 +16,12 @@ from torch_geometric.sampler.base import NumNeighbors, SubgraphType
 
 from steadyloader._compat.torch import version_of
 from steadyloader._errors import warn
-from steadyloader._graph.schema import GraphData, NodeKey, Schema, name_of
+from steadyloader._graph.schema import EdgeKey, GraphData, NodeKey, Schema, name_of
 from steadyloader._graph.sources import Sources
-from steadyloader._graph.topology import Topology, read_topology, shareable_zeros
+from steadyloader._graph.topology import TableOptions, Topology, read_topology, shareable_zeros
 from steadyloader._kernels.checks import check_weights
 from steadyloader._kernels.estimate import BatchSize, estimate
-from steadyloader._kernels.links import LinkSampler
+from steadyloader._kernels.links import LinkSampler, LinkType
 from steadyloader._kernels.negatives import Candidates, Negatives
 from steadyloader._kernels.neighbors.sampler import Sample, Sampler
 from steadyloader._kernels.pagerank import PageRank
@@ -34,12 +34,14 @@ from steadyloader._samplers.link_options import LinkOptions
 from steadyloader._samplers.options import (
     Options,
     as_num_neighbors,
+    check_time_rules,
     find_reverses,
     read_fanouts,
     read_time_window,
 )
 from steadyloader._samplers.outputs import Output, to_output
-from steadyloader._samplers.seeds import MixedInput, SamplerInput
+from steadyloader._samplers.seeds import MixedInput, SamplerInput, link_parts
+from steadyloader._settings import check_choice
 
 
 class KernelSampler(BaseSampler):
@@ -65,7 +67,13 @@ class KernelSampler(BaseSampler):
         weight_attr: str | None = None,
         is_sorted: bool = False,
         time_window: float | None = None,
+        sample_direction: str = "forward",
+        strict_time: bool = False,
+        time_from: str = "seed",
     ) -> None:
+        self.strict_time, self.time_from = strict_time, time_from
+        self.sample_direction = sample_direction
+        self._table_options = TableOptions(time_attr, weight_attr, sample_direction)
         self.schema, self.time_attr, self.weight_attr = schema, time_attr, weight_attr
         self.num_neighbors, self.time_window = num_neighbors, time_window
         self.links = LinkOptions()
@@ -73,7 +81,9 @@ class KernelSampler(BaseSampler):
         self.disjoint = disjoint or time_attr is not None
         self.subgraph_type = _subgraph_type(subgraph_type)
         self.options()  # Raise for bad options now, before a large graph is sorted.
-        self.topology = read_topology(data, schema, time_attr, weight_attr, is_sorted)
+        self.topology = read_topology(
+            data, schema, self._table_options._replace(is_sorted=is_sorted)
+        )
         self._sources = Sources(data, (time_attr, weight_attr))
         self.fingerprint_as_built = self.topology.graph.fingerprint
         self._cached: dict[str, tuple[Any, Any]] = {}
@@ -84,7 +94,7 @@ class KernelSampler(BaseSampler):
             return
         attributes = self.time_attr, self.weight_attr
         if edits.is_whole:
-            topology = read_topology(data, self.schema, *attributes, False)
+            topology = read_topology(data, self.schema, self._table_options)
             if edits.has_same_edges or topology.graph.edges_key == self.topology.graph.edges_key:
                 self._adopt(topology)
                 self._sources = Sources(data, attributes)
@@ -122,9 +132,14 @@ class KernelSampler(BaseSampler):
 
     def options(self) -> Options:
         """Check the options, and return them as plain values."""
-        if self.temporal_strategy not in ("uniform", "last"):
+        check_choice("temporal_strategy", self.temporal_strategy, ("uniform", "last"))
+        check_time_rules(self.strict_time, self.time_from, self.time_attr)
+        if self.sample_direction != self._table_options.sample_direction:
+            raise ValueError("sample_direction was read when the sampler was built; build another")
+        if len(self._table_options.directions) > 1 and self.replace:
             raise ValueError(
-                f"temporal_strategy must be 'uniform' or 'last', got {self.temporal_strategy!r}"
+                "replace=True cannot be used with sample_direction='both', which takes each edge "
+                "once"
             )
         newest_only = self.temporal_strategy == "last" and self.is_temporal
         if newest_only and self.weight_attr is not None:
@@ -141,13 +156,23 @@ class KernelSampler(BaseSampler):
             "time_attr": self.time_attr,
             "weight_attr": self.weight_attr,
             "time_window": read_time_window(self.time_window, self.time_attr),
+            "sample_direction": None
+            if self.sample_direction == "forward"
+            else self.sample_direction,
+            "strict_time": bool(self.strict_time) or None,
+            "time_from": None if self.time_from == "seed" else self.time_from,
+            "labor": None,
         }
+
+    def check_loader(self, arguments: Mapping[str, object]) -> None:
+        """Raise if a loader with these arguments would not get the batches that they ask for."""
 
     @property
     def variants(self) -> frozenset[str]:
         """The names of the optional kernels that `kernel_step.load` must load for this sampler."""
-        narrows = self.time_window is not None or self.links.hidden is not None
-        return frozenset(["narrowing"] if narrows else [])
+        extras = self.time_window is not None or self.time_from != "seed" or self.links.hidden
+        needed = {"extras": extras, "outgoing": self.sample_direction != "forward"}
+        return frozenset(name for name in needed if needed[name])
 
     def tables(
         self, inputs: SamplerInput, neg_sampling: NegativeSampling | None
@@ -159,8 +184,10 @@ class KernelSampler(BaseSampler):
             *(t for t in self.topology.node_times if t is not None),
         ]
         if isinstance(sampler, LinkSampler):
-            tables += sampler.negatives.tables if sampler.negatives else []
+            tables += [t for link in sampler.types if link.negatives for t in link.negatives.tables]
             sampler = sampler.sampler
+        if isinstance(sampler, Sampler) and sampler.parallel_ranks is not None:
+            tables.append(sampler.parallel_ranks)
         return [*tables, sampler.degrees] if isinstance(sampler, PageRank) else tables
 
     def kernel_step(
@@ -172,16 +199,8 @@ class KernelSampler(BaseSampler):
         if options != known:  # Otherwise reuse the sampler, whose scratch arrays are allocated.
             sampler = self._frozen(options)
             self._cached["sampler"] = options, sampler
-        if not isinstance(inputs, EdgeSamplerInput):
-            return KernelStep(sampler)
-        if self.links.edge_type not in (None, inputs.input_type):
-            raise ValueError(
-                f"this sampler has link options for {self.links.edge_type}, "
-                f"but the seeds are of {inputs.input_type}"
-            )
-        ends = self.schema.ends(inputs.input_type)
-        negatives = self._negatives(neg_sampling, *ends)
-        return KernelStep(LinkSampler(sampler, *ends, negatives, self.links.hidden))
+        types = tuple(self._link_type(part.input_type, neg_sampling) for part in link_parts(inputs))
+        return KernelStep(LinkSampler(sampler, types) if types else sampler)
 
     def _frozen(self, options: Options) -> Sampler | PageRank:
         both_ways = options["subgraph_type"] == "bidirectional"
@@ -193,24 +212,34 @@ class KernelSampler(BaseSampler):
             newest_only=options["temporal_strategy"] == "last",
             induced=options["subgraph_type"] == "induced",
             time_window=options["time_window"],
+            strict_time=bool(options["strict_time"]),
+            time_from_parent=options["time_from"] == "parent",
             reverses=find_reverses(self.schema) if both_ways else None,
             keep_edge_ids=not self.schema.hetero,
         )
 
-    def _negatives(
-        self, neg_sampling: NegativeSampling | None, source_type: int, target_type: int
-    ) -> Negatives | None:
-        if neg_sampling is None:
-            return None
-        targets = self._candidates(target_type, "dst_weight", neg_sampling.dst_weight)
-        if neg_sampling.is_triplet():
-            return Negatives(neg_sampling.amount, None, targets, self.links.real)
-        sources = self._candidates(source_type, "src_weight", neg_sampling.src_weight)
-        return Negatives(neg_sampling.amount, sources, targets, self.links.real)
+    def _link_type(self, kind: EdgeKey, neg_sampling: NegativeSampling | None) -> LinkType:
+        links = self.links
+        if links.edge_types and kind not in links.edge_types:
+            raise ValueError(
+                f"this sampler has link options for {', '.join(map(str, links.edge_types))}, "
+                f"but the seeds are of {kind}"
+            )
+        (source, target), negatives = self.schema.ends(kind), None
+        if neg_sampling is not None:
+            targets, sources = self._candidates(target, "dst_weight", neg_sampling), None
+            if not neg_sampling.is_triplet():
+                sources = self._candidates(source, "src_weight", neg_sampling)
+            negatives = Negatives(neg_sampling.amount, sources, targets, links.real.get(kind))
+        return LinkType(source, target, negatives, links.hidden.get(kind))
 
-    def _candidates(self, kind: int, argument: str, given: Tensor | None) -> Candidates:
-        version = kind, id(given), version_of(given)
-        known, (candidates, _) = self._cached.get(argument, (None, (None, None)))
+    def _candidates(self, kind: int, argument: str, neg_sampling: NegativeSampling) -> Candidates:
+        if isinstance(given := getattr(neg_sampling, argument), Mapping):  # by node type
+            for name in given:
+                self.schema.node_number(name, f"neg_sampling.{argument}")
+            given = given.get(self.schema.node_types[kind])
+        version, place = (id(given), version_of(given)), f"{argument} of type {kind}"
+        known, (candidates, _) = self._cached.get(place, (None, (None, None)))
         if version != known:
             count, what = self.schema.num_nodes[kind], f"neg_sampling.{argument}"
             nodes = self.links.negative_nodes.get(kind)
@@ -223,7 +252,7 @@ class KernelSampler(BaseSampler):
             times = self.topology.node_times[kind]
             candidates = Candidates(count, weights, times, nodes, shareable_zeros)
             # Keep `given` alive, so that no other tensor can get the `id()` in `version`.
-            self._cached[argument] = version, (candidates, given)
+            self._cached[place] = version, (candidates, given)
         return candidates
 
     def kernel_seeds(self, inputs: SamplerInput) -> KernelSeeds:
@@ -235,7 +264,7 @@ class KernelSampler(BaseSampler):
         if isinstance(inputs, EdgeSamplerInput):
             if self.is_temporal and times is None:
                 raise ValueError(f"time_attr={self.time_attr!r} needs edge_label_time")
-            return inputs.row.numpy(), inputs.col.numpy(), times
+            return ((inputs.row.numpy(), inputs.col.numpy(), times),)
         nodes = inputs.node.numpy()
         if self.is_temporal and times is None:
             times = self.own_times(inputs.input_type)[nodes]
@@ -243,9 +272,12 @@ class KernelSampler(BaseSampler):
 
     def estimate(self, inputs: Any, neg_sampling: NegativeSampling | None) -> BatchSize:
         sampler, seeds = self.kernel_step(inputs, neg_sampling).sampler, self.kernel_seeds(inputs)
-        groups, weight = [group[:2] for group in seeds if isinstance(group, tuple)], 1.0
+        groups, weight = [group[:2] for group in seeds], 1.0
         if isinstance(sampler, LinkSampler):
-            groups = list(zip(self.schema.ends(inputs.input_type), seeds[:2], strict=True))
+            kinds = (
+                kind for link in sampler.types for kind in (link.source_type, link.target_type)
+            )
+            groups = list(zip(kinds, (end for ends in groups for end in ends), strict=True))
             if neg_sampling is not None:
                 weight += neg_sampling.amount * (0.5 if neg_sampling.is_triplet() else 1)
             sampler = sampler.sampler
@@ -318,7 +350,16 @@ def with_index_dtype(sample: Sample, dtype: torch.dtype) -> Sample:
 def metadata_of(
     inputs: SamplerInput, sample: Sample, neg_sampling: NegativeSampling | None
 ) -> Metadata:
-    """What PyG's own sampler would put in `metadata`."""
+    """What PyG's own sampler would put in `metadata`. For several types, that is in dicts."""
+    if isinstance(inputs, MixedInput) and (parts := link_parts(inputs)):
+        each = len(sample.labels) // len(parts)
+        labels = (sample.labels[at : at + each] for at in range(0, len(sample.labels), each))
+        return (
+            {
+                part.input_type: metadata_of(part, sample._replace(labels=own), neg_sampling)
+                for part, own in zip(parts, labels, strict=True)
+            },
+        )
     if isinstance(inputs, MixedInput):
         return tuple(
             {p.input_type: getattr(p, n) for p in inputs.parts} for n in ("input_id", "time")

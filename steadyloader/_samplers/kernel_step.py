@@ -13,7 +13,7 @@ from steadyloader._features.file_columns import FileColumn
 from steadyloader._kernels.gather import gather
 from steadyloader._kernels.graph import Graph, Tables
 from steadyloader._kernels.hgt import BudgetSampler
-from steadyloader._kernels.links import LinkSampler
+from steadyloader._kernels.links import LinkSampler, SeedEdges
 from steadyloader._kernels.negatives import load_kernels
 from steadyloader._kernels.neighbors.sampler import Sample, Sampler, Seeds
 from steadyloader._kernels.pagerank import PageRank
@@ -24,7 +24,8 @@ from steadyloader._pool.worker.context import BatchContext
 if TYPE_CHECKING:
     from steadyloader._graph.schema import TypeKey
 
-# (sources, targets, times) for links, else (type, nodes, times) for each type
+# For each type of seed: (node type, nodes, times), or for seed edges (sources, targets, times).
+# These are plain tuples because they are pickled for every batch.
 KernelSeeds = tuple[Any, ...]
 Metadata = tuple[Any, ...]  # as in PyG's sampler output. A user's sampler may put anything in it.
 _SIZE = operator.attrgetter("nbytes")
@@ -48,7 +49,7 @@ class KernelStep:
     def __call__(self, seeds: KernelSeeds, context: BatchContext) -> Sampled:
         sampling: AbstractContextManager[Sample]
         if isinstance(self.sampler, LinkSampler):
-            sampling = self.sampler.sample(seeds[0], seeds[1], seeds[2], context.key)
+            sampling = self.sampler.sample([SeedEdges(*group) for group in seeds], context.key)
         else:
             sampling = self.sampler.sample([Seeds(*group) for group in seeds], context.key)
         with sampling as sample:  # Copy the arrays out: the sampler will reuse their memory.
@@ -97,7 +98,7 @@ class ReadFiles:
 def load(index_type: str, variants: tuple[str, ...]) -> None:
     """Compile the kernels, or load them from the disk cache, by sampling a graph of one node.
 
-    `variants` names the optional kernels: any of "hgt", "narrowing", "negatives" and "pagerank".
+    `variants` names the optional kernels: "extras", "hgt", "negatives", "outgoing" or "pagerank".
     """
     tables = Tables(  # one node, and one relation without edges
         np.array([0, 1]),
@@ -107,12 +108,15 @@ def load(index_type: str, variants: tuple[str, ...]) -> None:
         np.empty(0, np.int64),
         np.empty((0, 2)),
     )
-    graph, node = Graph(tables, (1,), (0,), 0, 0, False), np.zeros(1, np.int64)
+    graph, node = (
+        Graph(tables, (1,), (0,), 0, 0, False, 0, ("outgoing" in variants,)),
+        np.zeros(1, np.int64),
+    )
     neighbors = Sampler(graph, np.empty((1, 0)), disjoint="pagerank" in variants)
     sampler: Sampler | PageRank = neighbors
     if "pagerank" in variants:
         sampler = PageRank(neighbors, np.zeros(1, np.int32), 1, 0.5, 0.5)
-    bans = [(0, node, node)] if "narrowing" in variants else None
+    bans = [(0, node, node)] if "extras" in variants else None
     sampling = sampler.sample([Seeds(0, node)], 0, bans)
     if "hgt" in variants:  # Budget sampling needs none of the neighbor sampler's kernels.
         sampling = BudgetSampler(graph, [[1]]).sample([Seeds(0, node)], 0)

@@ -13,6 +13,7 @@ from torch_geometric.typing import EdgeTypeStr
 
 from steadyloader._graph.schema import NodeKey, Schema
 from steadyloader._memory.tensors import is_sequence
+from steadyloader._settings import check_choice
 
 # No node has this many edges, so a larger fan-out, such as `sys.maxsize`, means the same.
 MAX_FANOUT = 1 << 40
@@ -29,6 +30,11 @@ class Options(TypedDict, total=False):
     time_attr: str | None
     weight_attr: str | None
     time_window: float | None
+    # The next four are None at their defaults, since states from before they existed lack them.
+    sample_direction: str | None
+    strict_time: bool | None
+    time_from: str | None
+    labor: bool | None
     num_samples: dict[NodeKey, list[int]]  # only for HGTSampler
     ppr: list[Any]  # only for PPRSampler: top_k, restart_probability and tolerance
 
@@ -103,6 +109,15 @@ def read_time_window(value: Any, time_attr: str | None) -> float | None:
     if not 0 <= span < math.inf:
         raise ValueError(f"time_window must be finite and not negative, got {value!r}")
     return span
+
+
+def check_time_rules(strict_time: object, time_from: object, time_attr: str | None) -> None:
+    if not isinstance(strict_time, bool | np.bool_):
+        raise TypeError(f"strict_time must be a bool, got {strict_time!r:.80}")
+    check_choice("time_from", time_from, ("seed", "parent"))
+    if time_attr is None and (strict_time or time_from != "seed"):
+        name = "strict_time" if strict_time else "time_from"
+        raise ValueError(f"{name} is given, but time_attr=None; name the time attribute")
 
 
 def find_reverses(schema: Schema) -> list[tuple[int, int, bool]]:

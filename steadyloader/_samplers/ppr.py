@@ -1,6 +1,7 @@
 """PPRSampler: each seed's most relevant nodes, in place of its random neighbours."""
 
 import numbers
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -9,8 +10,8 @@ from steadyloader._graph.topology import Topology, shareable_zeros
 from steadyloader._kernels.neighbors.sampler import Sampler
 from steadyloader._kernels.pagerank import PageRank, degree_table
 from steadyloader._samplers.kernel_sampler import KernelSampler
+from steadyloader._samplers.loader_checks import check_same_graph
 from steadyloader._samplers.options import Options
-from steadyloader._samplers.same_graph import check_same_graph
 from steadyloader._settings import check_count
 
 
@@ -49,8 +50,8 @@ class PPRSampler(KernelSampler):
         self._degrees = degree_table(topology.graph, shareable_zeros)
         super()._adopt(topology)
 
-    def check_graph(self, data: GraphData) -> None:
-        check_same_graph(self, data)
+    def check_loader(self, arguments: Mapping[str, object]) -> None:
+        check_same_graph(self, arguments["data"])
 
     def options(self) -> Options:
         check_count("top_k", self.top_k, least=1)

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch_geometric.sampler import (
     BaseSampler,
-    EdgeSamplerInput,
     NegativeSampling,
 )
 
@@ -27,7 +26,7 @@ from steadyloader._samplers.kernel_sampler import (
 )
 from steadyloader._samplers.kernel_step import KernelSeeds, Sampled, convert_arrays
 from steadyloader._samplers.outputs import Output, from_output
-from steadyloader._samplers.seeds import SamplerInput
+from steadyloader._samplers.seeds import SamplerInput, link_parts
 
 
 class EpochSampler(Protocol):
@@ -108,8 +107,9 @@ class CompiledSampler:
         if fanouts is None or np.min(fanouts, initial=0) < 0:
             return np.inf
         negatives = 0 if self._neg_sampling is None else self._neg_sampling.amount
+        directions = len(self._sampler.topology.graph.directions)
         roots = 2 + 2 * negatives if isinstance(self.sample.sampler, LinkSampler) else 1
-        return float(roots * np.prod(1.0 + np.sum(fanouts, axis=0)))
+        return float(roots * np.prod(1.0 + directions * np.sum(fanouts, axis=0)))
 
     def estimate(self, inputs: SamplerInput) -> BatchSize | None:
         return self._sampler.estimate(inputs, self._neg_sampling)
@@ -156,7 +156,7 @@ class CallSampler:
     def __call__(self, inputs: SamplerInput, context: BatchContext) -> Sampled | Output:
         options = {"key": context.key} if is_native(self.sampler) else {}
         with keyed(derive(context.key, "sample")):
-            if isinstance(inputs, EdgeSamplerInput):
+            if link_parts(inputs):
                 out = self.sampler.sample_from_edges(
                     inputs, neg_sampling=self.neg_sampling, **options
                 )

@@ -4,6 +4,7 @@ PyG keeps a list of all seeds as a loader's `input_data`. For sharded seeds and 
 types, the classes here take its place: indexed by positions, they give a sampler's input.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -157,16 +158,29 @@ class TypeSeeds:
 class MixedInput:
     """A batch's seeds of several types. A type with no seeds in this batch has an empty part."""
 
-    parts: tuple[NodeSamplerInput, ...]
+    parts: tuple[NodeSamplerInput | EdgeSamplerInput, ...]
 
 
 SamplerInput: TypeAlias = NodeSamplerInput | EdgeSamplerInput | MixedInput
 
 
+class TypeEdges(EdgeSamplerInput):
+    """The seed edges of one type, as a part of `MixedSeeds`."""
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+
+def link_parts(inputs: object) -> list[EdgeSamplerInput]:
+    """Return the seed edges of each type, from a loader's seeds or a batch's. Nodes give none."""
+    parts = inputs.parts if isinstance(inputs, MixedInput | MixedSeeds) else [inputs]
+    return [part for part in parts if isinstance(part, EdgeSamplerInput)]
+
+
 class MixedSeeds:
     """The seeds of several types, indexed as if their lists were concatenated."""
 
-    def __init__(self, parts: list[TypeSeeds]) -> None:
+    def __init__(self, parts: Sequence[TypeSeeds | TypeEdges]) -> None:
         self.parts = parts
         self.input_type = tuple(part.input_type for part in parts)
         self._starts = np.cumsum([0, *map(len, parts)]).tolist()

@@ -18,17 +18,16 @@ from torch_geometric.sampler.base import DataType, SubgraphType
 from steadyloader._errors import warn
 from steadyloader._graph.schema import EdgeKey, GraphData, NodeKey, Schema, read_schema
 from steadyloader._kernels.graph import TIMES_AT, WEIGHTS_AT
-from steadyloader._kernels.vectors import MAX_INT64
+from steadyloader._kernels.vectors import float_times
 from steadyloader._samplers.kernel_sampler import KernelSampler
 from steadyloader._samplers.outputs import Output
 from steadyloader._samplers.seeds import MixedInput
 
 # PyG's options that are not supported: name -> (the only value allowed, advice for the error)
 _UNSUPPORTED = {
-    "sample_direction": ("forward", "Sample a graph whose edges are reversed instead."),
     "keep_orig_edges": (False, "Call to_bidirectional(True) in transform_sampler_output instead."),
 }
-_READ_ONCE = "time_attr", "weight_attr"
+_READ_ONCE = "time_attr", "weight_attr", "sample_direction"
 _PYGS_TABLES = "colptr", "row", "colptr_dict", "row_dict"
 _ByType = dict[str | None, Tensor] | Tensor | None
 
@@ -39,11 +38,11 @@ class SteadySampler(KernelSampler, NeighborSampler):
     It takes the same arguments. Each call draws its key from torch's global generator, so
     `torch.manual_seed` fixes the samples, and each worker of a `DataLoader` has its own.
     `share_memory` has no effect, since a large graph's sorted edges are always shared.
+    `sample_direction="both"`, `strict_time` and `time_from` are as for `SteadyLoader`.
     """
 
     __module__ = "steadyloader"
     _runs_in_the_kernels = True
-    sample_direction = "forward"
     keep_orig_edges = False
 
     def __init__(
@@ -60,8 +59,10 @@ class SteadySampler(KernelSampler, NeighborSampler):
         share_memory: bool = False,
         directed: bool = True,
         sample_direction: str = "forward",
+        *,
+        strict_time: bool = False,
+        time_from: str = "seed",
     ) -> None:
-        self.sample_direction = sample_direction
         self._read(
             data,
             read_schema(data),
@@ -74,6 +75,9 @@ class SteadySampler(KernelSampler, NeighborSampler):
             time_attr=time_attr,
             weight_attr=weight_attr,
             is_sorted=is_sorted,
+            sample_direction=sample_direction,
+            strict_time=strict_time,
+            time_from=time_from,
         )
 
     @classmethod
@@ -194,7 +198,9 @@ class SteadySampler(KernelSampler, NeighborSampler):
         graph = self.topology.graph
         if any(times is not None for times in self.topology.node_times):
             return None
-        return self._by_edge(graph.tables.times, TIMES_AT, _floats if graph.float_times else None)
+        return self._by_edge(
+            graph.tables.times, TIMES_AT, float_times if graph.float_times else None
+        )
 
     @property
     def edge_weight(self) -> _ByType:
@@ -209,7 +215,8 @@ class SteadySampler(KernelSampler, NeighborSampler):
     ) -> _ByType:
         """Read values back from the sorted table, so that workers are sent no second copy."""
         graph, found = self.topology.graph, {}
-        for r, kind in enumerate(self.schema.edge_types):
+        for number, kind in enumerate(self.schema.edge_types):
+            r, _ = graph.relations_of(number)[0]
             if (start := graph.tables.relations[r, column]) >= 0:
                 values = np.empty(graph.num_edges[r], table.dtype)
                 values[graph.edges_of(r)[:, 1]] = table[start:][: len(values)]
@@ -219,8 +226,3 @@ class SteadySampler(KernelSampler, NeighborSampler):
 
     def _by_type(self, values: dict[str | None, Tensor]) -> _ByType:
         return (values or None) if self.is_hetero else values.get(None)
-
-
-def _floats(keys: np.ndarray) -> np.ndarray:
-    """The inverse of `time_keys`."""
-    return np.where(keys < 0, keys ^ np.int64(MAX_INT64), keys).view(np.float64)

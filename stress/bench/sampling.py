@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch_geometric.data import Data
 from torch_geometric.loader import LinkNeighborLoader, NeighborLoader
+from torch_geometric.sampler import NeighborSampler
 
 from steadyloader import PPRSampler, SteadyLinkLoader, SteadyLoader
 from stress.bench.rows import Result, Row, interleave, ratio
 from stress.graphs import WORKLOADS, mag
 
-WRITES = "author", "writes", "paper"
+WRITES, CITES = ("author", "writes", "paper"), ("paper", "cites", "paper")
+MOST_PER_EDGE = 1.3  # times the cost of a sampled edge without the option
 NODES: dict[str, Any] = WORKLOADS["large"].options()
 LINKS: dict[str, Any] = {
     "num_neighbors": [10, 10],
@@ -77,6 +79,13 @@ def sampling(rounds: int) -> Iterator[Row]:
         loaders = {"ours": kinds[0](data, **options), "peer": kinds[1](data, **options)}
         times = _timed(loaders, rounds, 2 if name == "weighted" else 4)
         yield ratio(f"sampling alone, {name}", times["ours"], times["peer"], target)
+    sampler = NeighborSampler(data, NODES["num_neighbors"], sample_direction="backward")
+    loaders = {
+        "ours": SteadyLoader(data, **NODES, sample_direction="backward"),
+        "peer": NeighborLoader(data, **NODES, neighbor_sampler=sampler),
+    }
+    times = _timed(loaders, rounds)
+    yield ratio("sampling alone, backward", times["ours"], times["peer"], 3)
 
 
 def _star(degree: int) -> Any:
@@ -119,3 +128,18 @@ def extras(rounds: int) -> Iterator[Row]:
     ):
         without, with_it = kind(data, **plain), kind(data, **plain | {name: value})
         yield _growth(f"without {name}={value!r}, and with it", without, with_it, rounds)
+    for kind, plain, more in (
+        (SteadyLoader, NODES, {"sample_direction": "both"}),
+        (SteadyLoader, temporal, {"strict_time": True}),
+        (SteadyLoader, temporal, {"time_from": "parent"}),
+        (SteadyLinkLoader, LINKS, {"edge_label_index": {WRITES: None, CITES: None}}),
+    ):
+        loaders = {"without": kind(data, **plain), "with": kind(data, **plain | more)}
+        without, with_it = (times.median for times in _timed(loaders, rounds, 20).values())
+        before, after = (1e9 * each.seconds / each.edges for each in (without, with_it))
+        yield Row(
+            f"each sampled edge, without {more} and with it",
+            f"{after / before:.2f}x (target at most {MOST_PER_EDGE}x): {before:.1f} ns for "
+            f"{without.edges:,.0f} edges; then {after:.1f} ns for {with_it.edges:,.0f}",
+            after <= MOST_PER_EDGE * before,
+        )

@@ -53,6 +53,12 @@ def cases(draw, *, repeats=True, homogeneous=False, windows=False):
             options["input_time"] = numbers(8, len(seeds)) - 3
         if windows and draw(st.booleans()):
             options["time_window"] = draw(st.sampled_from([0, 1, 2.5, 4]))
+        if windows:
+            options["strict_time"] = draw(st.booleans())
+            options["time_from"] = draw(st.sampled_from(["seed", "parent"]))
+            if draw(st.booleans()):
+                for store in (store for store in timed if "time" in store):
+                    store.time = store.time / 2
     if options.get("temporal_strategy") != "last" and draw(st.booleans()):
         for store in data.edge_stores:
             if store is data.edge_stores[0] or draw(st.booleans()):
@@ -75,24 +81,29 @@ class Reference:
         if self.times is None and "time_attr" in case.options:
             self.times = [case.data[kind].time[node] for kind, node in seeds]
         self.nodes = {kind: [] for kind in case.data.node_types}
+        self.clocks = {}  # (type, root, node) -> the time against which its edges are measured
         for root, (kind, node) in enumerate(seeds):
             self.nodes[kind].append((root if self.disjoint else 0, node))
+            self.clocks[kind, root, node] = None if self.times is None else self.times[root]
         self.edges = {kind: [] for kind in case.data.edge_types}
         self.node_counts = {kind: [len(nodes)] for kind, nodes in self.nodes.items()}
         self.edge_counts = defaultdict(list)
+
+    def times_of(self, kind):
+        if "time" in self.data[kind[0]]:
+            return self.data[kind[0]].time[self.data[kind].edge_index[0]]
+        return self.data[kind].get("time")
 
     def eligible(self, kind, root, node):
         """Return the ids of the edges that may be drawn, oldest first, and if they have times."""
         sources, targets = self.data[kind].edge_index.tolist()
         ids = [edge for edge, target in enumerate(targets) if target == node]
         ids = [edge for edge in ids if (kind, sources[edge], node) not in self.hidden]
-        times = self.data[kind].get("time")
-        if "time" in self.data[kind[0]]:
-            times = self.data[kind[0]].time[sources]
-        if times is None:
+        if (times := self.times_of(kind)) is None:
             return ids, False
-        span = self.options.get("time_window", math.inf)
-        ids = [edge for edge in ids if 0 <= self.times[root] - times[edge] <= span]
+        span, now = self.options.get("time_window", math.inf), self.clocks[kind[2], root, node]
+        ids = [edge for edge in ids if 0 <= now - times[edge] <= span]
+        ids = [edge for edge in ids if times[edge] != now or not self.options.get("strict_time")]
         return sorted(ids, key=lambda edge: times[edge]), True
 
     def take(self, kind, root, node, fanout, choices):
@@ -128,6 +139,13 @@ class Reference:
                         source = root, int(self.data[kind].edge_index[0, edge])
                         if source not in found:
                             found.append(source)
+                            clock, times = (
+                                self.clocks.get((kind[2], root, node)),
+                                self.times_of(kind),
+                            )
+                            if self.options.get("time_from") == "parent" and times is not None:
+                                clock = times[edge]
+                            self.clocks[(kind[0], *source)] = clock
                         edges.append((found.index(source), col, edge))
                 self.edge_counts[kind].append(len(edges) - before)
             for kind, nodes in self.nodes.items():
@@ -145,13 +163,16 @@ class Reference:
                 if (root, sources[edge]) in found
             ]
 
-    def check(self, batch, links=math.inf):
+    def check(self, batch, owners=None):
+        """`owners` has the value of `batch` for each seed, if that is not the seed's number."""
         for kind, nodes in self.nodes.items():
             store = batch[kind]
             assert store.n_id.tolist() == [node for _, node in nodes]
             assert ("batch" in store) == self.disjoint
             if self.disjoint:
-                assert store.batch.tolist() == [root % links for root, _ in nodes]
+                assert store.batch.tolist() == [
+                    owners[root] if owners else root for root, _ in nodes
+                ]
             assert store.get("num_sampled_nodes") == self.node_counts[kind]
             assert torch.equal(store.x, self.data[kind].x[store.n_id])
         for kind, edges in self.edges.items():

@@ -52,7 +52,7 @@ def test_hidden_edges_agree_with_brute_force(case, source):
     reference.follow(batch(subgraph_type="directional"))
     if options["subgraph_type"] == "induced":
         reference.induce()
-    reference.check(batch(), links=len(pairs))
+    reference.check(batch(), owners=[*range(len(pairs))] * 2)
 
 
 @pytest.mark.parametrize("replace", [False, True])

@@ -1,8 +1,10 @@
 """Several seed types in one loader, and time windows at the limits of their numbers."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
+from torch_geometric.data import Data
 
 from steadyloader import SteadyLoader
 from tests.graphs import assert_same, papers, star
@@ -84,3 +86,36 @@ def test_a_time_window_is_exact(times, seed_time, span, expected):
     options = {"time_attr": "edge_time", "time_window": span}
     loader = SteadyLoader(data, [-1], [0], torch.tensor([seed_time]), **options)
     assert next(iter(loader)).n_id[1:].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("times", "seed_time", "expected"),
+    [
+        ([NANOSECONDS - 1, NANOSECONDS, NANOSECONDS + 1], NANOSECONDS, [1]),
+        ([1, 2, 3], 2.5, [1, 2]),
+        ([1, 2, 3], 2.0, [1]),
+        ([-5e-324, -0.0, 0.0], 0.0, [1]),
+        ([1.5, 2.0, 2.5], 2, [1]),
+    ],
+)
+def test_strict_time_is_exact(times, seed_time, expected):
+    data = star(3, edge_time=torch.from_numpy(np.array(times)))
+    loader = SteadyLoader(data, [-1], [0], [seed_time], time_attr="edge_time", strict_time=True)
+    assert next(iter(loader)).n_id[1:].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "reached"),
+    [
+        ({}, 5),
+        ({"time_from": "parent"}, 4),
+        ({"time_from": "parent", "strict_time": True}, 3),
+        ({"time_window": 3}, 2),
+        ({"time_from": "parent", "time_window": 3}, 4),
+    ],
+)
+def test_how_far_each_rule_follows_a_path(options, reached):
+    edges = torch.tensor([[1, 2, 3, 4], [0, 1, 2, 3]])
+    path = Data(edge_index=edges, edge_time=torch.tensor([7, 4, 4, 5]), num_nodes=5)
+    (batch,) = SteadyLoader(path, [1] * 4, [0], [10], time_attr="edge_time", **options)
+    assert batch.n_id.tolist() == list(range(reached))

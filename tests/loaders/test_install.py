@@ -124,10 +124,16 @@ def test_a_librarys_own_loader_is_told_of_supervise(replaced):
     assert (len(caught), len(batches)) == (1, 4)
 
 
+@pytest.mark.skipif(PYG_2_6, reason="PyG 2.7 added it")
+def test_pygs_bidirectional_sampler_runs_on_ours(replaced):
+    sampler = torch_geometric.sampler.BidirectionalNeighborSampler(ring(), [-1])
+    assert isinstance(sampler.backward_sampler, steadyloader.SteadySampler)
+    (batch,) = pyg.NodeLoader(ring(), sampler, torch.tensor([10]))
+    assert sorted(batch.n_id.tolist()) == list(range(7, 14))
+    assert torch.equal(batch.n_id[batch.edge_index], ring().edge_index[:, batch.e_id])
+
+
 def test_an_option_that_we_lack_is_an_error(replaced):
-    if not PYG_2_6:
-        with pytest.raises(NotImplementedError, match="sample_direction='backward'"):
-            torch_geometric.sampler.BidirectionalNeighborSampler(ring(), [2])
     with pytest.raises(TypeError, match="time_attr"):
         pyg.HGTLoader(papers(), [4], "paper", time_attr="year")
     with pytest.raises(TypeError, match="node_sampler must be a PyG sampler"):

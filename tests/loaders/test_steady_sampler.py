@@ -17,7 +17,8 @@ from tests.versions import PYG_2_6
 
 def test_it_has_the_signature_of_pygs():
     ours, theirs = (inspect.signature(cls).parameters for cls in (SteadySampler, NeighborSampler))
-    ours = {n: p for n, p in ours.items() if not (PYG_2_6 and n == "sample_direction")}
+    added = "strict_time", "time_from", *["sample_direction"] * PYG_2_6
+    ours = {n: p for n, p in ours.items() if n not in added}
     assert [(n, p.default) for n, p in ours.items()] == [(n, p.default) for n, p in theirs.items()]
 
 
@@ -146,8 +147,6 @@ def test_a_copy_has_options_of_its_own():
 
 
 def test_what_it_lacks_is_an_error():
-    with pytest.raises(NotImplementedError, match="sample_direction='backward'"):
-        SteadySampler(ring(), [2], sample_direction="backward")
     sampler = SteadySampler(ring(), [2], time_attr="y")
     with pytest.raises(NotImplementedError, match="keep_orig_edges=True"):
         sampler.keep_orig_edges = True

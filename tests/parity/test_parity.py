@@ -153,6 +153,26 @@ def test_random_sampling_gives_the_same_layout_and_first_hop(case):
             assert mine.get(name, [])[:1] == peers.get(name, [])[:1]
 
 
+@pytest.mark.parametrize("hetero", [False, True])
+@pytest.mark.parametrize("options", [{}, {"disjoint": True}, {"subgraph_type": "induced"}], ids=str)
+def test_backward_sampling_gives_the_same_batch(hetero, options):
+    data, seeds = papers(), ("paper", torch.arange(8))
+    del data["paper"].y, data["paper"].year
+    if not hetero:
+        data, seeds = Data(**data["paper"], **data[CITES], time_is_on_edges=False), seeds[1]
+    options = {"sample_direction": "backward", **options}
+    sampler = NeighborSampler(data, [-1, -1], **options)
+    (theirs,) = NeighborLoader(data, [], seeds, neighbor_sampler=sampler, batch_size=8)
+    (ours,) = SteadyLoader(data, [-1, -1], seeds, batch_size=8, **options)
+    if hetero:  # PyG then gives positions in its own sorted table for ids.
+        assert_faithful(ours, data)
+        with pytest.raises(AssertionError):
+            assert_faithful(theirs, data)
+        for store in *ours.edge_stores, *theirs.edge_stores:
+            del store["e_id"], store["edge_attr"]
+    assert_same(in_canonical_order(ours), in_canonical_order(theirs))
+
+
 def link_cases(function):
     for name, values in (
         ("kind", [None, CITES, WRITES]),

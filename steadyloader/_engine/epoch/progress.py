@@ -30,7 +30,9 @@ def checksum(number: int, positions: np.ndarray) -> int:
 class Progress:
     epoch: int
     iteration: int  # earlier `iter()` calls, peeks included. With `seed=`, it decides the key.
-    peeks: int = 0  # how many `iter()` calls came since the previous epoch's last batch
+    # How many `iter()` calls came since the previous epoch's last batch. With `shard=`, a rank's
+    # share is rotated by this many batches, so that each peek shows other seeds.
+    peeks: int = 0
     key: int | None = None  # None until the epoch has begun
     rank: int = 0
     rank_seed: int | None = None  # A hash of the rank's seeds. If it differs, so does the shuffle.

@@ -8,6 +8,8 @@ A node's "root" is the index of the seed that led to it, which is PyG's `batch`.
 index among the batch's nodes of its type. `label.py` explains `dense`, `hashed` and `stride`.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from steadyloader._kernels.graph import (
@@ -28,6 +30,7 @@ from steadyloader._kernels.neighbors.choose import (
     quota,
 )
 from steadyloader._kernels.neighbors.label import label_dense, label_hashed, remember, row_of
+from steadyloader._kernels.neighbors.labor import choose_by_shared_numbers
 from steadyloader._kernels.neighbors.narrow import (
     Narrowing,
     choose_again_by_weight,
@@ -35,12 +38,31 @@ from steadyloader._kernels.neighbors.narrow import (
     drop_old,
     reopen_gaps,
 )
-from steadyloader._kernels.streams import State
+from steadyloader._kernels.neighbors.parent_times import (
+    EARLIEST,
+    LATEST,
+    OWN,
+    ParentRule,
+    inherit_limits,
+    note_edge_times,
+    pass_limits_on,
+    start_limits,
+)
+from steadyloader._kernels.streams import State, mix
 
 ID, ROOT = range(2)  # Rows of the node log.
 ROW, COL, EDGE_ID, EDGE_ROOT = range(4)  # Rows of the edge log.
 TYPE, HOP, START, STOP, FIRST_ROW = range(5)  # Columns of the runs.
 MAX_COUNTED = 1 << 56  # More edges than any memory holds. Counting further could overflow.
+
+
+class Extras(NamedTuple):
+    """The options that plain sampling lacks. Without any, their steps are not even compiled."""
+
+    narrowing: Narrowing
+    parent_rule: ParentRule
+    shares_numbers: bool  # for layer-neighbor sampling, which also needs the next field
+    parallel_ranks: np.ndarray
 
 
 @kernel
@@ -55,7 +77,7 @@ def expand(
     seed_groups: np.ndarray,
     seed_times: np.ndarray,
     seed_roots: np.ndarray,
-    narrowing: Narrowing | None,
+    extras: Extras | None,
     key: int,
     max_edges: int,
     dense: np.ndarray,
@@ -72,10 +94,9 @@ def expand(
     `fanouts` is [relations, hops], and `seed_groups` has a (type, count) for each stretch of
     `seeds`. The counts, zero on entry, are [types, hops + 1] and [relations, hops + 1]; the last
     column of `edge_counts` is for induced edges. `dense` is empty to ask for the hashed table.
-    Each seed is its own root, unless there are `seed_roots`. If `narrowing` is None, numba compiles
-    a version without the steps of `narrow.py`.
+    Each seed is its own root, unless there are `seed_roots`.
     """
-    nodes, edges, windows, space, result = scratch
+    nodes, edges, windows, space, node_limits, edge_limits, result = scratch
     hops, num_relations = fanouts.shape[1], len(graph.relations)
     stride = graph.node_offsets[-1] if disjoint else 0
     state = np.uint64(key)
@@ -89,6 +110,9 @@ def expand(
         num_nodes = _add_run(runs[num_runs], group[0], ZERO, num_nodes, group[1], node_counts)
         num_runs += 1
     space, hashed = _enter_all(graph, dense, space, num_nodes, nodes, runs[:num_runs], stride)
+    if extras is not None:
+        node_limits = _grown(node_limits, len(seeds), ZERO)
+        start_limits(seed_times, extras.narrowing.earliest, node_limits)
 
     for hop in range(hops + int(induced)):
         inducing = hop == hops  # One more pass, over all nodes, keeps the edges among them.
@@ -102,11 +126,13 @@ def expand(
                     edge_counts[r, earlier] = 0
             if fanout == 0:
                 continue
+            # The last hop's nodes are not expanded, so they need no limits of their own.
+            has_heirs = not inducing and (hop + 1 < hops or induced)
             for run in runs[:num_runs]:
                 if run[TYPE] == relation[TARGET] and (inducing or run[HOP] == hop):
                     count = run[STOP] - run[START]
                     windows = _grown(windows, count, ZERO)
-                    _find_windows(graph, r, nodes, run, seed_times, narrowing, windows)
+                    _find_windows(graph, r, nodes, run, seed_times, extras, node_limits, windows)
                     if newest_only and fanout > 0 and relation[TIMES_AT] >= 0:
                         keep_newest(windows, count, fanout)
                     wanted = 0
@@ -121,8 +147,20 @@ def expand(
                     weights = graph.weights[at:] if at >= 0 else graph.weights[:0]
                     out = edges[ROW][num_edges : num_edges + wanted]
                     state = _choose(
-                        windows, count, fanout, replace, weights, narrowing, r, marks, state, out
+                        windows, count, fanout, replace, weights, extras, r, marks, state, out
                     )
+                    if extras is not None:
+                        if extras.shares_numbers:
+                            _share(graph, r, hop, key, windows, count, fanout, extras, marks, out)
+                        if extras.parent_rule.is_used and has_heirs:
+                            edge_limits = _grown(edge_limits, num_edges + wanted, num_edges)
+                            if relation[TIMES_AT] >= 0:
+                                times, rule = graph.times[relation[TIMES_AT] :], extras.parent_rule
+                                note_edge_times(times, out, rule, edge_limits, num_edges)
+                            else:
+                                owners = node_limits[OWN][run[START] : run[STOP]]
+                                limits = node_limits, edge_limits
+                                pass_limits_on(windows, owners, fanout, replace, *limits, num_edges)
                     _note_targets(windows, nodes, run, fanout, replace, edges, num_edges)
                     num_edges += wanted
 
@@ -146,6 +184,12 @@ def expand(
                     found = label_hashed(
                         hashed, sources, roots, offset, stride, first_row, new_ids, new_roots
                     )
+                if extras is not None:  # noqa: SIM102 numba prunes only a lone test for None.
+                    if extras.parent_rule.is_used and has_heirs:
+                        node_limits = _grown(node_limits, num_nodes + found, num_nodes)
+                        inherit_limits(
+                            sources, first_row, edge_limits, first_edge, node_limits, num_nodes
+                        )
                 num_nodes = _add_run(runs[num_runs], kind, hop + 1, num_nodes, found, node_counts)
                 num_runs += 1
             edge_counts[r, hop] = num_edges - first_edge
@@ -154,7 +198,7 @@ def expand(
     result = _grown(result, 2 * num_nodes + 3 * num_edges, ZERO)
     at = _regroup_nodes(nodes, runs[:num_runs], len(node_counts), 1 + disjoint, result[0])
     _regroup_edges(edges, edge_counts, result[0][at:])
-    return (nodes, edges, windows, space, result), num_edges
+    return (nodes, edges, windows, space, node_limits, edge_limits, result), num_edges
 
 
 @step
@@ -239,18 +283,29 @@ def _find_windows(
     nodes: np.ndarray,
     run: np.ndarray,
     seed_times: np.ndarray,
-    narrowing: Narrowing | None,
+    extras: Extras | None,
+    node_limits: np.ndarray,
     windows: np.ndarray,
 ) -> None:
-    relation, roots = graph.relations[r], nodes[ROOT][run[START] : run[STOP]]
+    """Set each node's window to the edges that it may draw."""
+    relation, owners = graph.relations[r], nodes[ROOT][run[START] : run[STOP]]
     open_windows(graph.indptr[relation[INDPTR_AT] :], nodes[ID][run[START] : run[STOP]], windows)
     if relation[TIMES_AT] >= 0:
-        limit_by_time(graph.times[relation[TIMES_AT] :], roots, seed_times, windows)
-        if narrowing is not None:
-            drop_old(graph.times[relation[TIMES_AT] :], roots, narrowing.earliest, windows)
-    if narrowing is not None:
+        # A node's limits on time are those of its owner, which is its root or the node itself.
+        times, latest = graph.times[relation[TIMES_AT] :], seed_times
+        if extras is not None:
+            earliest = extras.narrowing.earliest
+            if extras.parent_rule.is_used:
+                owners = node_limits[OWN][run[START] : run[STOP]]
+                latest, earliest = node_limits[LATEST], node_limits[EARLIEST]
+        limit_by_time(times, owners, latest, windows)
+        if extras is not None:
+            drop_old(times, owners, earliest, windows)
+    if extras is not None:
+        narrowing = extras.narrowing
         banned = narrowing.banned[narrowing.starts[r] : narrowing.starts[r + 1]]
-        close_gaps(banned, windows, len(roots))
+        if len(banned):
+            close_gaps(banned, windows, len(owners))
 
 
 @step
@@ -260,23 +315,46 @@ def _choose(
     fanout: int,
     replace: bool,
     weights: np.ndarray,
-    narrowing: Narrowing | None,
+    extras: Extras | None,
     r: int,
     marks: np.ndarray,
     state: State,
     out: np.ndarray,
 ) -> State:
-    plain = weights if narrowing is None else weights[:0]
+    plain = weights if extras is None else weights[:0]
     state = choose(windows, count, fanout, replace, plain, marks, state, out)
-    if narrowing is not None:
+    if extras is not None:
+        narrowing = extras.narrowing
         start, stop = narrowing.starts[r], narrowing.starts[r + 1]
         banned, gaps = narrowing.banned[start:stop], narrowing.gaps[start:stop]
-        reopen_gaps(gaps, out)
+        if len(gaps):
+            reopen_gaps(gaps, out)
         if len(weights):
             state = choose_again_by_weight(
                 windows, count, fanout, replace, weights, banned, gaps, marks, state, out
             )
     return state
+
+
+@step
+def _share(
+    graph: Tables,
+    r: int,
+    hop: int,
+    key: int,
+    windows: np.ndarray,
+    count: int,
+    fanout: int,
+    extras: Extras,
+    marks: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Choose again, by the numbers that all nodes of this hop share."""
+    first, narrowing = graph.relations[r, EDGES_AT], extras.narrowing
+    salt = mix(mix(mix(np.uint64(key)) + np.uint64(hop)) + np.uint64(graph.relations[r, SOURCE]))
+    edges, ranks = graph.edges[first:], extras.parallel_ranks[first:]
+    gaps = narrowing.gaps[narrowing.starts[r] : narrowing.starts[r + 1]]
+    choose_by_shared_numbers(windows, count, fanout, edges, ranks, gaps, salt, marks, out)
 
 
 @step

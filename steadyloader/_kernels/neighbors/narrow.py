@@ -14,7 +14,7 @@ from steadyloader._kernels.jit import ZERO, kernel, step
 from steadyloader._kernels.neighbors.choose import distinct_by_weight, first_above, quota
 from steadyloader._kernels.streams import State
 
-Pairs = tuple[int, np.ndarray, np.ndarray]  # relation, sources, targets
+Pairs = tuple[int, np.ndarray, np.ndarray]  # edge type, sources, targets
 
 
 class Narrowing(NamedTuple):
@@ -27,13 +27,15 @@ class Narrowing(NamedTuple):
 def narrowing_of(graph: Graph, bans: list[Pairs], earliest: np.ndarray) -> Narrowing:
     """Ban every edge that joins a (source, target) pair of `bans`, parallel edges included."""
     found = [earliest[:0]] * len(graph.num_edges)
-    for r, sources, targets in bans:
-        order = np.lexsort((sources, targets))
-        pairs = sources[order].astype(np.int64), targets[order].astype(np.int64)
-        out = np.empty(2 * len(order), np.int64)
-        while (count := _find(graph.indptr_of(r), graph.edges_of(r), *pairs, out)) > len(out):
-            out = np.empty(count, np.int64)
-        found[r] = np.union1d(found[r], out[:count])
+    for edge_type, *ends in bans:
+        for r, is_swapped in graph.relations_of(edge_type):
+            sources, targets = ends[::-1] if is_swapped else ends
+            order = np.lexsort((sources, targets))
+            pairs = sources[order].astype(np.int64), targets[order].astype(np.int64)
+            out = np.empty(2 * len(order), np.int64)
+            while (count := _find(graph.indptr_of(r), graph.edges_of(r), *pairs, out)) > len(out):
+                out = np.empty(count, np.int64)
+            found[r] = np.union1d(found[r], out[:count])
     gaps = [positions - np.arange(len(positions)) for positions in found]
     starts = np.cumsum([0, *map(len, found)], dtype=np.int64)
     return Narrowing(earliest, starts, *(np.concatenate([earliest[:0], *x]) for x in (found, gaps)))

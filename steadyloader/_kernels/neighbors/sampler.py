@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steadyloader._kernels.checks import RENUMBER, check_ids
-from steadyloader._kernels.graph import SOURCE, Graph
-from steadyloader._kernels.neighbors.expand import expand
+from steadyloader._kernels.graph import Graph
+from steadyloader._kernels.neighbors.directions import ROOM_PER_EDGE, join
+from steadyloader._kernels.neighbors.expand import Extras, expand
 from steadyloader._kernels.neighbors.narrow import Narrowing, Pairs, narrowing_of
-from steadyloader._kernels.vectors import as_int64, earliest_keys, time_keys
+from steadyloader._kernels.neighbors.parent_times import ParentRule
+from steadyloader._kernels.vectors import as_int64, earliest_keys, latest_keys
 from steadyloader._memory.limits import check_fits
 
 # The dense label table costs every worker 4 bytes a node. Larger graphs use the hashed table.
 DENSE_LIMIT = 1 << 22
-_NONE = np.empty(0, np.int64)
+_NONE, _NO_RANKS = np.empty(0, np.int64), np.empty(0, np.int32)
+_NO_EDGES = np.empty((3, 0), np.int64)
 # A batch with more edges is abandoned, and sampled again after a check that they fit in memory.
 UNCHECKED_EDGES = 1 << 21
 # The fewest bytes that an edge takes: in the kernel's edge log; in the kernel's result plus the
@@ -25,7 +28,7 @@ LOG_BYTES, RESULT_BYTES, HASHED_BYTES = 32, 48, 64
 
 
 class Sample(NamedTuple):
-    """One subgraph. Every list has an entry for each node type or each relation."""
+    """One subgraph. Every list has an entry for each node type or each edge type."""
 
     nodes: list[Any]
     roots: list[Any] | None  # For each node, the position of its seed. Only when disjoint.
@@ -53,8 +56,9 @@ class _Workspace:
         self.max_edges = max_edges
         self.dense = np.zeros(0 if hashed else sum(graph.num_nodes), np.int32)
         self.marks = np.zeros(graph.largest_degree, np.uint8)
-        shapes = (2, 0), (4, 0), (2, 0), (0, 2), (1, 0)
+        shapes = (2, 0), (4, 0), (2, 0), (0, 2), (3, 0), (2, 0), (1, 0)
         self.scratch = tuple(np.empty(shape, np.int64) for shape in shapes)
+        self.joined = _NONE  # the edges with their own orientation, if outgoing ones are followed
 
 
 @dataclass(eq=False)
@@ -62,12 +66,15 @@ class Sampler:
     """A graph with the options for sampling it. Any number of threads may use one at once."""
 
     graph: Graph
-    fanouts: np.ndarray  # int64 [relations, hops]
+    fanouts: np.ndarray  # int64 [edge types, hops]
     replace: bool = False
     disjoint: bool = False
     newest_only: bool = False
     induced: bool = False
     time_window: float | None = None
+    strict_time: bool = False
+    time_from_parent: bool = False
+    parallel_ranks: np.ndarray | None = None  # If given, this is layer-neighbor sampling.
     # For a bidirectional subgraph: (relation, its reverse, mirror). The relation gets the edges of
     # both. With `mirror`, the reverse relation becomes a flipped copy of those edges.
     reverses: Sequence[tuple[int, int, bool]] | None = None
@@ -76,8 +83,9 @@ class Sampler:
 
     def __post_init__(self) -> None:
         self.fanouts = as_int64(self.fanouts)
-        if self.fanouts.ndim != 2 or len(self.fanouts) != len(self.graph.num_edges):
+        if self.fanouts.ndim != 2 or len(self.fanouts) != len(self.graph.edges_by_type):
             raise ValueError(f"need a row of fan-outs for each relation, got {self.fanouts!r}")
+        self.fanouts = self.fanouts.repeat(len(self.graph.directions), axis=0)  # by relation
         self.disjoint = self.disjoint or len(self.graph.tables.times) > 0
         if self.replace:  # Then a single node gives as many edges as its fan-out.
             most = int(self.fanouts[np.array(self.graph.num_edges) > 0].max(initial=0))
@@ -107,20 +115,34 @@ class Sampler:
         if len(graph.tables.times):
             if (count := sum(len(group.nodes) for group in groups)) != sum(map(len, given)):
                 raise ValueError(f"{count} seeds need as many times, got {sum(map(len, given))}")
-            times = np.concatenate([time_keys(t, graph.float_times) for t in given])
+            times = np.concatenate(
+                [latest_keys(t, self.strict_time, graph.float_times) for t in given]
+            )
             if (span := self.time_window) is not None:
                 earliest = np.concatenate(
                     [earliest_keys(t, span, graph.float_times) for t in given]
                 )
-        narrows = bans is not None or self.time_window is not None
-        narrowing = narrowing_of(graph, bans or [], earliest) if narrows else None
-        return self._expand(groups, times, _NONE, narrowing, key)
+        extras = None
+        if bans is not None or self.has_extras:
+            extras = self._extras(narrowing_of(graph, bans or [], earliest))
+        return self._expand(groups, times, _NONE, extras, key)
+
+    @property
+    def has_extras(self) -> bool:
+        is_layered = self.parallel_ranks is not None
+        return self.time_window is not None or self.time_from_parent or is_layered
+
+    def _extras(self, narrowing: Narrowing) -> Extras:
+        rule, ranks = ParentRule(), self.parallel_ranks
+        if self.time_from_parent and len(self.graph.tables.times):
+            rule = ParentRule.of(self.strict_time, self.time_window, self.graph.float_times)
+        return Extras(narrowing, rule, ranks is not None, _NO_RANKS if ranks is None else ranks)
 
     def induce(
         self, groups: Sequence[Seeds], roots: np.ndarray, narrowing: Narrowing
     ) -> AbstractContextManager[Sample]:
         """Find the edges among chosen, checked nodes. `roots` gives the seed of each node."""
-        return self._expand(groups, _NONE, roots, narrowing, 0)
+        return self._expand(groups, _NONE, roots, self._extras(narrowing), 0)
 
     @contextmanager
     def _expand(
@@ -128,7 +150,7 @@ class Sampler:
         groups: Sequence[Seeds],
         times: np.ndarray,
         roots: np.ndarray,
-        narrowing: Narrowing | None,
+        extras: Extras | None,
         key: int,
     ) -> Iterator[Sample]:
         graph = self.graph
@@ -153,7 +175,7 @@ class Sampler:
                 np.array([(group.node_type, len(group.nodes)) for group in groups], np.int64),
                 times,
                 roots,
-                narrowing,
+                extras,
                 key,
                 work.max_edges,
                 work.dense,
@@ -167,15 +189,15 @@ class Sampler:
             # Raise the limit by an extra quarter, so that the next batches are not sampled twice.
             work = _Workspace(graph, self._hashed, edges + edges // 4)
             self._check_fits(edges, f"a batch with {edges:,} edges or more")
-        sample = self._split(work.scratch[-1][0], node_counts.tolist(), edge_counts.tolist())
+        sample = self._split(work, node_counts.tolist(), edge_counts.tolist())
         yield sample if self.reverses is None else self._both_ways(sample, self.reverses)
         self._idle.append(work)
 
     def _split(
-        self, flat: np.ndarray, node_counts: list[list[int]], edge_counts: list[list[int]]
+        self, work: _Workspace, node_counts: list[list[int]], edge_counts: list[list[int]]
     ) -> Sample:
-        nodes, roots, edge_index, edge_ids = [], [], [], []
-        at = 0
+        """Cut the kernel's flat result into the arrays of each type."""
+        flat, nodes, roots, edges, at = work.scratch[-1][0], [], [], [], 0
         for size in map(sum, node_counts):
             nodes.append(flat[at : at + size])
             at += size
@@ -183,18 +205,44 @@ class Sampler:
                 roots.append(flat[at : at + size])
                 at += size
         for size in map(sum, edge_counts):
-            edge_index.append(flat[at : at + 2 * size].reshape(2, size))
-            edge_ids.append(flat[at + 2 * size : at + 3 * size])
+            edges.append(flat[at : at + 3 * size].reshape(3, size))
             at += 3 * size
+        if any(self.graph.directions):
+            edges, edge_counts = self._oriented(work, edges, node_counts, edge_counts)
+        edge_index, edge_ids = [each[:2] for each in edges], [each[2] for each in edges]
         by_hop = (None, None) if self.induced else (node_counts, [c[:-1] for c in edge_counts])
         return Sample(nodes, roots if self.disjoint else None, edge_index, edge_ids, *by_hop)
+
+    def _oriented(
+        self,
+        work: _Workspace,
+        edges: list[np.ndarray],
+        node_counts: list[list[int]],
+        edge_counts: list[list[int]],
+    ) -> tuple[list[np.ndarray], list[list[int]]]:
+        """From each relation's edges and counts by hop, return those of each edge type."""
+        if len(work.joined) < (room := ROOM_PER_EDGE * sum(map(sum, edge_counts))):
+            work.joined = np.empty(2 * room, np.int64)
+        # The nodes of the last hop were not expanded, except by the pass for an induced subgraph.
+        expanded = [sum(counts if self.induced else counts[:-1]) for counts in node_counts]
+        joined, counts, out = [], [], work.joined
+        for edge_type in range(len(self.graph.edges_by_type)):
+            ways, by_hop = [_NO_EDGES, _NO_EDGES], np.zeros((2, len(edge_counts[0])), np.int64)
+            for r, is_swapped in self.graph.relations_of(edge_type):
+                ways[is_swapped], by_hop[int(is_swapped)] = edges[r], edge_counts[r]
+            source, target = self.graph.ends_of(edge_type)
+            size = join(ways[0], ways[1], by_hop, expanded[source], expanded[target], out)
+            joined.append(out[: 3 * size].reshape(3, size))
+            counts.append(by_hop.sum(0).tolist())
+            out = out[3 * size :]
+        return joined, counts
 
     def _both_ways(self, sample: Sample, reverses: Sequence[tuple[int, int, bool]]) -> Sample:
         """Join each relation with its reverse, sorted by target and source, without repeats."""
         edge_index, edge_ids = list(sample.edge_index), list(sample.edge_ids)
         for r, reverse, mirror in reverses:
             rows, cols = np.hstack([sample.edge_index[r], sample.edge_index[reverse][::-1]])
-            width = len(sample.nodes[self.graph.tables.relations[r, SOURCE]]).bit_length()
+            width = len(sample.nodes[self.graph.ends_of(r)[0]]).bit_length()
             keys, first = _distinct(cols << width | rows, self.keep_edge_ids)
             edge_index[r] = np.stack([keys & ((1 << width) - 1), keys >> width])
             edge_ids[r] = None if first is None else np.tile(sample.edge_ids[r], 2)[first]

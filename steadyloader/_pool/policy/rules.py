@@ -16,7 +16,8 @@
 A pool with user code has these rules too.
 
 8. Its workers run from `StartWorkers` to `EndWorkers`. A job may be bound to one worker id.
-9. A healthy worker is never killed. It is asked to leave, so that its finalizers run.
+9. A healthy worker that has started is asked to leave, so that its finalizers run. It is killed
+   only if it does not leave in time.
 10. A fork of the trainer may be at fault if a worker hangs before its first batch. Such a hang is
     charged to no budget, and nothing starts until the trainer has said whether it forks again.
 """

@@ -23,6 +23,7 @@ class WorkerLeaks:
 
     @property
     def _is_spoilt(self) -> bool:
+        """Whether the soak has injected a leak here, which would be blamed on the user's code."""
         return self._hook is not None and self._hook.has_made_it_grow()
 
     def after_batch(self, code: object) -> None:
