@@ -80,12 +80,12 @@ unexport PYTHONDONTWRITEBYTECODE
 		{ echo "The comparison with pyg-lib needs micromamba, which is not on the PATH." >&2; exit 1; }
 	test -x $(PEER)/python || micromamba create -y -q -p ./.peer -c conda-forge python=3.11 \
 		'pyg-lib=0.4.0=cpu*' 'pytorch=2.7.1=cpu*' pytorch_sparse pip scipy
-	$(PEER)/python -m pip install -q --no-compile torch_geometric==2.8.1 pytorch-frame==0.3.0 pytest pytest-timeout hypothesis -e .
+	$(PEER)/python -m pip install -q --no-compile torch_geometric==2.8.1 pytorch-frame==0.3.0 duckdb pytest pytest-timeout hypothesis -e .
 	touch $@
 
 # Each `name>=lowest,<highest` of pyproject.toml becomes `name==lowest`.
 LOWEST = $(shell sed -nE '/"torch>/d; s/^ +"([a-z_]+)>=([0-9.]+),<.*/\1==\2/p' pyproject.toml)
-TEST_TOOLS := pytest pytest-timeout pytest-xdist hypothesis scipy pytorch-frame accelerate lightning h5py omegaconf
+TEST_TOOLS := pytest pytest-timeout pytest-xdist hypothesis scipy pytorch-frame accelerate duckdb lightning h5py omegaconf
 
 .oldest/installed: pyproject.toml
 	test -x .oldest/bin/python || micromamba create -y -q -p ./.oldest -c conda-forge python=3.10 \

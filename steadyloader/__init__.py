@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from steadyloader._samplers.labor import LaborSampler
     from steadyloader._samplers.ppr import PPRSampler
     from steadyloader._samplers.steady import SteadySampler
+    from steadyloader._tables.importer import import_graph
     from steadyloader._watch.counters import Stats
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "SteadyLoader",
     "SteadySampler",
     "Watchdog",
+    "import_graph",
     "install",
     "open_graph",
     "save_graph",
@@ -51,6 +53,7 @@ _NEED_TORCH = {
     "supervise": "_loaders.supervised",
     "MemoryPlan": "_loaders.memory_plan",
     "Stats": "_watch.counters",
+    "import_graph": "_tables.importer",
     "open_graph": "_graph.saving",
     "save_graph": "_graph.saving",
 }

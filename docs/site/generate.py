@@ -27,7 +27,7 @@ SECTIONS = {
     "Loaders": ["SteadyLoader", "SteadyLinkLoader", "supervise", "install"],
     "Supervision": ["Watchdog", "Stats", "BatchFailedError", "PoolFailedError"],
     "Samplers": ["SteadySampler", "HGTSampler", "LaborSampler", "PPRSampler"],
-    "Memory and disk": ["save_graph", "open_graph", "MemoryPlan"],
+    "Memory and disk": ["save_graph", "open_graph", "import_graph", "MemoryPlan"],
 }
 ONLY_RECEIVED = {"Stats", "MemoryPlan", "BatchFailedError", "PoolFailedError"}  # so no signature
 LOADER_METHODS = [

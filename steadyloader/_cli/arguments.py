@@ -24,15 +24,17 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"steadyloader {__version__}")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
 
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
+    def command(name: str, summary: str, *, takes_several: bool = False) -> argparse.ArgumentParser:
         # No abbreviations: one that works today could become ambiguous with the next flag.
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.add_argument(
             "path",
-            nargs="?",
+            nargs="*" if takes_several else "?",
             metavar="PATH",
             help="a log, one of its rotated parts, or a directory for its latest run (default: "
-            "$STEADYLOADER_LOG_DIR, or else steadyloader in $XDG_STATE_HOME or ~/.local/state)",
+            "$STEADYLOADER_LOG_DIR, or else steadyloader in $XDG_STATE_HOME or ~/.local/state)"
+            + ". Several paths give a report on each job in them."
+            * takes_several,
         )
         return sub
 
@@ -85,7 +87,11 @@ def build_parser() -> argparse.ArgumentParser:
         help="an age (90s, 10m, 2h, 1d) or a local time (14:30, '2026-01-31 14:30')",
     )
 
-    report = command("report", "Say where it hung or crashed, what leaks, and how the run ended.")
+    report = command(
+        "report",
+        "Say where it hung or crashed, what leaks, and how the run ended.",
+        takes_several=True,
+    )
     report.add_argument("--html", type=Path, metavar="FILE", help="also write a page with plots")
 
     report.add_argument("--json", action="store_true", help="print the findings as JSON")

@@ -118,6 +118,8 @@ def _message(record: Record) -> str:
             return record.description
         case schema.PoolClosedRecord():
             return words.counts_text(record)
+        case schema.ResumedRecord():
+            return record.describe()
         case schema.FinishedRecord():
             return "the script has come to its end"
         case schema.PlantedRecord():

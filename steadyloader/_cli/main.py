@@ -78,10 +78,10 @@ def _run(arguments: argparse.Namespace) -> int:
             raise BrokenPipeError  # rich would exit with status 1, not PIPE_CLOSED.
 
     console = Terminal(markup=False, emoji=False, highlight=False)
+    if arguments.command == "report":
+        problems = show_report(arguments.path, console, arguments.html, as_json=arguments.json)
+        return PROBLEM_FOUND if problems and arguments.check else 0
     with LogReader(arguments.path) as reader:
-        if arguments.command == "report":
-            problems = show_report(reader, console, arguments.html, as_json=arguments.json)
-            return PROBLEM_FOUND if problems and arguments.check else 0
         if arguments.command == "top":
             show_top(reader, console, arguments.rank)
         else:

@@ -16,6 +16,10 @@ def _fit_loop(function: str | None = None) -> Any:
     return None
 
 
+def is_fitting() -> bool:
+    return _fit_loop() is not None
+
+
 def load_overlooked_states() -> None:
     """If Lightning is resuming a fit, give its training loaders any state that it still holds.
 

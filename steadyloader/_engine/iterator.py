@@ -17,6 +17,7 @@ from steadyloader._compat.readers import Reader, current_reader
 from steadyloader._descriptors import fill_standard_descriptors
 from steadyloader._engine import failures
 from steadyloader._engine.epoch.call_sites import Loop, is_iter_inside_next
+from steadyloader._engine.epoch.elastic import ShardOrder
 from steadyloader._engine.epoch.order import OrderConfig, length_of
 from steadyloader._engine.epoch.progress import Epochs, Progress
 from steadyloader._engine.executors.inline import InlineExecutor
@@ -25,6 +26,7 @@ from steadyloader._engine.runtime import Runtime
 from steadyloader._engine.stages import BatchSource, RunInTrainerError
 from steadyloader._engine.tickets import FROM_THE_START, Executor, Task, Ticket
 from steadyloader._errors import raise_if_interrupt, warn
+from steadyloader._log.schema import ResumedRecord
 from steadyloader._memory.buffers import BufferPool
 from steadyloader._pool.config import PoolConfig
 from steadyloader._ranks import rank_and_world
@@ -119,7 +121,10 @@ class EpochIterator:
 
     def _follow(self, progress: Progress) -> None:
         self._order, self._length = self._config.begin(progress), self._config.fixed_length
+        if isinstance(self._order, ShardOrder):
+            self._length = self._order.length
         self._progress, self._next_number, self._loads = progress, progress.done, self._epochs.loads
+        self._first_number = progress.done
 
     def _announce(self) -> None:
         """Register this iterator's progress, for `state_dict()` and for the stall watch."""
@@ -337,9 +342,18 @@ class EpochIterator:
             if loaded is not None and not self._progress.is_resumed:
                 self._move_to(self._config.announced(copy.deepcopy(loaded)))
             self._config.epoch_is_under_way(self._progress)
+            self._log_a_resume()
             self._is_epoch = True
         self._progress.held_back, self._progress.loop = self._reader.holds_back, self._loop
         self._calls += 1
+
+    def _log_a_resume(self) -> None:
+        progress, order = self._progress, self._order
+        if progress.is_resumed:
+            record = ResumedRecord(epoch=progress.epoch, batch=self._first_number)
+            if isinstance(order, ShardOrder) and order.earlier_world_size is not None:
+                record.earlier_world_size, record.seeds = order.earlier_world_size, order.count
+            self._runtime.monitor.record(record)
 
     def _move_to(self, progress: Progress) -> None:
         if progress is not self._progress:

@@ -1,15 +1,13 @@
 """save_graph and open_graph: a graph on disk that all processes of a machine share."""
 
 import contextlib
-import errno
 import functools
 import json
 import math
 import os
 import re
-import shutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +25,6 @@ from steadyloader._graph.frames import Entry, describe_frame, read_frame
 from steadyloader._graph.schema import TypeKey, name_of, read_schema
 from steadyloader._graph.topology import TableOptions, advice_on_size, read_graph
 from steadyloader._log.progress import progress
-from steadyloader._log.text import size_text
 from steadyloader._memory.drafts import is_free, turn_to_write
 from steadyloader._memory.folder import PIECE, Advance, Draft, Folder
 from steadyloader._memory.limits import check_fits
@@ -55,11 +52,8 @@ def save_graph(
             is then saved too; otherwise each process builds its own.
         sample_direction: the same, for the loaders' `sample_direction`.
     """
-    folder, options = _resolved(path), TableOptions(time_attr, weight_attr, sample_direction)
-    with turn_to_write(folder):
-        if not is_free(folder):
-            raise FileExistsError(f"{str(folder)!r} exists; delete it, or save under another name")
-        _write(data, folder, options)
+    with new_folder(path) as draft:
+        write_graph(data, draft, TableOptions(time_attr, weight_attr, sample_direction))
 
 
 def open_graph(
@@ -95,8 +89,8 @@ def open_graph(
             data = build() if is_free(folder) else None
             if is_free(folder):  # `build` may have called `save_graph` itself.
                 # Where file locks do not work, another process may have saved the graph first.
-                with contextlib.suppress(FileExistsError):
-                    _write(data, folder, options)
+                with contextlib.suppress(FileExistsError), Draft(folder) as draft:
+                    write_graph(data, draft, options)
     return _read(Folder(folder))
 
 
@@ -104,15 +98,34 @@ def _resolved(path: AnyPath) -> Path:
     return Path(path).expanduser().resolve()
 
 
-def _write(data: object, folder: Path, options: TableOptions) -> None:
+@contextlib.contextmanager
+def new_folder(path: AnyPath) -> Iterator[Draft]:
+    with turn_to_write(folder := _resolved(path)):
+        if not is_free(folder):
+            raise FileExistsError(f"{str(folder)!r} exists; delete it, or save under another name")
+        with Draft(folder) as draft:
+            yield draft
+
+
+def write_graph(
+    data: object, draft: Draft, options: TableOptions, placed: Mapping[int, str] | None = None
+) -> None:
+    """Write and publish. `placed` names the draft's files for the values it has, by `id()`."""
     if not isinstance(data, Data | HeteroData):
         raise TypeError(f"only a Data or a HeteroData can be saved, got {type(data).__name__}")
-    arrays: dict[str, Tensor | np.ndarray] = {}
+    arrays: dict[str, Tensor | np.ndarray] = {}  # those that are still to be written
+
+    def file_of(kind: TypeKey, name: str, value: Tensor | np.ndarray) -> str:
+        if placed and id(value) in placed:
+            return placed[id(value)]
+        arrays[file := file_name(len(arrays), kind, name)] = value
+        return file
+
     stores: list[Entry] = [
         {
             "type": key_of(store),
             "attributes": [
-                _entry(key_of(store), n, v, arrays) for n, v in _plain_items(data, store)
+                _entry(key_of(store), n, v, file_of) for n, v in _plain_items(data, store)
             ],
         }
         for store in data.stores
@@ -122,17 +135,14 @@ def _write(data: object, folder: Path, options: TableOptions) -> None:
     advice, table_bytes = advice_on_size(builder, schema), sum(s.size for s in builder.unhashed)
     total = table_bytes + sum(math.prod(a.shape) * a.itemsize for a in arrays.values())
     check_fits(builder.cursor_bytes, "sorting the edges", advice, mapped=table_bytes)
-    with Draft(folder) as draft, progress("saving the graph", total) as advance:
-        disk = shutil.disk_usage(folder.parent)
-        if disk.total and total > disk.free:  # Some network file systems report no size.
-            sizes = f"the graph needs {size_text(total)}, but {size_text(disk.free)} are free"
-            raise OSError(errno.ENOSPC, f"No space left for {str(folder)!r}: {sizes}. {advice}")
+    draft.check_room(total + builder.spare_bytes, advice)
+    with progress("saving the graph", total) as advance:
         for name, array in arrays.items():
             draft.write(name, _numpy_dtype(array), tuple(array.shape), _pieces(array, advance))
         builder.build(
             lambda spec: draft.allocate(f"{spec.name}.npy", spec.dtype, spec.shape),
             advance,
-            anew=True,
+            spare_on_disk=draft.spare,
         )
         tables = {spec.name: f"{spec.name}.npy" for spec in builder.specs}
         hetero = isinstance(data, HeteroData)
@@ -168,21 +178,25 @@ def _plain_items(data: Data | HeteroData, store: BaseStorage) -> Iterator[tuple[
             yield "num_nodes", known
 
 
-def _entry(kind: TypeKey, name: str, value: Any, arrays: dict[str, Tensor | np.ndarray]) -> Entry:
-    """Describe an attribute for the manifest. One that needs a file is added to `arrays`."""
+def file_name(number: int, kind: TypeKey, name: str) -> str:
+    label = ".".join([*([kind] if isinstance(kind, str) else kind or ()), name])
+    return f"{number:03}-{re.sub(r'[^A-Za-z0-9_.]', '_', label)[:100]}.npy"
+
+
+def _entry(
+    kind: TypeKey, name: str, value: Any, file_of: Callable[[TypeKey, str, Any], str]
+) -> Entry:
+    """Describe an attribute for the manifest."""
     if type(value) is TensorFrame:
-        frame = describe_frame(value, lambda tensor: _entry(kind, name, tensor, arrays))
+        frame = describe_frame(value, lambda tensor: _entry(kind, name, tensor, file_of))
         return {"name": name, "frame": frame}
     if isinstance(value, Tensor):
         dense = value.layout == torch.strided and not (value.is_quantized or value.is_nested)
     else:
         dense = type(value) in (np.ndarray, np.memmap) and value.dtype.kind not in "OVT"
     if dense:
-        label = ".".join([*([kind] if isinstance(kind, str) else kind or ()), name])
-        file = f"{len(arrays):03}-{re.sub(r'[^A-Za-z0-9_.]', '_', label)[:100]}.npy"
-        arrays[file] = value
         dtype = str(value.dtype).removeprefix("torch.") if isinstance(value, Tensor) else None
-        return {"name": name, "file": file, "tensor": dtype}
+        return {"name": name, "file": file_of(kind, name, value), "tensor": dtype}
     plain = value.item() if isinstance(value, np.generic) and value.dtype.kind in "biufU" else value
     try:
         faithful = json.loads(json.dumps(plain, allow_nan=False)) == plain

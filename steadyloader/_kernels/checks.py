@@ -24,8 +24,8 @@ def check_ids(ids: np.ndarray, limit: int, what: str, advice: str = "") -> None:
 def check_times(times: np.ndarray, size: int, what: str) -> None:
     """Raise unless `times` is a vector of `size` comparable numbers."""
     _check_vector(times, size, what)
-    if times.dtype.kind == "f" and np.isnan(times).any():
-        raise ValueError(f"{what} must not be NaN, got one at position {np.isnan(times).argmax()}")
+    if times.dtype.kind == "f" and np.isnan(times.min(initial=0)):  # `min` makes no large array.
+        raise ValueError(f"{what} must not be NaN, got one at position {times.argmin()}")
     if times.dtype.kind == "u" and int(times.max(initial=0)) >= 2**63:
         raise ValueError(f"{what} must be below 2**63, got {times.max()}")
     if times.itemsize > 8 and (times != times.astype(np.float64)).any():
@@ -35,9 +35,8 @@ def check_times(times: np.ndarray, size: int, what: str) -> None:
 def check_weights(weights: np.ndarray, size: int, what: str) -> None:
     """Raise unless `weights` is a vector of `size` finite numbers, none negative."""
     _check_vector(weights, size, what)
-    good = np.isfinite(weights) & (weights >= 0)
-    if not good.all():
-        at = int(good.argmin())
+    if not 0 <= weights.min(initial=0) <= weights.max(initial=0) < np.inf:
+        at = int((np.isfinite(weights) & (weights >= 0)).argmin())
         raise ValueError(
             f"{what} must be finite and not negative, got {weights[at]} at position {at}"
         )

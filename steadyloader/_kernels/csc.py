@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from steadyloader._kernels.jit import AHEAD, kernel, prefetch_row
+from steadyloader._kernels.jit import AHEAD, kernel, prefetch_row, unsigned
 from steadyloader._kernels.streams import GOLDEN, mix
 
 
@@ -37,6 +37,19 @@ def place(
         cursor[targets[i]] = position + 1
         edges[position, 0] = sources[i]
         edges[position, 1] = first_id + i
+
+
+@kernel
+def deal(targets: np.ndarray, firsts: np.ndarray, cursor: np.ndarray, out: np.ndarray) -> None:
+    """Give each edge the next position in its target's piece. Pieces begin at `firsts`."""
+    for i in range(len(targets)):
+        piece, size = 0, len(firsts)
+        while size > 1:  # a binary search without a branch to mispredict
+            half = size >> 1
+            piece += half * (firsts[unsigned(piece + half)] <= targets[i])
+            size -= half
+        out[i] = cursor[piece]
+        cursor[piece] += 1
 
 
 @kernel

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from steadyloader._kernels import csc, store
+from steadyloader._kernels import csc, pieces, store
 from steadyloader._kernels.checks import RENUMBER, check_ids
 from steadyloader._kernels.vectors import as_int64, chunks, fingerprint, time_keys
 from steadyloader._random.keys import derive
@@ -153,6 +153,8 @@ class GraphBuilder:
         )
         targets = (num_nodes[r.target_type] for r in relations)
         self.cursor_bytes = max(targets, default=0) * index_type.itemsize  # needed while sorting
+        most = max(self._num_edges, default=0)  # Sorting on disk needs a node's id for each edge.
+        self.spare_bytes = most * index_type.itemsize * (most > pieces.PIECE_EDGES)
 
     @functools.cached_property
     def _keys(self) -> tuple[int, int, int, int]:
@@ -189,12 +191,15 @@ class GraphBuilder:
         allocate: Callable[[TableSpec], np.ndarray] = lambda spec: np.zeros(spec.shape, spec.dtype),
         advance: Callable[[int], object] = int,
         *,
-        anew: bool = False,
+        spare_on_disk: Callable[[int, DTypeLike], np.ndarray] | None = None,
     ) -> Graph:
-        """Build the tables that `store` lacks. With `anew`, build all and leave `store` alone.
+        """Build the tables that `store` lacks.
 
-        `advance` reports progress: it is called with the number of bytes just written.
+        `advance` reports progress: it is called with the number of bytes just written. For tables
+        on disk, give `spare_on_disk`, which returns a scratch vector there. All tables are then
+        built, large ones in pieces, and `store` is left alone.
         """
+        anew = spare_on_disk is not None
         specs, (edges_key, _, _, key) = self.specs, self._keys
         found = [None if anew else store.tables.get(spec.name) for spec in specs]
         pairs = zip(specs, found, strict=True)
@@ -210,6 +215,11 @@ class GraphBuilder:
             if counts:
                 _count(r, indptr)
                 advance(indptr.nbytes)
+            for part in chunks(len(indptr) - 1):
+                largest = max(largest, int((indptr[1:][part] - indptr[part]).max()))
+            if spare_on_disk and len(edges) > pieces.PIECE_EDGES and r.ids is None:
+                self._sort_in_pieces(number, graph, spare_on_disk(len(edges), edges.dtype), advance)
+                continue
             if places:
                 _place(r, indptr[:-1].copy(), edges, advance)
             if times and row[TIMES_AT] >= 0:
@@ -218,11 +228,30 @@ class GraphBuilder:
                 edges[:, 1] = r.ids[edges[:, 1]]
             if weighs and r.weights is not None:
                 _weigh(r.weights, indptr, edges, tables.weights[row[WEIGHTS_AT] :], advance)
-            for part in chunks(len(indptr) - 1):
-                largest = max(largest, int((indptr[1:][part] - indptr[part]).max()))
         if not anew:
             store.tables.update(zip((spec.name for spec in specs), arrays, strict=True))
         return Graph(tables, *sizes, largest, key, self._float_times, edges_key, self._directions)
+
+    def _sort_in_pieces(
+        self, number: int, graph: Graph, spare: np.ndarray, advance: Callable[[int], object]
+    ) -> None:
+        r, row, tables = self._relations[number], self._layout[number], graph.tables
+        of_sources, times, weights = self._node_times[r.source_type], None, None
+
+        def times_of(part: slice) -> np.ndarray:
+            if of_sources is not None:
+                return time_keys(of_sources[r.sources[part]], self._float_times)
+            assert r.edge_times is not None
+            return time_keys(r.edge_times[part], self._float_times)
+
+        if row[TIMES_AT] >= 0:
+            times = pieces.Carried(tables.times[row[TIMES_AT] :], times_of)
+        if r.weights is not None:
+            weights = pieces.Carried(tables.weights[row[WEIGHTS_AT] :, 0], r.weights.__getitem__)
+        indptr, edges = graph.indptr_of(number), graph.edges_of(number)
+        pieces.sort_in_pieces((r.sources, r.targets), indptr, edges, times, weights, spare, advance)
+        if weights is not None:
+            csc.accumulate(indptr, tables.weights[row[WEIGHTS_AT] :])
 
     def _sort_by_time(
         self,

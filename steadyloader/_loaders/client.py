@@ -197,7 +197,8 @@ class EngineClient:
         """Make the next `iter()` go on from where `state_dict()` was called."""
         order = self._order()
         setup = self._setup(follows_edits=True)
-        self._epochs.load(*state.load(state_dict, setup, order.fixed_length))
+        loaded = state.load(state_dict, setup, order.fixed_length, is_elastic=order.is_elastic)
+        self._epochs.load(*loaded)
         # The loaded state overrides any earlier call of `set_epoch()`.
         if isinstance(order.sampler, ShardSampler):
             order.sampler.is_announced = False

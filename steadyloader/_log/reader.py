@@ -152,17 +152,22 @@ def log_path(given: str | None) -> Path:
     return path
 
 
-def find_jobs(path: Path) -> list[list[Path]]:
-    """Return the newest part of each rank of each job at `path`, the latest job first."""
-    if not path.is_dir():
-        if not any(part.exists() for part in all_parts(path)):
+def find_jobs(*paths: Path) -> list[list[Path]]:
+    """Return the newest part of each rank of each job at `paths`, the latest job first."""
+    spans: dict[Path, Span[Path]] = {}
+    for path in paths:
+        if path.is_dir():
+            runs = {newest_part(file) for file in path.iterdir() if PART.fullmatch(file.name)}
+        elif not any(part.exists() for part in all_parts(path)):
             raise LogError(f"{path} does not exist")
-        return [[newest_part(path)]]
-    runs = {newest_part(file) for file in path.iterdir() if PART.fullmatch(file.name)}
-    jobs = jobs_of(filter(None, map(_span, sorted(runs, reverse=True))))
-    if not jobs:
-        raise LogError(f"{path} holds no readable watchdog log (run-*.jsonl)")
-    return [[span.run for span in job] for job in jobs]
+        elif len(paths) == 1:  # It may be a pipe, which can be read only once.
+            return [[newest_part(path)]]
+        else:
+            runs = {newest_part(path)}
+        if not (found := list(filter(None, map(_span, sorted(runs, reverse=True))))):
+            raise LogError(f"{path} holds no readable watchdog log (run-*.jsonl)")
+        spans |= {span.run.resolve(): span for span in found}
+    return [[span.run for span in job] for job in jobs_of(spans.values())]
 
 
 def _span(run: Path) -> Span[Path] | None:

@@ -113,6 +113,24 @@ class PoolClosedRecord(CountsRecord):
 
 
 @dataclass(kw_only=True)
+class ResumedRecord(Record):
+    """An epoch goes on from a loaded state."""
+
+    event: str = "resumed"
+    epoch: int = 0
+    batch: int = 0
+    earlier_world_size: int | None = field(default=None, metadata=_RARE)
+    seeds: int | None = field(default=None, metadata=_RARE)
+
+    def describe(self) -> str:
+        text = f"resumed at batch {self.batch} of epoch {self.epoch}"
+        if self.earlier_world_size is None or self.seeds is None:
+            return text
+        ranks = f"{self.earlier_world_size} rank{'s' * (self.earlier_world_size != 1)}"
+        return f"{text}, and dealt out the {self.seeds:,} seeds that {ranks} had left untrained"
+
+
+@dataclass(kw_only=True)
 class LocatedRecord(Record):
     """An event at a line of code. The writer derives `where` and `source` from `stacks`."""
 

@@ -9,10 +9,11 @@ import json
 import math
 import os
 import shutil
+import tempfile
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import IO, Any, BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
@@ -21,6 +22,7 @@ from numpy.typing import DTypeLike
 
 from steadyloader._descriptors import fill_standard_descriptors
 from steadyloader._log.progress import say_once
+from steadyloader._log.text import size_text
 from steadyloader._memory.drafts import discard, drafts_of, is_abandoned, is_free, new_draft
 from steadyloader._memory.files import spare_readahead
 from steadyloader._memory.limits import commit_room
@@ -82,23 +84,33 @@ class Draft:
     def allocate(self, name: str, dtype: DTypeLike, shape: tuple[int, ...]) -> np.ndarray:
         """Return zeros to be filled in place. Their room is claimed now, so that a full disk is
         an error here and not a SIGBUS later."""
-        size = math.prod(shape) * np.dtype(dtype).itemsize
         with self._begin(name, dtype, shape) as file:
-            offset = file.tell()
-            for start in range(0, size, PIECE):
-                file.write(bytes(min(PIECE, size - start)))
-        if not size:
-            array = np.zeros(shape, dtype)
-        else:
-            array = np.asarray(np.memmap(self._draft / name, dtype, "r+", offset, shape))
-        self._open[name] = array
+            array = self._open[name] = _zeros_in(file, dtype, shape)
         return array
+
+    def spare(self, length: int, dtype: DTypeLike) -> np.ndarray:
+        """Return a scratch vector in a file without a name, which goes when the vector does."""
+        with tempfile.TemporaryFile(dir=self._draft) as file:
+            return _zeros_in(file, dtype, (length,))
+
+    @property
+    def scratch_folder(self) -> Path:
+        """A path for other scratch files, which the caller must delete before `publish`."""
+        return self._draft / "scratch"
+
+    def check_room(self, size: int, advice: str = "") -> None:
+        disk = shutil.disk_usage(self._draft)
+        if disk.total and size > disk.free:  # Some network file systems report no size.
+            sizes = f"the graph needs {size_text(size)}, but {size_text(disk.free)} are free"
+            raise OSError(
+                errno.ENOSPC, f"No space left for {str(self._path)!r}: {sizes}. {advice}".strip()
+            )
 
     def _begin(self, name: str, dtype: DTypeLike, shape: tuple[int, ...]) -> BinaryIO:
         descr = npy.dtype_to_descr(np.dtype(dtype))
         self._arrays[name] = {"dtype": descr, "shape": list(shape)}
         fill_standard_descriptors()
-        file = open(self._draft / name, "xb")  # noqa: SIM115
+        file = open(self._draft / name, "x+b")  # noqa: SIM115
         npy.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": shape})
         return file
 
@@ -115,6 +127,19 @@ class Draft:
         os.rename(self._draft, self._path)
         self._is_published = True
         _sync(self._path.parent)
+
+
+def _zeros_in(file: IO[bytes], dtype: DTypeLike, shape: tuple[int, ...]) -> np.ndarray:
+    """Append zeros to the file, and map them."""
+    offset, size = file.tell(), math.prod(shape) * np.dtype(dtype).itemsize
+    if not size:
+        return np.zeros(shape, dtype)
+    file.flush()
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), offset, size)
+    else:
+        file.writelines(bytes(min(PIECE, size - start)) for start in range(0, size, PIECE))
+    return np.asarray(np.memmap(file, dtype, "r+", offset, shape))
 
 
 def _sync(path: Path) -> None:

@@ -6,9 +6,21 @@ from stress.bench.rows import print_rows
 from stress.memory.folders import beyond_memory, ranks
 from stress.memory.forks import forking
 from stress.memory.loaders import planning, sharding, sharing, sorting
+from stress.memory.tables import importing, importing_beyond_memory
 
 SECTIONS = {
-    s.__name__: s for s in (sharing, forking, sorting, ranks, beyond_memory, sharding, planning)
+    s.__name__: s
+    for s in (
+        sharing,
+        forking,
+        sorting,
+        ranks,
+        beyond_memory,
+        sharding,
+        planning,
+        importing,
+        importing_beyond_memory,
+    )
 }
 
 

@@ -87,7 +87,7 @@ def test_a_single_rank_gets_the_batches_of_a_loader_that_is_not_sharded():
     assert one.input_data.row.data_ptr() == data[WRITES].edge_index.data_ptr()
 
 
-def test_every_rank_resumes_from_one_state_and_the_world_must_stay(monkeypatch):
+def test_every_rank_resumes_from_one_state(monkeypatch):
     def loader(**options):
         return SteadyLinkLoader(
             ring(), [2], batch_size=7, shuffle=True, shard=True, seed=3, **options
@@ -106,9 +106,6 @@ def test_every_rank_resumes_from_one_state_and_the_world_must_stay(monkeypatch):
         return two_epochs(another)
 
     assert_same(on_each_rank(monkeypatch, 2, resumed), [rank[2:] for rank in expected])
-    monkeypatch.setenv("WORLD_SIZE", "3")
-    with pytest.raises(ValueError, match="num_replicas was 2 and is now 3"):
-        loader().load_state_dict(state)
 
 
 def test_a_rank_makes_no_list_of_all_seeds(monkeypatch):

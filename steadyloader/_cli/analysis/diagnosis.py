@@ -32,7 +32,7 @@ def diagnose(
         kind_of(incident) in (Kind.HANG, Kind.CRASH) for incident in history.incidents
     )
     sections = {
-        "Run": find_ending(history, now),
+        "Run": find_ending(history, now) + _resumes(history),
         "Soak": _soak(whole, history),
         "Stalls": find_stalls(history, now),
         "Hangs": faults.find_hangs(history) if has_workers else [],
@@ -50,6 +50,13 @@ def diagnose(
         _loaders(history),
         {name: bounded(findings) for name, findings in sections.items() if findings},
     )
+
+
+def _resumes(history: History) -> list[Finding]:
+    return [
+        Finding(Level.FINE, f"It began from a checkpoint: {clipped(name)} {record.describe()}.")
+        for name, record in history.resumes.items()
+    ]
 
 
 def _soak(whole: History, rest: History) -> list[Finding]:

@@ -124,6 +124,7 @@ class History:
     def __init__(self) -> None:
         self.trainers: dict[int, TrainerHistory] = {}
         self.incidents: list[IncidentRecord] = []
+        self.resumes: dict[str, schema.ResumedRecord] = {}  # the first, by the loader's title
         self.planted: list[schema.PlantedRecord] = []
         # By cause and rank, the incidents of runs that come before this one in the same file.
         self.earlier: Counter[tuple[str, int]] = Counter()
@@ -193,6 +194,9 @@ class History:
         if isinstance(record, schema.PlantedRecord):
             trainer.is_stopped_by_soak |= record.fault == "end"
             self.planted += [record] * (record.fault != "end")
+            return
+        if isinstance(record, schema.ResumedRecord):
+            self.resumes.setdefault(record.title, record)
             return
         # `iter()` may log these causes before `pool_started`, which does not mean lost records.
         if getattr(record, "cause", "") not in ("unsupervised", "loader_stall"):

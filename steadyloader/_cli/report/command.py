@@ -15,7 +15,7 @@ from steadyloader._cli.errors import CommandError, tell, tell_of_skipped_lines
 from steadyloader._cli.report.document import document
 from steadyloader._cli.report.page import page
 from steadyloader._log.parts import PART
-from steadyloader._log.reader import LogReader
+from steadyloader._log.reader import LogReader, find_jobs, log_path
 from steadyloader._log.text import printable
 
 MAX_WIDTH = 100
@@ -27,28 +27,37 @@ MARKS = {
 }
 
 
-def show_report(reader: LogReader, console: Console, html: Path | None, *, as_json: bool) -> int:
-    """Print a report for each job that the log holds, and return the number of problems."""
+def show_report(paths: list[str], console: Console, html: Path | None, *, as_json: bool) -> int:
+    """Print a report for each job that is chosen, and return the number of problems."""
+    if len(paths) > 1:
+        readers = [LogReader(str(job[0]), job) for job in find_jobs(*map(log_path, paths))[::-1]]
+    else:
+        readers = [LogReader(paths[0] if paths else None)]
     if html is not None:
-        _check_page(html, reader.files)
-    diagnoses, earlier = [], Counter[tuple[str, int]]()
-    for records in reader.jobs():
-        history = History()
-        history.extend(records)
-        history.earlier = earlier.copy()
-        earlier.update((incident.cause, incident.rank) for incident in history.incidents)
-        directory = reader.path if reader.path.is_dir() else None
-        diagnoses.append(diagnose(history, reader.files, time.time(), directory))
+        _check_page(html, [file for reader in readers for file in reader.files])
+    diagnoses = []
+    for reader in readers:
+        earlier = Counter[tuple[str, int]]()
+        with reader:
+            for records in reader.jobs():
+                history = History()
+                history.extend(records)
+                history.earlier = earlier.copy()
+                earlier.update((incident.cause, incident.rank) for incident in history.incidents)
+                directory = reader.path if reader.path.is_dir() else None
+                diagnoses.append(diagnose(history, reader.files, time.time(), directory))
     if html is not None:  # Written before printing, which fails if a pager quits early.
         html.write_text(page(diagnoses[-1], history), encoding="utf-8")
     if as_json:
         console.file.write(document(diagnoses) + "\n")
     for number, diagnosis in enumerate([] if as_json else diagnoses, start=1):
         if len(diagnoses) > 1:
-            heading = "\n" * (number > 1) + f"Run {number} of {len(diagnoses)} in this file"
+            heading = "\n" * (number > 1) + f"Run {number} of {len(diagnoses)}"
+            heading += " in this file" * (len(readers) == 1)
             console.print(Text(heading, "bold underline"))
         _print(diagnosis, console)
-    tell_of_skipped_lines(reader)
+    for reader in readers:
+        tell_of_skipped_lines(reader)
     if html is not None:
         tell(f"wrote {html}" + ", of the last run" * (len(diagnoses) > 1))
     return sum(diagnosis.problems for diagnosis in diagnoses)

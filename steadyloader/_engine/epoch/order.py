@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
+from steadyloader._engine.epoch.elastic import ShardOrder
 from steadyloader._engine.epoch.indices import to_positions
 from steadyloader._engine.epoch.progress import Progress
 from steadyloader._engine.epoch.sampler_draws import Draws
@@ -19,7 +20,7 @@ from steadyloader._engine.epoch.sampler_order import (
     is_known_code,
     warn_of_another_order,
 )
-from steadyloader._engine.epoch.shard import Deal, ShardSampler
+from steadyloader._engine.epoch.shard import ShardSampler
 from steadyloader._errors import raise_if_interrupt
 from steadyloader._kernels.checks import check_ids
 from steadyloader._kernels.streams import shuffle
@@ -86,6 +87,11 @@ class OrderConfig:
         is_known = all(type(each).__module__.partition(".")[0] in stock for each in self.layers)
         return length_of(self.batches) if is_known else None
 
+    @property
+    def is_elastic(self) -> bool:
+        """Whether a state may be from another number of ranks."""
+        return type(self.batches) is BatchSampler and type(self.sampler) is ShardSampler
+
     # The epoch's number
 
     def announced(self, progress: Progress) -> Progress:
@@ -132,9 +138,8 @@ class OrderConfig:
             progress.is_foreign = False
             warn_of_another_order(progress)
         key = derive(progress.key or 0, "order")
-        if type(batches) is BatchSampler and type(sampler) is ShardSampler:
-            deal = sampler.deal_for(progress, batches.batch_size)
-            return ShardOrder(sampler, batches.batch_size, len(batches), deal)
+        if isinstance(batches, BatchSampler) and self.is_elastic:
+            return ShardOrder(batches, progress, in_order=self.in_order)
         if type(batches) is BatchSampler and self._is_plain:
             shuffles = type(sampler) is RandomSampler
             return PlainOrder(
@@ -213,8 +218,7 @@ class DatasetOrderConfig(OrderConfig):
 
     @property
     def _follows_the_key(self) -> bool:
-        is_ours = type(self.batches) is BatchSampler and type(self.sampler) is ShardSampler
-        return is_ours or self.seed is not None
+        return self.is_elastic or self.seed is not None
 
     def _as_positions(self, batch: object) -> np.ndarray:
         return to_positions(batch, self.is_batched)
@@ -239,22 +243,4 @@ class PlainOrder:
         stop = min(start + self._batch_size, self._count)
         return (
             np.arange(start, stop) if self._shuffled is None else self._shuffled[start:stop].copy()
-        )
-
-
-class ShardOrder:
-    """The order for `shard=`. It follows the epoch's number, since ranks' keys may differ."""
-
-    draws_at_iter = runs_ahead = True
-
-    def __init__(self, sampler: ShardSampler, batch_size: int, length: int, deal: Deal) -> None:
-        self._sampler, self._share, self._deal = sampler, sampler.share(), deal
-        self._batch_size, self._length = batch_size, length
-
-    def positions(self, number: int) -> np.ndarray | None:
-        if number >= self._length:
-            return None
-        start = number * self._batch_size
-        return self._sampler.positions(
-            self._share, slice(start, start + self._batch_size), self._deal
         )

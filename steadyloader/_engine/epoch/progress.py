@@ -10,6 +10,7 @@ import copy
 import dataclasses
 import zlib
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,13 @@ def checksum(number: int, positions: np.ndarray) -> int:
     return zlib.crc32(positions.data, number % 2**32)
 
 
+class Stint(NamedTuple):
+    """A part of an epoch that ran with one number of ranks."""
+
+    world_size: int
+    done: int  # `Progress.done` at its end
+
+
 @dataclass(eq=False)
 class Progress:
     epoch: int
@@ -39,6 +47,10 @@ class Progress:
     done: int = 0  # The batches below this number are done,
     done_early: set[int] = field(default_factory=set)  # and with `in_order=False`, these too.
     finished: bool = False
+
+    # For `shard=`: the number of ranks for which `done` counts, and the epoch's earlier stints
+    world_size: int | None = None
+    earlier: tuple[Stint, ...] = ()
 
     # For a user's own sampler
     sampler_epoch: int | None = None
@@ -57,7 +69,7 @@ class Progress:
 
     @property
     def is_touched(self) -> bool:
-        return bool(self.done or self.done_early)
+        return bool(self.done or self.done_early or self.earlier)
 
     @property
     def is_under_way(self) -> bool:

@@ -44,7 +44,8 @@ class SamplerOrder:
         progress, sampler = self._progress, self._sampler
         inner = sampler.layers[-1]
         if isinstance(inner, ShardSampler):
-            inner.deal = inner.deal_for(progress, getattr(sampler.batches, "batch_size", None) or 1)
+            batch_size = getattr(sampler.batches, "batch_size", None) or 1
+            inner.deal = inner.deal_for(progress, batch_size, inner.num_replicas)
         elif hasattr(inner, "set_epoch") and progress.sampler_epoch is not None:
             inner.set_epoch(progress.sampler_epoch)
         elif hasattr(inner, "set_epoch") and type(epoch := getattr(inner, "epoch", None)) is int:

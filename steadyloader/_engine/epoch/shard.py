@@ -29,6 +29,11 @@ class Deal(NamedTuple):
     number: int  # It decides the order, and so which rank gets which seeds.
     shift: int = 0  # rotates this rank's share by this many seeds, so that peeks differ
 
+    def indices(self, share: range, part: slice) -> np.ndarray:
+        """Return a part of the rotated share."""
+        turns = (np.arange(*part.indices(len(share)), dtype=np.int64) + self.shift) % len(share)
+        return share.start + share.step * turns
+
 
 class ShardSampler(DistributedSampler[int]):
     """Gives each rank every `world_size`-th seed of an order that all ranks agree on.
@@ -49,13 +54,14 @@ class ShardSampler(DistributedSampler[int]):
     def set_epoch(self, epoch: int) -> None:
         self.epoch, self.is_announced = int(epoch), True
 
-    def deal_for(self, progress: Progress, batch_size: int) -> Deal:
+    def deal_for(self, progress: Progress, batch_size: int, world: int) -> Deal:
         """Return an iterator's deal. A peek keeps the shares, since other ranks may not peek."""
-        if self.num_replicas == 1:
+        if world == 1:
             return Deal(progress.iteration)
         # A script that trains only on `next(iter(loader))` gets new shares once it has used up its
         # share. The minimum keeps a few real peeks at a short loader from having that effect.
-        laps = progress.peeks // max(-(-len(self) // batch_size), MIN_PEEKS_FOR_NEW_SHARES)
+        batches = -(-len(self.share(self.count, (0, world))) // batch_size)
+        laps = progress.peeks // max(batches, MIN_PEEKS_FOR_NEW_SHARES)
         number = derive(progress.epoch, laps) if laps else progress.epoch
         return Deal(number, progress.peeks * batch_size * self.shuffle)
 
@@ -88,26 +94,28 @@ class ShardSampler(DistributedSampler[int]):
     def num_replicas(self) -> int:  # type: ignore[override]
         return rank_and_world()[1]
 
-    def share(self) -> range:
-        """Return this rank's indices into the order. With padding, they wrap around its end."""
-        rank, world = rank_and_world()
-        return range(rank, -(-self.count // world) * world if self.padded else self.count, world)
+    def share(self, count: int, place: tuple[int, int] | None = None) -> range:
+        """Return a rank's indices into `count` seeds. With padding, the last may be past the end.
 
-    def positions(self, share: range, part: slice, deal: Deal) -> np.ndarray:
-        turns = (np.arange(*part.indices(len(share)), dtype=np.int64) + deal.shift) % len(share)
-        positions = (share.start + share.step * turns) % self.count
+        `place` is a rank and the number of ranks, by default those of this process.
+        """
+        rank, world = place or rank_and_world()
+        return range(rank, -(-count // world) * world if self.padded else count, world)
+
+    def positions_at(self, indices: np.ndarray, deal: Deal) -> np.ndarray:
+        """Return the positions in the dataset that the deal's order has at `indices`."""
+        positions = indices % self.count
         if self.shuffle:
             permute(positions, self.count, derive(self.seed, deal.number, "shard"))
         return positions
 
     def __len__(self) -> int:
-        return len(self.share())
+        return len(self.share(self.count))
 
     def __iter__(self) -> Iterator[int]:
-        share, deal = self.share(), self.deal or Deal(self.epoch)
-        return (
-            p for part in chunks(len(share)) for p in self.positions(share, part, deal).tolist()
-        )
+        share, deal = self.share(self.count), self.deal or Deal(self.epoch)
+        parts = (self.positions_at(deal.indices(share, part), deal) for part in chunks(len(share)))
+        return (position for part in parts for position in part.tolist())
 
 
 def with_shard(

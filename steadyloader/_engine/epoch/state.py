@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from steadyloader._engine.epoch.progress import Progress
+from steadyloader._engine.epoch.progress import Progress, Stint
 from steadyloader._engine.epoch.sampler_draws import GLOBAL, OWN, Draws, as_bytes
 from steadyloader._errors import warn
 from steadyloader._random.keys import derive
@@ -38,6 +38,8 @@ _GRAPHS = "graph", "graph_as_built"
 def dump(progress: Progress, iterations: int, setup: dict[str, object]) -> dict[str, object]:
     """`iterations` is the loader's count of `iter()` calls."""
     draws = progress.draws
+    if progress.world_size is not None:
+        setup = {**setup, "num_replicas": progress.world_size}
     state = {
         "version": VERSION,
         **{name: getattr(progress, name) for name in (*_COUNTS, *_OPTIONAL_NUMBERS)},
@@ -47,6 +49,8 @@ def dump(progress: Progress, iterations: int, setup: dict[str, object]) -> dict[
         "draws": {"states": dict(draws.states), "steps": draws.steps, "private": draws.is_private},
         "setup": {name: json.dumps(value) for name, value in setup.items()},
     }
+    if progress.earlier:
+        state["earlier"] = [list(stint) for stint in progress.earlier]
     return {**state, "digest": _digest(state)}
 
 
@@ -54,7 +58,9 @@ def _digest(state: dict[str, object]) -> str:
     return f"0x{zlib.crc32(json.dumps(state, sort_keys=True).encode()):08x}"
 
 
-def load(state: object, setup: dict[str, object], length: int | None) -> tuple[Progress, int]:
+def load(
+    state: object, setup: dict[str, object], length: int | None, *, is_elastic: bool
+) -> tuple[Progress, int]:
     """Return what `dump` was given. `length` is the number of batches, if all epochs agree."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError(f"state must come from a loader's state_dict(), got {state!r:.200}")
@@ -64,7 +70,11 @@ def load(state: object, setup: dict[str, object], length: int | None) -> tuple[P
             f"versions up to {VERSION}; upgrade it"
         )
     fields = _verified(_from_version_1(state) if state["version"] == 1 else state)
-    _check_setup({name: json.loads(text) for name, text in fields["setup"].items()}, setup)
+    saved = {name: json.loads(text) for name, text in fields["setup"].items()}
+    world_size = saved.get("num_replicas") if is_elastic else None
+    if world_size not in (None, setup.get("num_replicas")):
+        setup, length = {**setup, "num_replicas": world_size}, None
+    _check_setup(saved, setup)
     limit, early = math.inf if length is None else length, fields["done_early"]
     if fields["done"] > limit or any(number >= limit for number in early):
         raise ValueError(
@@ -74,13 +84,16 @@ def load(state: object, setup: dict[str, object], length: int | None) -> tuple[P
     values = {name: fields[name] for name in (*_COUNTS, *_OPTIONAL_NUMBERS)}
     values |= {name: fields[name] and int(fields[name], 16) for name in _KEYS}
     draws = Draws(*(fields["draws"][name] for name in ("states", "steps", "private")))
+    values["world_size"] = world_size
+    values["earlier"] = tuple(Stint(*stint) for stint in fields.get("earlier", ()))
     return Progress(**values, done_early=set(early), draws=draws), fields["iterations"]
 
 
 def _verified(state: Mapping[str, object]) -> dict[str, Any]:
     """Return the fields as plain dicts, lists and integers, whatever containers they came in."""
     try:
-        text = json.dumps({name: state.get(name) for name in _FIELDS}, default=_plain_container)
+        names = (*_FIELDS, "earlier") if "earlier" in state else _FIELDS
+        text = json.dumps({name: state.get(name) for name in names}, default=_plain_container)
         fields: dict[str, Any] = json.loads(text, parse_float=_whole_if_it_is)
         if _digest(fields) == state.get("digest"):
             return fields
