@@ -27,6 +27,6 @@ nav:
   - Run the soak: [soak.md, soak-checks.md, soak-output.md]
   - Read the watchdog log: [reading-the-log.md, findings.md, log-commands.md, log.md, troubleshooting.md]
   - Run for days: [supervision.md, stalls.md, resuming.md, metrics.md]
-  - Scale out: [memory.md, disk.md, distributed.md, platforms.md, performance.md]
+  - Scale out: [memory.md, disk.md, tables.md, distributed.md, platforms.md, performance.md]
   - Reference: [reference.md, commands.md, CHANGELOG.md]
   - Change SteadyLoader: [CONTRIBUTING.md, architecture.md]

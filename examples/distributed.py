@@ -3,7 +3,7 @@
     torchrun --standalone --nproc-per-node 2 examples/distributed.py FOLDER
 
 The first rank to come makes the graph and saves it in FOLDER, while the others wait. Stop the job
-and start it again, and it goes on from its last checkpoint.
+and start it again, with any number of ranks, and it goes on from its last checkpoint.
 """
 
 import argparse
@@ -51,12 +51,21 @@ if checkpoint.exists():
         part.load_state_dict(state)
 parallel = torch.nn.parallel.DistributedDataParallel(model)
 
+
+def save_checkpoint() -> None:
+    if dist.get_rank() == 0:
+        torch.save([part.state_dict() for part in parts], checkpoint.with_suffix(".part"))
+        os.replace(checkpoint.with_suffix(".part"), checkpoint)
+
+
 for epoch in range(train_loader.state_dict()["epoch"], args.epochs):
-    for batch in train_loader:
+    for step, batch in enumerate(train_loader, start=1):
         scores = parallel(batch.x, batch.edge_index)[: batch.batch_size]
         optimizer.zero_grad()
         F.cross_entropy(scores, batch.y[: batch.batch_size]).backward()
         optimizer.step()
+        if step % 25 == 0:
+            save_checkpoint()
 
     counts = torch.zeros(2)
     with torch.no_grad():  # The ranks may have unequal numbers of batches, so not through DDP.
@@ -64,9 +73,8 @@ for epoch in range(train_loader.state_dict()["epoch"], args.epochs):
             right = (model(batch.x, batch.edge_index).argmax(1) == batch.y)[: batch.batch_size]
             counts += torch.tensor([right.sum(), len(right)])
     dist.all_reduce(counts)
+    save_checkpoint()
     if dist.get_rank() == 0:
-        torch.save([part.state_dict() for part in parts], checkpoint.with_suffix(".part"))
-        os.replace(checkpoint.with_suffix(".part"), checkpoint)
         print(f"epoch {epoch + 1}: accuracy {counts[0] / counts[1]:.3f} on {counts[1]:,.0f} nodes")
 
 weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach().numpy()

@@ -56,6 +56,14 @@ def test_movielens_learns_that_films_are_rated_when_they_are_new(tmp_path, run):
     assert float(run("movielens.py", tmp_path, "--workers=0").split()[-1]) > 0.9
 
 
+def test_imported_tables_give_back_the_best_films_raw_ids(tmp_path, run):
+    pairs = [(u, m) for u in range(60) for m in range(100) if u or m % 2]
+    lines = [f"{u + 7},{10 * m},{5 if m in (2, 40, 64) else 2 + m % 2},0" for u, m in pairs]
+    (tmp_path / "ratings.csv").write_text("\n".join(["userId,movieId,rating,timestamp", *lines]))
+    words = run("import_tables.py", tmp_path, tmp_path / "out", "--workers=0", "--epochs=8").split()
+    assert words[2] == "7," and sorted(words[-3:]) == ["20", "400", "640"]
+
+
 def test_the_knowledge_graphs_missing_facts_are_found(run):
     assert float(run("knowledge_graph.py", "--workers=0", "--epochs=4").split()[-1]) > 0.85
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from steadyloader._kernels.jit import AHEAD, kernel, prefetch_row, unsigned
+from steadyloader._kernels.jit import AHEAD, kernel, prefetch_row
 from steadyloader._kernels.streams import GOLDEN, mix
 
 
@@ -40,16 +40,14 @@ def place(
 
 
 @kernel
-def deal(targets: np.ndarray, firsts: np.ndarray, cursor: np.ndarray, out: np.ndarray) -> None:
-    """Give each edge the next position in its target's piece. Pieces begin at `firsts`."""
-    for i in range(len(targets)):
-        piece, size = 0, len(firsts)
-        while size > 1:  # a binary search without a branch to mispredict
-            half = size >> 1
-            piece += half * (firsts[unsigned(piece + half)] <= targets[i])
-            size -= half
-        out[i] = cursor[piece]
-        cursor[piece] += 1
+def deal(
+    rows: np.ndarray, groups: np.ndarray, cursor: np.ndarray, edges: np.ndarray, at: np.ndarray
+) -> None:
+    """As `place`, for edges that are (source, id) rows already. `at` gets their new positions."""
+    for i in range(len(groups)):
+        position = at[i] = cursor[groups[i]]
+        cursor[groups[i]] = position + 1
+        edges[position, 0], edges[position, 1] = rows[i, 0], rows[i, 1]
 
 
 @kernel

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from steadyloader._kernels import csc
-from steadyloader._kernels.vectors import as_int64, chunks
+from steadyloader._kernels.vectors import chunks
 
 PIECE_EDGES = 1 << 20
 
@@ -40,12 +40,12 @@ def sort_in_pieces(
     marks = np.arange(0, len(edges), PIECE_EDGES, dtype=indptr.dtype)
     across = np.searchsorted(indptr, marks, "right") - 1
     firsts = np.unique(np.concatenate([[0, len(indptr) - 1], across, across + 1]))
-    cursor = indptr[firsts].astype(np.int64)
+    piece_of = np.arange(len(firsts) - 1, dtype=indptr.dtype).repeat(np.diff(firsts))
+    cursor = indptr[firsts]
     for part in chunks(len(edges)):
-        csc.deal(
-            as_int64(targets[part]), firsts, cursor, at := np.empty(len(spare[part]), np.int64)
-        )
-        edges[at, 0], edges[at, 1] = sources[part], np.arange(part.start, part.stop)
+        rows, at = np.empty_like(edges[part]), np.empty(part.stop - part.start, np.int64)
+        rows[:, 0], rows[:, 1] = sources[part], np.arange(part.start, part.stop)
+        csc.deal(rows, piece_of.take(targets[part]), cursor, edges, at)
         spare[at] = targets[part]
         for table, values_of in carried:
             table[at] = values_of(part)
@@ -56,7 +56,11 @@ def sort_in_pieces(
         piece, pointers = edges[part], indptr[first : stop + 1] - indptr[first]
         ids = piece[:, 1].copy() if weights is not None else None  # They are still in rising order.
         if stop - first > 1:
-            _place(piece, as_int64(spare[part]) - first, pointers, times and times.table[part])
+            at = np.empty(len(piece), np.int64)
+            targets_in_piece = spare[part] - indptr.dtype.type(first)
+            csc.deal(piece.copy(), targets_in_piece, pointers.copy(), piece, at)
+            if times is not None:
+                times.table[part][at] = times.table[part].copy()
         if times is not None:
             csc.sort_by_time(pointers, times.table[part], piece)
             advance(times.table[part].nbytes)
@@ -64,15 +68,3 @@ def sort_in_pieces(
             weights.table[part] = weights.table[part][np.searchsorted(ids, piece[:, 1])]
             advance(2 * weights.table[part].nbytes)
         advance(piece.nbytes // 2)
-
-
-def _place(
-    piece: np.ndarray, targets: np.ndarray, pointers: np.ndarray, times: np.ndarray | None
-) -> None:
-    """Sort a piece by target, in place."""
-    placed = np.empty_like(piece)  # Its second column is each edge's earlier position.
-    csc.place(as_int64(piece[:, 0]), targets, 0, pointers[:-1].copy(), placed)
-    if times is not None:
-        times[:] = times[placed[:, 1]]
-    placed[:, 1] = piece[placed[:, 1], 1]
-    piece[:] = placed

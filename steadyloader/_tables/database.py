@@ -54,6 +54,9 @@ class Database:
             "temp_directory": str(spill_folder),
             "preserve_insertion_order": False,
             "enable_external_file_cache": False,
+            # Otherwise the allocator keeps hundreds of megabytes that DuckDB has freed.
+            "allocator_flush_threshold": "8MiB",
+            "allocator_bulk_deallocation_flush_threshold": "8MiB",
             "autoinstall_known_extensions": False,
             "autoload_known_extensions": False,
         }

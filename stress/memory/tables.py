@@ -77,19 +77,24 @@ def _with_numpy(folder: Path) -> object:
     return np.unique(ends, return_inverse=True)
 
 
-def importing() -> Iterator[Row]:
+def _cost_of(edges: int, ids: int) -> Cost:
     with tempfile.TemporaryDirectory(dir=".") as name:
-        _write_tables(Path(name), EDGES // 10, IDS // 10)
-        tenth = in_new_process(_measured, _ours, Path(name))
+        _write_tables(Path(name), edges, ids)
+        return in_new_process(_measured, _ours, Path(name))
+
+
+def importing() -> Iterator[Row]:
     with tempfile.TemporaryDirectory(dir=".") as name:
         _write_tables(Path(name), EDGES, IDS)
         ours, peer = (in_new_process(_measured, work, Path(name)) for work in (_ours, _with_numpy))
     title = f"importing {EDGES:,} edges over {IDS:,} raw ids with memory_limit={MEMORY_LIMIT!r}"
     is_met = ours.seconds <= peer.seconds and ours.peak < MOST_PRIVATE
     yield Row(title, f"{ours}; renumbering with NumPy {peer}", is_met)
-    growth = ours.seconds / tenth.seconds, ours.peak / tenth.peak
-    text = f"{tenth}; ten times as much takes {growth[0]:.1f}x and {growth[1]:.1f}x"
-    yield Row("a tenth of the edges and ids", text, max(growth) <= 10)
+    for ids in IDS, IDS // 10:
+        tenth = _cost_of(EDGES // 10, ids)
+        growth = ours.seconds / tenth.seconds, ours.peak / tenth.peak
+        text = f"{tenth}; the whole takes {growth[0]:.1f}x and {growth[1]:.1f}x"
+        yield Row(f"a tenth of the edges, over {ids:,} ids", text, max(growth) <= 10)
 
 
 def _import_and_train(folder: Path, group: Path) -> tuple[float, int, float]:
@@ -102,7 +107,12 @@ def _import_and_train(folder: Path, group: Path) -> tuple[float, int, float]:
         time_attr="time",
     )
     imported, seeds = time.perf_counter(), torch.arange(0, data["user"].num_nodes, 100)
-    options = {"time_attr": "time", "batch_size": 512, "shuffle": True, "num_workers": 2}
+    options: dict[str, Any] = {
+        "time_attr": "time",
+        "batch_size": 512,
+        "shuffle": True,
+        "num_workers": 2,
+    }
     model = SAGEConv(FEATURES, 1)
     optimizer = torch.optim.Adam(model.parameters())
     now = torch.full(seeds.shape, 10**9 // 2)
