@@ -94,6 +94,7 @@ class EpochIterator:
                     self._begin()
                 else:
                     self._hook.begin_epoch(runtime.monitor, self._begin)
+                runtime.monitor.await_the_log()
         finally:
             self._counters.is_called, self._counters.used_at = False, time.monotonic()
 
@@ -109,8 +110,7 @@ class EpochIterator:
         # The first iterator after `load_state_dict()` starts at the loaded position. Later peeks
         # should show other batches, but a loop must start there too. Only the script's source can
         # tell the two apart this early.
-        is_peek = self._epochs.has_shown_loaded and is_iter_inside_next()
-        progress = order.announced(self._epochs.upcoming(is_peek=is_peek))
+        progress = order.announced(self._epochs.upcoming(is_peek=is_iter_inside_next()))
         self._follow(progress)
         self._executor = self._runtime.executor(source, pool, self._key)
         # The trainer waits for an epoch's first batch, so that one gets the cores to itself.

@@ -49,7 +49,7 @@ class LogFile:
             job=next(filter(None, map(os.environ.get, _JOB_IDS)), None),
         )
         self._lock = threading.Lock()
-        self._warned = self._cut_short = False
+        self._warned = self._cut_short = self.was_awaited = False
 
     def write(self, record: Record) -> None:
         with self._lock:

@@ -123,11 +123,10 @@ class ResumedRecord(Record):
     seeds: int | None = field(default=None, metadata=_RARE)
 
     def describe(self) -> str:
-        text = f"resumed at batch {self.batch} of epoch {self.epoch}"
         if self.earlier_world_size is None or self.seeds is None:
-            return text
+            return f"resumed at batch {self.batch} of epoch {self.epoch}"
         ranks = f"{self.earlier_world_size} rank{'s' * (self.earlier_world_size != 1)}"
-        return f"{text}, and dealt out the {self.seeds:,} seeds that {ranks} had left untrained"
+        return f"resumed epoch {self.epoch} with the {self.seeds:,} seeds that {ranks} had left"
 
 
 @dataclass(kw_only=True)

@@ -1,23 +1,24 @@
-"""Checks what `import_graph` was told about each table, and finds the table's files."""
+"""Checks what `import_graph` was told about each table."""
 
-import glob
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 EdgeType = tuple[str, str, str]
 _RESERVED = "raw_id", "num_nodes", "num_edges", "edge_index"
-# Such a folder also holds the files of deleted rows, and only its log says which files count.
-_TABLE_LOGS = "_delta_log", ".hoodie"
 
 
 class TableSpec(NamedTuple):
     name: str  # for errors, such as "nodes['user'] (users.parquet)"
-    files: list[str]
+    paths: list[str]
     ids: tuple[str, ...]  # the column of a node table's ids, or those of an edge table's two ends
     attributes: dict[str, str | list[str]]
     reverse: bool
+
+    @property
+    def columns(self) -> list[str]:
+        lists = ([names] if isinstance(names, str) else names for names in self.attributes.values())
+        return [*self.ids, *(name for names in lists for name in names)]
 
 
 def read_nodes(nodes: object) -> dict[str, TableSpec]:
@@ -77,39 +78,4 @@ def _read(what: str, value: object, id_keys: tuple[str, ...], *more_keys: str) -
     given = spec["path"] if isinstance(spec["path"], list | tuple) else [spec["path"]]
     paths: list[str] = [os.fspath(path) for path in given]
     name = f"{what} ({', '.join(map(repr, paths)):.200})"
-    files = list(dict.fromkeys(file for path in paths or [""] for file in _files_at(path, name)))
-    return TableSpec(name, files, tuple(spec[key] for key in id_keys), attributes, reverse)
-
-
-def _files_at(given: str, what: str) -> list[str]:
-    """List the Parquet files of a file, a folder or a pattern, in order of name."""
-    path, files = os.path.expanduser(given), list[Path]()
-    is_literal = os.path.exists(path)
-    for match in map(Path, [path] if is_literal else glob.glob(path, recursive=True)):
-        if is_literal or not _is_bookkeeping(match):
-            files += _files_under(match, what)
-    # Hive and Spark leave files of no bytes, as markers and for empty parts.
-    found = sorted({str(file.absolute()) for file in files if file.stat().st_size})
-    if not found:
-        raise FileNotFoundError(
-            f"{what}: there is no Parquet file at {given!r}. A path is a file, a folder or a "
-            "pattern on this machine."
-        )
-    return found
-
-
-def _files_under(path: Path, what: str) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    if logs := [name for name in _TABLE_LOGS if (path / name).exists()]:
-        raise ValueError(
-            f"{what} has a {logs[0]}, so its files may hold deleted rows. Export the table as "
-            "plain Parquet."
-        )
-    children = (child for child in path.iterdir() if not _is_bookkeeping(child))
-    return [file for child in children for file in _files_under(child, what)]
-
-
-def _is_bookkeeping(path: Path) -> bool:
-    """Whether it is such as `_SUCCESS`, `_temporary` or `.part-0.crc`, and not a partition."""
-    return path.name.startswith(("_", ".")) and "=" not in path.name
+    return TableSpec(name, paths, tuple(spec[key] for key in id_keys), attributes, reverse)

@@ -53,7 +53,8 @@ def _vector(table: Table, column: Column) -> tuple[str, str]:
             dtype = text_dtype(table.one(f"SELECT max(length({sql})) FROM given")[0])
         case _:
             raise table.refuse_type(column, "numbers, booleans, times, text or lists of numbers")
-    table.refuse(column, f"WHERE {sql} IS NULL", f"a null, or a value that is no {dtype}")
+    fault = "a null" + ", or a value that is no int64" * (dtype == "int64")
+    table.refuse(column, f"WHERE {sql} IS NULL", fault)
     return sql, dtype
 
 
@@ -63,7 +64,7 @@ def text_dtype(longest: int | None) -> str:
 
 def _microseconds(column: Column) -> str:
     """Since 1970. A time without a zone is taken as UTC."""
-    return f"epoch_us({column.sql}{'::TIMESTAMPTZ' * column.type.startswith('TIMESTAMPTZ')})"
+    return f"epoch_us({column.sql}{'::TIMESTAMPTZ' * (column.type == 'TIMESTAMPTZ_NS')})"
 
 
 def _list_length(table: Table, column: Column) -> int:

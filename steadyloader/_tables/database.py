@@ -61,7 +61,12 @@ class Database:
             "autoload_known_extensions": False,
         }
         self._connection: Any = duckdb.connect(config=settings)
-        for setting in "enable_progress_bar = true", "enable_progress_bar_print = false":
+        # The progress bar is on only for `query_progress`.
+        for setting in (
+            "TimeZone = 'UTC'",
+            "enable_progress_bar = true",
+            "enable_progress_bar_print = false",
+        ):
             self._connection.execute(f"SET {setting}")
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "steadyloader-import")
 

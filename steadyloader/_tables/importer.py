@@ -110,12 +110,12 @@ class _Import:
         self._nodes = {kind: Table(database, spec) for kind, spec in nodes.items()}
         self._edges = {kind: Table(database, spec) for kind, spec in edges.items()}
         tables: dict[str | EdgeType, Table] = dict([*self._nodes.items(), *self._edges.items()])
-        for table in tables.values():  # A mistyped name is reported before any column is read.
-            for names in *table.spec.ids, *table.spec.attributes.values():
-                for name in names if isinstance(names, list) else [names]:
-                    table.column(name)
+        # A mistyped name is reported before any column is read.
+        used = [(table, table.column(n)) for table in tables.values() for n in table.spec.columns]
         self._attributes: dict[str | EdgeType, dict[str, Attribute]] = {}
         self._check_disk()
+        for table, column in used:
+            table.check_parts(column)
         for kind, table in tables.items():
             attributes = table.spec.attributes.items()
             self._attributes[kind] = {name: plan_attribute(table, c) for name, c in attributes}

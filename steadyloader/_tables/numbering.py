@@ -9,6 +9,7 @@ from steadyloader._tables.table import Column, Kind, Table
 
 IdColumn = tuple[Table, Column]
 _NARROW = "TINYINT", "SMALLINT", "INTEGER", "BIGINT", "UTINYINT", "USMALLINT", "UINTEGER"
+_EXACT_BITS = {"FLOAT": 24, "DOUBLE": 53}  # of the integers that a float holds
 
 
 class Numbering:
@@ -71,13 +72,15 @@ def _common_type(kind: str, columns: list[IdColumn]) -> str:
         if column.is_list or column.kind not in (Kind.INTEGER, Kind.FLOAT, Kind.TEXT):
             raise table.refuse_type(column, "integers or text to be ids")
         if column.kind is Kind.FLOAT:  # pandas makes floats of integers once a value is missing.
-            bits, sql = 24 if column.type == "FLOAT" else 53, column.sql
-            inexact = f"WHERE {sql} <> floor({sql}) OR abs({sql}) >= {2**bits}"
+            inexact = f"WHERE {column.sql} <> floor({column.sql})"
+            if bits := _EXACT_BITS.get(column.type):
+                inexact += f" OR abs({column.sql}) >= {2**bits}"
             table.refuse(column, inexact, "a float that is no whole id, or may have been rounded")
-    texts, numbers = (
-        [f"{column.name!r} of {table.spec.name}" for table, column in columns if is_text(column)]
-        for is_text in (lambda c: c.kind is Kind.TEXT, lambda c: c.kind is not Kind.TEXT)
-    )
+    texts, numbers = list[str](), list[str]()
+    for table, column in columns:
+        if not (column.is_partition and column.kind is Kind.INTEGER):  # Digits may be either.
+            found = texts if column.kind is Kind.TEXT else numbers
+            found.append(f"{column.name!r} of {table.spec.name}")
     if texts and numbers:
         raise TypeError(
             f"the ids of {kind!r} must be of one kind, but are text in the column {texts[0]} and "
@@ -85,5 +88,5 @@ def _common_type(kind: str, columns: list[IdColumn]) -> str:
         )
     if texts:
         return "VARCHAR"
-    is_narrow = all(c.type in _NARROW or c.kind is Kind.FLOAT for _, c in columns)
+    is_narrow = all(c.type in _NARROW or c.type in _EXACT_BITS for _, c in columns)
     return "BIGINT" if is_narrow else "HUGEINT"

@@ -180,6 +180,12 @@ class Monitor:
         if (recorder := self._recorder) is not None:
             recorder.flush()
 
+    def await_the_log(self) -> None:
+        """Wait once for the log's file to begin, since a signal handler can only append to it."""
+        if self.file is not None and not self.file.was_awaited:
+            self.file.was_awaited = True
+            self.flush()
+
     def report(self, incident: Incident) -> None:
         record, counters = _incident_record(incident), self.counters
         counters.restarts += record.is_restart

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 from collections import Counter
 
 import pytest
@@ -21,13 +22,16 @@ def seeds_of(batch):
 
 
 def stint(monkeypatch, world, state, steps, peeks=0, **options):
-    """Return each rank's batches, and rank 0's state after `steps` of them or the whole epoch."""
+    """Return each rank's batches, and rank 0's state after `steps` of them or the whole epoch.
+
+    Rank 0 alone makes up to two `peeks`. All ranks make a longer run of them.
+    """
 
     def work():
         loader, batches = SteadyLoader(ring(), [], **options), []
         if state is not None:
             loader.load_state_dict(json.loads(json.dumps(state)))
-        for _ in range(peeks):
+        for _ in range(peeks if os.environ["RANK"] == "0" or peeks > 2 else 0):
             if next(iter(loader), None) is None:  # Nothing was left for this rank.
                 return [], loader.state_dict()
         for batch in loader:
@@ -41,7 +45,9 @@ def stint(monkeypatch, world, state, steps, peeks=0, **options):
 
 
 @given(
-    st.lists(st.tuples(st.integers(1, 5), st.integers(1, 4), st.integers(0, 2)), max_size=3),
+    st.lists(
+        st.tuples(st.integers(1, 5), st.integers(1, 4), st.sampled_from([0, 1, 2, 11])), max_size=3
+    ),
     st.integers(1, 5),
     st.fixed_dictionaries(
         {
@@ -57,6 +63,7 @@ def test_the_epoch_has_every_seed_once_padding_aside(stints, last_world, options
     state, seen, padding = None, Counter(), 0
     with pytest.MonkeyPatch.context() as patch:
         for world, steps, peeks in [*stints, (last_world, None, 0)]:
+            peeks = peeks if state is None else min(peeks, 2)
             ranks, state = stint(patch, world, state, steps, peeks, **options)
             seen.update(seed for batches in ranks for batch in batches for seed in batch)
             if options["shard"] is True:

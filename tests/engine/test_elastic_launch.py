@@ -78,5 +78,5 @@ def test_one_agent_finishes_the_epoch_of_two(tmp_path):
     assert (
         "train.py, 2 ranks" in first and "was killed" in first and "died of an exception" in first
     )
-    assert "batch 16 of epoch 0, and dealt out the 241 seeds that 2 ranks had left" in second
+    assert "resumed epoch 0 with the 241 seeds that 2 ranks had left" in second
     assert "ended cleanly" in second

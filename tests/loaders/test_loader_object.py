@@ -48,9 +48,9 @@ def test_the_class_and_its_positional_arguments_are_pygs(ours, theirs):
 
 def test_the_package_exports_few_names_and_imports_torch_only_for_a_loader(tmp_path):
     assert steadyloader.__all__ == [
-        *("BatchFailedError", "HGTSampler", "MemoryPlan", "PPRSampler", "PoolFailedError", "Stats"),
-        *("SteadyLinkLoader", "SteadyLoader", "SteadySampler", "Watchdog"),
-        *("install", "open_graph", "save_graph", "supervise"),
+        *("BatchFailedError", "HGTSampler", "LaborSampler", "MemoryPlan", "PPRSampler"),
+        *("PoolFailedError", "Stats", "SteadyLinkLoader", "SteadyLoader", "SteadySampler"),
+        *("Watchdog", "import_graph", "install", "open_graph", "save_graph", "supervise"),
     ]
     assert all(hasattr(steadyloader, name) for name in steadyloader.__all__)
     source = """

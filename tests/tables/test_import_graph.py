@@ -1,9 +1,11 @@
 import datetime
 import decimal
 import errno
+import os
 import shutil
 import sys
 import uuid
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,6 +21,7 @@ from steadyloader import SteadyLinkLoader, SteadyLoader, import_graph, open_grap
 from steadyloader._kernels.graph import GraphBuilder
 from steadyloader._tables.database import Database, Query
 from tests.graphs import assert_same
+from tests.support import run_script
 
 BUYS, BOUGHT = ("user", "buys", "item"), ("item", "rev_buys", "user")
 USERS = {"id": [30, 10, 20], "age": [3.5, 1.5, 2.5], "label": [1, 0, 1]}
@@ -110,6 +113,7 @@ IDS = {  # the ids in the node table, those in the edge table, and `raw_id`
     "int32, int64": (pa.array([-5, 1, 2], pa.int32()), pa.array([-5, 1, 2]), [-5, 1, 2]),
     "uint64": (*[pa.array([2**64 - 1, 1, 2], pa.uint64())] * 2, [str(2**64 - 1), "1", "2"]),
     "NUMBER(38)": (decimals([2**62, 1, 2]), pa.array([2**62, 1, 2]), [2**62, 1, 2]),
+    "NUMERIC": (pa.array([2**62, 1, 2]), decimals([2**62, 1, 2]).cast(pa.decimal128(38, 9)), None),
     "38 digits": (*[decimals([10**37 + 1, 10**37, 2])] * 2, [str(10**37 + 1), str(10**37), "2"]),
     "pandas' floats": (pa.array([7, 1, 2]), pa.array([7.0, 1.0, 2.0]), [7, 1, 2]),
     "text": (pa.array(["é😀", "", "É "]), pa.array(["é😀", "", "É "]).dictionary_encode(), None),
@@ -227,7 +231,7 @@ FAULTS = [
     ({"user": {"attributes": {"raw_id": "id"}}}, "must not be named 'raw_id'"),
     ({"user": {"ids": "id"}}, r"must have the keys \['path', 'id'\]"),
     ({"user": {"path": "s3://bucket/users"}}, "there is no Parquet file at 's3://bucket/users'"),
-    ({"user": {"path": __file__}}, r"DuckDB cannot read nodes\['user'\].*test_import_graph.py"),
+    ({"user": {"path": __file__}}, "test_import_graph.py' is not a whole Parquet file"),
     ({"time_attr": "time"}, "time_attr must be one of the attributes"),
     ({"sample_direction": "up"}, "sample_direction must be"),
     ({"memory_limit": "1MB"}, "memory_limit must be at least"),
@@ -242,11 +246,59 @@ def test_a_fault_is_named_and_leaves_nothing(changes, message, tmp_path):
     assert left <= {"users.parquet", "orders.parquet", ".graph.lock"}
 
 
-def test_a_delta_table_is_refused(tmp_path):
-    (tmp_path / "delta/_delta_log").mkdir(parents=True)
-    write(tmp_path / "delta/part-0.parquet", USERS)
+@pytest.mark.parametrize("path", ["delta", "delta/*/*.parquet", "delta/y=1"])
+def test_a_delta_table_is_refused(path):
+    os.makedirs("delta/_delta_log"), os.makedirs("delta/y=1")
+    write("delta/y=1/part-0.parquet", USERS)
     with pytest.raises(ValueError, match="may hold deleted rows"):
-        imported(user={"path": tmp_path / "delta"})
+        imported(user={"path": path})
+
+
+def of_parts(*columns, folders=("a", "b"), path="t", name="c"):
+    """Import a table with a part of one row for each of `columns`, and return the attribute."""
+    for folder, column in zip(folders, columns, strict=True):
+        os.makedirs(f"t/{folder}")
+        write(f"t/{folder}/0.parquet", {"user": [10], "item": [1], "c": column})
+    return imported(order={"path": path, "attributes": {"x": name}})[BUYS].x.tolist()
+
+
+@pytest.mark.parametrize("path", ["t", "t/**", "t/**/*.parquet", ["t/c=1", "t/c=1/../c=1", "t"]])
+def test_a_path_adds_no_row_and_changes_no_column(path):
+    assert of_parts([7], [8], [9], folders=("c=1", "c=2", "_temporary/0"), path=path) == [7, 8]
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (["07", "7"], ["07", "7"]),
+        (["1", "3.5"], [1, 3.5]),
+        (["false", "true"], [False, True]),
+        (["1970-01-01", "1970-01-02 00%3A00%3A01"], [0, 86_401 * 10**6]),
+    ],
+)
+def test_a_partitions_type(values, expected):
+    assert of_parts([1], [2], folders=[f"p={value}" for value in values], name="p") == expected
+
+
+def test_text_ids_may_be_a_partition_and_ids_a_pandas_index():
+    pq.write_to_dataset(pa.table({"user": ["10", "20"], "item": [1, 2]}), "t", ["user"])
+    assert raw_edges(imported({"id": ["20", "10", "x"]}, order={"path": "t"}))[0] == ["10", "20"]
+    pandas.DataFrame({"a": [1, 2, 3]}, pandas.RangeIndex(30, 0, -10, name="id")).to_parquet("u")
+    assert raw_edges(imported(user={"path": "u"}, folder="other")) == list(ORDERS.values())
+
+
+def test_parts_of_other_types_are_joined_only_without_loss():
+    def attempt(*columns):
+        for folder in "t", "graph":
+            shutil.rmtree(folder, ignore_errors=True)
+        return of_parts(*columns)
+
+    assert attempt([1], [2.5]) == [1, 2.5]
+    with pytest.raises(ValueError, match="too large for the floats of other parts"):
+        attempt([2**60 + 1], [2.5])
+    for other in pa.array([1.5], pa.float32()), ["1"], [decimal.Decimal("1.55")]:
+        with pytest.raises(TypeError, match=r"one kind of value, got 'BIGINT' in .*a/0\.parquet"):
+            attempt([2**24 + 1], other)
 
 
 def test_the_disk_is_checked_before_any_column_is_read(monkeypatch):
@@ -267,3 +319,15 @@ def test_duckdb_fetches_no_extension(tmp_path):
     settings = "SELECT value FROM duckdb_settings() WHERE name LIKE 'auto%known_extensions'"
     assert database.rows(Query(settings)) == [("false",)] * 2
     database.close()
+
+
+@pytest.mark.slow
+def test_a_time_without_a_zone_is_utc_wherever_the_machine_is():
+    for name, zone in ("a", None), ("b", "UTC"):
+        write(f"{name}.times", {"s": [1], "at": pa.array([0], pa.timestamp("us", zone))})
+    source = """
+        from steadyloader import import_graph
+        table = dict(path="*.times", source="s", target="s", attributes={"time": "at"})
+        print(import_graph("graph", edges={("a", "b", "a"): table})["b"].time.tolist())
+    """
+    assert run_script(Path.cwd(), source, env={"TZ": "America/New_York"})[0] == "[0, 0]\n"

@@ -5,9 +5,13 @@ import os
 import re
 import signal
 import sys
+import time
 
 import pytest
 
+from steadyloader import Watchdog
+from steadyloader._log import logfile
+from tests.engine.array_loader import ArrayLoader
 from tests.log.logbook import run
 from tests.support import ROOT, finish, run_script, start_script
 
@@ -73,6 +77,14 @@ def test_each_way_to_die_keeps_its_status_and_is_reported_with_its_line(tmp_path
     for name in "faulthandler before", "faulthandler after":
         assert "line 7 in crash" in (tmp_path / f"{name}.dump").read_text()
     assert re.search(r"train.py +aborted in a stall +2 +4711 ", run("runs", tmp_path / "stall").out)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_log_has_begun_before_the_script_can_crash_in_a_step(workers, tmp_path, monkeypatch):
+    monkeypatch.setattr(logfile, "_versions", lambda: time.sleep(0.3) or {})
+    with ArrayLoader(num_workers=workers, watchdog=Watchdog(log_dir=tmp_path / "log")) as loader:
+        iter(loader)
+        assert '"pool_started"' in next((tmp_path / "log").iterdir()).read_text()
 
 
 @pytest.mark.slow

@@ -38,8 +38,8 @@ class Stint(NamedTuple):
 class Progress:
     epoch: int
     iteration: int  # earlier `iter()` calls, peeks included. With `seed=`, it decides the key.
-    # How many `iter()` calls came since the previous epoch's last batch. With `shard=`, a rank's
-    # share is rotated by this many batches, so that each peek shows other seeds.
+    # How many `iter()` calls came since the previous epoch's last batch. With `shard=`, they
+    # rotate a rank's share, so that each peek shows other seeds: see `ShardSampler.deal_for`.
     peeks: int = 0
     key: int | None = None  # None until the epoch has begun
     rank: int = 0
@@ -60,6 +60,7 @@ class Progress:
 
     # `state_dict()` does not save the fields below.
     is_resumed: bool = False
+    is_peek: bool = False  # The script's source shows that the iterator gives only one batch.
     is_foreign: bool = False  # The state was saved by a rank that shuffles differently.
     has_iterator: bool = False
     loop: Loop | None = None  # the `for` statement that takes the iterator's batches, if any
@@ -136,18 +137,15 @@ class Epochs:
         self._latest_epoch, self._interrupted, self._undecided, self._live = None, None, [], []
         self.loads += 1
 
-    @property
-    def has_shown_loaded(self) -> bool:
-        return self.loaded is not None and self._resumptions > 0
-
     def upcoming(self, *, is_peek: bool = False) -> Progress:
         """Return where a new iterator starts.
 
-        With `is_peek`, it does not start at `loaded`, but jumps there if it turns out to be a loop.
+        The first iterator after `load` starts at `loaded`. A later one with `is_peek` does not, but
+        jumps there if it turns out to be a loop.
         """
-        if self.loaded is None or is_peek or self._resumptions >= MAX_PEEKS_AT_A_PLACE:
+        if self.loaded is None or self._resumptions >= (1 if is_peek else MAX_PEEKS_AT_A_PLACE):
             self._return_to_interrupted()
-            return Progress(self.next_epoch, self.iterations, self.peeks)
+            return Progress(self.next_epoch, self.iterations, self.peeks, is_peek=is_peek)
         self._resumptions += 1
         return copy.deepcopy(self.loaded)
 

@@ -10,7 +10,7 @@ import numpy as np
 from torch.utils.data import DistributedSampler, SequentialSampler
 
 from steadyloader._compat.torch import process_group_store
-from steadyloader._engine.epoch.progress import Progress
+from steadyloader._engine.epoch.progress import MAX_PEEKS_AT_A_PLACE, Progress
 from steadyloader._errors import warn
 from steadyloader._kernels.permutation import permute
 from steadyloader._kernels.vectors import chunks
@@ -63,7 +63,13 @@ class ShardSampler(DistributedSampler[int]):
         batches = -(-len(self.share(self.count, (0, world))) // batch_size)
         laps = progress.peeks // max(batches, MIN_PEEKS_FOR_NEW_SHARES)
         number = derive(progress.epoch, laps) if laps else progress.epoch
-        return Deal(number, progress.peeks * batch_size * self.shuffle)
+        # An iterator that may be an epoch begins where those of the other ranks do, or one rank's
+        # state would not tell what they have done. Only a long run of peeks, which is how some
+        # scripts train, moves it on.
+        turns = (
+            progress.peeks if progress.is_peek else max(progress.peeks - MAX_PEEKS_AT_A_PLACE, 0)
+        )
+        return Deal(number, turns * batch_size * self.shuffle)
 
     def epoch_is_under_way(self, epoch: int) -> None:
         """Use up `set_epoch()`, and warn if another rank is in a different epoch in this pass."""
