@@ -9,6 +9,7 @@ import torch
 import torch_geometric
 
 from stress.bench.any_loader import datasets
+from stress.bench.cores import cores
 from stress.bench.hgt import hgt
 from stress.bench.latency import starting, training
 from stress.bench.rows import print_rows
@@ -30,7 +31,7 @@ _WITH_THE_PEER = (
     training,
     hgt,
 )
-SECTIONS = {s.__name__: s for s in (*_WITH_THE_PEER, datasets, scaling, extras, supervision)}
+SECTIONS = {s.__name__: s for s in (*_WITH_THE_PEER, cores, datasets, scaling, extras, supervision)}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -5,12 +5,10 @@ import functools
 import gc
 import multiprocessing
 import os
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
-import numpy as np
 from torch_geometric.loader import NeighborLoader
 
 from steadyloader import SteadyLoader
@@ -76,16 +74,6 @@ def _measure_tuned(label: str) -> Result:
 def large(rounds: int) -> Iterator[Row]:
     data, options = mag(), WORKLOADS["large"].options()
     contenders = _peers(data, options, STRETCH) | _ours(data, options, STRETCH, 0, 2)
-    batch = next(iter(SteadyLoader(data.clone(), **options)))
-    size = sum(getattr(value, "nbytes", 0) for store in batch.stores for value in store.values())
-    source, target = np.ones(size, np.uint8), np.ones(size, np.uint8)
-
-    def memcpy() -> Result:
-        started = time.perf_counter()
-        for _ in range(10):
-            target[:] = source
-        return Result((time.perf_counter() - started) / 10)
-
     # malloc reads its settings when a process starts.
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         with mock.patch.dict(os.environ, GLIBC_TUNABLES=TUNED_MALLOC):
@@ -94,11 +82,10 @@ def large(rounds: int) -> Iterator[Row]:
             contenders[f"tuned peer, {label}"] = functools.partial(
                 lambda label: pool.submit(_measure_tuned, label).result(), label
             )
-        times = interleave(contenders | {"memcpy": memcpy}, rounds)
-    yield ratio("large, 2 workers", times["ours 2"], best(times, "peer"), 4)
+        times = interleave(contenders, rounds)
+    yield ratio("large, 2 workers", times["ours 2"], best(times, "peer"), 5)
     yield ratio("large, against tuned malloc", times["ours 2"], best(times, "tuned"), 2.5)
-    yield ratio("large, no workers", times["ours 0"], times["peer, no workers"], 3)
-    yield Row("large, the floor", f"{times['memcpy']} to memcpy a batch's {size / 1e6:.0f} MB")
+    yield ratio("large, no workers", times["ours 0"], times["peer, no workers"], 5)
 
 
 def _halve_the_papers(batch: Any) -> Any:
@@ -129,9 +116,9 @@ def _rows(
 def transform(rounds: int) -> Iterator[Row]:
     medium = {"skip": 16, "count": 200}
     for name, workload, stretch, targets in (
-        ("large", WORKLOADS["large"], STRETCH, {unchanged: 3.3, _halve_the_papers: 3}),
-        ("medium", MEDIUM, medium, {_halve_the_papers: 2}),
-        ("small", WORKLOADS["small"], {}, {unchanged: 1.7, _halve_the_papers: 1.5}),
+        ("large", WORKLOADS["large"], STRETCH, {unchanged: 4.5, _halve_the_papers: 3.5}),
+        ("medium", MEDIUM, medium, {_halve_the_papers: 3}),
+        ("small", WORKLOADS["small"], {}, {unchanged: 2.5, _halve_the_papers: 2}),
     ):
         data = None
         gc.collect()  # The peers' loaders are in cycles. The last graph would slow every fork.
@@ -146,24 +133,26 @@ def transform(rounds: int) -> Iterator[Row]:
 
 def relational(rounds: int) -> Iterator[Row]:
     yield from _rows(
-        "relational", data := shop(), relational_options(data), {}, rounds, {2: 2, 0: 2}
+        "relational", data := shop(), relational_options(data), {}, rounds, {2: 3.5, 0: 3.5}
     )
 
 
 def others(rounds: int) -> Iterator[Row]:
     data, both_ways = mag(), {**BIDIRECTIONAL.options(), "subgraph_type": "bidirectional"}
-    yield from _rows("medium", data, MEDIUM.options(), {"skip": 16, "count": 200}, rounds, {2: 2.5})
+    yield from _rows(
+        "medium", data, MEDIUM.options(), {"skip": 16, "count": 200}, rounds, {2: 3.5, 0: 3.5}
+    )
     stretch = {"skip": 8, "count": 80}
-    yield from _rows("bidirectional", data, both_ways, stretch, rounds, {2: 2.5})
-    yield from _rows("inference", data, INFERENCE.options(), stretch, rounds, {2: 1.5, 0: 1.5})
+    yield from _rows("bidirectional", data, both_ways, stretch, rounds, {2: 4, 0: 4})
+    yield from _rows("inference", data, INFERENCE.options(), stretch, rounds, {2: 3, 0: 3})
 
 
 def small(rounds: int) -> Iterator[Row]:
     data, options = mag(WORKLOADS["small"].scale), WORKLOADS["small"].options()
     times = interleave(_peers(data, options, {}) | _ours(data, options, {}, 0, 2), rounds)
-    yield ratio("small, 2 workers", times["ours 2"], best(times, "peer"), 2)
+    yield ratio("small, 2 workers", times["ours 2"], best(times, "peer"), 4)
     yield ratio("small, 2 workers each", times["ours 2"], best(times, "peer, 2 workers"), 10)
-    yield ratio("small, no workers", times["ours 0"], times["peer, no workers"], 2)
+    yield ratio("small, no workers", times["ours 0"], times["peer, no workers"], 4)
 
 
 def shapes(rounds: int) -> Iterator[Row]:

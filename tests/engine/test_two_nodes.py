@@ -41,7 +41,8 @@ def start_nodes(folder, workers, torchrun):
     return STARTED[-2:]
 
 
-@pytest.mark.parametrize("torchrun", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow  # test_elastic_launch.py is the short test with a real process group.
+@pytest.mark.parametrize("torchrun", [False, True])
 def test_workers_killed_on_one_rank_change_no_weight(tmp_path, torchrun):
     clean = [finish(node)[0] for node in start_nodes(tmp_path / "clean", 0, torchrun)]
     assert float(clean[0].split("accuracy ")[-1].split()[0]) > 0.8

@@ -82,9 +82,9 @@ def test_each_way_to_die_keeps_its_status_and_is_reported_with_its_line(tmp_path
 @pytest.mark.parametrize("workers", [0, 1])
 def test_the_log_has_begun_before_the_script_can_crash_in_a_step(workers, tmp_path, monkeypatch):
     monkeypatch.setattr(logfile, "_versions", lambda: time.sleep(0.3) or {})
-    with ArrayLoader(num_workers=workers, watchdog=Watchdog(log_dir=tmp_path / "log")) as loader:
-        iter(loader)
-        assert '"pool_started"' in next((tmp_path / "log").iterdir()).read_text()
+    batches = iter(ArrayLoader(num_workers=workers, watchdog=Watchdog(log_dir=tmp_path / "log")))
+    assert '"pool_started"' in next((tmp_path / "log").iterdir()).read_text()
+    assert list(batches)
 
 
 @pytest.mark.slow
