@@ -4,7 +4,7 @@ BIN := .venv/bin
 PEER := .peer/bin
 # Tests wait for timeouts too, so there are more runners than cores. A file's tests may share a pool.
 # OpenMP's threads would otherwise spin while they wait for a core.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 3 --dist loadfile --ignore tests/parity
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 3 --dist loadfile --no-loadscope-reorder --ignore tests/parity
 
 .PHONY: demo test test-full lint docs reference soak soak-pyg parity bench memory stalls gpu
 

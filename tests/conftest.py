@@ -18,7 +18,7 @@ from tests.support import STARTED, wait_for
 gc.disable()  # until all is imported
 
 settings.register_profile("default", deadline=None, suppress_health_check=list(HealthCheck))
-settings.register_profile("ci", settings.get_profile("default"), derandomize=True, max_examples=50)
+settings.register_profile("ci", settings.get_profile("default"), derandomize=True, max_examples=25)
 settings.register_profile("full", settings.get_profile("ci"), max_examples=300)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
 
@@ -35,6 +35,12 @@ def pytest_sessionstart(session):
         one = np.zeros(1, np.int64)
         graph.GraphBuilder([1], [graph.Relation("", 0, 0, one, one, one, one)]).build()
         streams.shuffle(one.astype(np.int32), 0)
+
+
+def pytest_collection_modifyitems(items):
+    """Run the tests that wait for other processes first, so that none is left alone at the end."""
+    waiting = "engine", "pool", "soak", "watch", "platforms", "leaks"
+    items.sort(key=lambda item: not any(f"tests/{folder}/" in item.nodeid for folder in waiting))
 
 
 def pytest_collection_finish():

@@ -6,7 +6,7 @@ import os
 from collections import Counter
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler
 
@@ -44,7 +44,6 @@ def stint(monkeypatch, world, state, steps, peeks=0, **options):
     return [batches for batches, _ in results], results[0][1]
 
 
-@settings(max_examples=settings().max_examples // 2)
 @given(
     st.lists(
         st.tuples(st.integers(1, 5), st.integers(1, 4), st.sampled_from([0, 1, 2, 11])), max_size=3

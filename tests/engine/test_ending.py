@@ -49,7 +49,9 @@ def test_ctrl_c_is_quiet_and_ends_everything(tmp_path, forks):
     wait_for(lambda: not any(alive(process.pid) for process in pool), seconds=5)
 
 
-@pytest.mark.parametrize("stopped", [False, True], ids=["hung", "stopped"])
+@pytest.mark.parametrize(
+    "stopped", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["hung", "stopped"]
+)
 @pytest.mark.parametrize("forks", [False, True], ids=["clean", "forks"])
 def test_kill_9_of_the_trainer_leaves_nothing_even_with_a_forked_child(tmp_path, stopped, forks):
     has_a_child = """

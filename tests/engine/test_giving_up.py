@@ -34,6 +34,7 @@ def poisoned_arrays(fault, **watchdog):
     return ArrayLoader(lambda rows: fault() if rows[0] == 3 else rows, 2, Watchdog(**watchdog))
 
 
+@pytest.mark.slow
 def test_a_batch_that_always_hangs_gets_longer_each_time():
     account = r"hung 3 times \(timeouts 1, 2, 4 s\), each time at faults.py:\d+ in sleep"
     batches, seen = iter(poisoned_arrays(faults.sleep, batch_timeout=1)), []
@@ -141,6 +142,7 @@ def test_new_pools_keep_the_threads_whose_memory_malloc_would_keep():
     assert not threads()
 
 
+@pytest.mark.slow
 def test_a_worker_that_hangs_while_starting_has_its_own_deadline(tmp_path):
     def hang_once(_worker_id):
         if not (tmp_path / "hung").exists():

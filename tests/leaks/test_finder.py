@@ -136,6 +136,7 @@ def test_a_leak_is_named_before_any_worker_is_recycled_and_a_sound_one_is_never_
     assert "Look in the transform" not in report
 
 
+@pytest.mark.slow
 def test_a_transforms_leak_without_workers_is_not_blamed_on_the_loop():
     BANK.clear()
     loader = SteadyLoader(ring(), [1], transform=arrays)

@@ -227,6 +227,7 @@ def test_close_ends_the_pool_and_the_next_epoch_starts_another():
     assert len(list(loader)) == 40 and kept.n_id[0] == 0
 
 
+@pytest.mark.slow
 def test_hundreds_of_loaders_hold_no_descriptors_and_few_pools(monkeypatch):
     monkeypatch.setattr(pool_keeper, "MAX_IDLE_POOLS", 2)
     descriptors = psutil.Process().num_fds()

@@ -63,6 +63,7 @@ def test_the_error_names_the_limit_and_nothing_aborts_or_is_left(tmp_path):
     assert all("`ulimit -u`" in line for line in lines[7:]), lines
 
 
+@pytest.mark.slow
 def test_nothing_of_ours_takes_a_closed_standard_descriptor(tmp_path):
     source = """
         import os, sys

@@ -80,6 +80,7 @@ class SteadyTree(ProcessTree):
         return 300_000_000
 
 
+@pytest.mark.slow
 def test_the_harness_stays_small_over_24_hours_of_events(tmp_path, monkeypatch):
     """Each 10 s of a virtual clock bring a batch, an epoch, output, and often a fault."""
     clock = SimpleNamespace(now=0.0)

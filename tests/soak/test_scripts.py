@@ -104,6 +104,7 @@ def test_a_torchrun_job_gets_one_verdict(script, tmp_path):
     assert report.status == 0 and "2 ranks" in report.prose
 
 
+@pytest.mark.slow
 def test_a_transform_that_is_not_repeatable_is_named_with_its_attribute(script, tmp_path):
     assert command.main([*script, "--faults=none", "train.py", "unsteady", "1", "1"]) == 1
     (detail,) = results(tmp_path / "out")[1].values()

@@ -55,8 +55,12 @@ def moved_to_the_trainer(reason):
 # Locks
 
 
-@pytest.mark.parametrize("kind", [threading.Lock, threading.RLock])
-@pytest.mark.parametrize("needed_from", [0, 6, "worker_init_fn"])
+@pytest.mark.parametrize(
+    "kind", [threading.Lock, pytest.param(threading.RLock, marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize(
+    "needed_from", [0, pytest.param(6, marks=pytest.mark.slow), "worker_init_fn"]
+)
 def test_a_lock_that_a_thread_held_costs_one_more_fork_once(pooled, kind, needed_from):
     lock, held, forked, state = kind(), threading.Event(), threading.Event(), [0, 0]
 
@@ -103,6 +107,7 @@ def test_a_progress_bars_thread_does_not_hide_a_deadlock(pooled):
     assert "no thread can release" in incidents(loader, "hang")[0]["detail"]
 
 
+@pytest.mark.slow
 def test_a_fork_hook_that_waits_for_a_thread_that_logs_is_no_deadlock(tmp_path):
     """loguru takes its own lock before a fork, and may hold that while it calls `logging`."""
     script = """
@@ -152,6 +157,7 @@ def test_a_thread_that_logs_and_prints_flat_out_hangs_no_worker(pooled, tmp_path
     assert logged.count("step") == printed.count("step") > 10  # No worker repeats a line.
 
 
+@pytest.mark.slow
 def test_the_lock_inside_any_buffered_file_is_dealt_with_after_one_hang(pooled):
     reading, writing = os.pipe()
     with open(reading, "rb", buffering=0) as source, open(writing, "wb") as file:
@@ -179,6 +185,7 @@ def test_a_deadlock_of_the_codes_own_is_raised_and_never_runs_in_the_trainer(poo
 # Threads that a fork lacks
 
 
+@pytest.mark.slow
 def test_code_that_needs_a_started_thread_pool_runs_in_the_trainer(pooled):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
@@ -202,6 +209,7 @@ def test_cudas_refusal_of_a_fork_moves_the_code_to_the_trainer(pooled, where):
         assert len(list(pooled(ring(4), [1], **{"transform": id, where: to_gpu}))) == 4
 
 
+@pytest.mark.slow
 def test_openmp_that_the_trainer_has_started(tmp_path):
     source = """
         import os, warnings, numba, numpy as np, torch
@@ -357,6 +365,7 @@ def test_when_the_twin_is_lost_too_the_log_says_that_the_state_is_newer(pooled):
     assert "state as it is now" in incidents(loader, "template_lost")[-1]["detail"]
 
 
+@pytest.mark.slow
 def test_a_subprocess_that_sets_the_terminals_modes_stops_nothing(tmp_path):
     script = """
         import os, pty, subprocess

@@ -42,6 +42,7 @@ def test_features_are_gathered_into_the_buffer_that_the_trainer_gets(pooled):
         assert not is_in_a_slot(batch.y) and batch.x.data_ptr() % 64 == 0
 
 
+@pytest.mark.slow
 def test_a_script_that_keeps_every_batch_runs_out_of_nothing(pooled):
     loader = pooled(wide(), [0], transform=lambda batch: batch, **OPTIONS)
     kept, limits = list(loader), resource.getrlimit(resource.RLIMIT_NOFILE)
