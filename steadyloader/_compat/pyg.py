@@ -1,6 +1,7 @@
 """Every use of PyG's private API. tests/compat/test_private_apis.py checks each by name."""
 
 import copy
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ Fields = dict[Any, dict[str, Any]]  # attributes by node or edge type; None remo
 
 # PyG sets these attributes when a graph or dataset is merely read, so they are not edits.
 CACHES = "_cached_attr", "_data_list"
+_MAPPING = operator.attrgetter("_mapping")
 _NOTHING: dict[str, object] = {}
 _STORES = NodeStorage, EdgeStorage, GlobalStorage, BaseStorage
 _HOLD_STORES = "_store", "_global_store", "_node_store_dict", "_edge_store_dict"
@@ -25,14 +27,18 @@ def key_of(store: BaseStorage) -> Any:
 
 def mappings_of(data: Data | HeteroData) -> list[dict[str, Any]]:
     """Return the dict that holds each store's attributes."""
-    return [store._mapping for store in _stores_of(data)]
+    return list(map(_MAPPING, _stores_of(data)))
 
 
 def _stores_of(data: Data | HeteroData) -> tuple[BaseStorage, ...]:
     """Return `data.stores` several times faster, since this runs for every batch."""
-    if isinstance(data, Data):
-        return (data._store,)
-    return data._global_store, *data._node_store_dict.values(), *data._edge_store_dict.values()
+    if "_store" in (own := data.__dict__):
+        return (own["_store"],)
+    return (
+        own["_global_store"],
+        *own["_node_store_dict"].values(),
+        *own["_edge_store_dict"].values(),
+    )
 
 
 def full_edge_type(data: HeteroData, parts: Sequence[str]) -> EdgeType:
@@ -40,64 +46,72 @@ def full_edge_type(data: HeteroData, parts: Sequence[str]) -> EdgeType:
     return data._to_canonical(*parts)
 
 
-def build(skeleton: Data | HeteroData, fields: Fields) -> Data | HeteroData:
-    """Put a batch's fields into a copy of the skeleton, which is the user's graph without them.
+class Builder:
+    """Puts each batch's fields into a copy of a skeleton, which is the user's graph without them.
 
     For a small batch, `copy.copy` and PyG's setters would take longer than sampling does. So where
-    a graph copies itself as PyG's classes do, the same copy is made directly.
+    a graph and its stores copy themselves as PyG's classes do, the same copy is made directly.
     """
-    kind, own = type(skeleton), skeleton.__dict__
-    if kind.__copy__ is HeteroData.__copy__:
-        batch = object.__new__(kind)
-        parent = weakref.ref(batch)
-        nodes, edges = (
-            {
-                key: _filled(store, fields.get(key, _NOTHING), parent)
-                for key, store in own[name].items()
-            }
-            for name in ("_node_store_dict", "_edge_store_dict")
+
+    def __init__(self, skeleton: Data | HeteroData) -> None:
+        self._skeleton, stores = skeleton, _stores_of(skeleton)
+        self._is_plain = type(skeleton).__copy__ in (Data.__copy__, HeteroData.__copy__) and all(
+            type(store).__copy__ is BaseStorage.__copy__ for store in stores
         )
-        whole = _filled(own["_global_store"], _NOTHING, parent)
-        batch.__dict__.update(
-            own, _global_store=whole, _node_store_dict=nodes, _edge_store_dict=edges
-        )
-        missing = fields.keys() - nodes.keys() - edges.keys()  # such as a link's own type
-    elif kind.__copy__ is Data.__copy__:
-        batch = object.__new__(kind)
-        batch.__dict__.update(own, _store=_filled(own["_store"], fields[None], weakref.ref(batch)))
+        self._stores = [
+            (key_of(store), type(store), _without(vars(store), "_cached_attr")) for store in stores
+        ]
+        self._keys = {key for key, _, _ in self._stores}
+
+    def __call__(self, fields: Fields) -> Data | HeteroData:
+        batch = self._copy_with(fields) if self._is_plain else copy.copy(self._skeleton)
+        if self._is_plain and self._keys.issuperset(fields):
+            return batch
+        for key, values in fields.items():  # A link's own type may be new to the graph.
+            if key is None:
+                store = batch._store
+            elif isinstance(key, str):
+                store = batch.get_node_store(key)
+            else:
+                store = batch.get_edge_store(*key)
+            _put(own := vars(store), own["_mapping"], values)
         return batch
-    else:
-        batch, missing = copy.copy(skeleton), set(fields)
-    for key in filter(missing.__contains__, fields) if missing else ():
-        if key is None:
-            store = batch._store
-        else:
-            store = (
-                batch.get_node_store(key) if isinstance(key, str) else batch.get_edge_store(*key)
-            )
-        store.__dict__.update(_filled(store, fields[key], store._parent).__dict__)
-    return batch
+
+    def _copy_with(self, fields: Fields) -> Data | HeteroData:
+        batch = object.__new__(type(self._skeleton))
+        parent, stores = weakref.ref(batch), []
+        for key, kind, attributes in self._stores:
+            stores.append(store := object.__new__(kind))
+            (own := store.__dict__).update(attributes, _parent=parent)
+            _put(own, attributes["_mapping"], fields.get(key, _NOTHING))
+        _hold(batch, self._skeleton.__dict__, stores)
+        return batch
 
 
-def _filled(
-    store: BaseStorage, values: dict[str, object], parent: weakref.ref[object]
-) -> BaseStorage:
-    kind = type(store)
-    if kind.__copy__ is BaseStorage.__copy__:
-        out = object.__new__(kind)
-        own = out.__dict__
-        own.update(store.__dict__)
-        own.pop("_cached_attr", None)
-    else:
-        own = (out := copy.copy(store)).__dict__
-    mapping = own["_mapping"] = {**own["_mapping"], **values}
-    own["_parent"] = parent
+def _without(attributes: dict[str, Any], name: str) -> dict[str, Any]:
+    return {key: value for key, value in attributes.items() if key != name}
+
+
+def _put(store: dict[str, Any], before: dict[str, object], values: dict[str, object]) -> None:
+    """Give a store, by its `__dict__`, a new mapping with `values` in it."""
+    mapping = store["_mapping"] = before | values
     for name, value in values.items():
         if value is None:
             del mapping[name]
     if "_orig_edge_index" in mapping:
-        own["_orig_edge_index"] = mapping.pop("_orig_edge_index")
-    return out
+        store["_orig_edge_index"] = mapping.pop("_orig_edge_index")
+
+
+def _hold(data: Data | HeteroData, model: dict[str, Any], stores: list[BaseStorage]) -> None:
+    """Give a blank graph the `__dict__` of a model, with these stores in place of the model's."""
+    (own := data.__dict__).update(model)
+    others = iter(stores)
+    if "_store" in model:
+        own["_store"] = next(others)
+    else:
+        own["_global_store"] = next(others)
+        own["_node_store_dict"] = dict(zip(model["_node_store_dict"], others))  # noqa: B905
+        own["_edge_store_dict"] = dict(zip(model["_edge_store_dict"], others))  # noqa: B905
 
 
 def _reduce_graph(data: Data | HeteroData) -> tuple[object, ...]:

@@ -6,6 +6,7 @@ A peek is an iterator that is dropped after one batch: see `epoch/progress.py`.
 """
 
 import copy
+import operator
 import sys
 import threading
 import time
@@ -37,6 +38,7 @@ from steadyloader._watch.stalls import calling_statement
 
 MAX_SKIPS_IN_A_ROW = 20  # More failures in a row point to broken code, not to a few bad batches.
 CALLER_INTERVAL = 0.05  # Seconds between look-ups of who calls `next()`, which walk the stack.
+_HANDOFF = operator.attrgetter("handoff")
 
 
 class EpochView(NamedTuple):
@@ -246,7 +248,8 @@ class EpochIterator:
             issued = self._fill(self._executor.window, spare=1 + may_be_last)
             due = tickets.get(self._progress.done)
             if due is not None and due.handoff is not None and (not issued or len(tickets) == 1):
-                self._counters.ready = sum(t.handoff is not None for t in list(tickets.values()))
+                handoffs = list(map(_HANDOFF, list(tickets.values())))
+                self._counters.ready = len(handoffs) - handoffs.count(None)
                 return due
             for number in filter(self._progress.has, list(tickets)):
                 tickets.pop(number, None)

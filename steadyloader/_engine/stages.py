@@ -15,7 +15,7 @@ from steadyloader._pool.worker.preload import Preload
 from steadyloader._pool.worker.results import ResultFormat
 from steadyloader._watch.notices import Unsupervised
 
-# A stage that writes fewer bytes runs at `next()`, since a thread's GIL handovers would cost more.
+# A batch with fewer bytes is gathered at `next()`, since a thread's GIL handovers would cost more.
 MIN_THREAD_BYTES = 1 << 20
 # A job's messages cost as much as a small batch, so small batches share one job, called a bundle.
 # These limit its batches, the worker's reply, and what the trainer gathers from that reply.
@@ -92,8 +92,8 @@ class Plan:
     files: MappedFiles | None = None  # the mapped files when the plan was made
     revision: int = 0  # lets `BatchSource.is_current` tell whether the graph was edited since
     unsupervised_reads: Unsupervised | None = None  # set if the trainer must read mapped files
-    # What the thread's stages write for each byte of a worker's reply. It tells whether a batch is
-    # large enough to be worth passing to a thread.
+    # What the thread's stages write for each byte of a worker's reply. It limits how many batches
+    # share a job.
     expansion: float = 0.0
     # For workers with user code
     result_format: ResultFormat = field(default_factory=ResultFormat)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from steadyloader._engine.stages import Plan
-from steadyloader._memory.parcel import Contents
 from steadyloader._pool.worker.context import BatchContext
 from steadyloader._random.keys import derive
 
@@ -52,11 +51,10 @@ class Task(NamedTuple):
 
 
 class Handoff(NamedTuple):
-    """What an executor passes to `next()` for a batch: `value`, `pickled` or `error`."""
+    """What an executor passes to `next()` for a batch: `value` or `error`."""
 
     context: BatchContext | None = None
     value: object = None
-    pickled: Contents | None = None
     error: Exception | None = None
 
 

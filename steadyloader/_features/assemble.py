@@ -1,13 +1,15 @@
 """Turns a sample into a batch with PyG's keys, in PyG's order.
 
-`Assembler.gather` runs on any thread and returns *fields*: for each type, the attributes that
-differ from batch to batch. `Assembler.complete` adds the *late columns*, which are on a GPU or
+A batch's *fields* are, for each type, the attributes that differ from batch to batch. They are made
+in three steps. `Assembler.outline` makes those that need no attribute in memory: ids, edges, and
+the *labels* that describe the seeds, such as `input_id`. `Assembler.gather` adds the attributes'
+rows. Both run on any thread. `Assembler.complete` adds the *late columns*, which are on a GPU or
 require gradients and so are read only on the calling thread. It then puts the fields into a copy of
-the *skeleton*, which is the user's graph without those attributes. *Labels* are the attributes that
-describe a batch's seeds, such as `input_id`.
+the *skeleton*, which is the user's graph without those attributes.
 """
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +21,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.data.storage import BaseStorage
 from torch_geometric.typing import SparseTensor
 
-from steadyloader._compat.pyg import Fields, build, key_of
+from steadyloader._compat.pyg import Builder, Fields, key_of
 from steadyloader._features import columns
 from steadyloader._features.columns import Dense, EdgeOrder, OnDisk
 from steadyloader._features.file_columns import FileColumn
@@ -39,6 +41,9 @@ Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 PART_OF = "\0"  # The columns of a `TensorFrame` are named: the frame's name, this, and a number.
 # The type number of a type that was added after the sampler was built. It is empty in a batch.
 ADDED_LATER = -1
+OTHER_ROW_BYTES = (
+    512  # A row of a list or a sparse matrix takes about as long as a dense row of this size.
+)
 
 
 @dataclass
@@ -65,11 +70,29 @@ class _Part:
     # Each frame's name, its columns, and the names under which those columns are gathered.
     frames: list[tuple[str, FrameParts, list[str]]] = field(default_factory=list)
 
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        """A measure of the work of gathering one row."""
+        return sum(d.row_bytes for _, d in self.dense) + OTHER_ROW_BYTES * len(self.other)
+
     def index(self, sample: Sample) -> Tensor | None:
         ids = (sample.edge_ids if self.on_edges else sample.nodes)[self.number]
         if ids is None or (ids.dtype is torch.int64 and ids.is_cpu and ids.is_contiguous()):
             return ids
         return ids.to("cpu", torch.int64).contiguous()
+
+
+@dataclass(slots=True)
+class Outline:
+    """A batch that is being assembled."""
+
+    sample: Sample  # with its edges in the order that the batch has them
+    orders: dict[object, EdgeOrder]
+    fields: Fields
+    unread: list[
+        tuple[_Part, Tensor | None]
+    ]  # the parts that `gather` has yet to read, and their rows
+    size: int  # about how many bytes that is
 
 
 class Assembler:
@@ -105,9 +128,12 @@ class Assembler:
             edges = zip(data.edge_stores, self.skeleton.edge_stores, strict=True)
             self._parts = [self._plan(data, *pair, on_edges=False) for pair in nodes]
             self._parts += [self._plan(data, *pair, on_edges=True) for pair in edges]
-            self.has_late_columns = has_late_columns(data)
+            self.has_late_columns, self._build = has_late_columns(data), Builder(self.skeleton)
         self._node_parts = [part for part in self._parts if not part.on_edges]
         self._edge_parts = [part for part in self._parts if part.on_edges]
+        self._parts_with_rows = [
+            part for part in self._parts if part.dense or part.on_disk or part.other or part.frames
+        ]
         self._matrix_parts = [part for part in self._parts if part.by_source is not None]
         self._pads = any(part.number == ADDED_LATER for part in self._parts)
         self.is_all_dense = not self.stores and not any(p.other or p.late for p in self._parts)
@@ -204,65 +230,48 @@ class Assembler:
             (len(sample.nodes[source]), len(sample.nodes[target])),
         )
 
-    def gather(
-        self,
-        sample: Sample,
-        file_rows: list[Any],
-        labels: Labels,
-        empty: Allocate,
-        threads: int = 1,
-    ) -> Fields:
+    def outline(self, sample: Sample, file_rows: list[Any], labels: Labels) -> Outline:
         as_sampled = self._padded(sample)
         sample, orders = self._in_matrix_order(as_sampled)
-        fields: Fields = {part.kind: {} for part in self._parts}
-        tasks, sources = [], []
-        for part in self._parts:
-            out, index = fields[part.kind], part.index(sample)
-            order = orders.get(part.kind) if part.on_edges else None
-            if index is None:
-                out.update({name: None for name, _ in part.dense})
-                out.update({name: None for name, _, _ in part.on_disk})
-            elif part.dense or part.on_disk:
-                count, at = index.numel(), index.data_ptr()
-                for name, d in part.dense:
-                    rows = out[name] = empty((count, *d.row_shape), d.dtype)
-                    source = d.address(), d.num_rows, d.stride, d.row_bytes
-                    d.pages.advance(source[0], count, d.row_bytes)
-                    tasks.append((*source, at, count, rows.data_ptr()))
-                    sources.append((part.kind, name, d, index, rows))
-                for name, mapped, column in part.on_disk:
-                    if order is None:
-                        out[name] = mapped.value(file_rows[column], count)
-                    else:  # Workers read the rows in sampling order, not in the matrix's order.
-                        read = mapped.value(
-                            file_rows[column], len(as_sampled.edge_ids[part.number])
-                        )
-                        out[name] = mapped.reordered(read, order.positions)
-            for name, step in part.other:
-                out[name] = step(sample, index, order)
-            for name, frame, names in part.frames:
-                taken = list(map(out.pop, names))
-                out[name] = None if index is None else frame.join(taken, index.numel())
-            if part.on_edges:
-                if part.has_edge_index:
-                    out["edge_index"] = sample.edge_index[part.number]
-                if part.count_name:
-                    out[part.count_name] = sample.edge_index[part.number].size(1)
-                if part.adds_ids:
-                    out["e_id"] = index
-            else:
-                if part.count_name:
-                    out[part.count_name] = sample.nodes[part.number].numel()
-                if part.adds_ids:
-                    out["n_id"] = sample.nodes[part.number]
-        if (failed := gather(tasks, threads, sources)) is not None:
-            kind, name, dense, index, _ = sources[failed]
-            raise IndexError(
-                f"{name.partition(PART_OF)[0]!r} of {name_of(kind)} has {dense.num_rows} rows, but "
-                f"the batch needs rows {int(index.min())} to {int(index.max())}. After a "
-                "change of the nodes or edges, build a new loader."
-            )
+        fields, unread, size = self._ids_and_counts(sample), [], 0
+        for part in self._parts_with_rows:
+            unread.append((part, index := part.index(sample)))
+            count = 0 if index is None else index.numel()
+            size += count * part.row_bytes
+            for _, dense in part.dense:
+                dense.pages.advance(dense.address(), count, dense.row_bytes)
+            for name, mapped, column in part.on_disk:
+                if index is None:
+                    value = None
+                elif (order := orders.get(part.kind) if part.on_edges else None) is None:
+                    value = mapped.value(file_rows[column], count)
+                else:  # Workers read the rows in sampling order, not in the matrix's order.
+                    read = mapped.value(file_rows[column], len(as_sampled.edge_ids[part.number]))
+                    value = mapped.reordered(read, order.positions)
+                fields[part.kind].setdefault(name, value)
+        for name, values in sample.attributes:
+            for node_type, value in zip(self._schema.node_types, values, strict=True):
+                fields.setdefault(node_type, {})[name] = value
+        for kind, name, label in labels:
+            fields.setdefault(kind, {})[name] = label
+        return Outline(sample, orders, fields, unread, size)
 
+    def _ids_and_counts(self, sample: Sample) -> Fields:
+        fields: Fields = {}
+        for part in self._node_parts:
+            out, ids = fields.setdefault(part.kind, {}), sample.nodes[part.number]
+            if part.count_name:
+                out[part.count_name] = ids.numel()
+            if part.adds_ids:
+                out["n_id"] = ids
+        for part in self._edge_parts:
+            out, edges = fields.setdefault(part.kind, {}), sample.edge_index[part.number]
+            if part.has_edge_index:
+                out["edge_index"] = edges
+            if part.count_name:
+                out[part.count_name] = edges.size(1)
+            if part.adds_ids:
+                out["e_id"] = part.index(sample)
         for name, parts, values in (
             ("batch", self._node_parts, sample.roots),
             ("num_sampled_nodes", self._node_parts, sample.node_counts),
@@ -274,12 +283,37 @@ class Assembler:
                 for part in parts:
                     if (value := values[part.number]) is not None:
                         fields[part.kind][name] = value
-        for name, values in sample.attributes:
-            for kind, value in zip(self._schema.node_types, values, strict=True):
-                fields.setdefault(kind, {})[name] = value
-        for kind, name, value in labels:
-            fields.setdefault(kind, {})[name] = value
         return fields
+
+    def gather(self, outline: Outline, empty: Allocate, threads: int = 1) -> None:
+        """Read the attributes in memory. A label of the same name, such as `edge_label`, wins."""
+        tasks, sources = [], []
+        for part, index in outline.unread:
+            out = outline.fields[part.kind]
+            count, at = (0, 0) if index is None else (index.numel(), index.data_ptr())
+            for name, d in part.dense:
+                if index is None or name in out:
+                    out.setdefault(name, None)
+                    continue
+                rows = out[name] = empty((count, *d.row_shape), d.dtype)
+                tasks.append(
+                    (d.address(), d.num_rows, d.stride, d.row_bytes, at, count, rows.data_ptr())
+                )
+                sources.append((part.kind, name, d, index, rows))
+            for name, step in part.other:
+                order = outline.orders.get(part.kind) if part.on_edges else None
+                out.setdefault(name, step(outline.sample, index, order))
+            for name, frame, names in part.frames:
+                taken = list(map(out.pop, names))
+                out.setdefault(name, None if index is None else frame.join(taken, count))
+        if (failed := gather(tasks, threads, sources)) is not None:
+            kind, name, dense, index, _ = sources[failed]
+            raise IndexError(
+                f"{name.partition(PART_OF)[0]!r} of {name_of(kind)} has {dense.num_rows} rows, but "
+                f"the batch needs rows {int(index.min())} to {int(index.max())}. After a "
+                "change of the nodes or edges, build a new loader."
+            )
+        outline.unread = []
 
     def bytes_for(self, size: BatchSize) -> tuple[float, float]:
         """Return the bytes of a batch's rows: those read from disk, and those read from memory."""
@@ -324,21 +358,17 @@ class Assembler:
         )
         return Sample._make([*lists, *sample[len(ends) :]])
 
-    def complete(self, sample: Sample, fields: Fields) -> Data | HeteroData:
-        """Finish a batch on the calling thread."""
+    def complete(self, outline: Outline) -> Data | HeteroData:
+        """Finish a batch on the calling thread, after `gather`."""
+        sample, fields = outline.sample, outline.fields
         if self.stores is not None:
             return self.stores.read(sample, fields)
-        if not self.has_late_columns:
-            return build(self.skeleton, fields)
-        sample, orders = self._in_matrix_order(self._padded(sample))
-        for part in self._parts:
+        for part in self._parts if self.has_late_columns else ():
             for name, step in part.late:
-                # A label of the same name, such as `edge_label`, takes precedence.
                 if name not in fields[part.kind]:
-                    fields[part.kind][name] = step(
-                        sample, part.index(sample), orders.get(part.kind)
-                    )
-        return build(self.skeleton, fields)
+                    order = outline.orders.get(part.kind)
+                    fields[part.kind][name] = step(sample, part.index(sample), order)
+        return self._build(fields)
 
 
 def has_late_columns(data: object) -> bool:

@@ -5,13 +5,17 @@ of old and new values. A write to a whole attribute is found by comparing a few 
 called *stretches*. A write to only the last batch's rows, as for a memory of embeddings, is found
 by comparing that batch's first and last row. For an attribute on disk, only those two rows are
 compared: a worker has just read them, so the trainer does not wait for the disk.
+
+Small batches are gathered at `next()`, so nothing is compared until a batch is to be read ahead.
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 import threading
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,21 +27,28 @@ from steadyloader._features.columns import tensors_in
 from steadyloader._memory.files import MappedFiles
 from steadyloader._memory.probes import Probe, probes_of
 from steadyloader._memory.shared import File
+from steadyloader._memory.tensors import is_plain
 
 STRETCHES = 8  # how many stretches of each attribute are compared
-_IDS = torch.int64, torch.int32
+_GRAPHS = Data, HeteroData
+_IDS: dict[torch.dtype, type[ctypes.c_int64 | ctypes.c_int32]] = {
+    torch.int64: ctypes.c_int64,
+    torch.int32: ctypes.c_int32,
+}
 
 
 class SilentEdits:
     """Watches `stores`: the attribute values of each node or edge type, in the graph's order."""
 
     def __init__(self, stores: Iterable[Iterable[object]]) -> None:
+        self._has_missed_rows = False  # whether the latest batch was delivered unwatched
         self._stores = [list(values) for values in stores]
         self._lists = [v for values in self._stores for v in values if type(v) is list]
         self._items = self._some_items()  # Held, so that no other object takes their ids.
         self._thread, self._was_seen = threading.get_ident(), False
         self._locate()
         self.content = b"".join(self._stretches)
+        self.is_needed = any(self._on_disk)  # whether any batch is read ahead; it is never unset
 
     def _locate(self) -> None:
         files, all_in_memory, self._in_memory, self._on_disk = MappedFiles(), [], [], []
@@ -73,6 +84,11 @@ class SilentEdits:
         if list(map(Tensor.data_ptr, self._tensors)) != self._addresses:
             self._locate()
 
+    def allow_reading_ahead(self) -> bool:
+        """Return whether an edit would be found if a batch were gathered now. Later ones will be."""
+        self.is_needed = True
+        return not self._has_missed_rows
+
     def look_from_a_thread(self) -> None:
         """Call before and after a gather, to see an edit that the step undoes before `next()`."""
         if threading.get_ident() != self._thread and not self._was_seen:
@@ -81,6 +97,8 @@ class SilentEdits:
                 self._was_seen |= b"".join(stretches) != self.content
 
     def have_happened(self) -> bool:
+        if not self.is_needed:
+            return False
         self._follow_moves()
         if self._was_seen:
             return True
@@ -101,7 +119,9 @@ class SilentEdits:
 
     def watch_rows_of(self, batch: object) -> None:
         """Remember the graph's rows for the first and last ids of the batch being delivered."""
-        if not isinstance(batch, Data | HeteroData):
+        # In this order, a thread that was allowed to read ahead always has the rows watched.
+        self._has_missed_rows = not self.is_needed
+        if not (self.is_needed and isinstance(batch, _GRAPHS)):
             return
         self._follow_moves()
         rows, file_rows = [], []
@@ -116,12 +136,17 @@ class SilentEdits:
         self._rows, self._row_content, self._file_rows = rows, b"".join(rows), file_rows
 
 
-def _first_and_last(store: dict[str, object]) -> list[int]:
+def _first_and_last(store: dict[str, Any]) -> list[int]:
     """Return the first and last `n_id` and `e_id`, unless a transform has made them unusable."""
-    rows = []
+    rows: list[int] = []
+    ids: Any
     for ids in store.get("n_id"), store.get("e_id"):
-        if type(ids) is Tensor and ids.is_cpu and ids.dtype in _IDS and ids.ndim == 1:
-            rows += ids[:: max(ids.numel() - 1, 1)].tolist()
+        is_vector = type(ids) is Tensor and is_plain(ids) and ids.dtype in _IDS and ids.ndim == 1
+        if is_vector and (count := ids.numel()):
+            # Indexing would take several times as long, and release the GIL.
+            read, first = _IDS[ids.dtype].from_address, ids.data_ptr()
+            last = first + (count - 1) * ids.stride()[0] * ids.itemsize
+            rows += read(first).value, read(last).value
     return rows
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_geometric.data import Data, EdgeAttr, FeatureStore, HeteroData
 from torch_geometric.loader.utils import filter_custom_hetero_store, filter_custom_store
 
-from steadyloader._compat.pyg import Fields, build, key_of
+from steadyloader._compat.pyg import Builder, Fields, key_of
 from steadyloader._features.columns import needs_calling_thread
 from steadyloader._features.stamp import Stamp
 from steadyloader._graph.schema import Schema
@@ -48,7 +48,7 @@ class StoreReader:
         for store in batch.node_stores:
             if "n_id" in store:
                 del fields[key_of(store)]["n_id"]
-        return build(batch, fields)
+        return Builder(batch)(fields)
 
 
 class StoreState:

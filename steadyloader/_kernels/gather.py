@@ -1,6 +1,8 @@
 """Copying rows by index, for any element type: the kernel sees only addresses and bytes."""
 
-import threading
+import _thread
+import array
+import queue
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,20 +11,24 @@ from steadyloader._kernels.jit import (
     CACHE_LINE,
     copy_bytes,
     fence,
+    inner_step,
     int64_at,
     kernel,
-    prefetch,
+    prefetch_far,
     stream_line,
+    take_number,
 )
 
-# The first BYTES_AHEAD of a row are prefetched ROWS_AHEAD rows early, which hides a walk of the
-# page tables. The CPU prefetches the rest of the row itself; asking too would only fill its queues.
-ROWS_AHEAD, BYTES_AHEAD = 16, 4 * CACHE_LINE
-# A result this large will not stay in the CPU's cache, so it is "streamed": written with
-# non-temporal stores, which do not read each cache line first. That halves the time. Rows shorter
-# than STREAM_FROM_ROW have too few whole cache lines to gain.
-STREAM_FROM_BYTES, STREAM_FROM_ROW = 1 << 22, 4 * CACHE_LINE
-MIN_BYTES_PER_THREAD = 1 << 20  # Starting a thread takes as long as gathering a fifth of this.
+# A row is prefetched this many rows early, whole, into the second-level cache. On a Xeon that is a
+# quarter faster than 16 rows early into the first level. Past BYTES_AHEAD of a long row, the CPU's
+# own prefetching has taken over.
+ROWS_AHEAD, BYTES_AHEAD = 64, 16 * CACHE_LINE
+# A batch this large will not stay in a core's cache, so it is "streamed": written with
+# non-temporal stores, which do not read each cache line first. That saves a third of the time. Rows
+# shorter than STREAM_FROM_ROW have too few whole cache lines to gain.
+STREAM_FROM_BYTES, STREAM_FROM_ROW = 1 << 21, 4 * CACHE_LINE
+MIN_BYTES_PER_THREAD = 1 << 20  # Starting a thread takes as long as gathering half of this.
+SHARE_BYTES = 1 << 19  # Threads take the work in shares, so that none waits for one that is late.
 
 Task = tuple[int, int, int, int, int, int, int]
 
@@ -32,28 +38,31 @@ def gather(tasks: Sequence[Task], threads: int = 1, memory: object = None) -> in
 
     A task is: the source's address, its number of rows, the bytes from one row to the next, the
     bytes in a row; the address and length of an int64 index; the target's address.
-    Return the number of the first task with an index out of range, if there is one.
+    Return the number of a task with an index out of range, if there is one.
     """
     if not tasks:
         return None
-    table = np.array(tasks, np.int64)
-    if threads > 1:
-        threads = max(1, min(threads, sum(t[3] * t[5] for t in tasks) // MIN_BYTES_PER_THREAD))
-    if threads == 1:
-        return None if (failed := _gather(table, 0, 1)) < 0 else failed
-    results = [-1] * threads
+    size, table = 0, array.array("q", [0])  # The first number counts the shares that are taken.
+    for task in tasks:
+        size += task[3] * task[5]
+        table.extend(task)
+    job = table.buffer_info()[0], len(tasks), size
+    if (helpers := min(threads, size // MIN_BYTES_PER_THREAD) - 1) <= 0:
+        return None if (failed := _gather(*job, 1)) < 0 else failed
+    results = queue.SimpleQueue[int]()
 
     # Each thread holds `_memory`, because it may still be copying after Ctrl-C ends this call.
-    def do_share(share: int, _memory: object) -> None:
-        results[share] = _gather(table, share, threads)
+    def take_shares(_memory: object) -> None:
+        failed = -1
+        try:
+            failed = _gather(*job, size // SHARE_BYTES)
+        finally:
+            results.put(failed)
 
-    helpers = [threading.Thread(target=do_share, args=[n, memory]) for n in range(1, threads)]
-    for helper in helpers:
-        helper.start()
-    do_share(0, memory)
-    for helper in helpers:
-        helper.join()
-    return min((failed for failed in results if failed >= 0), default=None)
+    for _ in range(helpers):  # `threading.Thread` would wait until the thread is running.
+        _thread.start_new_thread(take_shares, ((table, memory),))
+    take_shares(memory)
+    return None if (failed := max(results.get() for _ in range(helpers + 1))) < 0 else failed
 
 
 def gather_ragged(
@@ -104,37 +113,64 @@ def _gather_ragged(
 
 
 @kernel
-def _gather(tasks: np.ndarray, share: int, shares: int) -> int:
-    """Copy part `share` of `shares` of each task's rows. Return a task with a bad index, or -1."""
-    for t in range(len(tasks)):
-        source, num_rows, stride, size = tasks[t, 0], tasks[t, 1], tasks[t, 2], tasks[t, 3]
-        index, count, target = tasks[t, 4], tasks[t, 5], tasks[t, 6]
-        streams = count * size >= STREAM_FROM_BYTES and (
-            size >= STREAM_FROM_ROW or size % CACHE_LINE == 0
-        )
-        for i in range(count * share // shares, count * (share + 1) // shares):
-            if i + ROWS_AHEAD < count:
-                coming = source + int64_at(index + 8 * (i + ROWS_AHEAD)) * stride
-                for offset in range(0, min(size, BYTES_AHEAD), CACHE_LINE):
-                    prefetch(coming + offset)
-            row = int64_at(index + 8 * i)
-            if not 0 <= row < num_rows:
+def _gather(table: int, tasks: int, total: int, shares: int) -> int:
+    """Copy shares of the rows until all are taken. Return a task with a bad index, or -1.
+
+    The table is passed by its address, since numba takes microseconds to unwrap an array.
+    """
+    for _ in range(shares):
+        share = take_number(table)
+        if share >= shares:
+            break
+        # A share has the rows that begin within its stretch of the `total` bytes.
+        low = total // shares * share
+        high = total if share == shares - 1 else low + total // shares
+        for t in range(tasks):
+            task = table + 8 + 56 * t
+            size, count = int64_at(task + 24), int64_at(task + 40)
+            start, stop = 0, count  # Rows without bytes only have their index checked.
+            if size:
+                start, stop = max(-(-low // size), 0), min(-(-high // size), count)
+            if start < stop and not _copy_rows(task, start, stop, total >= STREAM_FROM_BYTES):
                 return t
-            to, from_ = target + i * size, source + row * stride
-            if size == 8:  # A constant size compiles to one move; labels are this small.
-                copy_bytes(to, from_, 8)
-            elif size == 4:
-                copy_bytes(to, from_, 4)
-            elif streams:  # Not a function: a call's stack writes would wait behind streamed ones.
-                head = -to % CACHE_LINE
-                tail = size - (size - head) % CACHE_LINE
-                if head:
-                    copy_bytes(to, from_, head)
-                for offset in range(head, tail, CACHE_LINE):
-                    stream_line(to + offset, from_ + offset)
-                if tail < size:
-                    copy_bytes(to + tail, from_ + tail, size - tail)
-            else:
-                copy_bytes(to, from_, size)
+            low, high = low - size * count, high - size * count
     fence()
     return -1
+
+
+@inner_step
+def _copy_rows(task: int, start: int, stop: int, may_stream: bool) -> bool:
+    """Return False at an index that is out of range."""
+    source, num_rows, stride = int64_at(task), int64_at(task + 8), int64_at(task + 16)
+    size, index, target = int64_at(task + 24), int64_at(task + 32), int64_at(task + 48)
+    reach = min(size, BYTES_AHEAD)
+    streams = may_stream and (size >= STREAM_FROM_ROW or size % CACHE_LINE == 0)
+    for i in range(start - ROWS_AHEAD, stop):
+        if i + ROWS_AHEAD < stop:
+            coming = source + int64_at(index + 8 * (i + ROWS_AHEAD)) * stride
+            line = coming & -CACHE_LINE
+            while line < coming + reach:
+                prefetch_far(line)
+                line += CACHE_LINE
+        if i < start:
+            continue
+        row = int64_at(index + 8 * i)
+        if not 0 <= row < num_rows:
+            return False
+        to, from_ = target + i * size, source + row * stride
+        if size == 8:  # A constant size compiles to one move, where any other calls memcpy.
+            copy_bytes(to, from_, 8)
+        elif size == 4:
+            copy_bytes(to, from_, 4)
+        elif streams:
+            head = -to % CACHE_LINE
+            tail = size - (size - head) % CACHE_LINE
+            if head:
+                copy_bytes(to, from_, head)
+            for offset in range(head, tail, CACHE_LINE):
+                stream_line(to + offset, from_ + offset)
+            if tail < size:
+                copy_bytes(to + tail, from_ + tail, size - tail)
+        else:
+            copy_bytes(to, from_, size)
+    return True

@@ -97,18 +97,38 @@ _Intrinsic = tuple[Signature, Callable[..., object]]  # its types, and what emit
 _BYTES = ir.IntType(8).as_pointer()
 
 
-def _prefetch(_context: object, address: types.Type) -> _Intrinsic:
+def _prefetch_with(locality: int) -> _Intrinsic:
     def build(
         _target: object, builder: ir.IRBuilder, _signature: object, args: Sequence[ir.Value]
     ) -> None:
         i32 = ir.IntType(32)
         signature = ir.FunctionType(ir.VoidType(), [_BYTES, i32, i32, i32])
         function = builder.module.declare_intrinsic("llvm.prefetch", [_BYTES], signature)
-        for_reading, every_level, as_data = i32(0), i32(3), i32(1)
+        for_reading, as_data = i32(0), i32(1)
         pointer = builder.inttoptr(args[0], _BYTES)
-        builder.call(function, [pointer, for_reading, every_level, as_data])
+        builder.call(function, [pointer, for_reading, i32(locality), as_data])
 
     return types.void(types.int64), build
+
+
+def _prefetch(_context: object, address: types.Type) -> _Intrinsic:
+    return _prefetch_with(locality=3)
+
+
+def _prefetch_far(_context: object, address: types.Type) -> _Intrinsic:
+    return _prefetch_with(locality=2)
+
+
+def _take_number(_context: object, address: types.Type) -> _Intrinsic:
+    def build(
+        _target: object, builder: ir.IRBuilder, _signature: object, args: Sequence[ir.Value]
+    ) -> ir.Value:
+        i64 = ir.IntType(64)
+        return builder.atomic_rmw(
+            "add", builder.inttoptr(args[0], i64.as_pointer()), i64(1), "seq_cst"
+        )
+
+    return types.int64(types.int64), build
 
 
 def _copy_bytes(
@@ -163,6 +183,8 @@ def _high_product(_context: object, a: types.Type, b: types.Type) -> _Intrinsic:
 
 
 prefetch = intrinsic(_prefetch)  # (address): start loading it. Any address is harmless.
+prefetch_far = intrinsic(_prefetch_far)  # (address): the same, but not into the first-level cache.
+take_number = intrinsic(_take_number)  # (address): add 1 atomically, and return the old int64.
 copy_bytes = intrinsic(_copy_bytes)  # (target, source, size): memcpy.
 stream_line = intrinsic(_stream_line)  # (aligned target, source): copy a line, past the caches.
 fence = intrinsic(_fence)  # (): let other cores see what was streamed.

@@ -116,8 +116,9 @@ class SteadyBase(EngineClient, _PyGLoader):
         assembler = Assembler(self.data, self._schema, self.custom_cls)
         labels = [*sampled.extras, *self._labeller()(sampled.metadata)]
         empty = functools.partial(tensors.empty, BatchAllocator(self._runtime.buffers, 1))
-        fields = assembler.gather(sampled.sample, [], labels, empty, torch.get_num_threads())
-        batch = assembler.complete(sampled.sample, fields)
+        outline = assembler.outline(sampled.sample, [], labels)
+        assembler.gather(outline, empty, torch.get_num_threads())
+        batch = assembler.complete(outline)
         return batch if self.transform is None else self.transform(batch)
 
     # Snapshots of the loader's options, for one epoch

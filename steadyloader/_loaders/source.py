@@ -60,6 +60,8 @@ class GraphSource:
         self._has_user_workers = needs_user_workers or self._workers_have_features
         if config.has_workers and not self._workers_have_features:
             self.graph.files = MappedFiles()
+        if self._has_user_workers and self.graph.silent_edits is not None:
+            self.graph.silent_edits.is_needed = True
 
     def __len__(self) -> int:
         return len(self._loader)

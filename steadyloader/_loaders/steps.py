@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,12 +10,11 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import LinkLoader, NodeLoader
 from torch_geometric.sampler import NodeSamplerInput
 
-from steadyloader._compat.pyg import Fields, build
 from steadyloader._compat.torch import pinned
 from steadyloader._compat.torch_versions import current_device, set_device
-from steadyloader._features.assemble import Allocate
+from steadyloader._engine.stages import MIN_THREAD_BYTES
+from steadyloader._features.assemble import Allocate, Outline
 from steadyloader._features.live_graph import LiveGraph
-from steadyloader._kernels.neighbors.sampler import Sample
 from steadyloader._loaders.config import LoaderConfig, SeedTable, UserFunction
 from steadyloader._loaders.plan import Situation
 from steadyloader._memory import tensors
@@ -37,8 +36,8 @@ def functions_for(config: LoaderConfig, graph: LiveGraph) -> dict[str, StageFunc
     functions: dict[str, StageFunction] = {
         "seeds": sampler.seeds,
         "user's sample" if sampler.is_user_code else "sample": sampler.sample,
-        "gather": Gather(config, graph),
-        "read stores" if has_stores else "build": Build(graph),
+        "gather": (gather := Gather(config, graph)),
+        "read stores" if has_stores else "build": Build(gather),
     }
     if graph.file_columns:
         functions["read files"] = ReadFiles(graph.file_columns)
@@ -56,12 +55,11 @@ class Select:
 
     def __call__(self, positions: np.ndarray) -> SamplerInput:
         table: Any = self.table
-        index = torch.from_numpy(positions.astype(np.int64))
+        index = torch.from_numpy(positions := positions.astype(np.int64))
         if type(table) is NodeSamplerInput and table.time is None and table.input_id is None:
-            # The same result as `table[index]`, in a third of the time.
-            return NodeSamplerInput(
-                index, table.node.index_select(0, index), None, table.input_type
-            )
+            # The same result as `table[index]`, in a fraction of the time.
+            nodes = torch.from_numpy(table.node.numpy()[positions])
+            return NodeSamplerInput(index, nodes, None, table.input_type)
         return table[index]
 
     def seeds(self, inputs: SamplerInput | list[int]) -> list[object]:
@@ -74,47 +72,55 @@ class Select:
         return list(ids.tolist())
 
 
-class Gathered(NamedTuple):
-    fields: Fields
-    sample: Sample | None  # None unless `Build` still has to read a store or a late column
-
-
 @dataclass(frozen=True)
 class Gather:
+    """Outlines a batch, and gathers its features if it is large.
+
+    `Build` gathers a small batch. That gains little from a thread, and at `next()` it has every
+    edit of the graph, also one that `SilentEdits` would miss.
+    """
+
     config: LoaderConfig
     graph: LiveGraph
 
-    def __call__(self, sampled: Sampled, context: BatchContext) -> Gathered:
-        sample, file_rows, metadata, extras = self.config.sampler.as_tensors(
-            sampled, context.inputs
-        )
-        assert metadata is not None and context.allocator is not None
-        labels, assembler = [*extras, *self.config.labels(metadata)], self.graph.assembler
+    def __call__(self, sampled: Sampled, context: BatchContext) -> Outline:
+        config = self.config
+        sample, file_rows, metadata, extras = config.sampler.as_tensors(sampled, context.inputs)
+        assert metadata is not None
+        labels = [*extras, *config.labels(metadata)]
+        outline = self.graph.assembler.outline(sample, file_rows, labels)
+        silent_edits = self.graph.silent_edits
+        if outline.size < MIN_THREAD_BYTES:
+            return outline
+        if silent_edits is None:
+            self.read_rows(outline, context)
+        elif silent_edits.allow_reading_ahead():
+            silent_edits.look_from_a_thread()
+            self.read_rows(outline, context)
+            silent_edits.look_from_a_thread()
+        return outline
+
+    def read_rows(self, outline: Outline, context: BatchContext) -> None:
+        assert context.allocator is not None
         empty: Allocate = functools.partial(tensors.empty, context.allocator)
         if self.config.pins and context.allocator.is_private:
             empty = functools.partial(tensors.empty_pinned, self.config.device)
         # With workers, the cores are busy with them and with other batches' gathers.
-        threads = 1 if self.config.has_workers else torch.get_num_threads()
-        if silent_edits := self.graph.silent_edits:
-            silent_edits.look_from_a_thread()
-        fields = assembler.gather(sample, file_rows, labels, empty, threads)
-        if silent_edits:
-            silent_edits.look_from_a_thread()
-        return Gathered(fields, sample if assembler.has_late_columns or assembler.stores else None)
+        is_alone = outline.size >= MIN_THREAD_BYTES and not self.config.has_workers
+        self.graph.assembler.gather(outline, empty, torch.get_num_threads() if is_alone else 1)
 
 
 @dataclass(frozen=True)
 class Build:
-    graph: LiveGraph
+    gather: Gather
 
-    def __call__(self, gathered: Gathered, context: BatchContext) -> Data | HeteroData:
-        if stores := self.graph.assembler.stores:
-            assert gathered.sample is not None
-            with keyed(derive(context.key, "stores")):
-                return stores.read(gathered.sample, gathered.fields)
-        if gathered.sample is None:
-            return build(self.graph.assembler.skeleton, gathered.fields)
-        return self.graph.assembler.complete(gathered.sample, gathered.fields)
+    def __call__(self, outline: Outline, context: BatchContext) -> Data | HeteroData:
+        if outline.unread:
+            self.gather.read_rows(outline, context)
+        if (assembler := self.gather.graph.assembler).stores is None:
+            return assembler.complete(outline)
+        with keyed(derive(context.key, "stores")):
+            return assembler.complete(outline)
 
 
 @dataclass(frozen=True)

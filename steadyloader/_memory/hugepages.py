@@ -48,9 +48,10 @@ class Collapser:
 
         Once a stretch cannot be collapsed, the rest of the array is left alone.
         """
-        amount = max(rows * row_bytes, min(rows * PAGE, MAX_STRETCH))
-        if self._done < self._size and amount >= _huge_page() and not self._next(address, amount):
-            self._done = self._size
+        if self._done < self._size:
+            amount = max(rows * row_bytes, min(rows * PAGE, MAX_STRETCH))
+            if amount >= _huge_page() and not self._next(address, amount):
+                self._done = self._size
 
     def advance_until(self, address: int, deadline: float) -> None:
         """Collapse until the deadline, and skip any stretch that cannot be collapsed."""

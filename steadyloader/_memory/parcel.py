@@ -74,12 +74,3 @@ def pack(
 def fetch(parcel: Parcel, get: Callable[[Extent], Buffer]) -> Contents:
     head = parcel.head if isinstance(parcel.head, bytes) else get(parcel.head)
     return Contents(head, [get(extent) for extent in parcel.buffers])
-
-
-def reduce_array(value: Any) -> Any:
-    """Reduce a plain array. NumPy's own pickles load through Python code, which is slow."""
-    kind = type(value)
-    is_array = kind.__name__ == "ndarray" and kind.__module__ == "numpy"
-    if is_array and value.flags.carray and value.dtype.kind in "biuf" and value.dtype.isnative:
-        return kind, (value.shape, value.dtype, pickle.PickleBuffer(value))
-    return NotImplemented

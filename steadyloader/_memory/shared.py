@@ -11,6 +11,7 @@ import os
 import sys
 import threading
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from steadyloader._memory.parcel import Buffer, ConstantExtent, Extent
 
 PAGE = mmap.PAGESIZE
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
-_MAP_POPULATE, _MADV_REMOVE = 0x8000, 9
+_MAP_POPULATE, _MADV_REMOVE, _IOV_MAX = 0x8000, 9, 1024
 
 
 def shortage(size: int, purpose: str, cause: object) -> MemoryError:
@@ -177,11 +178,17 @@ def extent_of(allocation: np.ndarray) -> Extent:
     return _allocations[address_of(allocation)].extent._replace(size=allocation.nbytes)
 
 
-def read_into(target: np.ndarray, extent: Extent) -> np.ndarray:
-    done = 0
-    while done < extent.size:
-        count = os.preadv(extent.fd, [target[done:].data], extent.offset + done)
-        if count == 0:
-            raise EOFError(f"shared memory ends inside {extent}")
-        done += count
-    return target
+def transfer(
+    call: Callable[[int, list[Any], int], int], fd: int, offset: int, buffers: Sequence[Buffer]
+) -> None:
+    """Fill or write byte buffers, at consecutive offsets. `call` is `os.preadv` or `pwritev`."""
+    for first in range(0, len(buffers), _IOV_MAX):
+        group = list(buffers[first : first + _IOV_MAX])
+        end = offset + sum(map(len, group))
+        while offset < end:
+            if not (count := call(fd, group, offset)):
+                raise EOFError(f"shared memory ends at byte {offset:,}, before {end:,}")
+            offset += count
+            while offset < end and count:  # One call moves at most 2 GiB.
+                done = min(count, len(group[0]))
+                group[:1], count = [group[0][done:]] if done < len(group[0]) else [], count - done

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pickle import PickleBuffer
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -40,6 +41,37 @@ class Sampled(NamedTuple):
     extras: tuple[tuple["TypeKey", str, object], ...] = ()  # (type, name, value) for the batch
 
 
+class KernelSampled(Sampled):
+    """A `Sampled` of contiguous arrays. NumPy's own pickles of them take several times as long."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        nodes, roots, edges, edge_ids, node_counts, edge_counts, labels, attributes = self.sample
+        lists = [nodes, roots or (), edges, edge_ids, labels, self.file_rows]
+        lists += [values for _, values in attributes]
+        arrays: list[Any] = [array for each in lists for array in each if array is not None]
+        forms = [[None if a is None else (a.shape, a.dtype.char) for a in each] for each in lists]
+        names = [name for name, _ in attributes]
+        return _unpickled, (forms, list(map(PickleBuffer, arrays)), node_counts, edge_counts, names)
+
+
+def _unpickled(
+    forms: list[list[tuple[tuple[int, ...], str] | None]],
+    buffers: list[np.ndarray],
+    node_counts: list[list[int] | None] | None,
+    edge_counts: list[list[int] | None] | None,
+    names: list[str],
+) -> Sampled:
+    memory = iter(buffers)
+    nodes, roots, edges, edge_ids, labels, file_rows, *values = (
+        [form and np.ndarray(form[0], form[1], next(memory)) for form in each] for each in forms
+    )
+    extras = tuple(labels), tuple(zip(names, values, strict=True))
+    sample = Sample(nodes, roots or None, edges, edge_ids, node_counts, edge_counts, *extras)
+    return Sampled(sample, file_rows)
+
+
 @dataclass(frozen=True)
 class KernelStep:
     """The sampling stage: samples one batch in the kernels."""
@@ -57,7 +89,7 @@ class KernelStep:
                 largest = max(map(_SIZE, sample.nodes + sample.edge_index))
                 small, pooled = largest < allocator.smallest, functools.partial(_copy_of, allocator)
                 sample = convert_arrays(sample, np.ndarray.copy if small else pooled)
-            return Sampled(sample, [])
+            return KernelSampled(sample, [])
 
 
 def _copy_of(allocator: Allocator, array: np.ndarray) -> np.ndarray:

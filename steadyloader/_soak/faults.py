@@ -15,8 +15,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from steadyloader import _hook
 
 MIB = 1 << 20
@@ -39,14 +37,9 @@ def exit_quietly() -> None:
     sys.exit(0)
 
 
-class _KillsWhenPickled:
-    def __reduce__(self) -> Any:
-        kill()
-
-
-def kill_mid_reply() -> object:
-    """Return a result that kills the worker after its first part is written to shared memory."""
-    return np.ones(MIB), _KillsWhenPickled()
+def kill_mid_reply() -> None:
+    """Have the worker die when its reply is in shared memory, just before it would say so."""
+    vars(_worker())["send"] = lambda _frame: kill()
 
 
 def sleep() -> None:

@@ -114,7 +114,7 @@ def consume(batches: Iterable[Any], *, skip: int = 0, count: int | None = None) 
         nodes += sum(store["n_id"].numel() for store in batch.node_stores)
         edges += sum(store["edge_index"].size(1) for store in batch.edge_stores)
     seconds, cpu = time.perf_counter() - started, time.process_time() - cpu
-    if count is not None:
-        del iterator
-        time.sleep(0.3)  # What was prefetched must not run into the next contender's time.
+    del iterator
+    # Neither prefetching nor OpenMP's spinning threads must run into the next contender's time.
+    time.sleep(0.3)
     return Result(seconds / done, nodes / done, edges / done, cpu / done, size)

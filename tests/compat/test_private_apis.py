@@ -62,7 +62,7 @@ def test_pyg_to_canonical():
 @pytest.mark.parametrize("make", [ring, papers])
 def test_pyg_copy_of_a_graph(make):
     data = make()
-    built, copied = pyg.build(data, {None: {}} if type(data) is Data else {}), copy.copy(data)
+    built, copied = pyg.Builder(data)({None: {}} if type(data) is Data else {}), copy.copy(data)
     assert_same(built, copied)
     assert vars(built).keys() == vars(copied).keys()
     for ours, theirs in zip(built.stores, copied.stores, strict=True):

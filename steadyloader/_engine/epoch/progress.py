@@ -24,7 +24,7 @@ MAX_READ_AHEAD = 4  # batches that `without_latest` can take back
 
 
 def checksum(number: int, positions: np.ndarray) -> int:
-    return zlib.crc32(positions.data, number % 2**32)
+    return zlib.crc32(positions.tobytes(), number % 2**32)
 
 
 class Stint(NamedTuple):

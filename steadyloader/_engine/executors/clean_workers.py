@@ -4,11 +4,10 @@ The calling thread picks the seeds, a worker samples, a thread of the trainer ga
 does the rest. A finished batch is always in the trainer's private memory.
 """
 
-import contextlib
 import functools
+import os
 import pickle
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,19 +18,20 @@ from steadyloader._engine.executors.pool_handle import PoolHandle
 from steadyloader._engine.executors.pool_user import PoolUser
 from steadyloader._engine.stages import (
     MAX_BUNDLE_BATCHES,
-    MIN_THREAD_BYTES,
     Plan,
     batches_per_job,
 )
 from steadyloader._engine.tickets import Handoff, Task, Ticket
 from steadyloader._memory.buffers import HELD_BY_THE_USER, BatchAllocator, BufferPool
-from steadyloader._memory.parcel import Contents, Extent, fetch, pack
-from steadyloader._memory.shared import extent_of, read_into
+from steadyloader._memory.parcel import Buffer, Contents, Extent, Parcel, pack
+from steadyloader._memory.shared import extent_of, transfer
 from steadyloader._pool.client import Job, Reply
 from steadyloader._pool.config import PoolConfig
 from steadyloader._pool.messages import Failed, Incident, JobLabel
 from steadyloader._pool.worker.context import BatchContext, run_in_turn
-from steadyloader._pool.worker.sampling_program import Raised
+from steadyloader._pool.worker.sampling_program import Made, Raised
+
+_BYTE = np.dtype(np.uint8)
 
 
 @dataclass(eq=False)
@@ -71,7 +71,7 @@ class CleanWorkerExecutor(PoolUser):
     def submit(self, tickets: list[Ticket]) -> None:
         batches = [self._begin(ticket) for ticket in tickets]
         if len(batches) > 1 and self._may_bundle:
-            self._submit_job(batches, functools.partial(self._on_bundle_reply, batches))
+            self._submit_job(batches)
         else:
             for batch in batches:
                 self._submit_alone(batch)
@@ -86,16 +86,11 @@ class CleanWorkerExecutor(PoolUser):
 
     def _submit_alone(self, batch: _Batch, failed: tuple[Incident, ...] = ()) -> None:
         try:
-            self._submit_job([batch], functools.partial(self._on_reply, batch), failed)
+            self._submit_job([batch], failed)
         except Exception as error:
             self._hand_over(batch.ticket, Handoff(error=error))
 
-    def _submit_job(
-        self,
-        batches: list[_Batch],
-        done: Callable[[Reply | Failed], None],
-        failed: tuple[Incident, ...] = (),
-    ) -> None:
+    def _submit_job(self, batches: list[_Batch], failed: tuple[Incident, ...] = ()) -> None:
         holds: list[object] = [self._packed]
         shared, ticket = self._allocator(self._shared), batches[0].ticket
 
@@ -108,80 +103,61 @@ class CleanWorkerExecutor(PoolUser):
         payload = pack([(batch.context.key, batch.seeds) for batch in batches], put)
         name, is_bundle = self._job_name, len(batches) > 1
         label = JobLabel(ticket.task.epoch, ticket.task.number, name)
+        done = functools.partial(self._on_reply, batches)
         job = Job(self._packed.program, name, label, payload, done, holds, is_bundle, failed)
         self._send(ticket, job)
 
     # On the pool's thread, when a worker has answered
 
-    def _on_reply(self, batch: _Batch, answer: Reply | Failed) -> None:
-        self._jobs.pop(batch.ticket, None)
-        if isinstance(answer, Failed):
-            error = self._batch_failed(batch.ticket.task, answer)
-            self._hand_over(batch.ticket, Handoff(error=error))
-            return
-        head, extents = answer.parcel.head, answer.parcel.extents
-        inline = len(head) if isinstance(head, bytes) else 0
-        self._size_bundles(inline + sum(extent.size for extent in extents))
-        if extents:
-            self._thread_work.put(functools.partial(self._on_thread, batch, answer))
-        else:
-            answer.release()
-            self._pass_on(batch, Contents(head, []))
-
-    def _on_bundle_reply(self, batches: list[_Batch], answer: Reply | Failed) -> None:
-        """Pass on a bundle's finished batches, and submit each of the others as its own job."""
-        self._jobs.pop(batches[0].ticket, None)
-        pickles: list[bytes] = []
+    def _on_reply(self, batches: list[_Batch], answer: Reply | Failed) -> None:
+        """Pass on the finished batches. Each other batch of a bundle gets a job of its own."""
+        self._jobs.pop((first := batches[0].ticket), None)
+        made, failed = 0, tuple[Incident, ...]()
         if isinstance(answer, Reply):
-            with contextlib.suppress(MemoryError):
-                pickles = _copy_out(answer, BatchAllocator(self._private, 1)).load()
-        if pickles:
-            whole = len(pickles) == len(batches)
-            self._quick_enough = (
-                min(2 * len(pickles), MAX_BUNDLE_BATCHES) if whole else max(len(pickles), 2)
-            )
-            self._size_bundles(sum(map(len, pickles)) // len(pickles))
+            made = answer.parcel.batches
+            self._size_bundles(answer.parcel, len(batches))
+            self._thread_work.put(functools.partial(self._on_thread, batches[:made], answer))
+        elif len(batches) == 1:
+            self._hand_over(first, Handoff(error=self._batch_failed(first.task, answer)))
+            return
         else:
-            self._may_bundle &= isinstance(answer, Failed)
-            self.bundle_size = 1
-        unanswered = deque(batches)
-        for head in pickles:
-            self._pass_on(unanswered.popleft(), Contents(head, []))
-        # We cannot tell which batch of the bundle killed or hung the worker. Charge each of them an
-        # attempt, but leave each at least one.
-        incidents = answer.incidents if isinstance(answer, Failed) else ()
-        failed = incidents[: self._config.watchdog.max_attempts - 1]
-        for batch in unanswered:
+            # We cannot tell which batch of the bundle killed or hung the worker. Charge each of
+            # them an attempt, but leave each at least one.
+            self.bundle_size, failed = 1, answer.incidents[: self._config.watchdog.max_attempts - 1]
+        for batch in batches[made:]:
             self._thread_work.put(functools.partial(self._submit_alone, batch, failed))
 
-    def _size_bundles(self, reply_bytes: int) -> None:
-        fitting = batches_per_job(reply_bytes, reply_bytes * self._expansion)
+    def _size_bundles(self, reply: Parcel, asked_for: int) -> None:
+        if asked_for > 1:
+            more = min(2 * reply.batches, MAX_BUNDLE_BATCHES)
+            self._quick_enough = more if reply.batches == asked_for else max(reply.batches, 2)
+        size = sum(extent.size for extent in reply.extents) / reply.batches
+        fitting = batches_per_job(size, size * self._expansion)
         self.bundle_size = min(fitting, self._quick_enough) if self._may_bundle else 1
-
-    def _pass_on(self, batch: _Batch, pickled: Contents) -> None:
-        if len(pickled.head) * self._expansion > MIN_THREAD_BYTES:
-            self._thread_work.put(functools.partial(self._on_thread, batch, pickled))
-        else:
-            self._hand_over(batch.ticket, Handoff(context=batch.context, pickled=pickled))
 
     # On a thread of the trainer
 
-    def _on_thread(self, batch: _Batch, reply: Reply | Contents) -> None:
-        if batch.ticket.cancelled:
-            if isinstance(reply, Reply):
-                reply.release()
-            return
+    def _on_thread(self, batches: list[_Batch], reply: Reply) -> None:
         try:
-            pickled = _copy_out(reply, batch.allocator) if isinstance(reply, Reply) else reply
-            handoff = Handoff(context=batch.context, value=self._gather(pickled, batch.context))
+            is_wanted = not all(batch.ticket.cancelled for batch in batches)
+            pickles = deque(_copy_out(reply.parcel, batches) if is_wanted else ())
         except Exception as error:
-            handoff = Handoff(error=error)
-        self._hand_over(batch.ticket, handoff)
+            pickles = deque()
+            for batch in batches:
+                self._hand_over(batch.ticket, Handoff(error=error))
+        finally:
+            reply.release()
+        for batch in batches[: len(pickles)]:
+            self._hand_over(batch.ticket, self._gather(batch, *pickles.popleft()))
 
-    def _gather(self, pickled: Contents, context: BatchContext) -> object:
-        if isinstance(sampled := pickled.load(), Raised):
-            raise failures.rebuilt(sampled, pickle.loads)
-        return run_in_turn(self._on_a_thread, sampled, context)
+    def _gather(self, batch: _Batch, pickled: bytes, arrays: list[Buffer]) -> Handoff:
+        try:
+            if isinstance(sampled := pickle.loads(pickled, buffers=arrays), Raised):
+                raise failures.rebuilt(sampled, pickle.loads)
+            functions = () if batch.ticket.cancelled else self._on_a_thread
+            return Handoff(batch.context, run_in_turn(functions, sampled, batch.context))
+        except Exception as error:
+            return Handoff(error=error)
 
     # On the calling thread, at `next()`
 
@@ -190,15 +166,21 @@ class CleanWorkerExecutor(PoolUser):
             handoff = self._await(Ticket(task), lambda ticket: self.submit([ticket]))
         if handoff.error is not None:
             raise handoff.error
-        context, value = handoff.context, handoff.value
-        assert context is not None
-        if handoff.pickled is not None:
-            value = self._gather(handoff.pickled, context)
-        return run_in_turn(self._at_next, value, context)
+        assert handoff.context is not None
+        return run_in_turn(self._at_next, handoff.value, handoff.context)
 
 
-def _copy_out(reply: Reply, allocator: BatchAllocator) -> Contents:
-    try:
-        return fetch(reply.parcel, lambda extent: read_into(allocator.take(extent.size), extent))
-    finally:
-        reply.release()
+def _copy_out(reply: Parcel, batches: list[_Batch]) -> list[Contents]:
+    """Read each array into private memory of its own, so that keeping one keeps no other."""
+    head = reply.head
+    made: list[Made] = pickle.loads(
+        head if isinstance(head, bytes) else os.pread(head.fd, head.size, head.offset)
+    )
+    pickles = []
+    for batch, (pickled, sizes) in zip(batches, made, strict=True):
+        take, smallest = batch.allocator.take, batch.allocator.smallest
+        arrays = [np.empty(size, _BYTE) if size < smallest else take(size) for size in sizes]
+        pickles.append(Contents(pickled, list(arrays)))
+    for fd, offset, _ in reply.buffers:
+        transfer(os.preadv, fd, offset, [array for each in pickles for array in each.buffers])
+    return pickles

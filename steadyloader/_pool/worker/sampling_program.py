@@ -1,7 +1,6 @@
 """What a worker without user code loads, and how it runs a job. It imports no torch."""
 
 import errno
-import io
 import os
 import pickle
 import time
@@ -9,18 +8,18 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from steadyloader import _hook
 from steadyloader._errors import summary
-from steadyloader._memory.parcel import Contents, Parcel, pack, reduce_array
+from steadyloader._memory.parcel import Contents, Extent, Parcel, pack
 from steadyloader._memory.slots import Slot
 from steadyloader._pool.worker.context import BatchContext, StageFunction, run_in_turn
 
 # A bundle is a job of several batches. It has the timeout of a single batch, so the worker begins
 # no further batch of it after this many seconds.
 BUNDLE_SECONDS = 0.02
-Pickled = TypeVar("Pickled")
+Made = tuple[bytes, list[int]]  # a batch's pickle, and the size of each array that it refers to
 
 
 class Raised(NamedTuple):
@@ -45,7 +44,7 @@ class Raised(NamedTuple):
 class SamplingProgram:
     """Runs jobs whose payload lists, for each batch, its key and the first function's input.
 
-    The reply is the batch's result, or for a bundle a list of pickled results.
+    The reply's head is a list of `Made`. Its one buffer has all their arrays, without gaps.
     """
 
     functions: tuple[StageFunction, ...]
@@ -58,36 +57,27 @@ class SamplingProgram:
 
     def _run(self, payload: Contents, slot: Slot) -> Parcel:
         slot.after_batch()  # The leak check runs now, when the last job's result has been freed.
-        if len(batches := payload.load()) == 1:
-            key, value = batches[0]
-            return self._one(key, value, lambda result: pack(result, slot.put))
-        # A bundle: make its batches in order, and leave out the rest once the time is up.
-        until, pickles = time.monotonic() + BUNDLE_SECONDS, []
-        for key, value in batches:
-            pickles.append(self._one(key, value, _dumps))
-            if time.monotonic() > until:
+        until, first, made = time.monotonic() + BUNDLE_SECONDS, slot.used, []
+        for key, value in payload.load():
+            made.append(self._make(key, value, slot))
+            if time.monotonic() > until:  # The rest of the bundle is left out.
                 break
-        return pack(pickles, slot.put)._replace(batches=len(pickles))
+        arrays = Extent(slot.fd, slot.start + first, slot.used - first)
+        return Parcel(pack(made, slot.put).head, (arrays,) if arrays.size else (), len(made))
 
-    def _one(self, key: int, value: object, dump: Callable[[object], Pickled]) -> Pickled:
+    def _make(self, key: int, value: object, slot: Slot) -> Made:
+        arrays: list[pickle.PickleBuffer] = []
         try:
-            return dump(hooked(key, run_in_turn(self.functions, value, BatchContext(key))))
+            result = hooked(key, run_in_turn(self.functions, value, BatchContext(key)))
+            pickled = pickle.dumps(result, 5, buffer_callback=arrays.append)
         except Exception as error:
-            return dump(Raised.of(error, _dumps))
+            return pickle.dumps(Raised.of(error, pickle.dumps)), []
+        slot.put(*(views := list(map(pickle.PickleBuffer.raw, arrays))))
+        return pickled, list(map(len, views))
 
 
 def hooked(key: int, result: object) -> object:
     return result if (hook := _hook.current()) is None else hook.batch_made(key, result)
-
-
-class _ArrayPickler(pickle.Pickler):
-    def reducer_override(self, value: object) -> Any:
-        return reduce_array(value)
-
-
-def _dumps(value: object) -> bytes:
-    _ArrayPickler(stream := io.BytesIO(), 5).dump(value)
-    return stream.getvalue()
 
 
 def raise_if_exhausted(error: Exception) -> None:
