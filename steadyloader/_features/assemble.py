@@ -271,7 +271,7 @@ class Assembler:
             if part.count_name:
                 out[part.count_name] = edges.size(1)
             if part.adds_ids:
-                out["e_id"] = part.index(sample)
+                out["e_id"] = sample.edge_ids[part.number]
         for name, parts, values in (
             ("batch", self._node_parts, sample.roots),
             ("num_sampled_nodes", self._node_parts, sample.node_counts),

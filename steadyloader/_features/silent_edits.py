@@ -85,7 +85,7 @@ class SilentEdits:
             self._locate()
 
     def allow_reading_ahead(self) -> bool:
-        """Return whether an edit would be found if a batch were gathered now. Later ones will be."""
+        """Return whether a batch may be gathered now. After the next delivery, any batch may."""
         self.is_needed = True
         return not self._has_missed_rows
 

@@ -1,6 +1,7 @@
 """Pickles an object for another process, with its large buffers in shared memory."""
 
 import io
+import operator
 import pickle
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
 # Anything smaller is sent inside the message, where a copy is cheaper than a system call.
 INLINE_BYTES = 1 << 16
 Buffer: TypeAlias = "np.ndarray | memoryview"
+NBYTES: Callable[[Buffer], int] = operator.attrgetter("nbytes")
 
 
 class Extent(NamedTuple):

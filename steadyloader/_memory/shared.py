@@ -20,7 +20,7 @@ from numpy.typing import DTypeLike
 from steadyloader._log.progress import say_once
 from steadyloader._memory.libc import libc, memfd
 from steadyloader._memory.limits import check_fits
-from steadyloader._memory.parcel import Buffer, ConstantExtent, Extent
+from steadyloader._memory.parcel import NBYTES, Buffer, ConstantExtent, Extent
 
 PAGE = mmap.PAGESIZE
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
@@ -181,14 +181,13 @@ def extent_of(allocation: np.ndarray) -> Extent:
 def transfer(
     call: Callable[[int, list[Any], int], int], fd: int, offset: int, buffers: Sequence[Buffer]
 ) -> None:
-    """Fill or write byte buffers, at consecutive offsets. `call` is `os.preadv` or `pwritev`."""
+    """Fill or write buffers, at consecutive offsets. `call` is `os.preadv` or `os.pwritev`."""
     for first in range(0, len(buffers), _IOV_MAX):
         group = list(buffers[first : first + _IOV_MAX])
-        end = offset + sum(map(len, group))
-        while offset < end:
-            if not (count := call(fd, group, offset)):
+        end = offset + sum(map(NBYTES, group))
+        while (offset := offset + (done := call(fd, group, offset))) < end:  # It moves up to 2 GiB.
+            if not done:
                 raise EOFError(f"shared memory ends at byte {offset:,}, before {end:,}")
-            offset += count
-            while offset < end and count:  # One call moves at most 2 GiB.
-                done = min(count, len(group[0]))
-                group[:1], count = [group[0][done:]] if done < len(group[0]) else [], count - done
+            while done >= group[0].nbytes:
+                done -= group.pop(0).nbytes
+            group[0] = np.frombuffer(group[0], np.uint8)[done:]

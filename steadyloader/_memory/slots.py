@@ -15,7 +15,7 @@ import numpy as np
 
 from steadyloader._memory.buffers import ALIGNMENT
 from steadyloader._memory.libc import libc
-from steadyloader._memory.parcel import Extent
+from steadyloader._memory.parcel import NBYTES, Extent
 from steadyloader._memory.shared import PAGE, Mapping, Part, shortage, transfer
 
 HEADER = 4096  # bytes at a slot's start, for the attempt's number and the position in the bundle
@@ -50,8 +50,8 @@ class Slot:
         return offset
 
     def put(self, *buffers: memoryview) -> Extent:
-        """Write buffers of bytes right after what the slot has so far."""
-        size = sum(map(len, buffers))
+        """Write contiguous buffers right after what the slot has so far."""
+        size = sum(map(NBYTES, buffers))
         extent = Extent(self.fd, self.start + self.reserve(size, alignment=1), size)
         try:
             transfer(os.pwritev, extent.fd, extent.offset, buffers)

@@ -1,7 +1,6 @@
 """The stages that sample and read files. They need only the kernels, so run without torch."""
 
 import functools
-import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from steadyloader._kernels.neighbors.sampler import Sample, Sampler, Seeds
 from steadyloader._kernels.pagerank import PageRank
 from steadyloader._memory.buffers import Allocator
 from steadyloader._memory.files import spare_readahead
+from steadyloader._memory.parcel import NBYTES
 from steadyloader._pool.worker.context import BatchContext
 
 if TYPE_CHECKING:
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 # These are plain tuples because they are pickled for every batch.
 KernelSeeds = tuple[Any, ...]
 Metadata = tuple[Any, ...]  # as in PyG's sampler output. A user's sampler may put anything in it.
-_SIZE = operator.attrgetter("nbytes")
 
 
 class Sampled(NamedTuple):
@@ -42,34 +41,19 @@ class Sampled(NamedTuple):
 
 
 class KernelSampled(Sampled):
-    """A `Sampled` of contiguous arrays. NumPy's own pickles of them take several times as long."""
+    """A `Sampled` of contiguous arrays, which `sampling_program` sends as bare buffers."""
 
     __slots__ = ()
 
     def __reduce__(self) -> tuple[object, ...]:
-        nodes, roots, edges, edge_ids, node_counts, edge_counts, labels, attributes = self.sample
-        lists = [nodes, roots or (), edges, edge_ids, labels, self.file_rows]
-        lists += [values for _, values in attributes]
-        arrays: list[Any] = [array for each in lists for array in each if array is not None]
-        forms = [[None if a is None else (a.shape, a.dtype.char) for a in each] for each in lists]
-        names = [name for name, _ in attributes]
-        return _unpickled, (forms, list(map(PickleBuffer, arrays)), node_counts, edge_counts, names)
+        # NumPy's own pickles of the arrays would take several times as long.
+        bare: Callable[[Any], object] = PickleBuffer
+        rows = [None if rows is None else bare(rows) for rows in self.file_rows]
+        return _unpickled, (rows, *convert_arrays(self.sample, bare))
 
 
-def _unpickled(
-    forms: list[list[tuple[tuple[int, ...], str] | None]],
-    buffers: list[np.ndarray],
-    node_counts: list[list[int] | None] | None,
-    edge_counts: list[list[int] | None] | None,
-    names: list[str],
-) -> Sampled:
-    memory = iter(buffers)
-    nodes, roots, edges, edge_ids, labels, file_rows, *values = (
-        [form and np.ndarray(form[0], form[1], next(memory)) for form in each] for each in forms
-    )
-    extras = tuple(labels), tuple(zip(names, values, strict=True))
-    sample = Sample(nodes, roots or None, edges, edge_ids, node_counts, edge_counts, *extras)
-    return Sampled(sample, file_rows)
+def _unpickled(file_rows: list[np.ndarray | None], *sample: Any) -> Sampled:
+    return Sampled(Sample(*sample), file_rows)
 
 
 @dataclass(frozen=True)
@@ -86,7 +70,7 @@ class KernelStep:
             sampling = self.sampler.sample([Seeds(*group) for group in seeds], context.key)
         with sampling as sample:  # Copy the arrays out: the sampler will reuse their memory.
             if (allocator := context.allocator) is not None:
-                largest = max(map(_SIZE, sample.nodes + sample.edge_index))
+                largest = max(map(NBYTES, sample.nodes + sample.edge_index))
                 small, pooled = largest < allocator.smallest, functools.partial(_copy_of, allocator)
                 sample = convert_arrays(sample, np.ndarray.copy if small else pooled)
             return KernelSampled(sample, [])
@@ -130,7 +114,8 @@ class ReadFiles:
 def load(index_type: str, variants: tuple[str, ...]) -> None:
     """Compile the kernels, or load them from the disk cache, by sampling a graph of one node.
 
-    `variants` names the optional kernels: "extras", "hgt", "negatives", "outgoing" or "pagerank".
+    `variants` names the optional kernels: "bidirectional", "extras", "hgt", "negatives", "outgoing"
+    or "pagerank".
     """
     tables = Tables(  # one node, and one relation without edges
         np.array([0, 1]),
@@ -145,6 +130,7 @@ def load(index_type: str, variants: tuple[str, ...]) -> None:
         np.zeros(1, np.int64),
     )
     neighbors = Sampler(graph, np.empty((1, 0)), disjoint="pagerank" in variants)
+    neighbors.reverses = [(0, 0, False)] if "bidirectional" in variants else None
     sampler: Sampler | PageRank = neighbors
     if "pagerank" in variants:
         sampler = PageRank(neighbors, np.zeros(1, np.int32), 1, 0.5, 0.5)

@@ -62,7 +62,8 @@ def from_output(
     edge_ids = listed(edges, out.edge, nothing if out.edge is not None else None)
     for r, order in enumerate(listed(edges, permutation)):
         if edge_ids[r] is not None:
-            edge_ids[r] = edge_ids[r].long() if order is None else order[edge_ids[r].long()]
+            ids = edge_ids[r].long() if order is None else order[edge_ids[r].long()]
+            edge_ids[r] = ids.to("cpu", torch.int64).contiguous()
     originals = zip(edges, listed(edges, out.orig_row), listed(edges, out.orig_col), strict=True)
     sample = Sample(
         listed(nodes, out.node, nothing),

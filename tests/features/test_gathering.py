@@ -14,14 +14,14 @@ from tests.versions import fake_accelerator
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_without_workers_it_has_as_many_threads_as_torch(threads, monkeypatch):
-    used, kernel = set(), gather._gather
+    used, kernel = [], gather._gather
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     monkeypatch.setattr(
-        gather, "_gather", lambda *given: used.add(threading.current_thread()) or kernel(*given)
+        gather, "_gather", lambda *given: used.append(threading.get_ident()) or kernel(*given)
     )
     data = papers(1001, features=2000)
     assert_faithful(next(iter(SteadyLoader(data, [2], "paper", batch_size=1001))), data)
-    assert len(used) == threads
+    assert len(used) == threads and used.count(threading.get_ident()) == 1
 
 
 def test_the_buffers_of_one_large_batch_are_given_up():

@@ -6,7 +6,6 @@ import os
 import pickle
 import subprocess
 import time
-from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
 import numpy as np
@@ -18,6 +17,7 @@ from steadyloader import SteadyLoader
 from steadyloader._kernels import gather as gathering
 from steadyloader._memory import hugepages
 from steadyloader._memory.parcel import Contents
+from steadyloader._memory.slots import Slot
 from steadyloader._pool.worker import sampling_program
 from stress.faults import signal_pool
 from tests.graphs import assert_same, papers, ring, star
@@ -120,8 +120,7 @@ def test_a_shared_job_ends_early_so_that_slow_batches_keep_their_own_timeout():
         time.sleep(1.5 * sampling_program.BUNDLE_SECONDS)
 
     run = sampling_program.SamplingProgram((slow,), None)._run
-    context = SimpleNamespace(put=None, after_batch=lambda: None)
-    reply = run(Contents(pickle.dumps([(0, ())] * 16), []), context)
+    reply = run(Contents(pickle.dumps([(0, ())] * 16), []), Slot(-1, 0, 1 << 20))
     assert len(pickle.loads(reply.head)) == reply.batches == 1
 
 

@@ -5,7 +5,6 @@ does the rest. A finished batch is always in the trainer's private memory.
 """
 
 import functools
-import os
 import pickle
 from collections import deque
 from dataclasses import dataclass
@@ -13,25 +12,25 @@ from dataclasses import dataclass
 import numpy as np
 
 from steadyloader._engine import failures
+from steadyloader._engine.executors import replies
 from steadyloader._engine.executors.packed_program import PackedProgram
 from steadyloader._engine.executors.pool_handle import PoolHandle
 from steadyloader._engine.executors.pool_user import PoolUser
 from steadyloader._engine.stages import (
     MAX_BUNDLE_BATCHES,
+    MIN_THREAD_BYTES,
     Plan,
     batches_per_job,
 )
 from steadyloader._engine.tickets import Handoff, Task, Ticket
 from steadyloader._memory.buffers import HELD_BY_THE_USER, BatchAllocator, BufferPool
-from steadyloader._memory.parcel import Buffer, Contents, Extent, Parcel, pack
-from steadyloader._memory.shared import extent_of, transfer
+from steadyloader._memory.parcel import INLINE_BYTES, Extent, pack
+from steadyloader._memory.shared import extent_of
 from steadyloader._pool.client import Job, Reply
 from steadyloader._pool.config import PoolConfig
 from steadyloader._pool.messages import Failed, Incident, JobLabel
 from steadyloader._pool.worker.context import BatchContext, run_in_turn
-from steadyloader._pool.worker.sampling_program import Made, Raised
-
-_BYTE = np.dtype(np.uint8)
+from steadyloader._pool.worker.sampling_program import Raised
 
 
 @dataclass(eq=False)
@@ -115,8 +114,12 @@ class CleanWorkerExecutor(PoolUser):
         made, failed = 0, tuple[Incident, ...]()
         if isinstance(answer, Reply):
             made = answer.parcel.batches
-            self._size_bundles(answer.parcel, len(batches))
-            self._thread_work.put(functools.partial(self._on_thread, batches[:made], answer))
+            size = sum(extent.size for extent in answer.parcel.extents) / made
+            self._size_bundles(size, made, len(batches))
+            if size > INLINE_BYTES or size * self._expansion > MIN_THREAD_BYTES:
+                self._thread_work.put(functools.partial(self._on_thread, batches[:made], answer))
+            else:
+                self._leave_to_next(batches[:made], answer)
         elif len(batches) == 1:
             self._hand_over(first, Handoff(error=self._batch_failed(first.task, answer)))
             return
@@ -127,60 +130,59 @@ class CleanWorkerExecutor(PoolUser):
         for batch in batches[made:]:
             self._thread_work.put(functools.partial(self._submit_alone, batch, failed))
 
-    def _size_bundles(self, reply: Parcel, asked_for: int) -> None:
+    def _size_bundles(self, batch_bytes: float, made: int, asked_for: int) -> None:
         if asked_for > 1:
-            more = min(2 * reply.batches, MAX_BUNDLE_BATCHES)
-            self._quick_enough = more if reply.batches == asked_for else max(reply.batches, 2)
-        size = sum(extent.size for extent in reply.extents) / reply.batches
-        fitting = batches_per_job(size, size * self._expansion)
+            more = min(2 * made, MAX_BUNDLE_BATCHES)
+            self._quick_enough = more if made == asked_for else max(made, 2)
+        fitting = batches_per_job(batch_bytes, batch_bytes * self._expansion)
         self.bundle_size = min(fitting, self._quick_enough) if self._may_bundle else 1
+
+    def _leave_to_next(self, batches: list[_Batch], reply: Reply) -> None:
+        """Small batches skip the thread: passing them between cores costs more than it saves."""
+        try:
+            unopened = replies.read_whole(reply.parcel)
+            handoffs = list(map(Handoff, (batch.context for batch in batches), unopened))
+        except Exception as error:
+            handoffs = [Handoff(error=error)] * len(batches)
+        reply.release()
+        for batch, handoff in zip(batches, handoffs, strict=True):
+            self._hand_over(batch.ticket, handoff)
 
     # On a thread of the trainer
 
     def _on_thread(self, batches: list[_Batch], reply: Reply) -> None:
+        results: deque[object] = deque()
         try:
-            is_wanted = not all(batch.ticket.cancelled for batch in batches)
-            pickles = deque(_copy_out(reply.parcel, batches) if is_wanted else ())
+            if not all(batch.ticket.cancelled for batch in batches):
+                results += replies.read_apart(reply.parcel, [batch.allocator for batch in batches])
         except Exception as error:
-            pickles = deque()
             for batch in batches:
                 self._hand_over(batch.ticket, Handoff(error=error))
-        finally:
-            reply.release()
-        for batch in batches[: len(pickles)]:
-            self._hand_over(batch.ticket, self._gather(batch, *pickles.popleft()))
+        reply.release()
+        for batch in batches[: len(results)]:
+            self._hand_over(batch.ticket, self._ahead_of_next(batch, results.popleft()))
 
-    def _gather(self, batch: _Batch, pickled: bytes, arrays: list[Buffer]) -> Handoff:
+    def _ahead_of_next(self, batch: _Batch, sampled: object) -> Handoff:
         try:
-            if isinstance(sampled := pickle.loads(pickled, buffers=arrays), Raised):
-                raise failures.rebuilt(sampled, pickle.loads)
-            functions = () if batch.ticket.cancelled else self._on_a_thread
-            return Handoff(batch.context, run_in_turn(functions, sampled, batch.context))
+            value = None if batch.ticket.cancelled else self._gather(sampled, batch.context)
         except Exception as error:
             return Handoff(error=error)
+        return Handoff(batch.context, value)
+
+    def _gather(self, sampled: object, context: BatchContext) -> object:
+        if type(sampled) is Raised:
+            raise failures.rebuilt(sampled, pickle.loads)
+        return run_in_turn(self._on_a_thread, sampled, context)
 
     # On the calling thread, at `next()`
 
     def finish(self, task: Task, handoff: Handoff) -> object:
         if handoff.context is None and handoff.error is None:
             handoff = self._await(Ticket(task), lambda ticket: self.submit([ticket]))
-        if handoff.error is not None:
-            raise handoff.error
-        assert handoff.context is not None
-        return run_in_turn(self._at_next, handoff.value, handoff.context)
-
-
-def _copy_out(reply: Parcel, batches: list[_Batch]) -> list[Contents]:
-    """Read each array into private memory of its own, so that keeping one keeps no other."""
-    head = reply.head
-    made: list[Made] = pickle.loads(
-        head if isinstance(head, bytes) else os.pread(head.fd, head.size, head.offset)
-    )
-    pickles = []
-    for batch, (pickled, sizes) in zip(batches, made, strict=True):
-        take, smallest = batch.allocator.take, batch.allocator.smallest
-        arrays = [np.empty(size, _BYTE) if size < smallest else take(size) for size in sizes]
-        pickles.append(Contents(pickled, list(arrays)))
-    for fd, offset, _ in reply.buffers:
-        transfer(os.preadv, fd, offset, [array for each in pickles for array in each.buffers])
-    return pickles
+        context, value, error = handoff
+        if error is not None:
+            raise error
+        assert context is not None
+        if type(value) is replies.Unopened:
+            value = self._gather(value.open(), context)
+        return run_in_turn(self._at_next, value, context)

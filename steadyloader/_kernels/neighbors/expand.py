@@ -53,6 +53,7 @@ from steadyloader._kernels.streams import State, mix
 ID, ROOT = range(2)  # Rows of the node log.
 ROW, COL, EDGE_ID, EDGE_ROOT = range(4)  # Rows of the edge log.
 TYPE, HOP, START, STOP, FIRST_ROW = range(5)  # Columns of the runs.
+BAD_SEED = -1
 MAX_COUNTED = 1 << 56  # More edges than any memory holds. Counting further could overflow.
 
 
@@ -85,14 +86,19 @@ def expand(
     scratch: tuple[np.ndarray, ...],
     node_counts: np.ndarray,
     edge_counts: np.ndarray,
-) -> tuple[tuple[np.ndarray, ...], int]:
-    """Sample one batch. Return `scratch`, grown as needed; its last array holds the result.
+    bounds: np.ndarray,
+) -> tuple[tuple[np.ndarray, ...] | None, int]:
+    """Sample one batch. Return a new `scratch` if any of it had to grow, and the number of edges.
 
-    Also return the number of edges. If that exceeds `max_edges`, the batch was abandoned at that
-    point, before memory was claimed for them, and `dense` is left dirty.
+    If that number exceeds `max_edges`, the batch was abandoned at that point, before memory was
+    claimed for them, and `dense` is left dirty. It is BAD_SEED if a seed is not in the graph.
+
+    The last array of `scratch` holds the result, and `bounds` where each of its parts ends: for
+    each type the nodes, then if disjoint their roots; and for each relation the edges, then their
+    ids.
 
     `fanouts` is [relations, hops], and `seed_groups` has a (type, count) for each stretch of
-    `seeds`. The counts, zero on entry, are [types, hops + 1] and [relations, hops + 1]; the last
+    `seeds`. The counts are [types, hops + 1] and [relations, hops + 1]; the last
     column of `edge_counts` is for induced edges. `dense` is empty to ask for the hashed table.
     Each seed is its own root, unless there are `seed_roots`.
     """
@@ -106,7 +112,13 @@ def expand(
     nodes = _grown(nodes, len(seeds), num_nodes)
     for i in range(len(seeds)):
         nodes[ID, i], nodes[ROOT, i] = seeds[i], seed_roots[i] if len(seed_roots) else i
+    node_counts.fill(0)
+    edge_counts.fill(0)
     for group in seed_groups:
+        limit = graph.node_offsets[group[0] + 1] - graph.node_offsets[group[0]]
+        for i in range(num_nodes, num_nodes + group[1]):
+            if not 0 <= nodes[ID, i] < limit:
+                return None, BAD_SEED
         num_nodes = _add_run(runs[num_runs], group[0], ZERO, num_nodes, group[1], node_counts)
         num_runs += 1
     space, hashed = _enter_all(graph, dense, space, num_nodes, nodes, runs[:num_runs], stride)
@@ -141,7 +153,7 @@ def expand(
                         if num_edges + wanted > MAX_COUNTED:
                             break
                     if num_edges + wanted > max_edges:
-                        return scratch, num_edges + wanted
+                        return None, num_edges + wanted
                     edges = _grown(edges, num_edges + wanted, num_edges)
                     at = relation[WEIGHTS_AT]
                     weights = graph.weights[at:] if at >= 0 else graph.weights[:0]
@@ -161,7 +173,7 @@ def expand(
                                 owners = node_limits[OWN][run[START] : run[STOP]]
                                 limits = node_limits, edge_limits
                                 pass_limits_on(windows, owners, fanout, replace, *limits, num_edges)
-                    _note_targets(windows, nodes, run, fanout, replace, edges, num_edges)
+                    _note_targets(windows, nodes, run, fanout, replace, disjoint, edges, num_edges)
                     num_edges += wanted
 
             sources = edges[ROW][first_edge:num_edges]
@@ -196,9 +208,13 @@ def expand(
 
     _forget(graph, dense, nodes, runs[:num_runs], num_nodes)
     result = _grown(result, 2 * num_nodes + 3 * num_edges, ZERO)
-    at = _regroup_nodes(nodes, runs[:num_runs], len(node_counts), 1 + disjoint, result[0])
-    _regroup_edges(edges, edge_counts, result[0][at:])
-    return (nodes, edges, windows, space, node_limits, edge_limits, result), num_edges
+    _regroup_nodes(nodes, runs[:num_runs], len(node_counts), 1 + disjoint, result[0], bounds)
+    _regroup_edges(edges, edge_counts, result[0], bounds[len(node_counts) * (1 + disjoint) :])
+    grown = nodes, edges, windows, space, node_limits, edge_limits, result
+    for i in range(len(scratch)):
+        if grown[i].size != scratch[i].size:
+            return grown, num_edges
+    return None, num_edges  # Wrapping the arrays for Python takes as long as sampling 200 edges.
 
 
 @step
@@ -364,15 +380,18 @@ def _note_targets(
     run: np.ndarray,
     fanout: int,
     replace: bool,
+    disjoint: bool,
     edges: np.ndarray,
     at: int,
 ) -> None:
-    """Give each edge just chosen the row and the root of the node that chose it."""
+    """Give each edge just chosen the row of the node that chose it, and if disjoint its root."""
     cols, roots = edges[COL], edges[EDGE_ROOT]
     for i in range(run[STOP] - run[START]):
         row, root = run[FIRST_ROW] + i, nodes[ROOT, run[START] + i]
         for _ in range(quota(windows[1, i] - windows[0, i], fanout, replace)):
-            cols[unsigned(at)], roots[unsigned(at)] = row, root
+            cols[unsigned(at)] = row
+            if disjoint:
+                roots[unsigned(at)] = root
             at += 1
 
 
@@ -409,9 +428,14 @@ def _keep_known(
 
 @step
 def _regroup_nodes(
-    nodes: np.ndarray, runs: np.ndarray, num_types: int, num_rows: int, out: np.ndarray
-) -> int:
-    """Write each type's ids, then its roots if `num_rows` is 2. Return the length written."""
+    nodes: np.ndarray,
+    runs: np.ndarray,
+    num_types: int,
+    num_rows: int,
+    out: np.ndarray,
+    bounds: np.ndarray,
+) -> None:
+    """Write each type's ids, then its roots if `num_rows` is 2."""
     at = 0
     for kind in range(num_types):
         for row in range(num_rows):
@@ -419,18 +443,19 @@ def _regroup_nodes(
                 if run[TYPE] == kind:
                     _copy(out, np.int64(at), nodes[row], run[START], run[STOP] - run[START])
                     at += run[STOP] - run[START]
-    return at
+            bounds[1 + kind * num_rows + row] = at
 
 
 @step
-def _regroup_edges(edges: np.ndarray, counts: np.ndarray, out: np.ndarray) -> None:
-    """Write each relation's sources, targets and edge ids."""
+def _regroup_edges(
+    edges: np.ndarray, counts: np.ndarray, out: np.ndarray, bounds: np.ndarray
+) -> None:
+    """Write each relation's sources, targets and edge ids, from `bounds[0]` on."""
     start = ZERO
     for hop in range(counts.shape[1]):
-        base = 0
         for r in range(len(counts)):
-            size, before = _total(counts[r]), _total(counts[r][:hop])
+            size, before, base = _total(counts[r]), _total(counts[r][:hop]), bounds[2 * r]
             for row in range(3):
                 _copy(out, base + row * size + before, edges[row], start, counts[r, hop])
             start += counts[r, hop]
-            base += 3 * size
+            bounds[2 * r + 1], bounds[2 * r + 2] = base + 2 * size, base + 3 * size

@@ -1,7 +1,10 @@
 """Sampling as Python sees it: seeds and a key in, a `Sample` out."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,8 +12,9 @@ import numpy as np
 
 from steadyloader._kernels.checks import RENUMBER, check_ids
 from steadyloader._kernels.graph import Graph
+from steadyloader._kernels.neighbors.both_ways import merge, room_for
 from steadyloader._kernels.neighbors.directions import ROOM_PER_EDGE, join
-from steadyloader._kernels.neighbors.expand import Extras, expand
+from steadyloader._kernels.neighbors.expand import BAD_SEED, Extras, expand
 from steadyloader._kernels.neighbors.narrow import Narrowing, Pairs, narrowing_of
 from steadyloader._kernels.neighbors.parent_times import ParentRule
 from steadyloader._kernels.vectors import as_int64, earliest_keys, latest_keys
@@ -19,6 +23,8 @@ from steadyloader._memory.limits import check_fits
 # The dense label table costs every worker 4 bytes a node. Larger graphs use the hashed table.
 DENSE_LIMIT = 1 << 22
 _NONE, _NO_RANKS = np.empty(0, np.int64), np.empty(0, np.int32)
+_AS_PAIRS = operator.methodcaller("reshape", 2, -1)
+_HOPS = operator.itemgetter(slice(-1))  # A relation's last count is that of induced edges.
 _NO_EDGES = np.empty((3, 0), np.int64)
 # A batch with more edges is abandoned, and sampled again after a check that they fit in memory.
 UNCHECKED_EDGES = 1 << 21
@@ -52,13 +58,33 @@ class Seeds(NamedTuple):
 class _Workspace:
     """Scratch arrays for one call of `expand`. Reused, since touching fresh pages is slow."""
 
-    def __init__(self, graph: Graph, hashed: bool, max_edges: int) -> None:
+    def __init__(self, sampler: "Sampler", max_edges: int) -> None:
+        graph, columns = sampler.graph, sampler.fanouts.shape[1] + 1
         self.max_edges = max_edges
-        self.dense = np.zeros(0 if hashed else sum(graph.num_nodes), np.int32)
+        self.dense = np.zeros(0 if sampler.is_hashed else sum(graph.num_nodes), np.int32)
         self.marks = np.zeros(graph.largest_degree, np.uint8)
         shapes = (2, 0), (4, 0), (2, 0), (0, 2), (3, 0), (2, 0), (1, 0)
         self.scratch = tuple(np.empty(shape, np.int64) for shape in shapes)
+        self.node_counts = np.zeros((len(graph.num_nodes), columns), np.int64)
+        self.edge_counts = np.zeros((len(graph.num_edges), columns), np.int64)
+        parts = len(graph.num_nodes) * (1 + sampler.disjoint) + 2 * len(graph.num_edges)
+        self.bounds = np.zeros(1 + parts, np.int64)
         self.joined = _NONE  # the edges with their own orientation, if outgoing ones are followed
+        self.merged = _NONE  # the edges of a bidirectional subgraph
+
+
+class _Lent:
+    """A sample that is valid inside a `with` block. After an exception its workspace is dropped."""
+
+    def __init__(self, sample: Sample, work: _Workspace, idle: list[_Workspace]) -> None:
+        self._sample, self._work, self._idle = sample, work, idle
+
+    def __enter__(self) -> Sample:
+        return self._sample
+
+    def __exit__(self, kind: object, _error: object, _traceback: object) -> None:
+        if kind is None:
+            self._idle.append(self._work)
 
 
 @dataclass(eq=False)
@@ -92,12 +118,12 @@ class Sampler:
             self._check_fits(most, f"drawing {most:,} neighbours of one node with replace=True")
 
     @property
-    def _hashed(self) -> bool:
+    def is_hashed(self) -> bool:
         return self.disjoint or sum(self.graph.num_nodes) > DENSE_LIMIT
 
     def _check_fits(self, edges: int, purpose: str) -> None:
         # Induced edges are counted before those that leave the batch are dropped.
-        more = 0 if self.induced else RESULT_BYTES + HASHED_BYTES * self._hashed
+        more = 0 if self.induced else RESULT_BYTES + HASHED_BYTES * self.is_hashed
         check_fits(edges * (LOG_BYTES + more), purpose, "Lower num_neighbors or batch_size.")
 
     def __getstate__(self) -> dict[str, object]:
@@ -108,11 +134,12 @@ class Sampler:
     ) -> AbstractContextManager[Sample]:
         """Sample around the seeds. The arrays are only valid inside the `with` block."""
         graph = self.graph
-        for group in groups:
-            check_ids(group.nodes, graph.num_nodes[group.node_type], "seed nodes")
-        given = [group.times for group in groups if group.times is not None]
+        for group in groups:  # The kernel checks the ids' range, which is far quicker there.
+            if group.nodes.ndim != 1 or group.nodes.dtype.kind not in "iu":
+                self._check_seeds(groups)
         times = earliest = _NONE
         if len(graph.tables.times):
+            given = [group.times for group in groups if group.times is not None]
             if (count := sum(len(group.nodes) for group in groups)) != sum(map(len, given)):
                 raise ValueError(f"{count} seeds need as many times, got {sum(map(len, given))}")
             times = np.concatenate(
@@ -126,6 +153,10 @@ class Sampler:
         if bans is not None or self.has_extras:
             extras = self._extras(narrowing_of(graph, bans or [], earliest))
         return self._expand(groups, times, _NONE, extras, key)
+
+    def _check_seeds(self, groups: Sequence[Seeds]) -> None:
+        for group in groups:
+            check_ids(group.nodes, self.graph.num_nodes[group.node_type], "seed nodes")
 
     @property
     def has_extras(self) -> bool:
@@ -144,7 +175,6 @@ class Sampler:
         """Find the edges among chosen, checked nodes. `roots` gives the seed of each node."""
         return self._expand(groups, _NONE, roots, self._extras(narrowing), 0)
 
-    @contextmanager
     def _expand(
         self,
         groups: Sequence[Seeds],
@@ -152,19 +182,17 @@ class Sampler:
         roots: np.ndarray,
         extras: Extras | None,
         key: int,
-    ) -> Iterator[Sample]:
-        graph = self.graph
-        seeds = np.concatenate([as_int64(group.nodes) for group in groups])
+    ) -> _Lent:
+        graph, parts = self.graph, [as_int64(group.nodes) for group in groups]
+        seeds = parts[0] if len(parts) == 1 else np.concatenate(parts)
         if self.disjoint and len(seeds) * (total := sum(graph.num_nodes)) > 2**64:
             raise ValueError(f"{total} nodes are too many for disjoint batches. {RENUMBER}")
         try:
             work = self._idle.pop()
         except IndexError:
-            work = _Workspace(graph, self._hashed, UNCHECKED_EDGES)
+            work = _Workspace(self, UNCHECKED_EDGES)
         while True:
-            node_counts = np.zeros((len(graph.num_nodes), self.fanouts.shape[1] + 1), np.int64)
-            edge_counts = np.zeros((len(graph.num_edges), self.fanouts.shape[1] + 1), np.int64)
-            work.scratch, edges = expand(
+            grown, edges = expand(
                 graph.tables,
                 self.fanouts,
                 self.replace,
@@ -172,7 +200,7 @@ class Sampler:
                 self.newest_only,
                 self.induced,
                 seeds,
-                np.array([(group.node_type, len(group.nodes)) for group in groups], np.int64),
+                _table_of(*[(group.node_type, len(group.nodes)) for group in groups]),
                 times,
                 roots,
                 extras,
@@ -181,37 +209,43 @@ class Sampler:
                 work.dense,
                 work.marks,
                 work.scratch,
-                node_counts,
-                edge_counts,
+                work.node_counts,
+                work.edge_counts,
+                work.bounds,
             )
-            if edges <= work.max_edges:
+            work.scratch = grown or work.scratch
+            if edges == BAD_SEED:
+                self._check_seeds(groups)
+            elif edges <= work.max_edges:
                 break
-            # Raise the limit by an extra quarter, so that the next batches are not sampled twice.
-            work = _Workspace(graph, self._hashed, edges + edges // 4)
-            self._check_fits(edges, f"a batch with {edges:,} edges or more")
-        sample = self._split(work, node_counts.tolist(), edge_counts.tolist())
-        yield sample if self.reverses is None else self._both_ways(sample, self.reverses)
-        self._idle.append(work)
+            else:  # Raise the limit by a quarter more, so that the next batches are sampled once.
+                work = _Workspace(self, edges + edges // 4)
+                self._check_fits(edges, f"a batch with {edges:,} edges or more")
+        sample = self._split(work)
+        if self.reverses is not None:
+            sample = self._both_ways(work, sample, self.reverses)
+        return _Lent(sample, work, self._idle)
 
-    def _split(
-        self, work: _Workspace, node_counts: list[list[int]], edge_counts: list[list[int]]
-    ) -> Sample:
+    def _split(self, work: _Workspace) -> Sample:
         """Cut the kernel's flat result into the arrays of each type."""
-        flat, nodes, roots, edges, at = work.scratch[-1][0], [], [], [], 0
-        for size in map(sum, node_counts):
-            nodes.append(flat[at : at + size])
-            at += size
-            if self.disjoint:
-                roots.append(flat[at : at + size])
-                at += size
-        for size in map(sum, edge_counts):
-            edges.append(flat[at : at + 3 * size].reshape(3, size))
-            at += 3 * size
+        flat, bounds = work.scratch[-1][0], work.bounds.tolist()
+        parts = list(map(flat.__getitem__, map(slice, bounds, bounds[1:])))
+        node_counts, edge_counts = work.node_counts.tolist(), work.edge_counts.tolist()
+        step = 1 + self.disjoint
+        first = step * len(node_counts)  # of the edges' parts
+        nodes, roots = parts[:first:step], parts[1:first:2] if self.disjoint else None
         if any(self.graph.directions):
+            spans = itertools.pairwise(bounds[first::2])
+            edges = [flat[start:stop].reshape(3, -1) for start, stop in spans]
             edges, edge_counts = self._oriented(work, edges, node_counts, edge_counts)
-        edge_index, edge_ids = [each[:2] for each in edges], [each[2] for each in edges]
-        by_hop = (None, None) if self.induced else (node_counts, [c[:-1] for c in edge_counts])
-        return Sample(nodes, roots if self.disjoint else None, edge_index, edge_ids, *by_hop)
+            edge_index, edge_ids = [each[:2] for each in edges], [each[2] for each in edges]
+        else:
+            edge_index, edge_ids = list(map(_AS_PAIRS, parts[first::2])), parts[first + 1 :: 2]
+        if self.induced:
+            return Sample(nodes, roots, edge_index, edge_ids, None, None)
+        return Sample(
+            nodes, roots, edge_index, edge_ids, node_counts, list(map(_HOPS, edge_counts))
+        )
 
     def _oriented(
         self,
@@ -237,26 +271,26 @@ class Sampler:
             out = out[3 * size :]
         return joined, counts
 
-    def _both_ways(self, sample: Sample, reverses: Sequence[tuple[int, int, bool]]) -> Sample:
+    def _both_ways(
+        self, work: _Workspace, sample: Sample, reverses: Sequence[tuple[int, int, bool]]
+    ) -> Sample:
         """Join each relation with its reverse, sorted by target and source, without repeats."""
-        edge_index, edge_ids = list(sample.edge_index), list(sample.edge_ids)
+        own, edge_index, edge_ids = sample.edge_index, [*sample.edge_index], [*sample.edge_ids]
+        edges = sum(own[r].shape[1] + own[reverse].shape[1] for r, reverse, _ in reverses)
+        if len(work.merged) < (room := room_for(edges, max(map(len, sample.nodes)))):
+            work.merged = np.empty(2 * room, np.int64)
+        out = work.merged
         for r, reverse, mirror in reverses:
-            rows, cols = np.hstack([sample.edge_index[r], sample.edge_index[reverse][::-1]])
-            width = len(sample.nodes[self.graph.ends_of(r)[0]]).bit_length()
-            keys, first = _distinct(cols << width | rows, self.keep_edge_ids)
-            edge_index[r] = np.stack([keys & ((1 << width) - 1), keys >> width])
-            edge_ids[r] = None if first is None else np.tile(sample.edge_ids[r], 2)[first]
+            sources, targets = (len(sample.nodes[end]) for end in self.graph.ends_of(r))
+            ids = sample.edge_ids[r] if self.keep_edge_ids else _NONE
+            size = merge(own[r], own[reverse], ids, sources, targets, out)
+            rows, out = out[: 4 * size].reshape(4, size), out[4 * size :]
+            edge_index[r], edge_ids[r] = rows[:2], rows[3] if self.keep_edge_ids else None
             if mirror:
-                edge_index[reverse], edge_ids[reverse] = edge_index[r][::-1].copy(), None
+                edge_index[reverse], edge_ids[reverse] = rows[1:3], None
         return Sample(sample.nodes, sample.roots, edge_index, edge_ids, None, None)
 
 
-def _distinct(keys: np.ndarray, with_positions: bool) -> tuple[np.ndarray, np.ndarray | None]:
-    """As `np.unique`, and where each key first occurs. A plain sort is many times faster."""
-    shift = len(keys).bit_length() if with_positions else 0
-    if int(keys.max(initial=0)).bit_length() + shift > 63:
-        return np.unique(keys, return_index=True)
-    packed = np.sort(keys << shift | np.arange(len(keys)) if with_positions else keys)
-    keys, is_first = packed >> shift, np.ones(len(keys), bool)
-    is_first[1:] = keys[1:] != keys[:-1]
-    return keys[is_first], packed[is_first] & ((1 << shift) - 1) if with_positions else None
+@functools.lru_cache(maxsize=64)
+def _table_of(*groups: tuple[int, int]) -> np.ndarray:
+    return np.array(groups, np.int64)

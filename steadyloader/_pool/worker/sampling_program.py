@@ -1,25 +1,36 @@
 """What a worker without user code loads, and how it runs a job. It imports no torch."""
 
 import errno
+import itertools
+import operator
 import os
 import pickle
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from steadyloader import _hook
 from steadyloader._errors import summary
-from steadyloader._memory.parcel import Contents, Extent, Parcel, pack
+from steadyloader._memory.parcel import NBYTES, Contents, Extent, Parcel, pack
 from steadyloader._memory.slots import Slot
 from steadyloader._pool.worker.context import BatchContext, StageFunction, run_in_turn
 
 # A bundle is a job of several batches. It has the timeout of a single batch, so the worker begins
 # no further batch of it after this many seconds.
 BUNDLE_SECONDS = 0.02
-Made = tuple[bytes, list[int]]  # a batch's pickle, and the size of each array that it refers to
+_SHAPE, _FORMAT = operator.attrgetter("shape"), operator.attrgetter("format")
+
+
+class Made(NamedTuple):
+    """A batch in a reply. The trainer loads the pickle with an array for each of its buffers."""
+
+    pickled: bytes
+    shapes: Sequence[tuple[int, ...]] = ()
+    dtypes: Sequence[str] = ()
+    offsets: Sequence[int] = (0,)  # where each buffer starts among the batch's bytes, and their end
 
 
 class Raised(NamedTuple):
@@ -66,14 +77,16 @@ class SamplingProgram:
         return Parcel(pack(made, slot.put).head, (arrays,) if arrays.size else (), len(made))
 
     def _make(self, key: int, value: object, slot: Slot) -> Made:
-        arrays: list[pickle.PickleBuffer] = []
+        arrays: list[Any] = []
         try:
             result = hooked(key, run_in_turn(self.functions, value, BatchContext(key)))
             pickled = pickle.dumps(result, 5, buffer_callback=arrays.append)
         except Exception as error:
-            return pickle.dumps(Raised.of(error, pickle.dumps)), []
-        slot.put(*(views := list(map(pickle.PickleBuffer.raw, arrays))))
-        return pickled, list(map(len, views))
+            return Made(pickle.dumps(Raised.of(error, pickle.dumps)))
+        views: list[memoryview] = list(map(memoryview, arrays))
+        slot.put(*views)
+        offsets = list(itertools.accumulate(map(NBYTES, views), initial=0))
+        return Made(pickled, list(map(_SHAPE, views)), list(map(_FORMAT, views)), offsets)
 
 
 def hooked(key: int, result: object) -> object:
