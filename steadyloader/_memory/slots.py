@@ -21,7 +21,7 @@ from steadyloader._memory.shared import PAGE, Mapping, Part, shortage, transfer
 HEADER = 4096  # bytes at a slot's start, for the attempt's number and the position in the bundle
 GROWTH = 1 << 20  # Claiming memory takes a system call, so a slot grows by at least this much.
 # A smaller tensor is quicker to make in ordinary memory and then copy.
-MIN_DIRECT_BYTES = 1 << 18
+MIN_DIRECT_BYTES = 1 << 16
 _MAP_FIXED, _MADV_POPULATE_WRITE = 0x10, 23
 
 
@@ -77,7 +77,7 @@ class SlotMemory:
     def __init__(self) -> None:
         self.smallest: float = MIN_DIRECT_BYTES
         self._slots: dict[int, _MappedSlot] = {}  # by their start
-        self._lent: weakref.WeakSet[Part] = weakref.WeakSet()  # the current batch's live buffers
+        self._lent: list[weakref.ref[Part]] = []  # the current batch's buffers
 
     def begin(self, slot: Slot) -> None:
         self._slot = slot
@@ -85,15 +85,17 @@ class SlotMemory:
     def take(self, size: int) -> np.ndarray:
         """Allocate in the slot, in whole pages so that `detach_kept` can remap them."""
         mapping, offset = self._reserve(-(-size // PAGE) * PAGE, PAGE)
-        self._lent.add(part := Part(mapping, mapping.address + offset, size))
+        self._lent.append(weakref.ref(part := Part(mapping, mapping.address + offset, size)))
         return np.asarray(part)
 
-    def offset_of(self, address: int, size: int) -> int | None:
-        """Return where these bytes are in the slot, if they were made there."""
-        for part in self._lent:
-            if part.address <= address <= part.address + part.size - size:
-                return int(address - part.owner.address)
-        return None
+    def offsets_of(self, places: list[tuple[int, int]]) -> dict[tuple[int, int], int]:
+        """Of these addresses and sizes, return those that were made in the slot, and where."""
+        return {
+            (address, size): address - part.owner.address
+            for part in self._live()
+            for address, size in places
+            if part.address <= address <= part.address + part.size - size
+        }
 
     def reserve(self, size: int) -> tuple[int, int]:
         """Reserve `size` bytes to copy into. Return their address and their offset in the slot."""
@@ -106,7 +108,7 @@ class SlotMemory:
         The slot's next job would overwrite the tensor. Code that keeps one tensor will keep more,
         so later batches are made in ordinary memory instead.
         """
-        for part in list(self._lent) if self._lent else ():
+        for part in self._live():
             offset = self._slot.start + part.address - part.owner.address
             access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
             if libc().mmap(part.address, part.size, access, flags, self._slot.fd, offset) == -1:
@@ -114,7 +116,10 @@ class SlotMemory:
             np.asarray(part)[::PAGE] |= 0  # Writing to each page makes the kernel copy it.
             self._slots.pop(self._slot.start, None)
             self.smallest = float("inf")
-            self._lent.remove(part)
+        self._lent.clear()
+
+    def _live(self) -> list[Part]:
+        return [part for lent in self._lent if (part := lent()) is not None]
 
     def _reserve(self, size: int, alignment: int) -> tuple[Mapping, int]:
         slot = self._slot

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pickle import PickleBuffer
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
@@ -45,7 +45,9 @@ class KernelSampled(Sampled):
 
     __slots__ = ()
 
-    def __reduce__(self) -> tuple[object, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+        if int(protocol) < 5:
+            return Sampled, tuple(self)
         # NumPy's own pickles of the arrays would take several times as long.
         bare: Callable[[Any], object] = PickleBuffer
         rows = [None if rows is None else bare(rows) for rows in self.file_rows]

@@ -194,8 +194,8 @@ def test_features_that_a_step_perturbs_and_then_restores(pooled, monkeypatch):
     def gather_while_perturbed(*arguments):
         if len(gathered) > 1 and threading.current_thread() is not threading.main_thread():
             perturbed.wait(10)
-        gathered.append(fields := gather(*arguments))
-        return fields
+        gather(*arguments)
+        gathered.append(arguments[1].fields)
 
     monkeypatch.setattr(Assembler, "gather", gather_while_perturbed)
     batches = iter(pooled(data, [1], batch_size=NODES // STEPS, num_workers=1))

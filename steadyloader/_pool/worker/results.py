@@ -8,6 +8,8 @@ of one storage stay views.
 import ctypes
 import gc
 import io
+import math
+import operator
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -27,8 +29,8 @@ from steadyloader._memory.shared import Part
 from steadyloader._memory.slots import MIN_DIRECT_BYTES, SlotMemory
 from steadyloader._pool.worker.constants import Constant
 
-# The trainer uses a tensor in place ("adopts" it) only if it is at least this share of the slot's
-# contents. Otherwise a script that keeps a batch's labels would keep the batch's features too.
+# The trainer uses a tensor in place ("adopts" it) only if it is at least this share of its batch's
+# bytes. Otherwise a script that keeps a batch's labels would keep the batch's features too.
 MIN_ADOPTED_SHARE = 1 / 64
 # A view is sent with its whole storage, unless the storage is over MAX_STORAGE_TIMES times the
 # view's size and over SMALL_STORAGE bytes. Then only the view's own elements are sent.
@@ -37,15 +39,19 @@ MAX_STORAGE_TIMES, SMALL_STORAGE = 4, 1 << 16
 _CPU = torch.device("cpu")
 _DTYPES = sorted({each for each in vars(torch).values() if type(each) is torch.dtype}, key=str)
 _NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
-_IN_BOTH = {
-    getattr(torch, name): np.dtype(name)
-    for name in ("bool", "uint8", "int32", "int64", "float16", "float32", "float64")
-}
-_NUMPY_DTYPES = [_IN_BOTH.get(dtype) for dtype in _DTYPES]
+_NUMPY_DTYPES = [tensors.NUMPY_DTYPES.get(dtype) for dtype in _DTYPES]
+_WHOLE_NUMBERS = [dtype if dtype and dtype.kind in "biu" else None for dtype in _NUMPY_DTYPES]
+# What `_reduce_tensor` asks of every tensor, in one call, and the answers for an ordinary one.
+_TRAITS = operator.attrgetter(
+    "requires_grad", "is_cpu", "layout", "is_quantized", "is_nested", "__dict__"
+)
+_ORDINARY: tuple[object, ...] = False, True, torch.strided, False, False, {}
 # A memcpy that keeps the GIL. `ctypes.memmove` releases it, and a busy thread is slow to yield it.
 _copy = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ("memcpy", ctypes.CDLL(None))
 )
+
+_SIZE = operator.itemgetter(1)  # of a block, in the table that `ResultWriter.write` makes
 
 Reduced = tuple[object, ...]
 
@@ -115,36 +121,42 @@ class ResultWriter:
 
     def dumps(self, result: object) -> bytes:
         # Protocol 5 would bring a read-only array back as read-only.
-        pickler = _Pickler(stream := io.BytesIO(), protocol=4)
-        pickler.reduce = self._reduce
-        pickler.dump(result)
+        pickler = cloudpickle.Pickler(stream := io.BytesIO(), protocol=4)
+        self._by_cloudpickle, pickler.reducer_override = pickler.reducer_override, self._reduce
+        try:
+            pickler.dump(result)
+        finally:
+            del self._by_cloudpickle  # The pickler's memo would keep the result's tensors alive.
         return stream.getvalue()
 
     def write(self, pickled: bytes) -> tuple[int, int]:
         """Put the blocks and the pickle into the slot. Return their index's offset and size."""
         blocks, self._blocks, memory, table = self._blocks, {}, self._memory, []
-        large = (place for place in blocks if place[1] >= MIN_DIRECT_BYTES)
-        in_slot = {place: at for place in large if (at := memory.offset_of(*place)) is not None}
-        sizes = (-(-place[1] // ALIGNMENT) for place in blocks if place not in in_slot)
-        address, offset = memory.reserve(ALIGNMENT * sum(sizes))
+        in_slot = memory.offsets_of([place for place in blocks if place[1] >= MIN_DIRECT_BYTES])
+        room = sum([size + ALIGNMENT for at, size in blocks if (at, size) not in in_slot])
+        address, offset = memory.reserve(room)
+        start = address - offset
         for place, (_, dtype, shape, _) in blocks.items():
+            source, size = place
             if place in in_slot:
-                table.append((in_slot[place], place[1], dtype, shape))
+                table.append((in_slot[place], size, dtype, shape))
             else:
-                table.append((offset, size := place[1], dtype, shape))
-                _copy(address, place[0], size)
-                size += -size % ALIGNMENT
-                address, offset = address + size, offset + size
+                table.append((offset, size, dtype, shape))
+                _copy(start + offset, source, size)
+                offset += size + -size % ALIGNMENT
         index = pickle.dumps((table, pickled))
         address, offset = memory.reserve(len(index))
         _copy(address, index, len(index))
         return offset, len(index)
 
     def _reduce(self, value: Any) -> object:
+        kind = type(value)
+        reduced = self._reduce_tensor(value) if issubclass(kind, Tensor) else self._other(value)
+        return self._by_cloudpickle(value) if reduced is None else reduced
+
+    def _other(self, value: Any) -> object:
         """Return None to leave the value to cloudpickle."""
         kind = type(value)
-        if issubclass(kind, Tensor):
-            return self._reduce_tensor(value)
         if (reducer := self._format.reducers.get(kind)) is not None:
             return reducer(value)
         if kind is FunctionType or issubclass(kind, type):
@@ -164,28 +176,25 @@ class ResultWriter:
     def _reduce_tensor(self, tensor: Tensor) -> Reduced | None:
         if (constant := self._constants.get(id(tensor))) and constant.is_unchanged():
             return _constant, (constant.number,)
-        has_grad = tensor.requires_grad
-        if has_grad and (tensor.grad_fn or isinstance(tensor, torch.nn.Parameter)):
-            raise NeedsGradientsError
-        if type(tensor) is not Tensor or tensor.__dict__ or not tensors.is_plain(tensor):
-            if not (tensor.is_cpu or tensor.is_meta):
-                raise pickle.PicklingError(f"it holds a tensor on {tensor.device}")
-            return None
+        has_grad = False
+        if type(tensor) is not Tensor or _TRAITS(tensor) != _ORDINARY:
+            has_grad = tensor.requires_grad
+            if has_grad and (tensor.grad_fn or isinstance(tensor, torch.nn.Parameter)):
+                raise NeedsGradientsError
+            if type(tensor) is not Tensor or tensor.__dict__ or not tensors.is_plain(tensor):
+                if not (tensor.is_cpu or tensor.is_meta):
+                    raise pickle.PicklingError(f"it holds a tensor on {tensor.device}")
+                return None
         dtype = tensor.dtype
         if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
             tensor = tensor.resolve_conj().resolve_neg()
         storage, own_size, shape = tensor.untyped_storage(), tensor.nbytes, tuple(tensor.shape)
         address, size = place = storage.data_ptr(), storage.nbytes()
-        if place not in self._blocks:
+        if place not in (blocks := self._blocks):
             # With 4 dimensions, a tensor may count as contiguous and yet be channels-last.
             if size == own_size and len(shape) < 4 and not has_grad and tensor.is_contiguous():
-                number = len(self._blocks)
-                self._blocks[place if size else (number, 0)] = (
-                    number,
-                    _NUMBERS[dtype],
-                    shape,
-                    storage,
-                )
+                number = len(blocks)
+                blocks[place if size else (number, 0)] = number, _NUMBERS[dtype], shape, storage
                 return _block, (number,)
             if size > SMALL_STORAGE and size > MAX_STORAGE_TIMES * own_size:
                 return self._reduce_tensor(tensor.detach().clone().requires_grad_(has_grad))
@@ -216,14 +225,6 @@ class ResultWriter:
         return None if is_new else (_class, (id(code), code.__name__))
 
 
-class _Pickler(cloudpickle.Pickler):
-    reduce: Callable[[object], object]
-
-    def reducer_override(self, value: object) -> object:
-        reduced = self.reduce(value)
-        return super().reducer_override(value) if reduced is None else reduced
-
-
 class _Unpickler(pickle.Unpickler):
     reader: "ResultReader"
 
@@ -245,12 +246,22 @@ class ResultReader:
 
     def read(self, offset: int, size: int) -> object:
         start, blocks = self.loan.address, list[Tensor]()
-        table, pickled = pickle.loads(ctypes.string_at(start + offset, size))
+        slot = np.asarray(Part(None, start, self.loan.size)).data
+        table, pickled = pickle.loads(slot[offset : offset + size])
+        adopts_from = MIN_ADOPTED_SHARE * sum(map(_SIZE, table)) if self.may_adopt else math.inf
         for offset, size, dtype, shape in table:
-            if size < MIN_POOLED_BYTES:
+            if 0 < size < MIN_DIRECT_BYTES and (whole := _WHOLE_NUMBERS[dtype]) is not None:
+                copy = bytearray(slot[offset : offset + size])  # Alignment changes no integer.
+                blocks.append(torch.from_numpy(np.ndarray(shape, whole, copy)))
+            elif size >= MIN_DIRECT_BYTES and size >= adopts_from:
+                self.loan.adopt()
+                memory = np.asarray(Part(self.loan, start + offset, size))
+                blocks.append(tensors.over(memory, shape, _DTYPES[dtype]))
+            elif size < MIN_POOLED_BYTES:
                 blocks.append(_small(start + offset, size, dtype, shape))
             else:
-                blocks.append(self._large(start + offset, size, _DTYPES[dtype], shape))
+                blocks.append(tensors.empty(self.allocator, shape, _DTYPES[dtype]))
+                ctypes.memmove(blocks[-1].data_ptr(), start + offset, size)
         self._block = blocks.__getitem__
         return self.loads(pickled)
 
@@ -258,14 +269,6 @@ class ResultReader:
         unpickler = _Unpickler(io.BytesIO(pickled))
         unpickler.reader = self
         return unpickler.load()
-
-    def _large(self, address: int, size: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-        if self.may_adopt and size >= MIN_ADOPTED_SHARE * self.loan.size:
-            self.loan.adopt()
-            return tensors.over(np.asarray(Part(self.loan, address, size)), shape, dtype)
-        tensor = tensors.empty(self.allocator, shape, dtype)
-        ctypes.memmove(tensor.data_ptr(), address, size)
-        return tensor
 
     def _constant(self, position: int) -> Tensor:
         return self.result_format.constants[position]

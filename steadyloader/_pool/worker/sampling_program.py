@@ -83,7 +83,7 @@ class SamplingProgram:
             pickled = pickle.dumps(result, 5, buffer_callback=arrays.append)
         except Exception as error:
             return Made(pickle.dumps(Raised.of(error, pickle.dumps)))
-        views: list[memoryview] = list(map(memoryview, arrays))
+        views = [memoryview(array) for array in arrays]
         slot.put(*views)
         offsets = list(itertools.accumulate(map(NBYTES, views), initial=0))
         return Made(pickled, list(map(_SHAPE, views)), list(map(_FORMAT, views)), offsets)
