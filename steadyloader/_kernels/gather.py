@@ -22,7 +22,7 @@ from steadyloader._kernels.jit import (
 # A row is prefetched this many rows early, whole, into the second-level cache. On a Xeon that is a
 # quarter faster than 16 rows early into the first level. Past BYTES_AHEAD of a long row, the CPU's
 # own prefetching has taken over.
-ROWS_AHEAD, BYTES_AHEAD = 64, 16 * CACHE_LINE
+ROWS_AHEAD, BYTES_AHEAD = 128, 16 * CACHE_LINE
 # A batch this large will not stay in a core's cache, so it is "streamed": written with
 # non-temporal stores, which do not read each cache line first. That saves a third of the time. Rows
 # shorter than STREAM_FROM_ROW have too few whole cache lines to gain.

@@ -107,6 +107,19 @@ class Allocator(Protocol):
     def take(self, size: int) -> np.ndarray: ...
 
 
+def copy_of(allocator: Allocator, largest: int) -> Callable[[np.ndarray], np.ndarray]:
+    """Return a function that copies arrays of up to `largest` bytes."""
+
+    def pooled(array: np.ndarray) -> np.ndarray:
+        if array.nbytes < allocator.smallest:
+            return array.copy()
+        copy: np.ndarray = np.ndarray(array.shape, array.dtype, allocator.take(array.nbytes))
+        copy[...] = array
+        return copy
+
+    return np.ndarray.copy if largest < allocator.smallest else pooled
+
+
 class BatchAllocator:
     """Allocates one batch's buffers, and sets the pool's budget to fit `depth` such batches."""
 

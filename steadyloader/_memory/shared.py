@@ -11,7 +11,6 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,11 +19,11 @@ from numpy.typing import DTypeLike
 from steadyloader._log.progress import say_once
 from steadyloader._memory.libc import libc, memfd
 from steadyloader._memory.limits import check_fits
-from steadyloader._memory.parcel import NBYTES, Buffer, ConstantExtent, Extent
+from steadyloader._memory.parcel import Buffer, ConstantExtent, Extent
 
 PAGE = mmap.PAGESIZE
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
-_MAP_POPULATE, _MADV_REMOVE, _IOV_MAX = 0x8000, 9, 1024
+_MAP_POPULATE, _MADV_REMOVE = 0x8000, 9
 
 
 def shortage(size: int, purpose: str, cause: object) -> MemoryError:
@@ -176,18 +175,3 @@ def locate(buffer: Buffer) -> tuple[Extent, Mapping] | None:
 def extent_of(allocation: np.ndarray) -> Extent:
     """Say where an array from `Arena.allocate` is."""
     return _allocations[address_of(allocation)].extent._replace(size=allocation.nbytes)
-
-
-def transfer(
-    call: Callable[[int, list[Any], int], int], fd: int, offset: int, buffers: Sequence[Buffer]
-) -> None:
-    """Fill or write buffers, at consecutive offsets. `call` is `os.preadv` or `os.pwritev`."""
-    for first in range(0, len(buffers), _IOV_MAX):
-        group = list(buffers[first : first + _IOV_MAX])
-        end = offset + sum(map(NBYTES, group))
-        while (offset := offset + (done := call(fd, group, offset))) < end:  # It moves up to 2 GiB.
-            if not done:
-                raise EOFError(f"shared memory ends at byte {offset:,}, before {end:,}")
-            while done >= group[0].nbytes:
-                done -= group.pop(0).nbytes
-            group[0] = np.frombuffer(group[0], np.uint8)[done:]

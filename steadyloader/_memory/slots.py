@@ -15,8 +15,8 @@ import numpy as np
 
 from steadyloader._memory.buffers import ALIGNMENT
 from steadyloader._memory.libc import libc
-from steadyloader._memory.parcel import NBYTES, Extent
-from steadyloader._memory.shared import PAGE, Mapping, Part, shortage, transfer
+from steadyloader._memory.parcel import Extent
+from steadyloader._memory.shared import PAGE, Mapping, Part, shortage
 
 HEADER = 4096  # bytes at a slot's start, for the attempt's number and the position in the bundle
 GROWTH = 1 << 20  # Claiming memory takes a system call, so a slot grows by at least this much.
@@ -49,12 +49,12 @@ class Slot:
         self.used = offset + size
         return offset
 
-    def put(self, *buffers: memoryview) -> Extent:
-        """Write contiguous buffers right after what the slot has so far."""
-        size = sum(map(NBYTES, buffers))
-        extent = Extent(self.fd, self.start + self.reserve(size, alignment=1), size)
+    def put(self, buffer: memoryview) -> Extent:
+        extent = Extent(self.fd, self.start + self.reserve(buffer.nbytes), buffer.nbytes)
+        done = 0
         try:
-            transfer(os.pwritev, extent.fd, extent.offset, buffers)
+            while done < extent.size:
+                done += os.pwrite(extent.fd, buffer[done:], extent.offset + done)
         except OSError as error:
             raise shortage(self.used, "a worker's result", error.strerror) from error
         return extent

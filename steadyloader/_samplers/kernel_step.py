@@ -1,6 +1,5 @@
 """The stages that sample and read files. They need only the kernels, so run without torch."""
 
-import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from steadyloader._kernels.links import LinkSampler, SeedEdges
 from steadyloader._kernels.negatives import load_kernels
 from steadyloader._kernels.neighbors.sampler import Sample, Sampler, Seeds
 from steadyloader._kernels.pagerank import PageRank
-from steadyloader._memory.buffers import Allocator
+from steadyloader._memory.buffers import copy_of
 from steadyloader._memory.files import spare_readahead
 from steadyloader._memory.parcel import NBYTES
 from steadyloader._pool.worker.context import BatchContext
@@ -73,17 +72,8 @@ class KernelStep:
         with sampling as sample:  # Copy the arrays out: the sampler will reuse their memory.
             if (allocator := context.allocator) is not None:
                 largest = max(map(NBYTES, sample.nodes + sample.edge_index))
-                small, pooled = largest < allocator.smallest, functools.partial(_copy_of, allocator)
-                sample = convert_arrays(sample, np.ndarray.copy if small else pooled)
+                sample = convert_arrays(sample, copy_of(allocator, largest))
             return KernelSampled(sample, [])
-
-
-def _copy_of(allocator: Allocator, array: np.ndarray) -> np.ndarray:
-    if array.nbytes < allocator.smallest:
-        return array.copy()
-    copy = allocator.take(array.nbytes).view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
 
 
 def convert_arrays(sample: Sample, convert: Callable[[Any], object]) -> Sample:

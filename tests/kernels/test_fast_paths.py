@@ -119,7 +119,7 @@ def test_a_shared_job_ends_early_so_that_slow_batches_keep_their_own_timeout():
     def slow(_seeds, _context):
         time.sleep(1.5 * sampling_program.BUNDLE_SECONDS)
 
-    run = sampling_program.SamplingProgram((slow,), None)._run
+    run = sampling_program.SamplingProgram((slow,), None).load(0)
     reply = run(Contents(pickle.dumps([(0, ())] * 16), []), Slot(-1, 0, 1 << 20))
     assert len(pickle.loads(reply.head)) == reply.batches == 1
 

@@ -16,6 +16,7 @@ from steadyloader._engine.executors import replies
 from steadyloader._engine.executors.packed_program import PackedProgram
 from steadyloader._engine.executors.pool_handle import PoolHandle
 from steadyloader._engine.executors.pool_user import PoolUser
+from steadyloader._engine.executors.replies import Unopened
 from steadyloader._engine.stages import (
     MAX_BUNDLE_BATCHES,
     MIN_THREAD_BYTES,
@@ -114,12 +115,12 @@ class CleanWorkerExecutor(PoolUser):
         made, failed = 0, tuple[Incident, ...]()
         if isinstance(answer, Reply):
             made = answer.parcel.batches
-            size = sum(extent.size for extent in answer.parcel.extents) / made
-            self._size_bundles(size, made, len(batches))
-            if size > INLINE_BYTES or size * self._expansion > MIN_THREAD_BYTES:
-                self._thread_work.put(functools.partial(self._on_thread, batches[:made], answer))
-            else:
-                self._leave_to_next(batches[:made], answer)
+            try:
+                self._pass_on(batches, answer)
+            except MemoryError as error:
+                answer.release()
+                for batch in batches[:made]:
+                    self._hand_over(batch.ticket, Handoff(error=error))
         elif len(batches) == 1:
             self._hand_over(first, Handoff(error=self._batch_failed(first.task, answer)))
             return
@@ -130,6 +131,18 @@ class CleanWorkerExecutor(PoolUser):
         for batch in batches[made:]:
             self._thread_work.put(functools.partial(self._submit_alone, batch, failed))
 
+    def _pass_on(self, batches: list[_Batch], reply: Reply) -> None:
+        made = replies.batches_in(reply)
+        size = sum(each.size for each in made) / len(made)
+        self._size_bundles(size, len(made), len(batches))
+        if size > INLINE_BYTES or size * self._expansion > MIN_THREAD_BYTES:
+            self._thread_work.put(functools.partial(self._on_thread, batches, made, reply))
+            return
+        # Small batches skip the thread: passing them between cores costs more than it saves.
+        for batch, unopened in zip(batches, replies.detached(made), strict=False):
+            self._hand_over(batch.ticket, Handoff(batch.context, unopened))
+        reply.release()
+
     def _size_bundles(self, batch_bytes: float, made: int, asked_for: int) -> None:
         if asked_for > 1:
             more = min(2 * made, MAX_BUNDLE_BATCHES)
@@ -137,37 +150,27 @@ class CleanWorkerExecutor(PoolUser):
         fitting = batches_per_job(batch_bytes, batch_bytes * self._expansion)
         self.bundle_size = min(fitting, self._quick_enough) if self._may_bundle else 1
 
-    def _leave_to_next(self, batches: list[_Batch], reply: Reply) -> None:
-        """Small batches skip the thread: passing them between cores costs more than it saves."""
-        try:
-            unopened = replies.read_whole(reply.parcel)
-            handoffs = list(map(Handoff, (batch.context for batch in batches), unopened))
-        except Exception as error:
-            handoffs = [Handoff(error=error)] * len(batches)
-        reply.release()
-        for batch, handoff in zip(batches, handoffs, strict=True):
-            self._hand_over(batch.ticket, handoff)
-
     # On a thread of the trainer
 
-    def _on_thread(self, batches: list[_Batch], reply: Reply) -> None:
-        results: deque[object] = deque()
-        try:
-            if not all(batch.ticket.cancelled for batch in batches):
-                results += replies.read_apart(reply.parcel, [batch.allocator for batch in batches])
-        except Exception as error:
-            for batch in batches:
+    def _on_thread(self, batches: list[_Batch], made: list[Unopened], reply: Reply) -> None:
+        opened: deque[tuple[_Batch, object]] = deque()
+        for batch, unopened in zip(batches, made, strict=False):
+            try:
+                if not batch.ticket.cancelled:
+                    opened.append((batch, unopened.open(batch.allocator)))
+            except Exception as error:
                 self._hand_over(batch.ticket, Handoff(error=error))
         reply.release()
-        for batch in batches[: len(results)]:
-            self._hand_over(batch.ticket, self._ahead_of_next(batch, results.popleft()))
+        while opened:
+            self._gather_ahead(*opened.popleft())
 
-    def _ahead_of_next(self, batch: _Batch, sampled: object) -> Handoff:
+    def _gather_ahead(self, batch: _Batch, sampled: object) -> None:
         try:
             value = None if batch.ticket.cancelled else self._gather(sampled, batch.context)
         except Exception as error:
-            return Handoff(error=error)
-        return Handoff(batch.context, value)
+            self._hand_over(batch.ticket, Handoff(error=error))
+        else:
+            self._hand_over(batch.ticket, Handoff(batch.context, value))
 
     def _gather(self, sampled: object, context: BatchContext) -> object:
         if type(sampled) is Raised:
@@ -182,7 +185,7 @@ class CleanWorkerExecutor(PoolUser):
         context, value, error = handoff
         if error is not None:
             raise error
-        assert context is not None
-        if type(value) is replies.Unopened:
-            value = self._gather(value.open(), context)
+        assert context is not None and context.allocator is not None
+        if type(value) is Unopened:
+            value = self._gather(value.open(context.allocator), context)
         return run_in_turn(self._at_next, value, context)

@@ -1,7 +1,4 @@
-"""Reads the reply of a worker without user code, which `sampling_program` has written.
-
-Each array gets private memory of its own, so that a script which keeps one keeps no other.
-"""
+"""Reads the reply of a worker without user code, which `sampling_program` has written."""
 
 import itertools
 import os
@@ -11,57 +8,40 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steadyloader._memory.buffers import Allocator
-from steadyloader._memory.parcel import Parcel
-from steadyloader._memory.shared import transfer
+from steadyloader._memory.buffers import Allocator, copy_of
+from steadyloader._pool.client import Reply
 from steadyloader._pool.worker.sampling_program import Made
+
+_VIEW: Callable[..., np.ndarray] = np.ndarray
 
 
 class Unopened(NamedTuple):
-    """A small batch, whose arrays are still in one stretch of bytes."""
+    """A batch whose arrays are still among the bytes of its reply."""
 
     made: Made
     memory: np.ndarray
 
-    def open(self) -> object:
+    @property
+    def size(self) -> int:
+        return self.made.offsets[-1] - self.made.offsets[0]
+
+    def open(self, allocator: Allocator) -> object:
+        """Give each array memory of its own, so that a script which keeps one keeps no other."""
         pickled, shapes, dtypes, offsets = self.made
-        view: Callable[..., np.ndarray] = np.ndarray
-        views = map(view, shapes, dtypes, itertools.repeat(self.memory), offsets)
-        return pickle.loads(pickled, buffers=map(np.ndarray.copy, views))
+        views = map(_VIEW, shapes, dtypes, itertools.repeat(self.memory), offsets)
+        return pickle.loads(pickled, buffers=map(copy_of(allocator, self.size), views))
 
 
-def read_whole(reply: Parcel) -> list[Unopened]:
-    """Copy a reply out of its slot in one piece, which is the least work for the pool's thread."""
-    memory, unopened = np.empty(sum(extent.size for extent in reply.buffers), np.uint8), []
-    _fill([memory], reply)
-    for made in _batches_in(reply):
-        unopened.append(Unopened(made, memory))
-        memory = memory[made.offsets[-1] :]
-    return unopened
-
-
-def read_apart(reply: Parcel, allocators: list[Allocator]) -> list[object]:
-    """Copy each array straight to where it stays, and return each batch's result."""
-    batches = _batches_in(reply)
-    arrays = [_arrays_for(*pair) for pair in zip(batches, allocators, strict=True)]
-    _fill(list(itertools.chain(*arrays)), reply)
-    return [pickle.loads(m.pickled, buffers=own) for m, own in zip(batches, arrays, strict=True)]
-
-
-def _arrays_for(made: Made, allocator: Allocator) -> list[np.ndarray]:
-    sizes = (end - start for start, end in itertools.pairwise(made.offsets))
-    return [
-        np.ndarray(shape, dtype, None if size < allocator.smallest else allocator.take(size))
-        for shape, dtype, size in zip(made.shapes, made.dtypes, sizes, strict=True)
-    ]
-
-
-def _batches_in(reply: Parcel) -> list[Made]:
-    head = reply.head
+def batches_in(reply: Reply) -> list[Unopened]:
+    """Return the batches, which are valid until the reply is released."""
+    head, memory = reply.parcel.head, np.empty(0, np.uint8)
+    for extent in reply.parcel.buffers:  # There is one, or none.
+        memory = np.asarray(reply.slots.mapping_of(extent))[: extent.size]
     pickled = head if isinstance(head, bytes) else os.pread(head.fd, head.size, head.offset)
-    return list(pickle.loads(pickled))
+    return [Unopened(made, memory) for made in pickle.loads(pickled)]
 
 
-def _fill(arrays: list[np.ndarray], reply: Parcel) -> None:
-    for fd, offset, _ in reply.buffers:  # There is one, or none.
-        transfer(os.preadv, fd, offset, arrays)
+def detached(batches: list[Unopened]) -> list[Unopened]:
+    """Return the batches over one copy of their reply, so that its slot can be released."""
+    memory = batches[0].memory.copy()
+    return [Unopened(made, memory) for made, _ in batches]

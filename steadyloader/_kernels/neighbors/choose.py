@@ -45,6 +45,8 @@ def first_above(values: np.ndarray, low: int, high: int, limit: float) -> int:
 @step
 def open_windows(indptr: np.ndarray, nodes: np.ndarray, windows: np.ndarray) -> None:
     """Start each node's window as its whole neighbourhood."""
+    for i in range(min(AHEAD, len(nodes))):
+        prefetch_row(indptr, nodes[i])
     for i in range(len(nodes)):
         if i + AHEAD < len(nodes):
             prefetch_row(indptr, nodes[i + AHEAD])

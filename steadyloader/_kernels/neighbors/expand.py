@@ -21,7 +21,7 @@ from steadyloader._kernels.graph import (
     WEIGHTS_AT,
     Tables,
 )
-from steadyloader._kernels.jit import AHEAD, ZERO, copy_bytes, kernel, prefetch_row, step, unsigned
+from steadyloader._kernels.jit import AHEAD, ZERO, copy_bytes, kernel, prefetch_far, step, unsigned
 from steadyloader._kernels.neighbors.choose import (
     choose,
     keep_newest,
@@ -29,7 +29,13 @@ from steadyloader._kernels.neighbors.choose import (
     open_windows,
     quota,
 )
-from steadyloader._kernels.neighbors.label import label_dense, label_hashed, remember, row_of
+from steadyloader._kernels.neighbors.label import (
+    forget,
+    label_dense,
+    label_hashed,
+    remember,
+    row_of,
+)
 from steadyloader._kernels.neighbors.labor import choose_by_shared_numbers
 from steadyloader._kernels.neighbors.narrow import (
     Narrowing,
@@ -206,7 +212,7 @@ def expand(
                 num_runs += 1
             edge_counts[r, hop] = num_edges - first_edge
 
-    _forget(graph, dense, nodes, runs[:num_runs], num_nodes)
+    forget(dense, num_nodes)
     result = _grown(result, 2 * num_nodes + 3 * num_edges, ZERO)
     _regroup_nodes(nodes, runs[:num_runs], len(node_counts), 1 + disjoint, result[0], bounds)
     _regroup_edges(edges, edge_counts, result[0], bounds[len(node_counts) * (1 + disjoint) :])
@@ -275,21 +281,6 @@ def _enter_all(
         ids, roots = nodes[ID][run[START] : run[STOP]], nodes[ROOT][run[START] :]
         remember(dense, hashed, ids, roots, graph.node_offsets[run[TYPE]], stride, run[FIRST_ROW])
     return space, hashed
-
-
-@step
-def _forget(
-    graph: Tables, dense: np.ndarray, nodes: np.ndarray, runs: np.ndarray, num_nodes: int
-) -> None:
-    """Zero the dense table again, in time proportional to the batch's size."""
-    if len(dense) <= 32 * num_nodes:  # Then one sequential pass beats scattered writes.
-        for i in range(len(dense)):
-            dense[i] = 0
-    else:
-        for run in runs:
-            offset = graph.node_offsets[run[TYPE]]
-            for node in nodes[ID][run[START] : run[STOP]]:
-                dense[offset + node] = 0
 
 
 @step
@@ -398,11 +389,14 @@ def _note_targets(
 @step
 def _fetch(table: np.ndarray, positions: np.ndarray, edge_ids: np.ndarray) -> None:
     """Replace each position by its edge's source node, and note the edge's id."""
-    for i in range(len(positions)):
-        if i + 3 * AHEAD < len(positions):  # Further than elsewhere: a node's edges share a page.
-            prefetch_row(table, positions[unsigned(i + 3 * AHEAD)])
-        row = unsigned(positions[i])
-        positions[i], edge_ids[i] = table[row, 0], table[row, 1]
+    start, ahead = np.int64(table.ctypes.data), 8 * AHEAD  # far, since a node's edges share lines
+    for i in range(-min(ahead, len(positions)), len(positions)):
+        coming = i + min(ahead, len(positions))
+        if coming < len(positions):
+            prefetch_far(start + positions[unsigned(coming)] * table.strides[0])
+        if i >= 0:
+            row = unsigned(positions[unsigned(i)])
+            positions[unsigned(i)], edge_ids[unsigned(i)] = table[row, 0], table[row, 1]
 
 
 @step

@@ -61,7 +61,7 @@ class _Workspace:
     def __init__(self, sampler: "Sampler", max_edges: int) -> None:
         graph, columns = sampler.graph, sampler.fanouts.shape[1] + 1
         self.max_edges = max_edges
-        self.dense = np.zeros(0 if sampler.is_hashed else sum(graph.num_nodes), np.int32)
+        self.dense = np.zeros(0 if sampler.is_hashed else 1 + sum(graph.num_nodes), np.int32)
         self.marks = np.zeros(graph.largest_degree, np.uint8)
         shapes = (2, 0), (4, 0), (2, 0), (0, 2), (3, 0), (2, 0), (1, 0)
         self.scratch = tuple(np.empty(shape, np.int64) for shape in shapes)

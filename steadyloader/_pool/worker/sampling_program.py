@@ -1,6 +1,7 @@
 """What a worker without user code loads, and how it runs a job. It imports no torch."""
 
 import errno
+import functools
 import itertools
 import operator
 import os
@@ -12,10 +13,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from steadyloader import _hook
 from steadyloader._errors import summary
 from steadyloader._memory.parcel import NBYTES, Contents, Extent, Parcel, pack
-from steadyloader._memory.slots import Slot
+from steadyloader._memory.shared import Part
+from steadyloader._memory.slots import HEADER, Slot, SlotMemory
 from steadyloader._pool.worker.context import BatchContext, StageFunction, run_in_turn
 
 # A bundle is a job of several batches. It has the timeout of a single batch, so the worker begins
@@ -30,7 +34,7 @@ class Made(NamedTuple):
     pickled: bytes
     shapes: Sequence[tuple[int, ...]] = ()
     dtypes: Sequence[str] = ()
-    offsets: Sequence[int] = (0,)  # where each buffer starts among the batch's bytes, and their end
+    offsets: Sequence[int] = (0,)  # where each buffer starts in the slot, and where the last ends
 
 
 class Raised(NamedTuple):
@@ -55,7 +59,7 @@ class Raised(NamedTuple):
 class SamplingProgram:
     """Runs jobs whose payload lists, for each batch, its key and the first function's input.
 
-    The reply's head is a list of `Made`. Its one buffer has all their arrays, without gaps.
+    The reply's head is a list of `Made`, and its one buffer is what the job has used of the slot.
     """
 
     functions: tuple[StageFunction, ...]
@@ -64,28 +68,34 @@ class SamplingProgram:
     def load(self, worker_id: int) -> Callable[[Contents, Slot], Parcel]:
         inherited = os.sched_getaffinity(os.getppid())
         os.sched_setaffinity(0, self.cores[worker_id] if self.cores else inherited)
-        return self._run
+        return functools.partial(self._run, SlotMemory())
 
-    def _run(self, payload: Contents, slot: Slot) -> Parcel:
+    def _run(self, memory: SlotMemory, payload: Contents, slot: Slot) -> Parcel:
         slot.after_batch()  # The leak check runs now, when the last job's result has been freed.
-        until, first, made = time.monotonic() + BUNDLE_SECONDS, slot.used, []
+        memory.begin(slot)
+        until, made = time.monotonic() + BUNDLE_SECONDS, []
         for key, value in payload.load():
-            made.append(self._make(key, value, slot))
+            made.append(self._make(key, value, memory))
             if time.monotonic() > until:  # The rest of the bundle is left out.
                 break
-        arrays = Extent(slot.fd, slot.start + first, slot.used - first)
-        return Parcel(pack(made, slot.put).head, (arrays,) if arrays.size else (), len(made))
+        arrays = (Extent(slot.fd, slot.start, slot.used),) if slot.used > HEADER else ()
+        return Parcel(pack(made, slot.put).head, arrays, len(made))
 
-    def _make(self, key: int, value: object, slot: Slot) -> Made:
+    def _make(self, key: int, value: object, memory: SlotMemory) -> Made:
         arrays: list[Any] = []
         try:
             result = hooked(key, run_in_turn(self.functions, value, BatchContext(key)))
             pickled = pickle.dumps(result, 5, buffer_callback=arrays.append)
         except Exception as error:
             return Made(pickle.dumps(Raised.of(error, pickle.dumps)))
+        if not arrays:
+            return Made(pickled)
         views = [memoryview(array) for array in arrays]
-        slot.put(*views)
-        offsets = list(itertools.accumulate(map(NBYTES, views), initial=0))
+        address, first = memory.reserve(size := sum(map(NBYTES, views)))
+        target = np.asarray(Part(None, address - first, first + size)).data
+        offsets = list(itertools.accumulate(map(NBYTES, views), initial=first))
+        for array, (start, stop) in zip(arrays, itertools.pairwise(offsets), strict=True):
+            target[start:stop] = array.raw()
         return Made(pickled, list(map(_SHAPE, views)), list(map(_FORMAT, views)), offsets)
 
 
