@@ -6,7 +6,6 @@ A peek is an iterator that is dropped after one batch: see `epoch/progress.py`.
 """
 
 import copy
-import operator
 import sys
 import threading
 import time
@@ -37,8 +36,8 @@ from steadyloader._watch.notices import UnsupervisedError
 from steadyloader._watch.stalls import calling_statement
 
 MAX_SKIPS_IN_A_ROW = 20  # More failures in a row point to broken code, not to a few bad batches.
-CALLER_INTERVAL = 0.05  # Seconds between look-ups of who calls `next()`, which walk the stack.
-_HANDOFF = operator.attrgetter("handoff")
+# Seconds between look-ups of who calls `next()` and of how many batches are ready, for the log.
+CALLER_INTERVAL = 0.05
 
 
 class EpochView(NamedTuple):
@@ -178,7 +177,8 @@ class EpochIterator:
     def _enter(self, now: float) -> None:
         counters = self._counters
         counters.thread, counters.used_at, counters.is_called = threading.get_ident(), now, True
-        if now >= self._note_caller_at:
+        self._counts_ready = now >= self._note_caller_at
+        if self._counts_ready:
             counters.statement, self._note_caller_at = calling_statement(), now + CALLER_INTERVAL
 
     def _next_batch(self) -> object:
@@ -243,13 +243,15 @@ class EpochIterator:
         """Return the next ticket that is ready for the calling thread, or None at the end."""
         tickets = self._tickets
         while True:
+            executor, done = self._executor, self._progress.done
             # If `len()` says this batch is the last, ask the sampler for one more to confirm it.
-            may_be_last = self._length is None and self._progress.done + 1 == self._claimed_length
-            issued = self._fill(self._executor.window, spare=1 + may_be_last)
+            may_be_last = self._length is None and done + 1 == self._claimed_length
+            one_more = may_be_last or (executor.looks_ahead and self._order.is_computed)
+            issued = self._fill(executor.window, spare=1 + one_more)
             due = tickets.get(self._progress.done)
             if due is not None and due.handoff is not None and (not issued or len(tickets) == 1):
-                handoffs = list(map(_HANDOFF, list(tickets.values())))
-                self._counters.ready = len(handoffs) - handoffs.count(None)
+                if self._counts_ready:
+                    self._counters.ready = sum(t.handoff is not None for t in [*tickets.values()])
                 return due
             for number in filter(self._progress.has, list(tickets)):
                 tickets.pop(number, None)

@@ -95,6 +95,9 @@ class Plan:
     # What the thread's stages write for each byte of a worker's reply. It limits how many batches
     # share a job.
     expansion: float = 0.0
+    # Whether the first two stages, from the input to seeds and from those to a sample, are our own
+    # code and read nothing else that the script may edit.
+    may_sample_early: bool = False
     # For workers with user code
     result_format: ResultFormat = field(default_factory=ResultFormat)
     state: Callable[[], object] = tuple  # Persistent workers are replaced when its result changes.

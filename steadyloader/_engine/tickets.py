@@ -80,6 +80,7 @@ class Executor(Protocol):
     window: int  # how many jobs may be under way
     bundle_size: int  # how many batches should share the next job
     turns: int  # Batch n is for worker n mod `turns`. It is 1 if any worker may take any batch.
+    looks_ahead: bool  # whether it gains from knowing one more batch than `window` allows
     starts_alone: bool  # whether an epoch's first batch is sent before any other is queued
 
     def submit(self, tickets: list[Ticket]) -> None:

@@ -285,7 +285,13 @@ class Assembler:
                         fields[part.kind][name] = value
         return fields
 
-    def gather(self, outline: Outline, empty: Allocate, threads: int = 1) -> None:
+    def gather(
+        self,
+        outline: Outline,
+        empty: Allocate,
+        threads: int = 1,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> None:
         """Read the attributes in memory. A label of the same name, such as `edge_label`, wins."""
         tasks, sources = [], []
         for part, index in outline.unread:
@@ -306,7 +312,7 @@ class Assembler:
             for name, frame, names in part.frames:
                 taken = list(map(out.pop, names))
                 out.setdefault(name, None if index is None else frame.join(taken, count))
-        if (failed := gather(tasks, threads, sources)) is not None:
+        if (failed := gather(tasks, threads, sources, meanwhile)) is not None:
             kind, name, dense, index, _ = sources[failed]
             raise IndexError(
                 f"{name.partition(PART_OF)[0]!r} of {name_of(kind)} has {dense.num_rows} rows, but "

@@ -3,7 +3,7 @@
 import _thread
 import array
 import queue
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -33,12 +33,18 @@ SHARE_BYTES = 1 << 19  # Threads take the work in shares, so that none waits for
 Task = tuple[int, int, int, int, int, int, int]
 
 
-def gather(tasks: Sequence[Task], threads: int = 1, memory: object = None) -> int | None:
+def gather(
+    tasks: Sequence[Task],
+    threads: int = 1,
+    memory: object = None,
+    meanwhile: Callable[[], None] | None = None,
+) -> int | None:
     """Copy `source[index]` to `target` for each task. `memory` keeps those arrays alive.
 
     A task is: the source's address, its number of rows, the bytes from one row to the next, the
     bytes in a row; the address and length of an int64 index; the target's address.
     Return the number of a task with an index out of range, if there is one.
+    If other threads are started, this one calls `meanwhile` before it joins in.
     """
     if not tasks:
         return None
@@ -61,6 +67,8 @@ def gather(tasks: Sequence[Task], threads: int = 1, memory: object = None) -> in
 
     for _ in range(helpers):  # `threading.Thread` would wait until the thread is running.
         _thread.start_new_thread(take_shares, ((table, memory),))
+    if meanwhile is not None:
+        meanwhile()
     take_shares(memory)
     return None if (failed := max(results.get() for _ in range(helpers + 1))) < 0 else failed
 

@@ -85,6 +85,7 @@ class GraphSource:
             revision=self.graph.edits,
             unsupervised_reads=self._unsupervised_reads() if is_ours else None,
             expansion=self.graph.assembler.widest_row / BYTES_PER_SAMPLED_NODE if is_ours else 0.0,
+            may_sample_early=is_ours and not config.sampler.is_user_code,
             result_format=ResultFormat(self._constants(), GRAPH_REDUCERS),
             state=self._state,
             prepare_fork=self._prepare_fork,

@@ -107,7 +107,8 @@ class Gather:
             empty = functools.partial(tensors.empty_pinned, self.config.device)
         # With workers, the cores are busy with them and with other batches' gathers.
         is_alone = outline.size >= MIN_THREAD_BYTES and not self.config.has_workers
-        self.graph.assembler.gather(outline, empty, torch.get_num_threads() if is_alone else 1)
+        threads = torch.get_num_threads() if is_alone else 1
+        self.graph.assembler.gather(outline, empty, threads, context.meanwhile)
 
 
 @dataclass(frozen=True)

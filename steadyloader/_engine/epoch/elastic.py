@@ -35,7 +35,7 @@ class Untaken(NamedTuple):
 class ShardOrder:
     """It follows the epoch's number and not its key, since the ranks' keys may differ."""
 
-    draws_at_iter = runs_ahead = True
+    draws_at_iter = runs_ahead = is_computed = True
 
     def __init__(self, batches: BatchSampler, progress: Progress, *, in_order: bool) -> None:
         """If the number of ranks has changed, this moves `progress` to a new stint."""

@@ -42,6 +42,7 @@ class EpochListener:
 class Order(Protocol):
     draws_at_iter: bool  # whether the first batches are drawn at `iter()`, and not at `next()`
     runs_ahead: bool  # whether batches may be drawn further ahead than DataLoader would draw them
+    is_computed: bool  # whether drawing a batch has no effect that the script could notice
 
     def positions(self, number: int) -> np.ndarray | None:
         """Return a batch's positions in the dataset, or None past the epoch's end."""
@@ -227,7 +228,7 @@ class DatasetOrderConfig(OrderConfig):
 class PlainOrder:
     """The order for `shuffle=True` or False, computed without a Python list of all the seeds."""
 
-    draws_at_iter = runs_ahead = True
+    draws_at_iter = runs_ahead = is_computed = True
 
     def __init__(self, count: int, batch_size: int, length: int, key: int | None) -> None:
         self._count, self._batch_size, self._length = count, batch_size, length

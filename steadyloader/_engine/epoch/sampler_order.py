@@ -32,6 +32,8 @@ class UsersSampler:
 class SamplerOrder:
     """Reads a sampler's batches. `draws_at_iter` starts at `iter()`, as DataLoader's workers do."""
 
+    is_computed = False
+
     def __init__(self, sampler: UsersSampler, progress: Progress, *, draws_at_iter: bool) -> None:
         self._sampler, self._progress, self.draws_at_iter = sampler, progress, draws_at_iter
         self.runs_ahead = all(map(is_known_code, sampler.layers))

@@ -20,6 +20,8 @@ CHECK_INTERVAL = 0.1
 class PoolUser:
     """The part of an executor that sends jobs to a pool, and waits for them."""
 
+    looks_ahead = False
+
     def __init__(self, plan: Plan, handle: PoolHandle, config: PoolConfig) -> None:
         self.plan, self._config, self.window, self.bundle_size = plan, config, config.window, 1
         self._handle: PoolHandle | None = handle

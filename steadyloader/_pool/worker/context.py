@@ -12,6 +12,8 @@ class BatchContext(NamedTuple):
     # Provides memory for large tensors. It is None where the result is pickled before anything else
     # runs, so that a stage may return views of buffers that it reuses.
     allocator: Allocator | None = None
+    # Other work for this thread, which a stage calls if it has set further threads to work.
+    meanwhile: Callable[[], None] | None = None
 
 
 StageFunction = Callable[[Any, BatchContext], object]  # takes the result of the stage before
