@@ -4,7 +4,10 @@ The library is optional, so its classes are only ever reached through a frame.
 """
 
 import copy
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 
 # Where a column is in a frame: (stype,), or (stype, key) for tokenized text, or () for `frame.y`.
 Path = tuple[object, ...]
+Reader = Callable[[], Iterable[object]]
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,15 @@ def _columns(frame: "TensorFrame") -> list[tuple[Path, "Column"]]:
     return found
 
 
+def readers_of(frame: "TensorFrame") -> list[Reader]:
+    """Return quick functions, one of which gives other objects once any tensor is replaced."""
+    nested = [column for column in frame.feat_dict.values() if isinstance(column, dict)]
+    readers: list[Reader] = [functools.partial(attrgetter("feat_dict", "y"), frame)]
+    readers += [columns.values for columns in (frame.feat_dict, *nested)]
+    wrappers = (column for _, column in _columns(frame) if not isinstance(column, Tensor))
+    return readers + [functools.partial(attrgetter("values", "offset"), each) for each in wrappers]
+
+
 class FrameParts:
     """Splits a frame into `parts`: tensors or `Ragged` columns, each with all the frame's rows."""
 
@@ -97,8 +110,8 @@ class FrameParts:
         frame = copy.copy(self._frame)
         frame.feat_dict = {}
         set_frame_length(frame, count)
-        for (path, column), taken in zip(self._columns, rows, strict=True):
-            if _kind(column) == "MultiEmbeddingTensor":
+        for (path, column), part, taken in zip(self._columns, self.parts, rows, strict=True):
+            if part is not column and type(part) is not Ragged:  # a `MultiEmbeddingTensor`
                 values, taken = taken, object.__new__(type(column))
                 vars(taken).update(vars(column), values=values, num_rows=count)
             if not path:

@@ -13,6 +13,7 @@ from steadyloader._compat.pyg import key_of, mappings_of
 from steadyloader._compat.torch import edit_state
 from steadyloader._features.assemble import PART_OF, Assembler
 from steadyloader._features.columns import tensors_in
+from steadyloader._features.frames import Reader, readers_of
 from steadyloader._features.silent_edits import SilentEdits
 from steadyloader._features.stores import StoreState
 from steadyloader._graph.schema import GraphData, Schema
@@ -26,7 +27,8 @@ class _Versions(NamedTuple):
     ids: list[int]
     tensors: list[Tensor]
     states: list[tuple[int, bool]]
-    frames: list[tuple[object, list[int]]]  # each with the ids of its tensors
+    readers: list[Reader]  # of all that the `TensorFrame`s among the values consist of
+    parts: list[object]  # what the readers gave
     plain: list[Tensor]
     # A view of each tensor in `plain`. `x.data = ...` leaves the version counter alone, but shows
     # because the tensor and its view no longer share memory.
@@ -40,16 +42,25 @@ class _Versions(NamedTuple):
         counted = [t for t in tensors if not t.is_inference()]
         plain = [t for t in tensors if _has_storage(t)]
         states, views = list(map(edit_state, counted)), [t.detach() for t in plain]
-        frames = [(v, list(map(id, tensors_in(v)))) for v in values if isinstance(v, TensorFrame)]
-        return cls(values + tensors, list(map(id, values)), counted, states, frames, plain, views)
+        readers = [
+            r for value in values if isinstance(value, TensorFrame) for r in readers_of(value)
+        ]
+        ids = list(map(id, values))
+        return cls(values + tensors, ids, counted, states, readers, _read(readers), plain, views)
 
     def holds_for(self, values: Iterable[object]) -> bool:
         return (
             list(map(id, values)) == self.ids
             and list(map(edit_state, self.tensors)) == self.states
-            and all(list(map(id, tensors_in(frame))) == ids for frame, ids in self.frames)
+            and (
+                not self.readers or list(map(id, _read(self.readers))) == list(map(id, self.parts))
+            )
             and all(map(Tensor.is_set_to, self.plain, self.views))
         )
+
+
+def _read(readers: list[Reader]) -> list[object]:
+    return list(chain.from_iterable([read() for read in readers]))
 
 
 class _Attributes:

@@ -48,18 +48,21 @@ class SilentEdits:
         self._thread, self._was_seen = threading.get_ident(), False
         self._locate()
         self.content = b"".join(self._stretches)
-        self.is_needed = any(self._on_disk)  # whether any batch is read ahead; it is never unset
+        # Whether any batch is read ahead, as workers do with attributes on disk. It is never unset.
+        self.is_needed = any(on_disk for _, _, on_disk in self._by_row)
 
     def _locate(self) -> None:
-        files, all_in_memory, self._in_memory, self._on_disk = MappedFiles(), [], [], []
-        for values in self._stores:
+        files, all_in_memory = MappedFiles(), []
+        # For each store with rows to watch: its number, its probes in memory, and those on disk
+        self._by_row: list[tuple[int, list[Probe], list[Probe]]] = []
+        for number, values in enumerate(self._stores):
             probes = probes_of(_arrays_in(values))
-            self._on_disk.append([probe for probe in probes if probe.maps_a_file(files)])
-            in_memory = [probe for probe in probes if probe not in self._on_disk[-1]]
+            on_disk = [probe for probe in probes if probe.maps_a_file(files)]
+            all_in_memory += (in_memory := [probe for probe in probes if probe not in on_disk])
             # Do not watch single rows of an array such as `edge_index`, whose two rows are not
             # indexed by a batch's ids.
-            self._in_memory.append([probe for probe in in_memory if probe.rows > 2])
-            all_in_memory += in_memory
+            if (in_memory := [probe for probe in in_memory if probe.rows > 2]) or on_disk:
+                self._by_row.append((number, in_memory, on_disk))
         self._tensors = [p.value for p in all_in_memory if isinstance(p.value, Tensor)]
         self._stretches = [stretch for p in all_in_memory for stretch in p.stretches(STRETCHES)]
         # Set after `_stretches`, so that a thread which sees new addresses sees new stretches too.
@@ -124,12 +127,12 @@ class SilentEdits:
         if not (self.is_needed and isinstance(batch, _GRAPHS)):
             return
         self._follow_moves()
-        rows, file_rows = [], []
-        for probes, files, store in zip(
-            self._in_memory, self._on_disk, mappings_of(batch), strict=False
-        ):
-            for row in _first_and_last(store) if probes or files else ():
-                rows += [probe.row(row) for probe in probes if 0 <= row < probe.rows]
+        rows, file_rows, stores = [], [], mappings_of(batch)
+        for number, probes, files in self._by_row:
+            for row in _first_and_last(stores[number]) if number < len(stores) else ():
+                for probe in probes:
+                    if 0 <= row < probe.rows:
+                        rows.append(probe.row(row))
                 for probe in files:
                     if 0 <= row < probe.rows:
                         file_rows.append((probe, row, probe.read_row(row, self._own_memory.fd)))

@@ -147,10 +147,10 @@ class _Supervisor:
     def _read_router(self) -> None:
         for _ in range(4096):  # A flood must not keep the clock from ticking.
             try:
-                sender, *frames = self._router.recv_multipart(zmq.NOBLOCK)
+                sender = self._router.recv(zmq.NOBLOCK)
             except zmq.Again:
                 return
-            message = m.decode(frames[0])
+            message = m.decode(self._router.recv())  # Every message is a single frame.
             if sender == m.TRAINER:
                 # A garbled message may have been a job, so exit: the trainer resubmits all jobs.
                 if isinstance(message, m.Stop):
