@@ -29,7 +29,8 @@ def pytest_sessionstart(session):
         from steadyloader._kernels import gather, graph, streams
         from steadyloader._samplers import kernel_step
 
-        for variants in ["negatives"], ["extras", "pagerank"], ["outgoing"], ["hgt"]:
+        plain = ["negatives", "outgoing", "bidirectional"]
+        for variants in plain, ["times"], ["weights"], ["extras", "pagerank"], ["hgt"]:
             kernel_step.load("int32", variants)
         gather.load()
         one = np.zeros(1, np.int64)

@@ -172,6 +172,8 @@ class KernelSampler(BaseSampler):
         """The names of the optional kernels that `kernel_step.load` must load for this sampler."""
         extras = self.time_window is not None or self.time_from != "seed" or self.links.hidden
         needed = {"extras": extras, "outgoing": self.sample_direction != "forward"}
+        tables = self.topology.graph.tables
+        needed |= {"times": len(tables.times), "weights": len(tables.weights)}
         needed["bidirectional"] = _subgraph_type(self.subgraph_type) is SubgraphType.bidirectional
         return frozenset(name for name in needed if needed[name])
 

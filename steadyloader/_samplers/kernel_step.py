@@ -106,16 +106,16 @@ class ReadFiles:
 def load(index_type: str, variants: tuple[str, ...]) -> None:
     """Compile the kernels, or load them from the disk cache, by sampling a graph of one node.
 
-    `variants` names the optional kernels: "bidirectional", "extras", "hgt", "negatives", "outgoing"
-    or "pagerank".
+    `variants` names the optional kernels and steps: "bidirectional", "extras", "hgt", "negatives",
+    "outgoing", "pagerank", "times" or "weights".
     """
     tables = Tables(  # one node, and one relation without edges
         np.array([0, 1]),
         np.array([[0, 0, 0, 0, -1, -1]]),
         np.zeros(2, index_type),
         np.empty((0, 2), index_type),
-        np.empty(0, np.int64),
-        np.empty((0, 2)),
+        np.zeros(int("times" in variants), np.int64),
+        np.zeros((int("weights" in variants), 2)),
     )
     graph, node = (
         Graph(tables, (1,), (0,), 0, 0, False, 0, ("outgoing" in variants,)),
@@ -127,7 +127,7 @@ def load(index_type: str, variants: tuple[str, ...]) -> None:
     if "pagerank" in variants:
         sampler = PageRank(neighbors, np.zeros(1, np.int32), 1, 0.5, 0.5)
     bans = [(0, node, node)] if "extras" in variants else None
-    sampling = sampler.sample([Seeds(0, node)], 0, bans)
+    sampling = sampler.sample([Seeds(0, node, node)], 0, bans)
     if "hgt" in variants:  # Budget sampling needs none of the neighbor sampler's kernels.
         sampling = BudgetSampler(graph, [[1]]).sample([Seeds(0, node)], 0)
     with sampling:

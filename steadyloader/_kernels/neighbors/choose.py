@@ -102,7 +102,7 @@ def choose(
     count: int,
     fanout: int,
     replace: bool,
-    weights: np.ndarray,
+    weights: np.ndarray | None,
     marks: np.ndarray,
     state: State,
     out: np.ndarray,
@@ -112,20 +112,22 @@ def choose(
     for i in range(count):
         low, high = windows[0, i], windows[1, i]
         wanted = quota(high - low, fanout, replace)
-        if wanted == high - low and (fanout < 0 or not replace):
+        is_whole = wanted == high - low and (fanout < 0 or not replace)
+        if weights is not None:  # noqa: SIM102 numba prunes only a lone test for None.
+            if wanted and not is_whole and weights[high - 1, 1] > 0:
+                if i + 4 < count:
+                    prefetch_row(weights, windows[1, i + 4] - 1)
+                if replace:
+                    for j in range(wanted):
+                        state, out[at + j] = by_weight(weights[:, 1], low, high, state)
+                else:
+                    drawn = out[at : at + wanted]
+                    state = distinct_by_weight(weights, low, high, marks, state, drawn, ZERO)
+                at += wanted
+                continue
+        if is_whole:
             for j in range(wanted):
                 out[unsigned(at + j)] = low + j
-        elif wanted == 0:
-            continue
-        elif len(weights) and weights[high - 1, 1] > 0:
-            if i + 4 < count:
-                prefetch_row(weights, windows[1, i + 4] - 1)
-            if replace:
-                for j in range(wanted):
-                    state, out[at + j] = by_weight(weights[:, 1], low, high, state)
-            else:
-                drawn = out[at : at + wanted]
-                state = distinct_by_weight(weights, low, high, marks, state, drawn, ZERO)
         elif replace:
             for j in range(wanted):
                 state, offset = below(state, high - low)

@@ -82,8 +82,9 @@ def expand(
     induced: bool,
     seeds: np.ndarray,
     seed_groups: np.ndarray,
-    seed_times: np.ndarray,
+    seed_times: np.ndarray | None,
     seed_roots: np.ndarray,
+    weights: np.ndarray | None,
     extras: Extras | None,
     key: int,
     max_edges: int,
@@ -107,6 +108,9 @@ def expand(
     `seeds`. The counts are [types, hops + 1] and [relations, hops + 1]; the last
     column of `edge_counts` is for induced edges. `dense` is empty to ask for the hashed table.
     Each seed is its own root, unless there are `seed_roots`.
+
+    Where `seed_times`, `weights` or `extras` is None, numba does not compile the steps for it. With
+    `extras`, `seed_times` must be given and `weights` must not: the extra steps apply the weights.
     """
     nodes, edges, windows, space, node_limits, edge_limits, result = scratch
     hops, num_relations = fanouts.shape[1], len(graph.relations)
@@ -130,7 +134,7 @@ def expand(
     space, hashed = _enter_all(graph, dense, space, num_nodes, nodes, runs[:num_runs], stride)
     if extras is not None:
         node_limits = _grown(node_limits, len(seeds), ZERO)
-        start_limits(seed_times, extras.narrowing.earliest, node_limits)
+        start_limits(seed_times, extras.narrowing.earliest, node_limits)  # type: ignore[arg-type]
 
     for hop in range(hops + int(induced)):
         inducing = hop == hops  # One more pass, over all nodes, keeps the edges among them.
@@ -161,13 +165,13 @@ def expand(
                     if num_edges + wanted > max_edges:
                         return None, num_edges + wanted
                     edges = _grown(edges, num_edges + wanted, num_edges)
-                    at = relation[WEIGHTS_AT]
-                    weights = graph.weights[at:] if at >= 0 else graph.weights[:0]
-                    out = edges[ROW][num_edges : num_edges + wanted]
-                    state = _choose(
-                        windows, count, fanout, replace, weights, extras, r, marks, state, out
-                    )
+                    at, out = relation[WEIGHTS_AT], edges[ROW][num_edges : num_edges + wanted]
+                    state = _choose(windows, count, fanout, replace, weights, at, marks, state, out)
                     if extras is not None:
+                        own = graph.weights[at:] if at >= 0 else graph.weights[:0]
+                        state = _choose_again(
+                            windows, count, fanout, replace, own, extras, r, marks, state, out
+                        )
                         if extras.shares_numbers:
                             _share(graph, r, hop, key, windows, count, fanout, extras, marks, out)
                         if extras.parent_rule.is_used and has_heirs:
@@ -289,7 +293,7 @@ def _find_windows(
     r: int,
     nodes: np.ndarray,
     run: np.ndarray,
-    seed_times: np.ndarray,
+    seed_times: np.ndarray | None,
     extras: Extras | None,
     node_limits: np.ndarray,
     windows: np.ndarray,
@@ -297,6 +301,8 @@ def _find_windows(
     """Set each node's window to the edges that it may draw."""
     relation, owners = graph.relations[r], nodes[ROOT][run[START] : run[STOP]]
     open_windows(graph.indptr[relation[INDPTR_AT] :], nodes[ID][run[START] : run[STOP]], windows)
+    if seed_times is None:
+        return
     if relation[TIMES_AT] >= 0:
         # A node's limits on time are those of its owner, which is its root or the node itself.
         times, latest = graph.times[relation[TIMES_AT] :], seed_times
@@ -321,25 +327,42 @@ def _choose(
     count: int,
     fanout: int,
     replace: bool,
+    weights: np.ndarray | None,
+    at: int,
+    marks: np.ndarray,
+    state: State,
+    out: np.ndarray,
+) -> State:
+    """Choose by the weights from `at` on, or uniformly for a relation that has none."""
+    if weights is not None:  # noqa: SIM102 numba prunes only a lone test for None.
+        if at >= 0:
+            return choose(windows, count, fanout, replace, weights[at:], marks, state, out)
+    return choose(windows, count, fanout, replace, None, marks, state, out)
+
+
+@step
+def _choose_again(
+    windows: np.ndarray,
+    count: int,
+    fanout: int,
+    replace: bool,
     weights: np.ndarray,
-    extras: Extras | None,
+    extras: Extras,
     r: int,
     marks: np.ndarray,
     state: State,
     out: np.ndarray,
 ) -> State:
-    plain = weights if extras is None else weights[:0]
-    state = choose(windows, count, fanout, replace, plain, marks, state, out)
-    if extras is not None:
-        narrowing = extras.narrowing
-        start, stop = narrowing.starts[r], narrowing.starts[r + 1]
-        banned, gaps = narrowing.banned[start:stop], narrowing.gaps[start:stop]
-        if len(gaps):
-            reopen_gaps(gaps, out)
-        if len(weights):
-            state = choose_again_by_weight(
-                windows, count, fanout, replace, weights, banned, gaps, marks, state, out
-            )
+    """Correct uniform choices for the banned edges, and for the weights if there are any."""
+    narrowing = extras.narrowing
+    start, stop = narrowing.starts[r], narrowing.starts[r + 1]
+    banned, gaps = narrowing.banned[start:stop], narrowing.gaps[start:stop]
+    if len(gaps):
+        reopen_gaps(gaps, out)
+    if len(weights):
+        state = choose_again_by_weight(
+            windows, count, fanout, replace, weights, banned, gaps, marks, state, out
+        )
     return state
 
 
