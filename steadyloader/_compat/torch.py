@@ -125,3 +125,15 @@ def stored_entries(matrix: Tensor, coalesced: Tensor) -> tuple[Tensor, Tensor]:
         return indices, matrix._values()
     ranks = (indices[0] * matrix.size(1) + indices[1]).argsort().argsort()
     return indices, coalesced.values()[ranks]  # `_values()` has no gradient.
+
+
+REBUILD_SPARSE = "torch._utils", "_rebuild_sparse_tensor"  # what a sparse tensor's pickle calls
+
+
+def rebuild_sparse(*arguments: object) -> Tensor:
+    """As REBUILD_SPARSE, which keeps each tensor in a list that only `torch.load` empties."""
+    utilities: Any = torch._utils
+    tensor: Tensor = utilities._rebuild_sparse_tensor(*arguments)
+    kept = utilities._sparse_tensors_to_validate
+    kept[:] = [other for other in kept if other is not tensor]
+    return tensor

@@ -152,7 +152,7 @@ def _copy_rows(task: int, start: int, stop: int, may_stream: bool) -> bool:
     source, num_rows, stride = int64_at(task), int64_at(task + 8), int64_at(task + 16)
     size, index, target = int64_at(task + 24), int64_at(task + 32), int64_at(task + 48)
     reach = min(size, BYTES_AHEAD)
-    streams = may_stream and (size >= STREAM_FROM_ROW or size % CACHE_LINE == 0)
+    streams = may_stream and (size >= STREAM_FROM_ROW or (size > 0 and size % CACHE_LINE == 0))
     for i in range(start - ROWS_AHEAD, stop):
         if i + ROWS_AHEAD < stop:
             coming = source + int64_at(index + 8 * (i + ROWS_AHEAD)) * stride

@@ -173,7 +173,7 @@ class KernelSampler(BaseSampler):
         extras = self.time_window is not None or self.time_from != "seed" or self.links.hidden
         needed = {"extras": extras, "outgoing": self.sample_direction != "forward"}
         tables = self.topology.graph.tables
-        needed |= {"times": len(tables.times), "weights": len(tables.weights)}
+        needed |= {"times": len(tables.times) > 0, "weights": len(tables.weights) > 0}
         needed["bidirectional"] = _subgraph_type(self.subgraph_type) is SubgraphType.bidirectional
         return frozenset(name for name in needed if needed[name])
 

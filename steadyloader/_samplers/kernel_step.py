@@ -127,9 +127,11 @@ def load(index_type: str, variants: tuple[str, ...]) -> None:
     if "pagerank" in variants:
         sampler = PageRank(neighbors, np.zeros(1, np.int32), 1, 0.5, 0.5)
     bans = [(0, node, node)] if "extras" in variants else None
-    sampling = sampler.sample([Seeds(0, node, node)], 0, bans)
+    sampling: AbstractContextManager[Sample]
     if "hgt" in variants:  # Budget sampling needs none of the neighbor sampler's kernels.
         sampling = BudgetSampler(graph, [[1]]).sample([Seeds(0, node)], 0)
+    else:
+        sampling = sampler.sample([Seeds(0, node, node)], 0, bans)
     with sampling:
         gather([(0, 0, 0, 0, 0, 0, 0)])
     if "negatives" in variants:

@@ -12,6 +12,7 @@ import pickle
 import re
 import threading
 import tracemalloc
+import weakref
 
 import pytest
 import torch
@@ -117,6 +118,13 @@ def test_torch_indices_and_values_of_a_matrix_that_is_not_coalesced():
     matrix = torch.sparse_coo_tensor([[1, 0], [0, 1]], [5.0, 6.0], check_invariants=True)
     indices, values = private_torch.stored_entries(matrix, matrix.coalesce())
     assert (indices.tolist(), values.tolist()) == ([[1, 0], [0, 1]], [5, 6])
+
+
+def test_torch_rebuild_of_a_sparse_tensor():
+    rebuild, arguments = torch.eye(2).to_sparse().__reduce_ex__(4)
+    assert (rebuild.__module__, rebuild.__name__) == private_torch.REBUILD_SPARSE
+    rebuilt = weakref.ref(private_torch.rebuild_sparse(*arguments))
+    assert rebuilt() is None
 
 
 def test_torch_pin_memory():

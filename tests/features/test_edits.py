@@ -9,6 +9,7 @@ import torch
 from torch_frame import TensorFrame, stype
 
 from steadyloader import SteadyLoader
+from steadyloader._engine.stages import MIN_THREAD_BYTES
 from steadyloader._features.assemble import Assembler
 from tests.graphs import assert_same, ring
 from tests.support import incidents, wait_for
@@ -203,6 +204,27 @@ def test_features_that_a_step_perturbs_and_then_restores(pooled, monkeypatch):
     wait_for(lambda: len(gathered) > 3)
     data.x.data.sub_(1)
     assert gathered[2][None]["x"].all() and not any(batch.x.any() for batch in batches)
+
+
+def test_rows_are_watched_from_the_first_batch_that_is_large_enough_to_read_ahead(pooled):
+    def epoch(workers):
+        data, found = graph(), []
+        large = list(range(1000, 2000))  # none of the rows that are always compared
+        batches = [[1000]] * 3 + [large] * 6
+        for batch in pooled(data, [0], batch_sampler=batches, num_workers=workers):
+            found.append(batch.x.clone())
+            data.x.data[batch.n_id] += 1
+        return found
+
+    assert_same(found := epoch(2), epoch(0))
+    assert found[-1].nbytes > MIN_THREAD_BYTES
+
+
+def test_a_small_batch_has_a_write_to_any_row(pooled):
+    data = graph()
+    for step, batch in enumerate(pooled(data, [0], [1234, 1235] * 50, batch_size=1)):
+        assert batch.x[0, 7] == step
+        data.x.numpy()[1235 - step % 2, 7] = step + 1
 
 
 def test_a_write_beside_a_view_is_no_edit(pooled):

@@ -11,10 +11,12 @@ from unittest.mock import Mock, patch
 import numpy as np
 import pytest
 import torch
-from torch_geometric.data import HeteroData
+from torch_geometric.data import Data, HeteroData
 
 from steadyloader import SteadyLoader
 from steadyloader._kernels import gather as gathering
+from steadyloader._kernels.neighbors.label import MAX_FLOOR
+from steadyloader._kernels.neighbors.sampler import Sampler
 from steadyloader._memory import hugepages
 from steadyloader._memory.parcel import Contents
 from steadyloader._memory.slots import Slot
@@ -45,12 +47,88 @@ def test_streamed_rows_of_any_size_and_alignment_are_exact(size, skew):
     assert not space[:start].any() and not space[start + len(index) * size :].any()
 
 
-@pytest.mark.parametrize("nodes", [40, 40_000], ids=["swept", "cleared-node-by-node"])
-def test_a_batch_leaves_no_labels_for_the_next(nodes):
-    batches = SteadyLoader(ring(nodes), [-1], [5, 0, 5, 4])
+@pytest.mark.parametrize("threads", [2, 5])
+def test_threads_share_rows_of_any_width_and_report_a_bad_index(threads):
+    rng, tasks, cases = np.random.default_rng(threads), [], []
+    for size, count in (8, 3), (0, 9), (700_001, 5), (4, 0), (300, 9001), (4, 70_000):
+        rows, index = (
+            rng.integers(1, 256, (6, size + 64), np.uint8)[:, :size],
+            rng.integers(6, size=count),
+        )
+        space = np.zeros(count * size + 65, np.uint8)
+        cases.append((rows, index, out := space[1:], space))
+        tasks.append(
+            (rows.ctypes.data, 6, size + 64, size, index.ctypes.data, count, out.ctypes.data)
+        )
+    assert gathering.gather(tasks, threads) is None
+    for rows, index, _, space in cases:
+        assert np.array_equal(space, np.pad(rows[index].ravel(), (1, 64)))
+    for number in 1, 4:
+        cases[number][1][-1] = 6
+        assert gathering.gather(tasks, threads) == number
+        cases[number][1][-1] = 0
+
+
+@pytest.mark.parametrize("floor", [0, MAX_FLOOR - 6], ids=["floor-raised", "swept"])
+@pytest.mark.parametrize("subgraph_type", ["directional", "induced"])
+def test_a_batch_leaves_no_labels_for_the_next(floor, subgraph_type):
+    loader = SteadyLoader(ring(), [-1], [5, 0, 5, 4], subgraph_type=subgraph_type)
+    next(iter(loader))
+    (work,) = loader.node_sampler.kernel_step(loader.input_data, None).sampler._idle
+    work.dense[-1] = max(floor, work.dense[-1])
+    batches = list(loader)
     assert [batch.n_id.tolist() for batch in batches] == [
         [seed, seed + 1, seed + 2, seed + 3] for seed in (5, 0, 5, 4)
     ]
+    assert len({batch.num_edges for batch in batches}) == 1
+    assert work.dense[-1] == (8 if floor else 20)
+
+
+@pytest.fixture
+def sampled_keys(monkeypatch):
+    """The key of each batch that is sampled, with two threads to gather."""
+    keys, sample = [], Sampler.sample
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(Sampler, "sample", lambda *given: keys.append(given[2]) or sample(*given))
+    return keys
+
+
+def wide_ring():
+    return ring().update(Data(x=torch.rand(40, 1 << 16)))
+
+
+def test_without_workers_a_large_batch_is_sampled_once_and_early(sampled_keys, monkeypatch):
+    loader = SteadyLoader(wide_ring(), [2], batch_size=8, shuffle=True, seed=0)
+    seen = [(batch, len(sampled_keys)) for batch in loader]
+    assert [count for _, count in seen] == [1, 3, 4, 5, 5]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    alone = SteadyLoader(loader.data, [2], batch_size=8, shuffle=True, seed=0)
+    assert_same([batch for batch, _ in seen], list(alone))
+
+
+def test_an_early_sample_gives_way_to_edited_seeds_and_keeps_its_error(sampled_keys):
+    nodes = torch.arange(40)
+    batches = iter(SteadyLoader(wide_ring(), [2], nodes, batch_size=8))
+    next(batches), next(batches)
+    assert len(sampled_keys) == 3
+    nodes[16], nodes[24] = 0, 40
+    assert next(batches).n_id[0] == 0
+    with pytest.raises(ValueError, match="got 40"):
+        next(batches)
+    assert next(batches).n_id[0] == 32
+
+
+def test_a_users_sampler_is_never_asked_early(sampled_keys):
+    asked = []
+
+    class Asked:
+        def __iter__(self):
+            for start in range(0, 40, 8):
+                asked.append(start)
+                yield list(range(start, start + 8))
+
+    loader = SteadyLoader(wide_ring(), [2], batch_sampler=Asked())
+    assert [len(asked) for _ in loader] == [1, 2, 3, 4, 5] and len(sampled_keys) == 5
 
 
 def test_a_hubs_edges_are_sorted_by_time_and_then_by_id():

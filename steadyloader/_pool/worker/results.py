@@ -22,6 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from steadyloader._compat.torch import REBUILD_SPARSE, rebuild_sparse
 from steadyloader._memory import tensors
 from steadyloader._memory.buffers import ALIGNMENT, MIN_POOLED_BYTES, BatchAllocator
 from steadyloader._memory.lent_slots import Loan
@@ -231,7 +232,9 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> object:
         if module == __name__ and (own := getattr(self.reader, name, None)):
             return own
-        return super().find_class(module, name)
+        return (
+            rebuild_sparse if (module, name) == REBUILD_SPARSE else super().find_class(module, name)
+        )
 
 
 @dataclass

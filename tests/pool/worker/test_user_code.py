@@ -3,6 +3,7 @@
 import os
 import threading
 import traceback
+import weakref
 
 import numpy as np
 import pytest
@@ -37,6 +38,14 @@ def test_transforms_edit_in_place_replace_tensors_and_return_anything(pooled):
             assert_same(results, list(plain))
     assert results[0][-1] is data.prior
     assert len(records(tested, "pool_started")) == 1  # The supervisor outlives the workers.
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_result_is_freed_with_its_batch(pooled, layout):
+    with torch.sparse.check_sparse_tensor_invariants():
+        loader = pooled(ring(), [2], transform=ToSparseTensor(layout=layout), batch_size=10)
+        matrices = [weakref.ref(batch.adj_t) for batch in loader]
+    assert [matrix() for matrix in matrices] == [None] * 4
 
 
 class Awkward(Exception):
