@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from steadyloader._log.private_memory import private_bytes
-from steadyloader._memory.libc import libc
+from steadyloader._memory.libc import MADV_COLLAPSE, huge_page, libc
 from steadyloader._memory.pages import is_resident_and_private
 from steadyloader._memory.shared import PAGE
 
@@ -23,25 +23,13 @@ MAX_STRETCH = 1 << 26  # the most bytes to collapse for one batch, unless the ba
 SECONDS_FOR_OTHERS = 0.05
 SECONDS_BEFORE_FORK = 1.0
 _ANONYMOUS = re.compile(rb"^(\w+)-(\w+) rw-p 0+ 00:00 0 *$", re.MULTILINE)
-_MADV_COLLAPSE = 25
-
-
-@functools.cache
-def _huge_page() -> int:
-    """Return the size of a huge page, or 0 if transparent huge pages are turned off."""
-    settings = Path("/sys/kernel/mm/transparent_hugepage")
-    try:
-        allowed = "[never]" not in (settings / "enabled").read_text()
-        return int((settings / "hpage_pmd_size").read_text()) if allowed else 0
-    except (OSError, ValueError):
-        return 0
 
 
 class Collapser:
     """Collapses one array's small pages into huge pages (MADV_COLLAPSE), a stretch at a time."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._done = size, 0 if size >= MIN_ARRAY and _huge_page() else size
+        self._size, self._done = size, 0 if size >= MIN_ARRAY and huge_page() else size
 
     def advance(self, address: int, rows: int, row_bytes: int) -> None:
         """Collapse as many more pages as a batch reads, to spread the cost over the first batches.
@@ -50,23 +38,23 @@ class Collapser:
         """
         if self._done < self._size:
             amount = max(rows * row_bytes, min(rows * PAGE, MAX_STRETCH))
-            if amount >= _huge_page() and not self._next(address, amount):
+            if amount >= huge_page() and not self._next(address, amount):
                 self._done = self._size
 
     def advance_until(self, address: int, deadline: float) -> None:
         """Collapse until the deadline, and skip any stretch that cannot be collapsed."""
         while self._done < self._size and time.monotonic() < deadline:
-            if not self._next(address, max(MIN_ARRAY, _huge_page())):
+            if not self._next(address, max(MIN_ARRAY, huge_page())):
                 self._done += MAX_STRETCH
 
     def _next(self, address: int, most: int) -> bool:
         """Collapse the next stretch, unless it has absent or shared pages, which cost memory."""
-        huge = _huge_page()
+        huge = huge_page()
         start = -(-(address + self._done) // huge) * huge
         length = min(most, address + self._size - start) // huge * huge
         self._done = start + length - address
         is_free = length > 0 and is_resident_and_private(start, length)
-        return is_free and not libc().madvise(start, length, _MADV_COLLAPSE)
+        return is_free and not libc().madvise(start, length, MADV_COLLAPSE)
 
 
 def collapse_before_fork(features: Iterable[tuple[int, int]]) -> None:

@@ -6,12 +6,14 @@ import functools
 import os
 import select
 import tempfile
+from pathlib import Path
 
 from steadyloader._descriptors import fill_standard_descriptors
 from steadyloader._log.progress import say_once
 
 # System call numbers, because glibc has had a `memfd_create` function only since 2.27.
 MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
+MADV_COLLAPSE = 25  # Replaces small pages by huge ones, since Linux 6.1.
 
 
 @functools.cache
@@ -26,6 +28,17 @@ def libc() -> ctypes.CDLL:
     library.fallocate.argtypes = number, number, ctypes.c_int64, ctypes.c_int64
     library.memcmp.argtypes = address, address, size
     return library
+
+
+@functools.cache
+def huge_page() -> int:
+    """Return the size of a huge page, or 0 if transparent huge pages are turned off."""
+    settings = Path("/sys/kernel/mm/transparent_hugepage")
+    try:
+        allowed = "[never]" not in (settings / "enabled").read_text()
+        return int((settings / "hpage_pmd_size").read_text()) if allowed else 0
+    except (OSError, ValueError):
+        return 0
 
 
 def memfd(name: str) -> int:

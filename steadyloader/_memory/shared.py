@@ -17,13 +17,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from steadyloader._log.progress import say_once
-from steadyloader._memory.libc import libc, memfd
+from steadyloader._memory.libc import MADV_COLLAPSE, huge_page, libc, memfd
 from steadyloader._memory.limits import check_fits
 from steadyloader._memory.parcel import Buffer, ConstantExtent, Extent
 
 PAGE = mmap.PAGESIZE
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
-_MAP_POPULATE, _MADV_REMOVE = 0x8000, 9
+_MADV_REMOVE, _MADV_POPULATE_WRITE = 9, 23
+HUGE_PAGE = 1 << 21  # Some machines have far larger ones, which would waste memory.
 
 
 def shortage(size: int, purpose: str, cause: object) -> MemoryError:
@@ -64,16 +65,53 @@ class Mapping:
         skew = extent.offset % PAGE
         self.extent, self.owner, self._length = extent, owner, extent.size + skew
         access = mmap.PROT_READ | (0 if isinstance(extent, ConstantExtent) else mmap.PROT_WRITE)
-        self._start = libc().mmap(
-            None, self._length, access, flags, extent.fd, extent.offset - skew
-        )
+        place = _place_for_huge_pages(self._length, offset := extent.offset - skew)
+        self._start = libc().mmap(place, self._length, access, flags, extent.fd, offset)
         if self._start == -1:
             raise shortage(extent.size, "a mapping", os.strerror(ctypes.get_errno()))
         self.address = self._start + skew
         self.__array_interface__ = _bytes_at(self.address, extent.size)
         holes = owner.holes if owner is not None and owner.frees_early else None
-        place = self._start, self._length, extent.offset
-        weakref.finalize(self, _unmap, *place, holes, os.getpid()).atexit = False
+        mapped = self._start, self._length, extent.offset
+        weakref.finalize(self, _unmap, *mapped, holes, os.getpid()).atexit = False
+
+    def claim(self, start: int, stop: int, purpose: str) -> None:
+        """Give these bytes of a shared mapping their pages, so that no access can fail with SIGBUS.
+
+        Huge pages are used where they fit. They take half the time to make, and next to none to map
+        or unmap, which each epoch's new workers must do.
+        """
+        fd, base, skew = self.extent.fd, self.extent.offset, self.address % HUGE_PAGE
+        first = -(-(start + skew) // HUGE_PAGE) * HUGE_PAGE - skew
+        for at in range(first, stop - HUGE_PAGE + 1, HUGE_PAGE) if _has_huge_pages() else ():
+            # Linux makes a huge page only where there is a small one already.
+            _allocate(fd, base + at + HUGE_PAGE - 1, 1, stop, purpose)
+            if libc().madvise(self.address + at, HUGE_PAGE, MADV_COLLAPSE):
+                break
+        _allocate(fd, base + start, stop - start, stop, purpose)
+        libc().madvise(self.address + start, stop - start, _MADV_POPULATE_WRITE)
+
+
+def _allocate(fd: int, offset: int, size: int, needed: int, purpose: str) -> None:
+    try:
+        os.posix_fallocate(fd, offset, size)
+    except OSError as error:
+        raise shortage(needed, purpose, error.strerror) from error
+
+
+def _has_huge_pages() -> bool:
+    return huge_page() == HUGE_PAGE
+
+
+def _place_for_huge_pages(length: int, offset: int) -> int | None:
+    """Suggest a free address at which a file's huge pages line up with the page table's."""
+    if length < HUGE_PAGE or not _has_huge_pages():
+        return None
+    room = libc().mmap(None, length + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    if room == -1:
+        return None
+    libc().munmap(room, length + HUGE_PAGE)
+    return int(room + (offset - room) % HUGE_PAGE)
 
 
 class Part:
@@ -130,11 +168,9 @@ class Arena(File):
         """Return `size` zero bytes, claimed now, so that no later access can fail with SIGBUS."""
         check_fits(size, f"shared memory for {self.purpose}")
         extent = Extent(self.fd, self._reserve(-(-size // PAGE) * PAGE), size)
-        try:
-            os.posix_fallocate(self.fd, extent.offset, size)
-        except OSError as error:
-            raise shortage(size, self.purpose, error.strerror) from error
-        mapping = Mapping(extent, mmap.MAP_SHARED | _MAP_POPULATE, self)
+        _allocate(self.fd, extent.offset + size - 1, 1, size, self.purpose)  # Extends the file.
+        mapping = Mapping(extent, mmap.MAP_SHARED, self)
+        mapping.claim(0, size, self.purpose)
         _allocations[mapping.address] = mapping
         return np.asarray(mapping)
 

@@ -16,13 +16,13 @@ import numpy as np
 from steadyloader._memory.buffers import ALIGNMENT
 from steadyloader._memory.libc import libc
 from steadyloader._memory.parcel import Extent
-from steadyloader._memory.shared import PAGE, Mapping, Part, shortage
+from steadyloader._memory.shared import HUGE_PAGE, PAGE, Mapping, Part, shortage
 
 HEADER = 4096  # bytes at a slot's start, for the attempt's number and the position in the bundle
 GROWTH = 1 << 20  # Claiming memory takes a system call, so a slot grows by at least this much.
 # A smaller tensor is quicker to make in ordinary memory and then copy.
 MIN_DIRECT_BYTES = 1 << 16
-_MAP_FIXED, _MADV_POPULATE_WRITE = 0x10, 23
+_MAP_FIXED = 0x10
 
 
 @dataclass
@@ -130,16 +130,12 @@ class SlotMemory:
 
     def _grow(self, mapped: _MappedSlot | None) -> _MappedSlot:
         slot = self._slot
-        end = min(-(-slot.used // GROWTH) * GROWTH, slot.capacity)
+        step = GROWTH if slot.used <= GROWTH else HUGE_PAGE
+        end = min(-(-slot.used // step) * step, slot.capacity)
         if mapped is None or end > mapped.mapping.extent.size:
             # Map more than is needed: address space is free, but each new mapping faults again.
             extent = Extent(slot.fd, slot.start, min(4 * end + 32 * GROWTH, slot.capacity))
             mapped = self._slots[slot.start] = _MappedSlot(Mapping(extent, mmap.MAP_SHARED))
-        try:  # Allocate the pages now, so that no later access can fail with SIGBUS.
-            os.posix_fallocate(slot.fd, slot.start + mapped.ready, end - mapped.ready)
-        except OSError as error:
-            raise shortage(end, "a worker's result", error.strerror) from error
-        address = mapped.mapping.address + mapped.ready
-        libc().madvise(address, end - mapped.ready, _MADV_POPULATE_WRITE)
+        mapped.mapping.claim(mapped.ready, end, "a worker's result")
         mapped.ready = end
         return mapped

@@ -139,7 +139,7 @@ def test_a_hubs_edges_are_sorted_by_time_and_then_by_id():
 
 def test_only_pages_that_are_present_and_this_processs_own_are_made_huge(monkeypatch):
     calls, huge = [], 1 << 21
-    monkeypatch.setattr(hugepages, "_huge_page", lambda: huge)
+    monkeypatch.setattr(hugepages, "huge_page", lambda: huge)
     monkeypatch.setattr(hugepages, "libc", lambda: Mock(madvise=lambda *call: calls.append(call)))
 
     def advised(array):
