@@ -107,10 +107,17 @@ def _rows(
 ) -> Iterator[Row]:
     """`targets` has one for each of our worker counts. The peer has 0 and 2 workers."""
     peers = _peers(data, options, stretch, "no workers", "2 workers")
-    times = interleave(peers | _ours(data, options, stretch, *targets), rounds)
+    ours = _ours(data, options, stretch, *targets)
+    if forks := "transform" in options and not stretch:  # Each timed epoch then begins with forks.
+        ours["persistent"] = _ours(data, options | {"persistent_workers": True}, {}, 2)["ours 2"]
+    times = interleave(peers | ours, rounds)
     for count, target in targets.items():
         peer = best(times, "peer") if count else times["peer, no workers"]
         yield ratio(f"{title}, {count or 'no'} workers", times[f"ours {count}"], peer, target)
+    if forks:
+        yield ratio(
+            f"{title}, 2 persistent workers", times["persistent"], best(times, "peer"), None
+        )
 
 
 def transform(rounds: int) -> Iterator[Row]:
