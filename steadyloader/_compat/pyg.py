@@ -4,6 +4,7 @@ import copy
 import operator
 import weakref
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any
 
 from torch_geometric.data import Data, HeteroData
@@ -95,7 +96,7 @@ def _without(attributes: dict[str, Any], name: str) -> dict[str, Any]:
 def _put(store: dict[str, Any], before: dict[str, object], values: dict[str, object]) -> None:
     """Give a store, by its `__dict__`, a new mapping with `values` in it."""
     mapping = store["_mapping"] = before | values
-    for name, value in values.items():
+    for name, value in values.items() if NoneType in map(type, values.values()) else ():
         if value is None:
             del mapping[name]
     if "_orig_edge_index" in mapping:
