@@ -41,9 +41,8 @@ Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
 PART_OF = "\0"  # The columns of a `TensorFrame` are named: the frame's name, this, and a number.
 # The type number of a type that was added after the sampler was built. It is empty in a batch.
 ADDED_LATER = -1
-OTHER_ROW_BYTES = (
-    512  # A row of a list or a sparse matrix takes about as long as a dense row of this size.
-)
+# A row of a list or a sparse matrix takes about as long to gather as a dense row of this size.
+OTHER_ROW_BYTES = 512
 
 
 @dataclass
@@ -89,10 +88,9 @@ class Outline:
     sample: Sample  # with its edges in the order that the batch has them
     orders: dict[object, EdgeOrder]
     fields: Fields
-    unread: list[
-        tuple[_Part, Tensor | None]
-    ]  # the parts that `gather` has yet to read, and their rows
-    size: int  # about how many bytes that is
+    # The parts that `gather` has yet to read, each with its rows, and about how many bytes that is
+    unread: list[tuple[_Part, Tensor | None]]
+    size: int
 
 
 class Assembler:

@@ -122,7 +122,9 @@ class SilentEdits:
 
     def watch_rows_of(self, batch: object) -> None:
         """Remember the graph's rows for the first and last ids of the batch being delivered."""
-        # In this order, a thread that was allowed to read ahead always has the rows watched.
+        # `allow_reading_ahead` sets `is_needed` before it reads `_has_missed_rows`, and this sets
+        # the latter before it reads the former again. So a thread is refused, or the rows are
+        # watched.
         self._has_missed_rows = not self.is_needed
         if not (self.is_needed and isinstance(batch, _GRAPHS)):
             return

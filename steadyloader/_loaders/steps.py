@@ -76,8 +76,8 @@ class Select:
 class Gather:
     """Outlines a batch, and gathers its features if it is large.
 
-    `Build` gathers a small batch. That gains little from a thread, and at `next()` it has every
-    edit of the graph, also one that `SilentEdits` would miss.
+    A small batch gains little from a thread, so `Build` gathers it. Without user code, that happens
+    at `next()`, so the batch shows every edit of the graph, also one that `SilentEdits` would miss.
     """
 
     config: LoaderConfig

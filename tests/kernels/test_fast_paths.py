@@ -193,6 +193,15 @@ def test_small_batches_share_jobs_within_a_bound_and_survive_their_worker():
     assert_same(seen, list(SteadyLoader(papers(1000), [2, 2], **options)))
 
 
+def test_a_batch_without_seeds_crosses_from_a_worker():
+    loaders = [
+        SteadyLoader(ring(), [2], batch_sampler=[[], [1], [], []], num_workers=workers, seed=0)
+        for workers in (2, 0)
+    ]
+    assert_same(batches := list(loaders[0]), list(loaders[1]))
+    assert [batch.num_nodes for batch in batches] == [0, 3, 0, 0]
+
+
 def test_a_shared_job_ends_early_so_that_slow_batches_keep_their_own_timeout():
     def slow(_seeds, _context):
         time.sleep(1.5 * sampling_program.BUNDLE_SECONDS)

@@ -51,7 +51,7 @@ def merge(
         size, previous = size + (key != previous), key
     for i in range(size):
         out[i], out[unsigned(size + i)] = keys[i] & _LOWER, keys[i] >> _HALF
-    # The ids wait in `keys`, because the third row may overlap both their old and their new place.
+    # The ids wait in `keys`, because the third and fourth row may overlap `key_ids`.
     for i in range(size if has_ids else 0):
         keys[i] = key_ids[i]
     for i in range(size):

@@ -412,7 +412,8 @@ def _note_targets(
 @step
 def _fetch(table: np.ndarray, positions: np.ndarray, edge_ids: np.ndarray) -> None:
     """Replace each position by its edge's source node, and note the edge's id."""
-    start, ahead = np.int64(table.ctypes.data), 8 * AHEAD  # far, since a node's edges share lines
+    # The distance is longer than elsewhere, since several of a node's edges share a cache line.
+    start, ahead = np.int64(table.ctypes.data), 8 * AHEAD
     for i in range(-min(ahead, len(positions)), len(positions)):
         coming = i + min(ahead, len(positions))
         if coming < len(positions):

@@ -8,7 +8,6 @@ of one storage stay views.
 import ctypes
 import gc
 import io
-import math
 import operator
 import pickle
 import sys
@@ -31,8 +30,10 @@ from steadyloader._memory.slots import MIN_DIRECT_BYTES, SlotMemory
 from steadyloader._pool.worker.constants import Constant
 
 # The trainer uses a tensor in place ("adopts" it) only if it is at least this share of its batch's
-# bytes. Otherwise a script that keeps a batch's labels would keep the batch's features too.
-MIN_ADOPTED_SHARE = 1 / 64
+# bytes. Otherwise a script that keeps a batch's labels would keep the batch's features too. A
+# tensor under MIN_POOLED_BYTES shares its slot with other batches, and must look like features: a
+# matrix of floats, with the second share.
+MIN_ADOPTED_SHARE, MIN_SHARE_IF_SMALL = 1 / 64, 1 / 8
 # A view is sent with its whole storage, unless the storage is over MAX_STORAGE_TIMES times the
 # view's size and over SMALL_STORAGE bytes. Then only the view's own elements are sent.
 MAX_STORAGE_TIMES, SMALL_STORAGE = 4, 1 << 16
@@ -41,7 +42,8 @@ _CPU = torch.device("cpu")
 _DTYPES = sorted({each for each in vars(torch).values() if type(each) is torch.dtype}, key=str)
 _NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
 _NUMPY_DTYPES = [tensors.NUMPY_DTYPES.get(dtype) for dtype in _DTYPES]
-_WHOLE_NUMBERS = [dtype if dtype and dtype.kind in "biu" else None for dtype in _NUMPY_DTYPES]
+# A block of bytes may hold the floats of a view, so uint8 does not count as whole numbers.
+_WHOLE_NUMBERS = [dtype if dtype and dtype.kind in "bi" else None for dtype in _NUMPY_DTYPES]
 # What `_reduce_tensor` asks of every tensor, in one call, and the answers for an ordinary one.
 _TRAITS = operator.attrgetter(
     "requires_grad", "is_cpu", "layout", "is_quantized", "is_nested", "__dict__"
@@ -95,6 +97,12 @@ def _small(address: int, size: int, dtype: int, shape: tuple[int, ...]) -> Tenso
         tensor = torch.empty(shape, dtype=_DTYPES[dtype], device=_CPU)
     _copy(tensor.data_ptr(), address, size)
     return tensor
+
+
+def _is_worth_its_slot(size: int, batch_bytes: int, shape: tuple[int, ...]) -> bool:
+    if size >= MIN_POOLED_BYTES:
+        return size >= MIN_ADOPTED_SHARE * batch_bytes
+    return len(shape) > 1 and size >= max(MIN_DIRECT_BYTES, MIN_SHARE_IF_SMALL * batch_bytes)
 
 
 def _array(block: Tensor, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
@@ -251,12 +259,13 @@ class ResultReader:
         start, blocks = self.loan.address, list[Tensor]()
         slot = np.asarray(Part(None, start, self.loan.size)).data
         table, pickled = pickle.loads(slot[offset : offset + size])
-        adopts_from = MIN_ADOPTED_SHARE * sum(map(_SIZE, table)) if self.may_adopt else math.inf
+        total = sum(map(_SIZE, table))
         for offset, size, dtype, shape in table:
-            if 0 < size < MIN_DIRECT_BYTES and (whole := _WHOLE_NUMBERS[dtype]) is not None:
-                copy = bytearray(slot[offset : offset + size])  # Alignment changes no integer.
+            # Floats are not copied this way: results with them can depend on their alignment.
+            if 0 < size < MIN_POOLED_BYTES and (whole := _WHOLE_NUMBERS[dtype]) is not None:
+                copy = bytearray(slot[offset : offset + size])
                 blocks.append(torch.from_numpy(np.ndarray(shape, whole, copy)))
-            elif size >= MIN_DIRECT_BYTES and size >= adopts_from:
+            elif self.may_adopt and _is_worth_its_slot(size, total, shape):
                 self.loan.adopt()
                 memory = np.asarray(Part(self.loan, start + offset, size))
                 blocks.append(tensors.over(memory, shape, _DTYPES[dtype]))

@@ -19,7 +19,7 @@ from steadyloader import _hook
 from steadyloader._errors import summary
 from steadyloader._memory.parcel import NBYTES, Contents, Extent, Parcel, pack
 from steadyloader._memory.shared import Part
-from steadyloader._memory.slots import HEADER, Slot, SlotMemory
+from steadyloader._memory.slots import Slot, SlotMemory
 from steadyloader._pool.worker.context import BatchContext, StageFunction, run_in_turn
 
 # A bundle is a job of several batches. It has the timeout of a single batch, so the worker begins
@@ -78,7 +78,8 @@ class SamplingProgram:
             made.append(self._make(key, value, memory))
             if time.monotonic() > until:  # The rest of the bundle is left out.
                 break
-        arrays = (Extent(slot.fd, slot.start, slot.used),) if slot.used > HEADER else ()
+        has_arrays = any(batch.shapes for batch in made)
+        arrays = (Extent(slot.fd, slot.start, slot.used),) if has_arrays else ()
         return Parcel(pack(made, slot.put).head, arrays, len(made))
 
     def _make(self, key: int, value: object, memory: SlotMemory) -> Made:

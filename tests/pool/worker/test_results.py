@@ -42,6 +42,14 @@ def test_features_are_gathered_into_the_buffer_that_the_trainer_gets(pooled):
         assert not is_in_a_slot(batch.y) and batch.x.data_ptr() % 64 == 0
 
 
+def test_of_a_smaller_batch_only_the_features_stay_in_the_slot(pooled):
+    data = ring(40_000)
+    data.x, data.y, data.score = torch.rand(40_000, 8), torch.arange(40_000), torch.rand(40_000)
+    for batch in pooled(data, [0], batch_size=20_000, transform=lambda batch: batch):
+        assert is_in_a_slot(batch.x) and torch.equal(batch.x, data.x[batch.n_id])
+        assert not any(map(is_in_a_slot, (batch.y, batch.score, batch.n_id, batch.input_id)))
+
+
 @pytest.mark.slow
 def test_a_script_that_keeps_every_batch_runs_out_of_nothing(pooled):
     loader = pooled(wide(), [0], transform=lambda batch: batch, **OPTIONS)
