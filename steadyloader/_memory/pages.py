@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from steadyloader._errors import raise_if_interrupt
 from steadyloader._memory.shared import PAGE
 
 _PRESENT, _SWAPPED, _OF_A_FILE, _EXCLUSIVE = (np.uint64(1 << bit) for bit in (63, 62, 61, 56))
@@ -38,6 +39,7 @@ def _all(address: int, size: int, holds: Callable[[np.ndarray], np.ndarray]) -> 
                 entries = np.frombuffer(os.pread(pagemap.fileno(), 8 * count, 8 * first), np.uint64)
                 if len(entries) < count or not holds(entries).all():
                     return False
-    except OSError:
+    except OSError as error:
+        raise_if_interrupt(error)  # An alarm's TimeoutError is an OSError too.
         return False
     return True

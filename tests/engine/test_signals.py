@@ -13,6 +13,7 @@ import pytest
 
 from steadyloader import SteadyLoader, Watchdog, _signals
 from steadyloader._engine.executors.inline import InlineExecutor
+from steadyloader._memory import pages
 from steadyloader._memory.buffers import BufferPool
 from tests.graphs import ring
 from tests.support import incidents, wait_for
@@ -76,6 +77,13 @@ def test_while_a_batch_is_freed(raised, monkeypatch):
     monkeypatch.setattr(BufferPool, "give_back", lambda *_: send())
     with reaches_the_script(raised):
         BufferPool(smallest=1).take(64)
+    assert raised.places == ["send"]
+
+
+@pytest.mark.parametrize("raised", [TimeoutError], indirect=True)
+def test_while_the_page_map_is_read(raised):
+    with reaches_the_script(raised):
+        pages._all(id(raised), 1, lambda _: send())
     assert raised.places == ["send"]
 
 
