@@ -124,7 +124,7 @@ def test_new_pools_keep_the_threads_whose_memory_malloc_would_keep():
 
     loader, supervisors = SteadyLoader(ring(), [1], num_workers=1), set()
     failed, first = iter(loader), threads()
-    assert len(first) == 2
+    assert len(first) == 1 + min(2, len(os.sched_getaffinity(0)))
     failed._executor._pool.give_up("a test")
     with pytest.raises(PoolFailedError):
         list(failed)

@@ -17,7 +17,9 @@ from steadyloader._watch.monitor import Monitor, Section
 if TYPE_CHECKING:
     from steadyloader._engine.executors.user_workers import UserWorkers
 
-MAX_STAGE_THREADS = 8  # With more gather threads than this, memory bandwidth is the limit.
+# Gathering a batch takes about twice as long as sampling it, so each worker keeps two threads busy.
+# The most would copy about 100 GB/s together, which is more than most machines' memory allows.
+THREADS_PER_WORKER, MAX_STAGE_THREADS = 2, 16
 
 
 class TrainerThreads:
@@ -37,7 +39,7 @@ class TrainerThreads:
 
 def _stage_threads(limits: Limits) -> int:
     most = 0 if limits.runs_user_code else MAX_STAGE_THREADS  # Workers with user code gather too.
-    return min(limits.workers, len(os.sched_getaffinity(0)), most)
+    return min(THREADS_PER_WORKER * limits.workers, len(os.sched_getaffinity(0)), most)
 
 
 class PoolHandle:
