@@ -195,3 +195,12 @@ high_product = intrinsic(_high_product)  # (a, b): the upper 64 bits of a * b.
 @step
 def prefetch_row(array: np.ndarray, row: int) -> None:
     prefetch(numba.int64(array.ctypes.data) + row * array.strides[0])
+
+
+@step
+def copy_items(
+    target: np.ndarray, at: int | np.int64, source: np.ndarray, start: int, count: int
+) -> None:
+    """Copy between vectors of int64. numba's own slice assignment compiles far more slowly."""
+    to, from_ = np.int64(target.ctypes.data), np.int64(source.ctypes.data)
+    copy_bytes(to + 8 * at, from_ + 8 * start, 8 * count)

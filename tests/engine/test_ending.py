@@ -37,7 +37,9 @@ def start_stuck(folder, forks, more):
     return script, psutil.Process(script.pid).children(recursive=True)
 
 
-@pytest.mark.parametrize("forks", [False, True], ids=["clean", "forks"])
+@pytest.mark.parametrize(
+    "forks", [pytest.param(False, marks=pytest.mark.slow), True], ids=["clean", "forks"]
+)
 def test_ctrl_c_is_quiet_and_ends_everything(tmp_path, forks):
     as_in_a_terminal = "    signal.signal(signal.SIGINT, signal.default_int_handler)\n"
     script, pool = start_stuck(

@@ -177,7 +177,9 @@ def test_nor_does_it_wait_for_a_worker_that_hangs_while_starting(tmp_path):
     ("fault", "cause", "least", "most"),
     [
         ("leak_memory", "memory_leak", 48 * MIB, 56 * MIB),
-        ("leak_memory_at_once", "memory_leak", 56 * MIB, 68 * MIB),
+        pytest.param(
+            "leak_memory_at_once", "memory_leak", 56 * MIB, 68 * MIB, marks=pytest.mark.slow
+        ),
         ("leak_descriptors", "descriptor_leak", 256, 264),
     ],
 )

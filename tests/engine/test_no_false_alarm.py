@@ -43,7 +43,11 @@ def test_a_batch_50_times_slower_than_the_others(tmp_path):
     assert rig.loader.stats().hedges >= 2 and incidents(rig.loader) == []
 
 
-@pytest.mark.parametrize("pause", [time.sleep, ctypes.PyDLL(None).sleep], ids=["idle", "gil-held"])
+@pytest.mark.parametrize(
+    "pause",
+    [pytest.param(time.sleep, marks=pytest.mark.slow), ctypes.PyDLL(None).sleep],
+    ids=["idle", "gil-held"],
+)
 def test_a_trainer_that_pauses_for_longer_than_every_timeout(pause):
     rig = Rig(batch_timeout=2, **JUMPY)
     rig.take(4)

@@ -21,7 +21,7 @@ from steadyloader._kernels.graph import (
     WEIGHTS_AT,
     Tables,
 )
-from steadyloader._kernels.jit import AHEAD, ZERO, copy_bytes, kernel, prefetch_far, step, unsigned
+from steadyloader._kernels.jit import AHEAD, ZERO, copy_items, kernel, prefetch_far, step, unsigned
 from steadyloader._kernels.neighbors.choose import (
     choose,
     keep_newest,
@@ -236,21 +236,13 @@ def _total(counts: np.ndarray) -> int:
 
 
 @step
-def _copy(
-    target: np.ndarray, at: int | np.int64, source: np.ndarray, start: int, count: int
-) -> None:
-    to, from_ = np.int64(target.ctypes.data), np.int64(source.ctypes.data)
-    copy_bytes(to + 8 * at, from_ + 8 * start, 8 * count)
-
-
-@step
 def _grown(log: np.ndarray, needed: int, used: int) -> np.ndarray:
     """Return `log` with room for `needed` columns, and its first `used` intact."""
     if needed <= log.shape[1]:
         return log
     larger = np.empty((len(log), 2 * needed), np.int64)
     for row in range(len(log)):
-        _copy(larger[row], ZERO, log[row], ZERO, used)
+        copy_items(larger[row], ZERO, log[row], ZERO, used)
     return larger
 
 
@@ -459,7 +451,7 @@ def _regroup_nodes(
         for row in range(num_rows):
             for run in runs:
                 if run[TYPE] == kind:
-                    _copy(out, np.int64(at), nodes[row], run[START], run[STOP] - run[START])
+                    copy_items(out, np.int64(at), nodes[row], run[START], run[STOP] - run[START])
                     at += run[STOP] - run[START]
             bounds[1 + kind * num_rows + row] = at
 
@@ -474,6 +466,6 @@ def _regroup_edges(
         for r in range(len(counts)):
             size, before, base = _total(counts[r]), _total(counts[r][:hop]), bounds[2 * r]
             for row in range(3):
-                _copy(out, base + row * size + before, edges[row], start, counts[r, hop])
+                copy_items(out, base + row * size + before, edges[row], start, counts[r, hop])
             start += counts[r, hop]
             bounds[2 * r + 1], bounds[2 * r + 2] = base + 2 * size, base + 3 * size

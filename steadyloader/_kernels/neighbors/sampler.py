@@ -191,6 +191,9 @@ class Sampler:
             work = self._idle.pop()
         except IndexError:
             work = _Workspace(self, UNCHECKED_EDGES)
+        # The kernel has four compiled forms: plain, with times, with weights too, and with extras.
+        weights = graph.tables.weights if len(graph.tables.weights) and extras is None else None
+        is_plain = weights is None and extras is None and not len(graph.tables.times)
         while True:
             grown, edges = expand(
                 graph.tables,
@@ -201,9 +204,9 @@ class Sampler:
                 self.induced,
                 seeds,
                 _table_of(*[(group.node_type, len(group.nodes)) for group in groups]),
-                times if len(graph.tables.times) or extras is not None else None,
+                None if is_plain else times,
                 roots,
-                graph.tables.weights if len(graph.tables.weights) and extras is None else None,
+                weights,
                 extras,
                 key,
                 work.max_edges,
