@@ -33,6 +33,7 @@ from steadyloader._kernels.estimate import BatchSize
 from steadyloader._kernels.gather import gather
 from steadyloader._kernels.neighbors.sampler import Sample
 from steadyloader._memory.files import MappedFiles, spare_readahead
+from steadyloader._memory.hugepages import meet_arrays
 from steadyloader._memory.limits import memory_limit
 
 Labels = Iterable[tuple[TypeKey, str, object]]  # type, name, value
@@ -194,6 +195,7 @@ class Assembler:
     def prepare_fork(self) -> list[tuple[int, int]]:
         """Stop readahead of files too large to cache. Return each column's address and size."""
         dense = [column for part in self._parts for _, column in part.dense if column.stride > 0]
+        meet_arrays(column.original for column in dense)
         spans = [(d.address(), d.num_rows * d.stride) for d in dense if d.row_bytes]
         if (size := sum(size for _, size in spans)) > 1 << 26 and size > memory_limit().size // 2:
             on_disk = (OnDisk.of(column.value, 0) for column in dense)

@@ -29,6 +29,7 @@ class Dense(NamedTuple):
     row_shape: tuple[int, ...]
     dtype: torch.dtype
     pages: Collapser
+    original: Tensor | np.ndarray  # the script's own object, of which `value` may be a view
 
 
 class OnDisk(NamedTuple):
@@ -101,6 +102,7 @@ def bytes_per_row(value: Any, dim: int) -> float:
 
 
 def as_dense(value: object, dim: int) -> Dense | None:
+    original: Any = value
     if isinstance(value, np.ndarray):
         dtype = _torch_dtype(value.dtype)
         if dtype is None or dim % value.ndim or not value[:1].flags.c_contiguous:
@@ -116,7 +118,7 @@ def as_dense(value: object, dim: int) -> Dense | None:
         return None
     shape = tuple(value.shape[1:])
     row_bytes, pages = math.prod(shape) * dtype.itemsize, Collapser(len(value) * stride)
-    return Dense(value, address, len(value), stride, row_bytes, shape, dtype, pages)
+    return Dense(value, address, len(value), stride, row_bytes, shape, dtype, pages, original)
 
 
 def _torch_dtype(dtype: np.dtype[np.generic]) -> torch.dtype | None:

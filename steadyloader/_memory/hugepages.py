@@ -8,8 +8,10 @@ import functools
 import os
 import re
 import time
+import weakref
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from steadyloader._log.private_memory import private_bytes
 from steadyloader._memory.libc import MADV_COLLAPSE, huge_page, libc
@@ -55,6 +57,17 @@ class Collapser:
         self._done = start + length - address
         is_free = length > 0 and is_resident_and_private(start, length)
         return is_free and not libc().madvise(start, length, MADV_COLLAPSE)
+
+
+_met: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()  # by their ids
+
+
+def meet_arrays(arrays: Iterable[Any]) -> None:
+    """Forget what was collapsed if a large array is new: it may have a freed one's address."""
+    for array in arrays:
+        if array.nbytes >= MIN_ARRAY and id(array) not in _met:
+            _met[id(array)] = array
+            _collapser_of.cache_clear()
 
 
 def collapse_before_fork(features: Iterable[tuple[int, int]]) -> None:

@@ -161,6 +161,22 @@ def test_only_pages_that_are_present_and_this_processs_own_are_made_huge(monkeyp
         assert fork.wait() == 0
 
 
+def test_new_features_at_a_freed_address_are_made_huge_again(pooled, monkeypatch):
+    memory, starts = np.ones((40, 1 << 16), np.float32), []
+
+    def advance_until(collapser, address, _deadline):
+        starts.append(address if collapser._done == 0 else None)
+        collapser._done = collapser._size
+
+    monkeypatch.setattr(hugepages, "huge_page", lambda: 1 << 21)
+    monkeypatch.setattr(hugepages, "_large_mappings", lambda _: [])
+    monkeypatch.setattr(hugepages.Collapser, "advance_until", advance_until)
+    for _ in range(2):
+        loader = pooled(ring().update(Data(x=torch.from_numpy(memory))), [1], transform=len)
+        next(iter(loader)), next(iter(loader))
+    assert starts.count(memory.ctypes.data) == 2
+
+
 class CopiesItself(HeteroData):
     def __copy__(self):
         out = super().__copy__()
