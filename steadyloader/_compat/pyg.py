@@ -65,17 +65,19 @@ class Builder:
         self._keys = {key for key, _, _ in self._stores}
 
     def __call__(self, fields: Fields) -> Data | HeteroData:
-        batch = self._copy_with(fields) if self._is_plain else copy.copy(self._skeleton)
-        if self._is_plain and self._keys.issuperset(fields):
-            return batch
-        for key, values in fields.items():  # A link's own type may be new to the graph.
+        if self._is_plain:
+            batch = self._copy_with(fields)
+            missing = [key for key in fields if key not in self._keys]  # such as a link's own type
+        else:
+            batch, missing = copy.copy(self._skeleton), list(fields)
+        for key in missing:
             if key is None:
                 store = batch._store
             elif isinstance(key, str):
                 store = batch.get_node_store(key)
             else:
                 store = batch.get_edge_store(*key)
-            _put(own := vars(store), own["_mapping"], values)
+            _put(own := vars(store), own["_mapping"], fields[key])
         return batch
 
     def _copy_with(self, fields: Fields) -> Data | HeteroData:
@@ -123,9 +125,10 @@ def _reduce_graph(data: Data | HeteroData) -> tuple[object, ...]:
         ]
     except ValueError:  # A store is of the user's own class.
         return data.__reduce_ex__(4)
-    own = {name: None if name in _HOLD_STORES else value for name, value in vars(data).items()}
-    counts = len(vars(data).get("_node_store_dict", ()))
-    return _blank, (type(data),), (own, stores, counts), None, None, _fill_graph
+    own = dict(vars(data))  # `_hold` puts the stores back, and needs only their keys.
+    for name in own.keys() & _HOLD_STORES:
+        own[name] = list(own[name]) if isinstance(own[name], dict) else None
+    return _blank, (type(data),), (own, stores), None, None, _fill_graph
 
 
 def _blank(kind: type) -> object:
@@ -134,20 +137,13 @@ def _blank(kind: type) -> object:
 
 def _fill_graph(
     data: Data | HeteroData,
-    state: tuple[dict[str, object], list[tuple[int, dict[str, object]]], int],
+    state: tuple[dict[str, object], list[tuple[int, dict[str, object]]]],
 ) -> None:
-    (own, flat, node_types), parent, stores = state, weakref.ref(data), []
+    (own, flat), parent, stores = state, weakref.ref(data), []
     for kind, attributes in flat:
         stores.append(store := object.__new__(_STORES[kind]))
         store.__dict__.update(attributes, _parent=parent)
-    if "_store" in own:
-        own["_store"] = stores[0]
-    else:
-        keyed = [(store.__dict__["_key"], store) for store in stores[1:]]
-        own["_global_store"] = stores[0]
-        own["_node_store_dict"] = dict(keyed[:node_types])
-        own["_edge_store_dict"] = dict(keyed[node_types:])
-    data.__dict__.update(own)
+    _hold(data, own, stores)
 
 
 GRAPH_REDUCERS: dict[type, Callable[[Data | HeteroData], tuple[object, ...]]] = {

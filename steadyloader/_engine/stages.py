@@ -93,7 +93,7 @@ class Plan:
     revision: int = 0  # lets `BatchSource.is_current` tell whether the graph was edited since
     unsupervised_reads: Unsupervised | None = None  # set if the trainer must read mapped files
     # What the thread's stages write for each byte of a worker's reply. It limits how many batches
-    # share a job.
+    # share a job, and tells whether a batch is large enough to be worth passing to a thread.
     expansion: float = 0.0
     # Whether the first two stages, from the input to seeds and from those to a sample, are our own
     # code and read nothing else that the script may edit.

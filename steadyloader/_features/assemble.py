@@ -195,7 +195,7 @@ class Assembler:
     def prepare_fork(self) -> list[tuple[int, int]]:
         """Stop readahead of files too large to cache. Return each column's address and size."""
         dense = [column for part in self._parts for _, column in part.dense if column.stride > 0]
-        meet_arrays(column.original for column in dense)
+        meet_arrays(column.value for column in dense)
         spans = [(d.address(), d.num_rows * d.stride) for d in dense if d.row_bytes]
         if (size := sum(size for _, size in spans)) > 1 << 26 and size > memory_limit().size // 2:
             on_disk = (OnDisk.of(column.value, 0) for column in dense)
@@ -371,7 +371,7 @@ class Assembler:
             return self.stores.read(sample, fields)
         for part in self._parts if self.has_late_columns else ():
             for name, step in part.late:
-                if name not in fields[part.kind]:
+                if name not in fields[part.kind]:  # As in `gather`, a label of that name wins.
                     order = outline.orders.get(part.kind)
                     fields[part.kind][name] = step(sample, part.index(sample), order)
         return self._build(fields)

@@ -21,7 +21,7 @@ from steadyloader._memory.tensors import is_plain, over
 class Dense(NamedTuple):
     """An attribute that the gather kernel can copy from: on the CPU, with each row contiguous."""
 
-    value: Tensor | np.ndarray
+    value: Tensor | np.ndarray  # the script's own object
     address: Callable[[], int]  # Asked each time, since `share_memory_()` moves a tensor.
     num_rows: int
     stride: int
@@ -29,7 +29,6 @@ class Dense(NamedTuple):
     row_shape: tuple[int, ...]
     dtype: torch.dtype
     pages: Collapser
-    original: Tensor | np.ndarray  # the script's own object, of which `value` may be a view
 
 
 class OnDisk(NamedTuple):
@@ -102,7 +101,6 @@ def bytes_per_row(value: Any, dim: int) -> float:
 
 
 def as_dense(value: object, dim: int) -> Dense | None:
-    original: Any = value
     if isinstance(value, np.ndarray):
         dtype = _torch_dtype(value.dtype)
         if dtype is None or dim % value.ndim or not value[:1].flags.c_contiguous:
@@ -112,13 +110,17 @@ def as_dense(value: object, dim: int) -> Dense | None:
     elif _is_ordinary(value):
         if dim % value.ndim or not value[:1].is_contiguous():
             return None
-        value = value.detach()
-        address, stride, dtype = value.data_ptr, value.stride(0) * value.itemsize, value.dtype
+        # The detached view keeps the memory alive, also after `value.data = ...`.
+        address, stride, dtype = (
+            value.detach().data_ptr,
+            value.stride(0) * value.itemsize,
+            value.dtype,
+        )
     else:
         return None
     shape = tuple(value.shape[1:])
     row_bytes, pages = math.prod(shape) * dtype.itemsize, Collapser(len(value) * stride)
-    return Dense(value, address, len(value), stride, row_bytes, shape, dtype, pages, original)
+    return Dense(value, address, len(value), stride, row_bytes, shape, dtype, pages)
 
 
 def _torch_dtype(dtype: np.dtype[np.generic]) -> torch.dtype | None:

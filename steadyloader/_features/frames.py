@@ -49,7 +49,7 @@ class Ragged:
         """Return the column of a batch, from what `RaggedRows.take` gave."""
         rows = copy.copy(self.whole)
         offsets, items = np.split(read, [8 * (count * rows.num_cols + 1)])
-        rows.num_rows, rows.offset = count, over(offsets, (-1,), torch.int64).clone()
+        rows.num_rows, rows.offset = count, over(offsets, (len(offsets) // 8,), torch.int64).clone()
         rows.values = over(items, (len(items) // rows.dtype.itemsize,), rows.dtype).clone()
         return rows
 
@@ -110,8 +110,8 @@ class FrameParts:
         frame = copy.copy(self._frame)
         frame.feat_dict = {}
         set_frame_length(frame, count)
-        for (path, column), part, taken in zip(self._columns, self.parts, rows, strict=True):
-            if part is not column and type(part) is not Ragged:  # a `MultiEmbeddingTensor`
+        for (path, column), taken in zip(self._columns, rows, strict=True):
+            if _kind(column) == "MultiEmbeddingTensor":
                 values, taken = taken, object.__new__(type(column))
                 vars(taken).update(vars(column), values=values, num_rows=count)
             if not path:

@@ -81,8 +81,8 @@ def over(buffer: Buffer, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Make a tensor that uses `buffer` and keeps it alive."""
     if not len(buffer):
         return torch.empty(shape, dtype=dtype, device=_CPU)
-    if (same := NUMPY_DTYPES.get(dtype)) is not None and -1 not in shape:
-        return torch.from_numpy(np.ndarray(shape, same, buffer))  # five times as fast as the below
+    if (same := NUMPY_DTYPES.get(dtype)) is not None:
+        return torch.from_numpy(np.ndarray(shape, same, buffer))  # one call into torch, not three
     return torch.frombuffer(buffer, dtype=dtype).view(shape).detach()
 
 

@@ -44,11 +44,6 @@ _NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
 _NUMPY_DTYPES = [tensors.NUMPY_DTYPES.get(dtype) for dtype in _DTYPES]
 # A block of bytes may hold the floats of a view, so uint8 does not count as whole numbers.
 _WHOLE_NUMBERS = [dtype if dtype and dtype.kind in "bi" else None for dtype in _NUMPY_DTYPES]
-# What `_reduce_tensor` asks of every tensor, in one call, and the answers for an ordinary one.
-_TRAITS = operator.attrgetter(
-    "requires_grad", "is_cpu", "layout", "is_quantized", "is_nested", "__dict__"
-)
-_ORDINARY: tuple[object, ...] = False, True, torch.strided, False, False, {}
 # A memcpy that keeps the GIL. `ctypes.memmove` releases it, and a busy thread is slow to yield it.
 _copy = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ("memcpy", ctypes.CDLL(None))
@@ -130,12 +125,9 @@ class ResultWriter:
 
     def dumps(self, result: object) -> bytes:
         # Protocol 5 would bring a read-only array back as read-only.
-        pickler = cloudpickle.Pickler(stream := io.BytesIO(), protocol=4)
-        self._by_cloudpickle, pickler.reducer_override = pickler.reducer_override, self._reduce
-        try:
-            pickler.dump(result)
-        finally:
-            del self._by_cloudpickle  # The pickler's memo would keep the result's tensors alive.
+        pickler = _Pickler(stream := io.BytesIO(), protocol=4)
+        pickler.reduce = self._reduce
+        pickler.dump(result)
         return stream.getvalue()
 
     def write(self, pickled: bytes) -> tuple[int, int]:
@@ -159,13 +151,10 @@ class ResultWriter:
         return offset, len(index)
 
     def _reduce(self, value: Any) -> object:
-        kind = type(value)
-        reduced = self._reduce_tensor(value) if issubclass(kind, Tensor) else self._other(value)
-        return self._by_cloudpickle(value) if reduced is None else reduced
-
-    def _other(self, value: Any) -> object:
         """Return None to leave the value to cloudpickle."""
         kind = type(value)
+        if issubclass(kind, Tensor):
+            return self._reduce_tensor(value)
         if (reducer := self._format.reducers.get(kind)) is not None:
             return reducer(value)
         if kind is FunctionType or issubclass(kind, type):
@@ -185,15 +174,13 @@ class ResultWriter:
     def _reduce_tensor(self, tensor: Tensor) -> Reduced | None:
         if (constant := self._constants.get(id(tensor))) and constant.is_unchanged():
             return _constant, (constant.number,)
-        has_grad = False
-        if type(tensor) is not Tensor or _TRAITS(tensor) != _ORDINARY:
-            has_grad = tensor.requires_grad
-            if has_grad and (tensor.grad_fn or isinstance(tensor, torch.nn.Parameter)):
-                raise NeedsGradientsError
-            if type(tensor) is not Tensor or tensor.__dict__ or not tensors.is_plain(tensor):
-                if not (tensor.is_cpu or tensor.is_meta):
-                    raise pickle.PicklingError(f"it holds a tensor on {tensor.device}")
-                return None
+        has_grad = tensor.requires_grad
+        if has_grad and (tensor.grad_fn or isinstance(tensor, torch.nn.Parameter)):
+            raise NeedsGradientsError
+        if type(tensor) is not Tensor or tensor.__dict__ or not tensors.is_plain(tensor):
+            if not (tensor.is_cpu or tensor.is_meta):
+                raise pickle.PicklingError(f"it holds a tensor on {tensor.device}")
+            return None
         dtype = tensor.dtype
         if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
             tensor = tensor.resolve_conj().resolve_neg()
@@ -232,6 +219,14 @@ class ResultWriter:
         # (`gc.freeze`), so `gc.get_objects()` lists only the newer ones.
         is_new = any(each is code for each in gc.get_objects())
         return None if is_new else (_class, (id(code), code.__name__))
+
+
+class _Pickler(cloudpickle.Pickler):
+    reduce: Callable[[object], object]
+
+    def reducer_override(self, value: object) -> object:
+        reduced = self.reduce(value)
+        return super().reducer_override(value) if reduced is None else reduced
 
 
 class _Unpickler(pickle.Unpickler):
