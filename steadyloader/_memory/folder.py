@@ -5,6 +5,7 @@ docs/disk.md describes the format. Any change but an addition needs a new versio
 
 import contextlib
 import errno
+import io
 import json
 import math
 import os
@@ -111,7 +112,7 @@ class Draft:
         self._arrays[name] = {"dtype": descr, "shape": list(shape)}
         fill_standard_descriptors()
         file = open(self._draft / name, "x+b")  # noqa: SIM115
-        npy.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": shape})
+        _write_header(file, descr, shape)
         return file
 
     def publish(self, version: int, content: dict[str, object]) -> None:
@@ -189,8 +190,7 @@ class Folder:
         dtype, shape = np.dtype(entry["dtype"]), tuple(entry["shape"])
         try:
             with open(path, "rb") as stream:
-                npy.read_magic(stream)
-                header = npy.read_array_header_1_0(stream)
+                header = _read_header(stream, dtype, shape)
                 offset, file = stream.tell(), File(os.dup(stream.fileno()))
         except FileNotFoundError:
             raise _damaged(path, "it is missing") from None
@@ -273,6 +273,23 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     if manifest.get("checksum") != _checksum(manifest):
         raise _damaged(path, "its content does not match its checksum")
     return manifest
+
+
+def _write_header(stream: BinaryIO, descr: Any, shape: tuple[int, ...]) -> None:
+    npy.write_array_header_1_0(stream, {"descr": descr, "fortran_order": False, "shape": shape})
+
+
+def _read_header(stream: BinaryIO, dtype: np.dtype, shape: tuple[int, ...]) -> tuple[Any, ...]:
+    """Parse a header only if it is not the expected one.
+
+    NumPy parses with `ast`, which in Python 3.11 can fail while another thread is using it too.
+    """
+    _write_header(expected := io.BytesIO(), npy.dtype_to_descr(dtype), shape)
+    if stream.read(expected.tell()) == expected.getvalue():
+        return shape, False, dtype
+    stream.seek(0)
+    npy.read_magic(stream)
+    return npy.read_array_header_1_0(stream)
 
 
 def _damaged(path: Path, reason: str) -> ValueError:

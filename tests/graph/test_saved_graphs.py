@@ -238,6 +238,14 @@ with turn_to_write(path), Draft(path) as draft:
     assert built == [1] and os.listdir(tmp_path) == ["graph"]
 
 
+def test_a_sound_graph_opens_without_the_parser_that_threads_can_break(tmp_path, monkeypatch):
+    save_graph(papers(), tmp_path / "graph")
+    with monkeypatch.context() as patch:
+        patch.setattr("ast.literal_eval", None)
+        opened = open_graph(tmp_path / "graph")
+    assert_same(opened, papers())
+
+
 def test_long_steps_show_progress(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("steadyloader._log.progress.MIN_BYTES", 1)
     monkeypatch.setattr("steadyloader._log.progress.DELAY", 0)
