@@ -18,10 +18,12 @@ from steadyloader._log.stacks import dump_of
 @functools.cache
 def watch_exit(_pid: int) -> None:
     """Register the exit hook. The pid is only the cache's key, so each process registers once."""
-    main = sys._current_frames().get(threading.main_thread().ident or 0)
-    frames = [frame for frame, _ in traceback.walk_stack(main)] if main else [None]
+    # No variable may keep this function's own frame: the cycle would keep the caller's loader too.
+    outermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    while outermost is not None and outermost.f_back is not None:
+        outermost = outermost.f_back
     if multiprocessing.parent_process() is None:
-        atexit.register(_log_exit, frames[-1])
+        atexit.register(_log_exit, outermost)
     else:  # A multiprocessing child may skip `atexit`, and its exceptions go to its parent.
         multiprocessing.util.Finalize(None, _log_exit, [None], exitpriority=0)
 

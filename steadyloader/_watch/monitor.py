@@ -1,6 +1,5 @@
 """Writes what happens to a loader, and in its pools, to the watchdog log."""
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -13,7 +12,7 @@ from typing import NamedTuple, NoReturn, Protocol, TypeVar
 
 import psutil
 
-from steadyloader._errors import STALL_STATUS
+from steadyloader._errors import STALL_STATUS, raise_if_interrupt
 from steadyloader._log import schema
 from steadyloader._log.exits import watch_exit
 from steadyloader._log.logfile import LogFile, log_file
@@ -223,13 +222,15 @@ class Monitor:
                 worker = ProcessUsage(role="worker", worker=number, batches=done, pid=pid)
                 processes.append((worker, inherited))
         for process, inherited in processes:
-            with contextlib.suppress(psutil.Error, OSError):  # It may have just ended.
+            try:
                 if process.pid and (usage := measure(process, psutil.Process(process.pid))).memory:
                     usage.memory, usage.inherited = (
                         max(usage.memory - inherited, 0),
                         inherited or None,
                     )
                     measured.append(usage)
+            except (psutil.Error, OSError) as error:  # The process may have just ended.
+                raise_if_interrupt(error)  # An alarm's TimeoutError is an OSError too.
         return measured
 
     def _sample(self, section: Section) -> SampleRecord:

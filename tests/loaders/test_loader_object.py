@@ -1,7 +1,6 @@
 """The loader as scripts and other libraries see it."""
 
 import copy
-import gc
 import inspect
 import pickle
 import sys
@@ -203,16 +202,23 @@ def test_accelerate_prepare():
     assert_faithful(first[1], data)
 
 
-def test_a_dropped_loader_ends_its_pool_without_the_garbage_collector():
-    gc.disable()
-    try:
-        loader = SteadyLoader(ring(), [1], num_workers=1)
-        next(iter(loader))
-        pids = [loader.stats().supervisor_pid, *loader.stats().worker_pids]
-        del loader
-        assert not any(map(psutil.pid_exists, pids))
-    finally:
-        gc.enable()
+def test_a_dropped_loader_ends_its_pool_without_the_garbage_collector(tmp_path):
+    """In a new process, since the first `iter()` of a process does more than later ones."""
+    source = """
+        import gc, psutil
+        from steadyloader import SteadyLoader
+        from tests.graphs import ring
+
+        gc.disable()
+        for transform in None, lambda batch: batch, None:
+            options = {"num_workers": 1, "persistent_workers": True, "transform": transform}
+            loader = SteadyLoader(ring(), [1], **options)
+            next(iter(loader))
+            pids = [loader.stats().supervisor_pid, *loader.stats().worker_pids]
+            del loader
+            print(sum(map(psutil.pid_exists, pids)), end=" ")
+    """
+    assert run_script(tmp_path, source)[0] == "0 0 0 "
 
 
 def test_close_ends_the_pool_and_the_next_epoch_starts_another():

@@ -323,6 +323,8 @@ def lives(count, age, rate):
         (lives(9, 10, 1 << 20) + lives(2, 500, 0), [], True),
         (lives(30, 20, 1 << 17), lives(3, 48, 0), None),
         (lives(1, 5000, 1 << 17), lives(3, 48, 0), False),
+        (lives(2, 20, 1 << 16), lives(1, 30, 1 << 16), None),
+        (lives(30, 20, 1 << 16), lives(1, 30, 1 << 16), False),
     ],
     ids=[
         "short lives",
@@ -331,6 +333,8 @@ def lives(count, age, rate):
         "a full cache",
         "a cache",
         "a cache without end",
+        "too little to tell",
+        "repeats that a fault cut short",
     ],
 )
 def test_workers_are_judged_by_what_they_gain_for_each_batch(ordinary, repeats, verdict):

@@ -89,8 +89,9 @@ def test_a_sound_script_passes_and_a_closed_terminal_does_not_end_it(script, tmp
 
 
 def test_a_slow_leak_fails_although_workers_keep_ending_and_its_line_is_named(script, tmp_path):
-    flags = "--duration=4s", "--fault-rate=90", "--faults=kill_a_worker"
-    assert command.main([*script, *flags, "-m", "train", "leaking", "1", "9999"]) == 1
+    # The script's epochs end the soak, so that a slow machine gathers as much evidence.
+    flags = "--duration=3m", "--fault-rate=60", "--faults=kill_a_worker"
+    assert command.main([*script, *flags, "-m", "train", "leaking", "1", "12"]) == 1
     detail = results(tmp_path / "out")[1]["workers"]
     assert re.search(r"gain [5-9]\d\.\d KiB a batch.*`kept.append\(torch.ones", detail)
 

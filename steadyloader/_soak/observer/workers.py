@@ -57,10 +57,15 @@ class WorkerGrowth:
             if rate := _rate(longest, measure, least):
                 evidence = f"still after {count(longest[0].age, 'batch')}"
                 text = self._accusation(loader, measure, rate, evidence)
-                would_show = any(run.batches * rate > 2 * MIN_BYTES for run in repeats)
+                level = (run for run in repeats if not getattr(run, measure))
+                would_show = any(run.batches * rate > 2 * MIN_BYTES for run in level)
                 if longest[0].age >= AGE_OF_A_FULL_CACHE or not would_show:
                     return False, text
                 doubt = f"{text}. A repeated batch adds nothing, so this may be a cache"
+            elif rate := _rate(repeats, measure, 1) or _rate(longest, measure, 1):
+                doubt = doubt or self._accusation(
+                    loader, measure, rate, "but over too few batches to tell a leak. Run for longer"
+                )
         if doubt is not None:
             return None, doubt
         workers = (lives for loader, lives in self._lives.items() if loader != THE_LOOP)
