@@ -7,6 +7,7 @@ heap's free space hides a slow leak for hundreds of batches, and fragmentation l
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -68,10 +69,18 @@ class GrowthWatch:
         if len(self._memory) - first < MIN_POINTS:
             return None
         span, memory = _steady_gain(self._memory[first:])
-        memory *= memory >= max(MIN_BYTES, MIN_BYTES_A_BATCH * span)
+        # A buffer that is enlarged once, as for the largest batch so far, is not a leak.
+        least = MIN_BYTES + _largest_step(self._memory[first:])
+        memory *= memory >= max(least, MIN_BYTES_A_BATCH * span)
         counted = self._descriptors[first:], self._threads[first:]
         counts = (_steady_gain(points, is_count=True)[1] for points in counted)
         return Growth(self.batches, span, memory, *(n * (n >= MIN_COUNT) for n in counts))
+
+
+def _largest_step(points: list[Point]) -> float:
+    """Return the most that was gained between two measurements and never given back."""
+    floors = itertools.accumulate((amount for _, amount in reversed(points)), min)
+    return max(later - earlier for later, earlier in itertools.pairwise(floors))
 
 
 def _steady_gain(points: list[Point], *, is_count: bool = False) -> tuple[int, int]:

@@ -116,6 +116,19 @@ def test_only_a_steady_gain_is_growth(monkeypatch, gain, leaks):
     assert verdicts[-1].memory / verdicts[-1].batches == pytest.approx(leaks << 16, rel=0.05)
 
 
+def test_a_samplers_buffer_that_is_enlarged_once_is_no_growth(monkeypatch):
+    # KiB that a sound worker held after each batch. Python's own caches explain the slow drift.
+    held = [0, 0, 0, 4, 8, 9, 11, 28, 30, 30, 31, 32, 34, 36, 36, 185, 186, 187, 187, 188, 188, 189]
+    watch = growth_watch.GrowthWatch(share=math.inf)
+    monkeypatch.setattr(growth_watch, "BYTES_A_BLOCK", 0)
+    monkeypatch.setattr(
+        growth_watch, "_malloc_in_use", lambda: lambda: held[watch.batches - 1] << 10
+    )
+    monkeypatch.setattr(growth_watch, "keeps_rising", lambda *_, **__: True)
+    verdicts = list(filter(None, [watch.after_batch() for _ in held]))
+    assert verdicts[-1].age == 22 and not any(verdict.memory for verdict in verdicts)
+
+
 def test_a_leak_is_named_before_any_worker_is_recycled_and_a_sound_one_is_never_traced(tmp_path):
     kept = []
 

@@ -213,6 +213,7 @@ class Policy:
                 kind = attempt.job.request.kind
                 process.usage.finished(kind, event.usage, event.spike, event.batches)
                 process.liveness.vitals = None
+                self._leak_search.answered(process.serial, event.batches)
                 if event.grows:
                     self._leak_search.suspect(process.serial)
                 if not self._recycle_if_leaking(process) and event.retires:

@@ -65,9 +65,9 @@ class Bench:
         """Return the serials that run a job, in the order in which they got it."""
         return [serial for serial, run in self.runs.items() if int(run.payload.head) == job]
 
-    def finish(self, serial, memory=0, descriptors=0):
+    def finish(self, serial, memory=0, descriptors=0, **done):
         run = self.runs.pop(serial)
-        self.tell(m.Done(serial, run.attempt, EMPTY, m.Usage(memory, descriptors)))
+        self.tell(m.Done(serial, run.attempt, EMPTY, m.Usage(memory, descriptors), **done))
 
     def exit(self, serial, begun=True):
         self.alive.discard(serial)

@@ -105,6 +105,19 @@ def test_a_few_successors_of_leakers_look_for_the_leak_until_it_is_found():
     assert (searches(found=False), searches(found=True)) == ([1, 2, 3], [1])
 
 
+@pytest.mark.parametrize(("lifetime", "searchers"), [(100, 2), (40, 4), (2, 20)])
+def test_workers_that_end_before_they_have_an_answer_are_not_traced_for_long(lifetime, searchers):
+    bench, traced = Bench(workers=1), []
+    bench.submit()
+    bench.finish(0, grows=True)
+    for _ in range(25):
+        bench.submit()
+        (serial,) = bench.workers
+        traced.append(bench.runs[serial].finds_leaks)
+        bench.finish(serial, batches=lifetime, retires=True)
+    assert traced == [True] * searchers + [False] * (25 - searchers)
+
+
 def test_each_kind_of_job_learns_its_own_deadline():
     bench = Bench(workers=1)
     bench.learn(0.1)
