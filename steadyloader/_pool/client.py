@@ -170,9 +170,13 @@ class Pool:
         return threading.current_thread() in self._thread.members
 
     def close(self) -> None:
+        may_wait = self._owner == os.getpid() and not self.is_on_own_thread
+        # A dropped loader's persistent workers must get to exit, or their finalizers would not run.
+        if may_wait and self._start is not None:
+            self.end_workers()
         self._post(None)
         self._closed = True
-        if self._owner == os.getpid() and not self.is_on_own_thread:
+        if may_wait:
             self._ended.wait(SECONDS_TO_END)
 
     def has_ended(self) -> bool:

@@ -205,20 +205,24 @@ def test_accelerate_prepare():
 def test_a_dropped_loader_ends_its_pool_without_the_garbage_collector(tmp_path):
     """In a new process, since the first `iter()` of a process does more than later ones."""
     source = """
-        import gc, psutil
+        import gc, os, psutil
+        from multiprocessing.util import Finalize
         from steadyloader import SteadyLoader
         from tests.graphs import ring
 
+        def at_exit(_worker_id):
+            Finalize(None, os.write, (1, b"exited "), exitpriority=0)
+
         gc.disable()
-        for transform in None, lambda batch: batch, None:
-            options = {"num_workers": 1, "persistent_workers": True, "transform": transform}
+        for hook in None, at_exit, None:
+            options = {"num_workers": 1, "persistent_workers": True, "worker_init_fn": hook}
             loader = SteadyLoader(ring(), [1], **options)
             next(iter(loader))
             pids = [loader.stats().supervisor_pid, *loader.stats().worker_pids]
             del loader
-            print(sum(map(psutil.pid_exists, pids)), end=" ")
+            print(sum(map(psutil.pid_exists, pids)), end=" ", flush=True)
     """
-    assert run_script(tmp_path, source)[0] == "0 0 0 "
+    assert run_script(tmp_path, source)[0] == "0 exited 0 0 "
 
 
 def test_close_ends_the_pool_and_the_next_epoch_starts_another():

@@ -35,7 +35,8 @@ def test_samples_cover_throughput_waiting_queues_and_every_process(monkeypatch):
     )
     assert sum(sample["wait"] for sample in samples) == pytest.approx(stats.wait_seconds, abs=0.1)
     last = samples[-1]
-    assert last["batches"] == 30 and 0 <= last["queued"] <= 5 and 1 <= last["ready"] <= 5
+    assert last["batches"] == 30 and 0 <= last["queued"] <= 5
+    assert 1 <= last["ready"] <= len(rig.loader)  # Small batches share jobs.
     pids = [os.getpid(), stats.supervisor_pid, stats.template_pid, *stats.worker_pids]
     assert [process["pid"] for process in last["processes"]] == pids
     assert all(p["memory"] > 2**20 and p["descriptors"] > 3 for p in last["processes"])

@@ -1,5 +1,6 @@
 """What the two executors with workers share: sending jobs to a pool, and waiting for them."""
 
+import dataclasses
 import queue
 from collections.abc import Callable, Sequence
 
@@ -95,7 +96,8 @@ class PoolUser:
         self._pool.cancel(job)
 
     def close(self) -> None:
-        """Drop the handle, so that the pool can end although jobs still refer to this executor."""
+        """Drop the handle and the loader, since jobs may refer to this executor for a while yet."""
+        self.plan = dataclasses.replace(self.plan, state=tuple, prepare_fork=tuple)
         if (handle := self._handle) is not None:
             self._handle = None
             handle.users.discard(self)
