@@ -32,7 +32,7 @@ def pytest_sessionstart(session):
         plain = ["negatives", "outgoing", "bidirectional"]
         for variants in plain, ["times"], ["weights"], ["extras", "pagerank"], ["hgt"]:
             kernel_step.load("int32", variants)
-        gather.load()
+        gather.load(with_ragged=True)
         one = np.zeros(1, np.int64)
         graph.GraphBuilder([1], [graph.Relation("", 0, 0, one, one, one, one)]).build()
         streams.shuffle(one.astype(np.int32), 0)

@@ -19,7 +19,7 @@ from steadyloader._watch.notices import Unsupervised
 MIN_THREAD_BYTES = 1 << 20
 # A job's messages cost as much as a small batch, so small batches share one job, called a bundle.
 # These limit its batches, the worker's reply, and what the trainer gathers from that reply.
-MAX_BUNDLE_BATCHES, MAX_BUNDLE_BYTES, MAX_EXPANDED_BYTES = 16, 1 << 22, 1 << 26
+MAX_BUNDLE_BATCHES, MAX_BUNDLE_BYTES, MAX_EXPANDED_BYTES = 32, 1 << 22, 1 << 26
 
 
 def batches_per_job(reply_bytes: float, expanded_bytes: float) -> int:

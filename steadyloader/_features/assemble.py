@@ -118,6 +118,7 @@ class Assembler:
             copy.copy(data) if isinstance(data, Data | HeteroData) else None
         )
         self.has_late_columns = False  # which only the calling thread may read
+        self.has_ragged_columns = False
         if self.skeleton is None:
             self.stores = StoreReader(data[0], data[1].get_all_edge_attrs(), schema, custom_cls)
             self._parts = [_Part(k, False, n) for n, k in enumerate(schema.node_types)]
@@ -176,6 +177,7 @@ class Assembler:
         return part
 
     def _add_column(self, part: _Part, name: str, value: object, dim: int) -> None:
+        self.has_ragged_columns |= isinstance(value, Ragged)
         if self._leave_to_workers(part, name, value, dim):
             return
         part.in_memory.append((value, dim))

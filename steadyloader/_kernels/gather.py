@@ -73,6 +73,13 @@ def gather(
     return None if (failed := max(results.get() for _ in range(helpers + 1))) < 0 else failed
 
 
+def stream(target: int, source: int, size: int) -> None:
+    """A `memmove` that is a third quicker if no cache holds the target, as with a slot."""
+    table = array.array("q", [0, source, 1, 0, size, 0, 1, target, 0])  # one row, and its index
+    table[5] = (address := table.buffer_info()[0]) + 8 * 8
+    _gather(address, 1, max(size, STREAM_FROM_BYTES), 1)
+
+
 def gather_ragged(
     items: np.ndarray, itemsize: int, offsets: np.ndarray, cells: int, index: np.ndarray
 ) -> np.ndarray:
@@ -94,10 +101,11 @@ def gather_ragged(
     return out
 
 
-def load() -> None:
-    """Compile both gather kernels, or load them from the disk cache."""
+def load(with_ragged: bool) -> None:
+    """Compile the gather kernels, or load them from the disk cache."""
     gather([(0, 0, 0, 0, 0, 0, 0)])
-    gather_ragged(np.empty(0, np.uint8), 1, np.zeros(1, np.int64), 1, np.empty(0, np.int64))
+    if with_ragged:
+        gather_ragged(np.empty(0, np.uint8), 1, np.zeros(1, np.int64), 1, np.empty(0, np.int64))
 
 
 @kernel

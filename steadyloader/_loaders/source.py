@@ -12,6 +12,7 @@ from steadyloader._engine.stages import Plan, Stage
 from steadyloader._features.assemble import has_late_columns
 from steadyloader._features.live_graph import LiveGraph
 from steadyloader._features.stamp import Stamp
+from steadyloader._kernels.gather import stream
 from steadyloader._loaders import steps
 from steadyloader._loaders.config import LoaderConfig
 from steadyloader._loaders.plan import (
@@ -28,6 +29,7 @@ from steadyloader._loaders.plan import (
 )
 from steadyloader._memory.files import MappedFiles
 from steadyloader._memory.parcel import INLINE_BYTES
+from steadyloader._memory.slots import memmove
 from steadyloader._memory.tensors import is_plain
 from steadyloader._pool.worker.preload import Preload
 from steadyloader._pool.worker.results import ResultFormat
@@ -76,17 +78,19 @@ class GraphSource:
     def plan(self, without_workers: bool = False) -> Plan:
         config, stages = self.config, self._stages(without_workers)
         select, is_ours = steps.Select(config.seeds), config.collate is None
+        preloads = config.sampler.preloads | self._preloads()  # Each of them loads `stream` too.
+        copy_large = stream if preloads else memmove
         return Plan(
             select=select if is_ours else np.ndarray.tolist,
             stages=stages,
             seeds=select.seeds,
-            preloads=config.sampler.preloads | self._preloads(),
+            preloads=preloads,
             files=self.graph.files,
             revision=self.graph.edits,
             unsupervised_reads=self._unsupervised_reads() if is_ours else None,
             expansion=self.graph.assembler.widest_row / BYTES_PER_SAMPLED_NODE if is_ours else 0.0,
             may_sample_early=is_ours and not config.sampler.is_user_code,
-            result_format=ResultFormat(self._constants(), GRAPH_REDUCERS),
+            result_format=ResultFormat(self._constants(), GRAPH_REDUCERS, copy_large),
             state=self._state,
             prepare_fork=self._prepare_fork,
         )
@@ -137,7 +141,8 @@ class GraphSource:
     def _preloads(self) -> set[Preload]:
         if not self._workers_have_features:
             return set()
-        return {Preload(__name__), Preload("steadyloader._kernels.gather", "load")}
+        is_ragged = self.config.collate is not None or self.graph.assembler.has_ragged_columns
+        return {Preload(__name__), Preload("steadyloader._kernels.gather", "load", (is_ragged,))}
 
     def _constants(self) -> list[Tensor]:
         """Return the graph-level tensors, which would otherwise be sent with every batch."""

@@ -5,6 +5,7 @@ The array keeps its address and its bytes. Linux 6.1 is needed; elsewhere nothin
 """
 
 import functools
+import itertools
 import os
 import re
 import time
@@ -18,13 +19,13 @@ from steadyloader._memory.libc import MADV_COLLAPSE, huge_page, libc
 from steadyloader._memory.pages import is_resident_and_private
 from steadyloader._memory.shared import PAGE
 
-MIN_ARRAY = 1 << 23  # The TLB covers smaller ones well enough.
+MIN_ARRAY = 1 << 22  # A smaller array may not contain a whole huge page.
 MAX_STRETCH = 1 << 26  # the most bytes to collapse for one batch, unless the batch is larger
-# Time limits before a fork: for arrays other than features, where collapsing only speeds up the
-# forks of later epochs, and for the features.
-SECONDS_FOR_OTHERS = 0.05
+# Time limits before a fork: for the features, and for the process's other memory, where collapsing
+# only speeds up forks. The first fork also waits for its supervisor to start, so it takes longer.
 SECONDS_BEFORE_FORK = 1.0
-_ANONYMOUS = re.compile(rb"^(\w+)-(\w+) rw-p 0+ 00:00 0 *$", re.MULTILINE)
+_seconds_for_others = itertools.chain([0.4], itertools.repeat(0.05))
+_ANONYMOUS = re.compile(rb"\n(\w+)-(\w+) rw-p 0+ 00:00 0 *(?:\[heap\])?(?=\n)")
 
 
 class Collapser:
@@ -32,29 +33,38 @@ class Collapser:
 
     def __init__(self, size: int) -> None:
         self._size, self._done = size, 0 if size >= MIN_ARRAY and huge_page() else size
+        self._owed = 0  # bytes that batches have read since the last stretch
+
+    @property
+    def is_done(self) -> bool:
+        return self._done >= self._size
 
     def advance(self, address: int, rows: int, row_bytes: int) -> None:
         """Collapse as many more pages as a batch reads, to spread the cost over the first batches.
 
         Once a stretch cannot be collapsed, the rest of the array is left alone.
         """
-        if self._done < self._size:
-            amount = max(rows * row_bytes, min(rows * PAGE, MAX_STRETCH))
-            if amount >= huge_page() and not self._next(address, amount):
+        self._owed += max(rows * row_bytes, min(rows * PAGE, MAX_STRETCH))
+        if not self.is_done and self._owed >= huge_page():
+            amount, self._owed = self._owed, 0
+            if not self._next(address, amount):
                 self._done = self._size
 
     def advance_until(self, address: int, deadline: float) -> None:
-        """Collapse until the deadline, and skip any stretch that cannot be collapsed."""
-        while self._done < self._size and time.monotonic() < deadline:
-            if not self._next(address, max(MIN_ARRAY, huge_page())):
-                self._done += MAX_STRETCH
+        """Collapse until the deadline. Skip further with each page in a row that is refused."""
+        skip = 0
+        while not self.is_done and time.monotonic() < deadline:
+            if self._next(address, huge_page()):
+                skip = 0
+            else:
+                self._done, skip = self._done + skip, min(skip + huge_page(), MAX_STRETCH)
 
     def _next(self, address: int, most: int) -> bool:
         """Collapse the next stretch, unless it has absent or shared pages, which cost memory."""
         huge = huge_page()
         start = -(-(address + self._done) // huge) * huge
         length = min(most, address + self._size - start) // huge * huge
-        self._done = start + length - address
+        self._done = start + length - address if length > 0 else self._size
         is_free = length > 0 and is_resident_and_private(start, length)
         return is_free and not libc().madvise(start, length, MADV_COLLAPSE)
 
@@ -71,13 +81,14 @@ def meet_arrays(arrays: Iterable[Any]) -> None:
 
 
 def collapse_before_fork(features: Iterable[tuple[int, int]]) -> None:
-    """Collapse these arrays, each an address and a size, and then the process's other large ones.
+    """Collapse these arrays, each an address and a size, and then the rest of the heap.
 
     Pages that a fork shares can no longer be collapsed. And a fork's cost is that of its page
     tables, which huge pages all but remove. What one call has no time for is left to the next.
     """
     _collapse(features, SECONDS_BEFORE_FORK)
-    _collapse(_large_mappings(private_bytes(os.getpid()) // MAX_STRETCH), SECONDS_FOR_OTHERS)
+    others = _large_mappings(private_bytes(os.getpid()) // MAX_STRETCH)
+    _collapse(others, next(_seconds_for_others))
 
 
 def _collapse(arrays: Iterable[tuple[int, int]], seconds: float) -> None:
@@ -91,7 +102,7 @@ def _large_mappings(_memory_level: int) -> list[tuple[int, int]]:
     """List the large anonymous mappings. That takes milliseconds, so it is cached by memory use."""
     found = _ANONYMOUS.findall(Path("/proc/self/maps").read_bytes())
     spans = [(int(start, 16), int(end, 16) - int(start, 16)) for start, end in found]
-    return [span for span in spans if span[1] >= MAX_STRETCH]
+    return [span for span in spans if span[1] >= MIN_ARRAY]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -22,7 +22,17 @@ HEADER = 4096  # bytes at a slot's start, for the attempt's number and the posit
 GROWTH = 1 << 20  # Claiming memory takes a system call, so a slot grows by at least this much.
 # A smaller tensor is quicker to make in ordinary memory and then copy.
 MIN_DIRECT_BYTES = 1 << 16
+# From this size on, bytes go into a slot through the plan's `CopyLarge`, which may bypass the
+# cache.
+MIN_LARGE_COPY = 1 << 18
 _MAP_FIXED = 0x10
+
+CopyLarge = Callable[[int, int, int], object]  # as memmove: target, source and size
+
+
+def memmove(target: int, source: int, size: int) -> None:
+    """The default `CopyLarge`. Unlike the function of ctypes, this one can be pickled."""
+    ctypes.memmove(target, source, size)
 
 
 @dataclass

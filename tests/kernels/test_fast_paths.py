@@ -205,7 +205,7 @@ def test_small_batches_share_jobs_within_a_bound_and_survive_their_worker():
         ahead.append(len(batches._tickets))
         if number == 100:
             assert signal_pool("kill_all_workers", loader.stats())
-    assert 2 * 2 + 1 < max(ahead) <= 2 * 2 * 16 + 1 and loader.stats().restarts == 2
+    assert 2 * 2 + 1 < max(ahead) <= 2 * 2 * 32 + 1 and loader.stats().restarts == 2
     assert_same(seen, list(SteadyLoader(papers(1000), [2, 2], **options)))
 
 

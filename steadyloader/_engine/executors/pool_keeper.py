@@ -56,7 +56,9 @@ class PoolKeeper:
             return self._for_user_code(plan, config, key, earlier)
         self._retire_persistent_workers()
         arena, shared = self._shared_memory()
-        program = SamplingProgram(plan.route.job.functions, config.cores)
+        program = SamplingProgram(
+            plan.route.job.functions, config.cores, plan.result_format.copy_large
+        )
         packed = self._packed = PackedProgram(program, arena, plan.files, self._packed)
         preloads, files = plan.preloads | {FOR_JOBS}, frozenset(packed.files)
         handle = self._handle_for(config, limits_for(config), preloads, files)

@@ -31,7 +31,9 @@ class KeptSharedMemory:
 
 
 def _ranges() -> set[bytes]:
-    return set(re.findall(_MAPPING, Path("/proc/self/maps").read_bytes(), re.MULTILINE))
+    # The pattern alone would take milliseconds over the thousand mappings of torch's libraries.
+    shared = [line for line in Path("/proc/self/maps").read_bytes().split(b"\n") if b"s " in line]
+    return set(re.findall(_MAPPING, b"\n".join(shared), re.MULTILINE))
 
 
 def _mapped_only_here(ranges: set[bytes]) -> int:

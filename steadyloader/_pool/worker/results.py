@@ -26,7 +26,13 @@ from steadyloader._memory import tensors
 from steadyloader._memory.buffers import ALIGNMENT, MIN_POOLED_BYTES, BatchAllocator
 from steadyloader._memory.lent_slots import Loan
 from steadyloader._memory.shared import Part
-from steadyloader._memory.slots import MIN_DIRECT_BYTES, SlotMemory
+from steadyloader._memory.slots import (
+    MIN_DIRECT_BYTES,
+    MIN_LARGE_COPY,
+    CopyLarge,
+    SlotMemory,
+    memmove,
+)
 from steadyloader._pool.worker.constants import Constant
 
 # The trainer uses a tensor in place ("adopts" it) only if it is at least this share of its batch's
@@ -65,6 +71,7 @@ class ResultFormat:
     constants: Sequence[Tensor] = ()  # Large tensors that every batch has. They are never sent.
     # Reducers that are faster than a class's own pickling.
     reducers: Mapping[type, Callable[[Any], Reduced]] = field(default_factory=dict)
+    copy_large: CopyLarge = memmove
     # For spawned workers: each class that was pickled by value, with its `id()` in the trainer.
     copied_classes: list[tuple[type, int]] | None = None
 
@@ -143,7 +150,8 @@ class ResultWriter:
                 table.append((in_slot[place], size, dtype, shape))
             else:
                 table.append((offset, size, dtype, shape))
-                _copy(start + offset, source, size)
+                copy = _copy if size < MIN_LARGE_COPY else self._format.copy_large
+                copy(start + offset, source, size)
                 offset += size + -size % ALIGNMENT
         index = pickle.dumps((table, pickled))
         address, offset = memory.reserve(len(index))

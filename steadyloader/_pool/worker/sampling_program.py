@@ -18,13 +18,13 @@ import numpy as np
 from steadyloader import _hook
 from steadyloader._errors import summary
 from steadyloader._memory.parcel import NBYTES, Contents, Extent, Parcel, pack
-from steadyloader._memory.shared import Part
-from steadyloader._memory.slots import Slot, SlotMemory
+from steadyloader._memory.shared import Part, address_of
+from steadyloader._memory.slots import MIN_LARGE_COPY, CopyLarge, Slot, SlotMemory, memmove
 from steadyloader._pool.worker.context import BatchContext, StageFunction, run_in_turn
 
 # A bundle is a job of several batches. It has the timeout of a single batch, so the worker begins
 # no further batch of it after this many seconds.
-BUNDLE_SECONDS = 0.02
+BUNDLE_SECONDS = 0.04
 _SHAPE, _FORMAT = operator.attrgetter("shape"), operator.attrgetter("format")
 
 
@@ -64,6 +64,7 @@ class SamplingProgram:
 
     functions: tuple[StageFunction, ...]
     cores: tuple[tuple[int, ...], ...] | None  # the CPU affinity of each worker
+    copy_large: CopyLarge = memmove
 
     def load(self, worker_id: int) -> Callable[[Contents, Slot], Parcel]:
         inherited = os.sched_getaffinity(os.getppid())
@@ -96,7 +97,10 @@ class SamplingProgram:
         target = np.asarray(Part(None, address - first, first + size)).data
         offsets = list(itertools.accumulate(map(NBYTES, views), initial=first))
         for array, (start, stop) in zip(arrays, itertools.pairwise(offsets), strict=True):
-            target[start:stop] = array.raw()
+            if stop - start < MIN_LARGE_COPY:
+                target[start:stop] = array.raw()
+            else:
+                self.copy_large(address - first + start, address_of(array.raw()), stop - start)
         return Made(pickled, list(map(_SHAPE, views)), list(map(_FORMAT, views)), offsets)
 
 

@@ -25,7 +25,7 @@ from steadyloader._pool.worker.sampling_program import (
 )
 from steadyloader._random import global_generators
 
-BUNDLE_BYTES = 1 << 24  # Larger batches gain nothing from sharing a job, and would take memory.
+BUNDLE_BYTES = 1 << 25  # Larger batches gain nothing from sharing a job, and would take memory.
 # A connection that user code has opened stays broken after its server restarts. So a worker whose
 # batches have all failed with an outage for this many seconds is replaced by one that reconnects.
 RETIRE_AFTER = 2.0
