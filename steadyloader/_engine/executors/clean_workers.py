@@ -33,6 +33,8 @@ from steadyloader._pool.messages import Failed, Incident, JobLabel
 from steadyloader._pool.worker.context import BatchContext, run_in_turn
 from steadyloader._pool.worker.sampling_program import Raised
 
+FIRST_BUNDLE_BATCHES = 8
+
 
 @dataclass(eq=False)
 class _Batch:
@@ -64,7 +66,8 @@ class CleanWorkerExecutor(PoolUser):
         # A second stage in the job reads rows from a disk, which are neither small nor quick.
         self._may_bundle = len(route.job.stages) == 1
         # The most batches that a worker is expected to finish in the time allowed for a bundle.
-        self._quick_enough = MAX_BUNDLE_BATCHES
+        # It starts low and doubles, since the trainer has nothing to do until the first one is in.
+        self._quick_enough = FIRST_BUNDLE_BATCHES
 
     # On the calling thread, when a batch is queued
 
