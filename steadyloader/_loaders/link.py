@@ -21,6 +21,7 @@ from steadyloader._loaders.arguments import (
 )
 from steadyloader._loaders.base import SteadyBase
 from steadyloader._loaders.config import Labeller, UserFunction
+from steadyloader._loaders.head_start import give_a_head_start
 from steadyloader._loaders.link_seeds import GivenEdges, read_seed_edges
 from steadyloader._samplers.kernel_sampler import is_native
 from steadyloader._samplers.link_options import (
@@ -85,6 +86,7 @@ class SteadyEdgeLoader(SteadyBase, LinkLoader):
         neg_sampling = read_neg_sampling(arguments["neg_sampling"], arguments["neg_sampling_ratio"])
         seeds = MixedSeeds([part.as_part(neg_sampling) for part in parts]) if mixed else None
         kwargs = with_shard(kwargs, shard, count, arguments["seed"])
+        give_a_head_start(arguments, kwargs)
         sampler = sampler_for(schema)
         if (extras := given_options(arguments)) and not is_native(sampler):
             raise ValueError(f"{extras[0]} cannot be used with {type(sampler).__name__}")

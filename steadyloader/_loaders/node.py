@@ -20,6 +20,7 @@ from steadyloader._loaders.arguments import (
 )
 from steadyloader._loaders.base import SteadyBase
 from steadyloader._loaders.config import Labeller, UserFunction
+from steadyloader._loaders.head_start import give_a_head_start
 from steadyloader._memory.limits import check_fits
 from steadyloader._samplers.kernel_sampler import KernelSampler, is_native
 from steadyloader._samplers.seeds import MixedSeeds, TypeSeeds, split_node_type
@@ -78,6 +79,7 @@ class SteadyNodeLoader(SteadyBase, NodeLoader):
             f"Give fewer input_nodes, or shard=True, which lists none. {schema.advice_on_ids()}"
         )
         check_fits(size, f"the list of {count:,} seeds", advice)
+        give_a_head_start(arguments, kwargs)
         sampler = sampler_for(schema, parts)
         check_fits(size, f"the list of {count:,} seeds", advice)
         if mixed and not is_native(sampler):

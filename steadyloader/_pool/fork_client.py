@@ -15,7 +15,7 @@ from steadyloader._memory.libc import is_ready
 from steadyloader._pool import linux
 from steadyloader._pool import messages as m
 from steadyloader._pool.fork_server import FDS_AT_A_TIME, Start
-from steadyloader._pool.wiring import ONE_THREAD, Wiring
+from steadyloader._pool.wiring import ONE_THREAD, WarmUp, Wiring
 from steadyloader._signals import finalize
 
 _LIMIT_NAMES = "NOFILE", "AS", "DATA", "FSIZE", "CORE", "STACK"
@@ -70,6 +70,16 @@ def _server() -> ForkServer:
     if server is None or server.key != key or server.process.poll() is not None:
         server = servers[os.getpid()] = ForkServer(key)
     return server
+
+
+def import_ahead(warm_up: WarmUp) -> None:
+    """Have the server import now, and start no supervisor. A failure only loses the time saved."""
+    with contextlib.suppress(OSError):
+        server = _server()
+        ours, theirs = linux.message_pair()
+        with ours, theirs:
+            ours.send(m.encode(warm_up))
+            socket.send_fds(server.control, [b"."], [theirs.fileno()])
 
 
 class ForkedSupervisor:

@@ -56,11 +56,11 @@ def main(control_fd: int) -> NoReturn:
             break
         request = socket.socket(fileno=fds[0])
         warm_up: WarmUp | None = m.decode(request.recv(MAX_MESSAGE_BYTES))
-        if warm_up is None:
+        if warm_up and template.import_all(warm_up):
+            break  # A fresh template will meet the error, and report it.
+        if not request.recv(1, socket.MSG_PEEK):  # No `Start` follows: only imports were wanted.
             request.close()
             continue
-        if template.import_all(warm_up):  # A fresh template will meet the error, and report it.
-            break
         if (pid := os.fork()) == 0:
             try:
                 signal.set_wakeup_fd(-1)

@@ -24,6 +24,15 @@ def test_without_workers_it_has_as_many_threads_as_torch(threads, monkeypatch):
     assert len(used) == threads and used.count(threading.get_ident()) == 1
 
 
+@pytest.mark.parametrize("size", [1, 63, 255, 256, 1000, (1 << 21) + 77])
+@pytest.mark.parametrize("skew", [0, 1, 63])
+def test_a_streamed_copy_writes_its_bytes_and_no_others(size, skew):
+    source = torch.randint(1, 256, (size + 5,), dtype=torch.uint8)[5:]
+    target = torch.zeros(size + 192, dtype=torch.uint8)
+    gather.stream(target.data_ptr() + 64 + skew, source.data_ptr(), size)
+    assert torch.equal(target[64 + skew :][:size], source) and target.count_nonzero() == size
+
+
 def test_the_buffers_of_one_large_batch_are_given_up():
     pool, megabyte = buffers.BufferPool(), 1 << 20
     buffers.BatchAllocator(pool, 2).take(64 * megabyte)

@@ -2,10 +2,13 @@
 
 import os
 import signal
+from pathlib import Path
 
 import psutil
+import pytest
 
-from steadyloader import SteadyLoader
+from steadyloader import SteadyLinkLoader, SteadyLoader
+from steadyloader._loaders import head_start
 from steadyloader._pool import fork_client
 from tests.engine.array_loader import ArrayLoader
 from tests.graphs import ring
@@ -24,6 +27,22 @@ def test_pools_share_one_import_of_the_kernels_and_no_worker():
         True
     }
     assert len({each.worker_pids for each in stats}) == 3
+
+
+@pytest.mark.parametrize("make", [SteadyLoader, SteadyLinkLoader])
+def test_a_large_graphs_loader_has_the_server_import_before_any_pool(make, monkeypatch):
+    fork_client._end_at_exit()
+    make(ring(), [1], num_workers=1)
+    monkeypatch.setattr(head_start, "MIN_EDGES", ring().num_edges)
+    make(ring(), [1]), make(ring(), [1], num_workers=1, transform=len)
+    assert os.getpid() not in fork_client.servers
+
+    loader = make(ring(), [1], num_workers=1)
+    early = psutil.Process(server().pid)
+    wait_for(lambda: "llvmlite" in Path(f"/proc/{early.pid}/maps").read_text())
+    next(iter(loader))
+    assert [child.pid for child in early.children()] == [loader.stats().supervisor_pid]
+    assert incidents(loader) == []
 
 
 def test_a_pool_has_the_environment_and_folder_of_its_own_start(tmp_path, monkeypatch):

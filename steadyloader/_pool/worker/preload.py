@@ -29,6 +29,13 @@ def warm_up(preloads: Iterable[Preload], has_announced: bool) -> None:
     load(preloads)
 
 
+def load_quietly(preloads: Iterable[Preload]) -> None:
+    """Load without a word about compiling, since nobody waits for these kernels yet."""
+    had_announced, progress.has_announced = progress.has_announced, True
+    load(preloads)
+    progress.has_announced = had_announced
+
+
 def load(preloads: Iterable[Preload]) -> None:
     for name, function, arguments in preloads:
         module = importlib.import_module(name)
