@@ -104,7 +104,8 @@ def consume(batches: Iterable[Any], *, skip: int = 0, count: int | None = None) 
     """Time a whole epoch, `iter()` included; or a stretch, once `skip` have emptied the queue."""
     started, cpu, iterator = time.perf_counter(), time.process_time(), iter(batches)
     if skip:
-        for _ in itertools.islice(iterator, skip):
+        # One name for all batches, as in a training loop. A second would keep a batch's memory.
+        for batch in itertools.islice(iterator, skip):  # noqa: B007
             pass
         started, cpu = time.perf_counter(), time.process_time()
     done = nodes = edges = size = 0
