@@ -87,7 +87,7 @@ def test_workers_are_killed_from_outside(fault, workers, moment):
         ("sleep", "hang", "sleeping"),
         ("deadlock", "hang", "sleeping"),
         ("spin_with_gil", "hang", "running"),
-        ("block_with_gil", "silent", "sleeping"),
+        pytest.param("block_with_gil", "silent", "sleeping", marks=pytest.mark.slow),
         ("stop", "silent", "stopped"),
     ],
 )

@@ -79,7 +79,7 @@ def test_an_empty_folder_keeps_its_mode_and_build_may_save_for_itself(tmp_path, 
     assert path.stat().st_mode & 0o777 == 0o700
 
 
-@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("wide", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_loaders_map_the_saved_tables_and_give_the_same_batches(tmp_path, monkeypatch, wide):
     data = papers(5000, features=16)
     data[CITES].weight = torch.rand(25_000)
