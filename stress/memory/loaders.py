@@ -27,7 +27,7 @@ SEEDS, RANKS = 200_000_000, 8
 
 def _run(loader: Any, batches: int, pause: float) -> Any:
     """Go as a trainer would that is slower than its loader. Return what it would still hold."""
-    iterator = iter(loader)
+    iterator = itertools.chain.from_iterable(itertools.repeat(loader))
     for batch in itertools.islice(iterator, batches):  # noqa: B007
         time.sleep(pause)
     return iterator, batch
@@ -110,7 +110,8 @@ def _planning(name: str, workers: int, transform: Any) -> tuple[Any, int]:
         data, num_workers=workers, transform=transform, **WORKLOADS[name].options()
     )
     plan = loader.memory_plan()
-    held = _run(loader, *((30, 0.3) if name == "large" else (300, 0.01)))
+    # Small batches share jobs, so it takes thousands of batches to fill all the buffers for jobs.
+    held = _run(loader, *((30, 0.3) if name == "large" else (4000, 0.004)))
     measured = tree_size() - before
     del held
     return plan, measured
