@@ -157,9 +157,9 @@ def _end(
     pids: list[int],
     is_supervised: Callable[[], bool],
 ) -> None:
-    """Return when the template and its twin have closed their copies of the trainer's files.
+    """Return when the template and its twin are gone, with their copies of the trainer's files.
 
-    Their memory takes some milliseconds more to be freed, for which the trainer need not wait.
+    A script that lists its child processes after an epoch must find none that is about to vanish.
     """
     if owner != os.getpid():
         return
@@ -173,10 +173,11 @@ def _end(
                 os.killpg(pids[0], signal.SIGKILL)
         lifeline.cut()
         is_ready(channel.fileno(), 0, SECONDS_TO_DIE)
+    # A thread waits, because a process that is stuck on a disk may never die.
+    reaper = threading.Thread(target=_reap, args=[pids, 0], name="steadyloader-reap", daemon=True)
     try:
-        threading.Thread(
-            target=_reap, args=[pids, 0], name="steadyloader-reap", daemon=True
-        ).start()
+        reaper.start()
+        reaper.join(SECONDS_TO_DIE)
     except RuntimeError:  # Python is exiting, or there is a limit on threads.
         _reap(pids, 0)
 

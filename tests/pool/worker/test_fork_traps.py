@@ -464,7 +464,8 @@ def test_inherited_memory_is_no_workers_own_and_is_freed_with_the_epoch(pooled, 
         stats, metrics = loader.stats(), loader.metrics()
         assert total == table.size and metrics["steadyloader/worker_memory_bytes"] < 100 * MIB
         assert psutil.Process(stats.worker_pids[0]).memory_full_info().uss < 100 * MIB
-    assert causes(loader) == [] and not any(map(alive, stats.worker_pids))
-    wait_for(lambda: not psutil.pid_exists(stats.template_pid))
+    # As with stock workers, a script that now adds up its children's memory sees none vanish.
+    assert not any(map(psutil.pid_exists, [stats.template_pid, *stats.worker_pids]))
+    assert causes(loader) == []
     assert max(sample["shared"] for sample in records(loader, "sample")) > 0
     wait_for(lambda: records(loader, "sample")[-1]["shared"] == 0)
