@@ -66,6 +66,9 @@ class Hook:
     def pool_changed(self, pool: "Pool", *, dismisses: bool, is_closed: bool) -> None:
         """Called on the pool's thread. `dismisses` means that workers are ended on purpose."""
 
+    def job_answered(self, pool: "Pool") -> None:
+        """Called on the pool's thread, before the job's result is passed on."""
+
     # In a worker
 
     def loading(self) -> None:

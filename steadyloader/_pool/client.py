@@ -318,6 +318,8 @@ class Pool:
                     self._lose_link("bad_message", "the supervisor sent a garbled message", now)
 
     def _deliver(self, link: SupervisorLink, result: m.Result) -> None:
+        if hook := _hook.current():
+            hook.job_answered(self)
         job = self._waiting.pop(result.job, None)
         if result.settled:
             self._unsettled.pop(result.job, None)

@@ -6,6 +6,7 @@ process, and imports `trainer/` lazily, which keeps torch out of a pool without 
 
 import functools
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -60,6 +61,9 @@ class SoakHook(_hook.Hook):
 
     def pool_changed(self, pool: "Pool", *, dismisses: bool, is_closed: bool) -> None:
         self._probe.report_of(pool).publish(pool, dismisses=dismisses, is_closed=is_closed)
+
+    def job_answered(self, pool: "Pool") -> None:
+        self._probe.report_of(pool).answered_at.append(time.monotonic())
 
     # In a worker
 

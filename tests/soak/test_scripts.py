@@ -96,6 +96,16 @@ def test_a_slow_leak_fails_although_workers_keep_ending_and_its_line_is_named(sc
     assert re.search(r"gain [5-9]\d\.\d KiB a batch.*`kept.append\(torch.ones", detail)
 
 
+def test_a_wait_counts_as_a_stall_even_if_it_falls_on_a_recomputation(script, tmp_path):
+    # After a fault, the soak asks the pool for a batch again while `next()` still has some queued.
+    # The epoch is long, because an epoch's first wait has an allowance.
+    (tmp_path / "train.py").write_text(SCRIPT.replace("ring(400)", "ring(400_000)"))
+    flags = "--duration=7s", "--fault-rate=120", "--faults=stop_supervisor"
+    assert command.main([*script, *flags, "train.py", "steady", "1", "9999"]) == 0
+    summary = results(tmp_path / "out")[0]
+    assert summary["faults"]["stop_supervisor"]["recovered"] and summary["worst_stall"] > 0.5
+
+
 @SLOW
 def test_a_torchrun_job_gets_one_verdict(script, tmp_path):
     job = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "train.py"

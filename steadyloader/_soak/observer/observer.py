@@ -143,6 +143,10 @@ class Observer:
             if loader := message["loader"] or (home and home.loader):
                 self.workers.measured(loader, pid, Growth(*message["growth"]), message["repeats"])
             return
+        if event == "waited":  # for something other than a batch of the epoch
+            if self.injector is not None:
+                self._note_wait(message["asked"], message["wait"])
+            return
         if event == "unsupervised" and self.injector is None and self.counts[event] == 1:
             self._unsupervised_at = now
             self.notices += [NO_WORKERS] * (not self.counts["has_workers"])

@@ -22,7 +22,7 @@ from steadyloader._soak import channel
 from steadyloader._soak.orders import Orders
 from steadyloader._watch.monitor import Monitor
 
-DISMISSED_KEPT = 256
+DISMISSED_KEPT, ANSWERS_KEPT = 256, 1024
 _numbers = itertools.count()
 
 
@@ -44,8 +44,14 @@ class PoolReport:
         self._scratch, self._key = scratch, f"{os.getpid()}-{next(_numbers):09}"
         self.loader = self.log = ""
         self.rank, self.batches, self.is_persistent = 0, 0, False
+        self.answered_at: deque[float] = deque(maxlen=ANSWERS_KEPT)  # when the latest jobs ended
         self._dismissed: deque[int] = deque(maxlen=DISMISSED_KEPT)
         self._published: channel.PoolState | None = None
+
+    def longest_silence(self, since: float) -> tuple[float, float]:
+        """Return the start and the length of the longest time since then without an answer."""
+        times = [since, *(at for at in self.answered_at.copy() if at > since), time.monotonic()]
+        return max(((a, b - a) for a, b in itertools.pairwise(times)), key=lambda gap: gap[1])
 
     def publish(self, pool: Pool, *, dismisses: bool, is_closed: bool) -> None:
         last, limits, status = self._published, pool.limits, pool.status

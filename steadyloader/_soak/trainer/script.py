@@ -78,6 +78,7 @@ class ScriptProbe(Probe):
             batch = super().next_batch(iterator, take)
         except BaseException as error:
             if isinstance(error, StopIteration):
+                say("waited", asked=asked, wait=max(time.monotonic() - asked - allowance, 0.0))
                 self._check_end(iterator.view)
             say("epoch" if isinstance(error, StopIteration) else "raised")
             raise
@@ -186,12 +187,17 @@ class ScriptProbe(Probe):
             raise_if_interrupt(error)
 
     def _again(self, view: EpochView, task: Task) -> object:
-        executor = view.executor
-        if not executor.plan.runs_user_code_in_workers:
-            # Compute in this process, so that the result does not depend on the pool under test.
-            executor = InlineExecutor(executor.plan, BufferPool())
+        executor, pool, asked = view.executor, pool_of(view), time.monotonic()
         with self._hook.orders.sparing(task.key):
-            return executor.finish(task, FROM_THE_START)
+            if pool is None or not executor.plan.runs_user_code_in_workers:
+                # Compute here, so that the result does not depend on the pool under test.
+                return InlineExecutor(executor.plan, BufferPool()).finish(task, FROM_THE_START)
+            batch = executor.finish(task, FROM_THE_START)
+        # After a fault this job waits in place of `next()`. The job also queues behind all the
+        # prefetched ones, so only a time in which the pool answered no job at all is a stall.
+        since, wait = self.report_of(pool).longest_silence(asked)
+        self._hook.say("waited", asked=since, wait=wait)
+        return batch
 
     def _fail(self, check: str, detail: str) -> None:
         self._hook.say("failed", check=check, detail=clipped(detail, MAX_DETAIL))
