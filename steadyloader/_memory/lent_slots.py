@@ -56,7 +56,10 @@ class LentSlots:
         """Free the unlent slots once the workers are gone, so a kept batch holds only its own."""
         self._mappings.clear()
         for slot in set(range(self._count)) - self.lent:
-            punch_hole(self.file.fd, slot * self._slot_size, self._slot_size)
+            self.free(slot)
+
+    def free(self, slot: int) -> None:
+        punch_hole(self.file.fd, slot * self._slot_size, self._slot_size)
 
 
 @dataclass(eq=False)

@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -253,10 +254,14 @@ class Pool:
             self._unsettled[job.id] = job
             self._link.send(m.Cancel(job.id))
 
-    def _release(self, link: SupervisorLink, slot: int) -> None:
-        if link is self._link:
-            link.slots.lent.discard(slot)
-            link.send(m.Release(slot))
+    def _release(self, owner: weakref.ref[LentSlots], slot: int) -> None:
+        if (slots := owner()) is None:
+            return
+        slots.lent.discard(slot)
+        if self._link is not None and self._link.slots is slots:
+            self._link.send(m.Release(slot))
+        else:  # The slot's supervisor is lost, so no worker will use the slot again.
+            slots.free(slot)
 
     def _start_workers(self, start: m.StartWorkers) -> None:
         self._start = start
@@ -326,10 +331,13 @@ class Pool:
         elif job is not None:
             self._unsettled[result.job] = job
 
+        # The slots may store `release`. A cycle would keep a lost supervisor's memory for long.
+        owner = weakref.ref(link.slots)
+
         # A reply may point into the job's payload, so the default argument keeps that alive.
         def release(_payload: object = job and job.holds) -> None:
             if result.slot is not None:
-                self.call(functools.partial(self._release, link, result.slot))
+                self.call(functools.partial(self._release, owner, result.slot))
 
         if result.slot is not None:
             link.slots.lent.add(result.slot)

@@ -1,8 +1,11 @@
 """A result's way from a worker: its large tensors stay in shared memory, and never change there."""
 
+import contextlib
 import enum
+import gc
 import os
 import resource
+import signal
 from collections import namedtuple
 from pathlib import Path
 
@@ -12,6 +15,7 @@ import torch
 from torch_geometric import EdgeIndex
 
 from tests.graphs import assert_same, ring
+from tests.support import wait_for
 
 NODES, WIDTH, SIZE = 4000, 1024, 400  # A batch's features are 1.6 MB.
 OPTIONS = {"batch_size": SIZE, "seed": 0}
@@ -48,6 +52,37 @@ def test_of_a_smaller_batch_only_the_features_stay_in_the_slot(pooled):
     for batch in pooled(data, [0], batch_size=20_000, transform=lambda batch: batch):
         assert is_in_a_slot(batch.x) and torch.equal(batch.x, data.x[batch.n_id])
         assert not any(map(is_in_a_slot, (batch.y, batch.score, batch.n_id, batch.input_id)))
+
+
+def files_of_results():
+    """Return the bytes in each file of results that this process has open, by the file's inode."""
+    sizes = {}
+    for path in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if "steadyloader-results" in os.readlink(path):
+                status = path.stat()
+                sizes[status.st_ino] = 512 * status.st_blocks
+    return sizes
+
+
+def test_a_lost_supervisors_memory_is_freed_without_the_collector(pooled, request):
+    gc.disable(), request.addfinalizer(gc.enable)
+    others = files_of_results()
+    loader = pooled(wide(), [0], transform=lambda batch: batch, **OPTIONS)
+    held_across_a_fork = next(iter(loader))
+    iterator = iter(loader)
+    kept = next(iterator)
+    del held_across_a_fork
+    (old,) = files_of_results().keys() - others.keys()
+    wait_for(lambda: len(iterator.view.executor.pool._link.slots.lent) > 3)
+    os.kill(supervisor := loader.stats().supervisor_pid, signal.SIGKILL)
+    wait_for(lambda: loader.stats().supervisor_pid not in (None, supervisor))
+    before = files_of_results()[old]
+    assert all(map(is_right, iterator))
+    wait_for(lambda: files_of_results()[old] < before)
+    assert is_right(kept) and is_in_a_slot(kept.x)
+    del kept
+    wait_for(lambda: old not in files_of_results())
 
 
 @pytest.mark.slow
