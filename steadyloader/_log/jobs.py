@@ -7,6 +7,8 @@ from typing import Generic, TypeVar
 from steadyloader._log.schema import Record, RunRecord
 
 Run = TypeVar("Run")
+# A killed rank's log stops at its last record, which may be from before a slower rank's first one.
+MAX_GAP = 15.0  # seconds
 
 
 @dataclass
@@ -21,19 +23,33 @@ class Span(Generic[Run]):
 def jobs_of(spans: Iterable[Span[Run]]) -> list[list[Span[Run]]]:
     """Group runs into jobs. The latest job comes first, and a job's runs are in order of rank.
 
-    Successive jobs reuse MASTER_ADDR and MASTER_PORT, so a job's runs must also overlap in time.
+    Successive jobs reuse MASTER_ADDR and MASTER_PORT, so runs that overlap in time are grouped
+    first. Only then may a group take the ranks that it lacks from one that ended just before.
     """
-    left, jobs = sorted(spans, key=lambda span: -span.end), []
+    alone = [[span] for span in sorted(spans, key=lambda span: -span.end)]
+    jobs = _merged(_merged(alone, gap=0.0), gap=MAX_GAP)
+    return [sorted(job, key=lambda span: span.first.rank) for job in jobs]
+
+
+def _merged(left: list[list[Span[Run]]], gap: float) -> list[list[Span[Run]]]:
+    """Merge groups of one launch that share no rank, and lie at most `gap` seconds apart.
+
+    The groups, and the runs in each, begin with the one that ended last.
+    """
+    jobs = []
     while left:
-        latest, *others = left
-        ranks, start, left = {latest.first.rank: latest}, latest.first.time, []
-        for span in others:
-            is_new_rank = span.first.rank not in ranks and span.end >= start
-            if is_new_rank and _launch_of(span.first) == _launch_of(latest.first):
-                ranks[span.first.rank], start = span, min(start, span.first.time)
+        (job, *others), left = left, []
+        launch, ranks = _launch_of(job[0].first), {span.first.rank for span in job}
+        start = min(span.first.time for span in job)
+        for group in others:
+            is_near = group[0].end + gap >= start and _launch_of(group[0].first) == launch
+            if is_near and ranks.isdisjoint(span.first.rank for span in group):
+                job += group
+                ranks.update(span.first.rank for span in group)
+                start = min(start, *(span.first.time for span in group))
             else:
-                left.append(span)
-        jobs.append([ranks[rank] for rank in sorted(ranks)])
+                left.append(group)
+        jobs.append(job)
     return jobs
 
 

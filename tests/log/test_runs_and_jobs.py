@@ -37,6 +37,22 @@ def test_joined_logs_are_read_as_their_runs(tmp_path):
     assert "pid 4 on far The run ended cleanly" in run("top", path).prose
 
 
+def test_a_rank_killed_before_a_slower_one_wrote_belongs_to_its_job(tmp_path):
+    def titles(*starts):
+        lines = [
+            line
+            for pid, (start, rank) in enumerate(starts, 1)
+            for line in Logbook(START + start, rank, pid=pid, **JOB).lines()
+        ]
+        (path := tmp_path / "all.jsonl").write_text("".join(lines))
+        return [each["title"] for each in json.loads(run("report", "--json", path).out)["runs"]]
+
+    whole, half = "train.py, 2 ranks on far", "train.py, 1 of 2 ranks on far"
+    assert titles((0, 1), (3, 0)) == [whole]
+    assert titles((0, 1), (300, 0)) == [half, half]
+    assert titles((0, 0), (0, 1), (3, 0)) == [whole, half]  # A quick restart takes no earlier rank.
+
+
 def test_a_requeued_job_of_many_ranks_keeps_the_crashed_one_whole(tmp_path, monkeypatch):
     def job(start, world_size=128):
         for rank in range(world_size):
