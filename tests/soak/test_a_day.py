@@ -5,6 +5,7 @@ import json
 import os
 import random
 import shutil
+import sys
 import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
@@ -91,6 +92,8 @@ def test_the_harness_stays_small_over_24_hours_of_events(tmp_path, monkeypatch):
         monkeypatch.setattr(f"steadyloader._soak.{module}.time", virtual)
     monkeypatch.setitem(faults.IN_A_WORKER, "send_garbage", lambda: None)
     monkeypatch.setattr(subject, "MAX_OUTPUT_FILE", 1 << 16)
+    # pathlib interns each new name, so Python would rebuild its table of those: megabytes at once.
+    monkeypatch.setattr(sys, "intern", str)
     (scratch := tmp_path / "scratch" / channel.POOLS).mkdir(parents=True)
     (out := tmp_path / "out" / "watchdog").mkdir(parents=True)
     scratch, out, orders = scratch.parent, out.parent, Orders(scratch.parent)
@@ -105,9 +108,7 @@ def test_the_harness_stays_small_over_24_hours_of_events(tmp_path, monkeypatch):
         subject.append_bounded(out / "output.log", b"a line of the script's output\n")
         run._look(clock.now)
         if step in (4320, 8640):  # What is allocated in the second half, and still held at its end
-            # The largest block is left out: Python may rebuild its table of interned strings.
-            traces = tracemalloc.take_snapshot().traces if tracemalloc.is_tracing() else []
-            sizes.append(sum(sorted(trace.size for trace in traces)[:-1]))
+            sizes.append(tracemalloc.get_traced_memory()[0])
             tracemalloc.start()
     tracemalloc.stop()
     run.left_behind = []
