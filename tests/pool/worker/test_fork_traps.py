@@ -337,13 +337,17 @@ def twins_of(template):
 
 @pytest.mark.parametrize("fault", ["kill_template", "kill_pool", "stop_pool", "kill_the_twin"])
 def test_workers_see_the_moment_of_iter_whatever_is_lost(pooled, fault):
-    state = {"step": 0}
+    state, hit = {"step": 0}, []
     loader = pooled(ring(900), [1], transform=lambda _: state["step"])
     for number, step in enumerate(loader):
         assert step == 0
         state["step"] += 1
         if number % 300 == 2 and (number == 2 or fault != "stop_pool"):
-            stats = wait_for(lambda: (now := loader.stats()).template_pid and now)
+            # A killed template's workers can make hundreds of batches before it has exited.
+            stats = wait_for(
+                lambda: (now := loader.stats()).template_pid not in (None, *hit) and now
+            )
+            hit.append(stats.template_pid)
             (twin,) = wait_for(lambda stats=stats: twins_of(stats.template_pid))
             if fault == "kill_the_twin":
                 os.kill(twin, signal.SIGKILL)
